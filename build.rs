@@ -130,3 +130,8 @@ fn setting(name: &str) -> Option<String> {
 fn switched_on(name: &str) -> bool {
     setting(name).is_some_and(|value| value != "0")
 }
+
+/// The entries of a list in CMake's form.
+fn entries(list: &str) -> Vec<String> {
+    list.split([';', ',', ' ']).filter(|entry| !entry.is_empty()).map(String::from).collect()
+}

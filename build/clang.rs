@@ -28,8 +28,3 @@ impl Clang {
         Ok(build.file("kernels/launch.cu").try_compile(&name)?)
     }
 }
-
-/// The entries of a list in CMake's form.
-pub fn entries(list: &str) -> Vec<String> {
-    list.split([';', ',', ' ']).filter(|entry| !entry.is_empty()).map(String::from).collect()
-}

@@ -1,6 +1,6 @@
 //! Finds the CUDA toolchain and compiles the kernels with it.
 
-use crate::{Result, setting, switched_on};
+use crate::{Result, entries, setting, switched_on};
 use std::path::{Path, PathBuf};
 use std::{env, process::Command};
 
@@ -48,8 +48,8 @@ impl Cuda {
         // No fast math: it would flush subnormals and lose the test for NaN.
         build.cuda(true).cudart("none").opt_level(3).flag("-std=c++17").flag("-Wno-deprecated-gpu-targets");
         build.flag("--threads=0").includes(&self.cccl_includes);
-        for architecture in self.architectures.split([';', ',', ' ']).filter(|name| !name.is_empty()) {
-            build.flags(self.entries_for(architecture).into_iter().map(architecture_flag));
+        for architecture in entries(&self.architectures) {
+            build.flags(self.entries_for(&architecture).into_iter().map(architecture_flag));
         }
         if switched_on("GGML_TOPK_WERROR") {
             build.flag("-Werror=all-warnings").warnings_into_errors(true);

@@ -1,7 +1,7 @@
 //! Finds ROCm as ggml's CMake does. `hip-sys` links its runtime.
 
-use crate::clang::{Clang, entries};
-use crate::{Result, setting};
+use crate::clang::Clang;
+use crate::{Result, entries, setting};
 use std::path::{Path, PathBuf};
 
 pub struct Hip {

@@ -1,7 +1,7 @@
 //! Finds the MUSA toolkit as ggml's CMake does.
 
-use crate::clang::{Clang, entries};
-use crate::{Result, setting};
+use crate::clang::Clang;
+use crate::{Result, entries, setting};
 use std::path::PathBuf;
 
 /// The first architecture with warps of 32 lanes. Earlier ones have 128.

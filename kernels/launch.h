@@ -142,7 +142,7 @@ struct Device {
     u32 dependent_launch, tensor_cores;
 };
 
-static_assert(sizeof(Call) == 176 + 168 && sizeof(Launch) == 24 && sizeof(Device) == 28,
+static_assert(sizeof(Call) == 344 && sizeof(Launch) == 24 && sizeof(Device) == 28,
               "see src/plan/abi.rs");
 
 // The arms that depend on the data. The emulator counts them, so that tests can show that each one ran.

@@ -9,8 +9,6 @@ mod api;
 mod built;
 mod cell;
 mod cpu;
-#[cfg(topk_cuda)]
-mod cuda;
 mod dispatch;
 mod error;
 mod exec;
@@ -25,7 +23,9 @@ pub mod reference;
 mod sampling;
 mod span;
 
-pub use api::TopK;
+#[cfg(topk_cuda)]
+pub use api::Cuda;
+pub use api::{Batch, Draft, Host, Indexer, IndexerInputs, Memory, Sampler, TopK};
 pub use built::{build_info, is_built};
 pub use cell::Cell;
 pub use error::{Error, Result, Status};
@@ -34,10 +34,6 @@ pub use ffi::{Bias, Generator, Penalty, SampleParams};
 #[cfg(feature = "emu")]
 pub use gpu::emu;
 pub use half::{bf16, f16};
-pub use indexer::api::{Indexer, IndexerInputs};
 pub use indexer::problem::HEAD_SIZE;
 pub use options::{Algo, Backend, Flags, Format, KeyType, Normalize, Order, SamplePath};
 pub use problem::MAX_COLS;
-pub use sampling::api::{Batch, Draft, Host, Memory, Sampler};
-#[cfg(topk_cuda)]
-pub use sampling::cuda::Cuda;

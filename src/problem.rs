@@ -3,6 +3,7 @@
 use crate::error::{Error, Result, Status, ensure};
 use crate::span::Span;
 use crate::{Algo, Format, Order};
+use std::ptr::{null, null_mut};
 
 /// The most columns that a row may have: every index fits an `i32`.
 pub const MAX_COLS: usize = i32::MAX as usize;
@@ -64,6 +65,13 @@ pub(crate) struct Buffers {
 }
 
 impl Buffers {
+    /// A matrix, with no outputs.
+    pub fn reading(input: *const u8, stride: i64) -> Self {
+        let (lengths, indices, values) = (null(), null_mut(), null_mut());
+        let input_strides = [stride, 0, 0];
+        Self { input, input_strides, lengths, indices, indices_stride: 0, values, values_stride: 0 }
+    }
+
     /// Refuses null, misaligned, overflowing and overlapping buffers.
     pub fn check(&self, shape: &Shape, scratch: Span) -> Result<()> {
         let (rows, cell) = (shape.rows, shape.format.size());

@@ -1,4 +1,4 @@
-//! The bytes that a strided buffer covers, for checking callers' pointers without touching them.
+//! Strided buffers: where a row lies, and the bytes that they cover, for checking pointers without following them.
 
 use crate::error::{Result, ensure};
 use libc::c_void;
@@ -70,4 +70,11 @@ impl Span {
         }
         Ok(())
     }
+}
+
+/// `count` strides further on. An absent buffer stays null.
+#[inline(always)]
+pub(crate) fn advance<T>(start: *const T, count: impl Into<u64>, stride: i64) -> *const T {
+    let bytes = if start.is_null() { 0 } else { (count.into() as i64).wrapping_mul(stride) };
+    start.wrapping_byte_offset(bytes as isize)
 }

@@ -3,6 +3,7 @@
 use super::key::Keyed;
 use super::pool::Pool;
 use crate::problem::{Buffers, Shape};
+use crate::span::advance;
 use std::slice;
 
 pub struct Row<'a, T> {
@@ -23,20 +24,14 @@ impl<'a, T: Keyed> Row<'a, T> {
         let [i, j, l] = if row < a { [row, 0, 0] } else { [row % a, row / a % b, row / a / b] };
         let [si, sj, sl] = buffers.input_strides;
         let cols = shape.cols as i32;
-        let step = |stride: i64| (row as i64).wrapping_mul(stride) as isize;
         // SAFETY: the caller's promise.
         unsafe {
             let length = if buffers.lengths.is_null() { cols } else { *buffers.lengths.add(row as usize) };
             let start = buffers.input.offset((i as i64 * si + j as i64 * sj + l as i64 * sl) as isize);
-            let values = buffers.values;
             Self {
                 cells: slice::from_raw_parts(start.cast(), length.clamp(0, cols) as usize),
-                indices: buffers.indices.byte_offset(step(buffers.indices_stride)),
-                values: if values.is_null() {
-                    values
-                } else {
-                    values.byte_offset(step(buffers.values_stride))
-                },
+                indices: advance(buffers.indices, row, buffers.indices_stride).cast_mut(),
+                values: advance(buffers.values, row, buffers.values_stride).cast_mut(),
                 k: shape.k as usize,
             }
         }

@@ -3,7 +3,7 @@
 use super::{Argument, Target};
 use crate::error::{Error, Result, Status, ensure};
 use crate::exec::Exec;
-use crate::plan::abi::{Device, Kernel, Launch};
+use crate::plan::abi::{Device, Launch};
 use libc::{c_char, c_void};
 use std::cell::RefCell;
 use std::collections::BTreeSet;
@@ -123,6 +123,11 @@ impl Target for Width {
         })
     }
 
+    unsafe fn soil(&self, scratch: *mut u8, bytes: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { scratch.write_bytes(!STATE.with_borrow(|state| state.machine.seed) as u8, bytes) }
+    }
+
     unsafe fn launch(&self, launch: &Launch, argument: Argument, _: &Exec) -> Result<()> {
         STATE.with_borrow_mut(|State { machine, reached }| {
             let fits = launch.threads <= machine.max_threads
@@ -131,12 +136,6 @@ impl Target for Width {
             ensure!(fits, Device, "the {:?} kernel's launch exceeds the emulated device", launch.kernel);
             if let Argument::Call(call) = argument {
                 reached.insert(format!("deal {} {}", call.layout.parts, 1 << call.layout.piece_shift));
-                let merges =
-                    matches!(launch.kernel, Kernel::Merge | Kernel::DraftMerge | Kernel::SampleMerge);
-                if !merges && call.layout.round == 0 && call.scratch_size > 0 {
-                    // SAFETY: the scratch is the call's to write, and this launch reads no earlier one's.
-                    unsafe { call.scratch.write_bytes(!machine.seed as u8, call.scratch_size as usize) };
-                }
             }
 
             let (skipped_file, skipped_line) = machine

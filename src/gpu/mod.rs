@@ -41,6 +41,12 @@ trait Target {
     /// # Safety
     /// As for the function `launch`.
     unsafe fn launch(&self, launch: &Launch, argument: Argument, exec: &Exec) -> Result<()>;
+
+    /// Comes before each batch, which must expect garbage in its scratch.
+    ///
+    /// # Safety
+    /// The scratch has that many bytes.
+    unsafe fn soil(&self, _scratch: *mut u8, _bytes: usize) {}
 }
 
 /// `backend` was built.
@@ -88,6 +94,8 @@ pub(crate) unsafe fn run(
     let Shape { format, order, extents: [inner, middle, _], cols, k, .. } = *shape;
     for first_row in (0..shape.rows).step_by(plan.batch as usize) {
         let rows = plan.batch.min(shape.rows - first_row);
+        // SAFETY: the caller's promise.
+        unsafe { target(exec.backend).soil(exec.scratch, plan.scratch_size) };
         for step in plan.steps() {
             let launch = Launch {
                 kernel: step.kernel,

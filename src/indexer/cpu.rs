@@ -1,13 +1,14 @@
 //! The indexer's steps on the CPU. Workers share the columns of a piece, so one query keeps them all busy.
 
+use super::Steps;
 use super::abi::{Carry, Scoring};
 use super::pieces::Appetite;
 use super::problem::HEAD_SIZE;
-use super::{Steps, advance};
 use crate::cpu;
 use crate::error::Result;
 use crate::exec::{Exec, Threads};
 use crate::problem::{Buffers, Shape};
+use crate::span::advance;
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch};
 use std::slice;

@@ -5,7 +5,6 @@
 //! 3. Turn the picks' positions into indices, and carry them to the next chunk or to the caller.
 
 pub(crate) mod abi;
-pub(crate) mod api;
 mod cpu;
 mod gpu;
 mod keys;
@@ -17,6 +16,7 @@ use crate::exec::{Exec, Threads};
 use crate::gpu::radix_device;
 use crate::plan::indexer::Planner;
 use crate::problem::{Buffers, Shape};
+use crate::span::advance;
 use crate::{Backend, Order};
 use abi::{Carry, Scoring, Tiling};
 use pieces::{Appetite, Pieces, Slice};
@@ -196,12 +196,6 @@ impl Outputs {
             ..Buffers::reading(input.cast(), stride)
         }
     }
-}
-
-/// `count` strides further on. An absent buffer stays null.
-fn advance<T>(start: *const T, count: impl Into<u64>, stride: i64) -> *const T {
-    let bytes = if start.is_null() { 0 } else { (count.into() as i64).wrapping_mul(stride) };
-    start.wrapping_byte_offset(bytes as isize)
 }
 
 impl fmt::Display for Indexing<'_> {

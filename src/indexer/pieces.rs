@@ -62,9 +62,8 @@ impl Pieces {
         // The selection's need is known only once the pieces are.
         let mut room = cap.min(isize::MAX as u64);
         while let Some(mut pieces) = Self::within(room, shape, appetite) {
-            let needs = pieces.selections(shape).map(|selection| selection_bytes(&selection));
-            pieces.scratch_size +=
-                needs.into_iter().try_fold(0, |most, need| need.map(|need| need.max(most)))? as u64;
+            let mut needs = pieces.selections(shape).into_iter().map(|selection| selection_bytes(&selection));
+            pieces.scratch_size += needs.try_fold(0, |most, need| need.map(|need| need.max(most)))? as u64;
             if pieces.scratch_size <= cap {
                 return Ok(pieces);
             }

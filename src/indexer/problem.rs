@@ -142,30 +142,15 @@ impl Operands {
         let lengths = if self.lengths.is_null() { 0 } else { shape.top.rows };
         let (q_alignment, key_alignment) =
             if backend == Backend::Cpu { (4, 1) } else { (16, shape.key_type.alignment()) };
-        let (q_axes, key_bytes) = ([(heads, q[0]), (queries, q[1]), (streams, q[2])], shape.key_type.size());
+        let q_axes = [(heads, q[0]), (queries, q[1]), (streams, q[2])];
+        let key_axes = [(cols, key[0]), (streams, key[1])];
+        let weight_axes = [(queries, weight[0]), (streams, weight[1])];
+        let mask_axes = [(queries, mask[0]), (masks, mask[1])];
         Ok([
             Span::new("q", self.q.cast(), q_alignment, 4 * HEAD_SIZE as i128, &q_axes)?,
-            Span::new(
-                "keys",
-                self.keys.cast(),
-                key_alignment,
-                key_bytes as i128,
-                &[(cols, key[0]), (streams, key[1])],
-            )?,
-            Span::new(
-                "weights",
-                self.weights.cast(),
-                4,
-                4 * heads as i128,
-                &[(queries, weight[0]), (streams, weight[1])],
-            )?,
-            Span::new(
-                "mask",
-                self.mask.cast(),
-                2,
-                2 * cols as i128,
-                &[(queries, mask[0]), (masks, mask[1])],
-            )?,
+            Span::new("keys", self.keys.cast(), key_alignment, shape.key_type.size() as i128, &key_axes)?,
+            Span::new("weights", self.weights.cast(), 4, 4 * heads as i128, &weight_axes)?,
+            Span::new("mask", self.mask.cast(), 2, 2 * cols as i128, &mask_axes)?,
             Span::new("lengths", self.lengths.cast(), 4, 4, &[(lengths, 4)])?,
         ])
     }

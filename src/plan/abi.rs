@@ -112,5 +112,4 @@ pub(crate) struct Device {
 }
 
 #[cfg(target_pointer_width = "64")]
-const _: () =
-    assert!(size_of::<Call>() == 176 + 168 && size_of::<Launch>() == 24 && size_of::<Device>() == 28);
+const _: () = assert!(size_of::<Call>() == 344 && size_of::<Launch>() == 24 && size_of::<Device>() == 28);

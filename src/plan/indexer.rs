@@ -94,7 +94,7 @@ impl Planner {
     }
 
     fn launch(&self, kernel: Kernel, blocks: u32, threads: u32, shared_bytes: u32) -> Launch {
-        let dependent = self.device.dependent_launch != 0 && !self.flags.contains(Flags::NO_DEPENDENT_LAUNCH);
-        Launch { kernel, format: Format::F32, blocks, threads, shared_bytes, dependent: dependent.into() }
+        let dependent = self.device.launches_early(self.flags).into();
+        Launch { kernel, format: Format::F32, blocks, threads, shared_bytes, dependent }
     }
 }

@@ -2,8 +2,6 @@
 
 pub(crate) mod abi;
 mod block;
-#[cfg(test)]
-mod fuzz;
 pub(crate) mod indexer;
 mod radix;
 pub(crate) mod sample;
@@ -15,6 +13,13 @@ use crate::problem::Shape;
 use crate::{Algo, Flags};
 use abi::{Device, Kernel, Layout};
 use std::fmt;
+
+impl Device {
+    /// Whether a kernel may start before the stream's previous one has ended.
+    fn launches_early(&self, flags: Flags) -> bool {
+        self.dependent_launch != 0 && !flags.contains(Flags::NO_DEPENDENT_LAUNCH)
+    }
+}
 
 /// One kernel of a plan.
 #[derive(Clone, Copy, Debug)]
@@ -48,7 +53,7 @@ impl Plan {
 
     /// Adds what every op's plan shares.
     fn settled(self, shape: &Shape, flags: Flags, device: &Device) -> Self {
-        let dependent_launch = device.dependent_launch != 0 && !flags.contains(Flags::NO_DEPENDENT_LAUNCH);
+        let dependent_launch = device.launches_early(flags);
         Self { dependent_launch, scratch_size: if shape.rows == 0 { 0 } else { self.scratch_size }, ..self }
     }
 
@@ -79,11 +84,7 @@ impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for Step { kernel, threads, shared_bytes, layout } in self.steps() {
             let name = format!("{kernel:?}").to_lowercase();
-            let parts = if matches!(kernel, Kernel::Split | Kernel::Write) {
-                format!("parts={},", layout.parts)
-            } else {
-                String::new()
-            };
+            let parts = if layout.parts > 0 { format!("parts={},", layout.parts) } else { String::new() };
             write!(f, "{name}({parts}threads={threads},shared={shared_bytes}) ")?;
         }
         write!(f, "scratch={}", self.scratch_size)

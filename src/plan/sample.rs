@@ -65,8 +65,8 @@ pub(crate) fn draft(shape: &DraftShape, flags: Flags, device: &Device) -> (Plan,
 /// The result has no buffers yet.
 pub(crate) fn sample(shape: &SampleShape, flags: Flags, device: &Device) -> (Plan, Sampling) {
     let (plan, sampling) = shortlisting(shape, device).unwrap_or_else(|| {
-        let halves = (0..).map(|halvings| bare(device.max_threads >> halvings));
-        let found = halves.into_iter().find_map(|step| sampling(shape, Kernel::SampleRows, step, 0, device));
+        let mut halves = (0..).map(|halvings| bare(device.max_threads >> halvings));
+        let found = halves.find_map(|step| sampling(shape, Kernel::SampleRows, step, 0, device));
         let (step, sampling) = found.expect("every device has room for a small block");
         (Plan::of([step], device), sampling)
     });

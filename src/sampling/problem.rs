@@ -1,10 +1,9 @@
 //! One call of `draft` or `sample`: its shape, which is all that planning needs, and its buffers.
 
 use crate::error::{Result, ensure};
-use crate::problem::{Buffers, Shape};
+use crate::problem::Shape;
 use crate::span::Span;
 use crate::{Algo, Bias, Format, Generator, MAX_COLS, Normalize, Order, Penalty, SampleParams, SamplePath};
-use std::ptr::{null, null_mut};
 
 /// The longest list of biases or of penalties.
 const MAX_PAIRS: i128 = 1 << 30;
@@ -12,15 +11,6 @@ const MAX_PAIRS: i128 = 1 << 30;
 fn by_value(format: Format, rows: i128, cols: i128, k: i128) -> Result<Shape> {
     ensure!(rows >= 0, InvalidArgument, "rows is {rows}, and cannot be negative");
     Shape::new(format, [rows, 1, 1], cols, k, Order::Value, Algo::Auto)
-}
-
-impl Buffers {
-    /// A matrix, with no outputs.
-    pub fn reading(input: *const u8, stride: i64) -> Self {
-        let (lengths, indices, values) = (null(), null_mut(), null_mut());
-        let input_strides = [stride, 0, 0];
-        Self { input, input_strides, lengths, indices, indices_stride: 0, values, values_stride: 0 }
-    }
 }
 
 /// Its buffers are those of top-k, with the log-probabilities as the values.

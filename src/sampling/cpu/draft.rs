@@ -1,10 +1,11 @@
 //! Top-k, then one more pass over the row, which is in the cache by then.
 
-use super::{Crew, row_of, select, select_scratch_size, with_cell};
+use super::{Crew, select, select_scratch_size, with_cell};
 use crate::error::Result;
 use crate::exec::{Exec, Threads};
 use crate::problem::Buffers;
 use crate::sampling::problem::DraftShape;
+use crate::span::advance;
 use crate::{Cell, Normalize};
 use fearless_simd::{f32x16, prelude::*, u32x16};
 use std::f32::consts::LOG2_E;
@@ -28,10 +29,10 @@ pub(crate) unsafe fn run(shape: &DraftShape, buffers: &Buffers, exec: &Exec) -> 
     let (cols, k) = (shape.top.cols as usize, shape.top.k as usize);
     // SAFETY: the caller's promise, and each row has one worker.
     crew(shape, exec.threads)?.each_row(exec, &|row, scratch| unsafe {
-        let cells = row_of(buffers.input, buffers.input_strides[0], row);
+        let cells = advance(buffers.input, row, buffers.input_strides[0]);
         let ids =
-            slice::from_raw_parts_mut(row_of(buffers.indices, buffers.indices_stride, row).cast_mut(), k);
-        let logprobs = row_of(buffers.values, buffers.values_stride, row).cast_mut();
+            slice::from_raw_parts_mut(advance(buffers.indices, row, buffers.indices_stride).cast_mut(), k);
+        let logprobs = advance(buffers.values, row, buffers.values_stride).cast_mut();
         let logprobs = slice::from_raw_parts_mut(logprobs, k);
         select(&shape.top, cells, ids, scratch);
         with_cell!(shape.top.format, simd, T => {

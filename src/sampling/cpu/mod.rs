@@ -78,11 +78,6 @@ unsafe fn select(shape: &Shape, cells: *const u8, ids: &mut [i32], scratch: *mut
     unsafe { cpu::top_k(&one_row(shape, ids.len() as u32), &buffers, &exec) }.expect("the scratch was sized");
 }
 
-/// The start of a row of a strided buffer.
-fn row_of<T>(start: *const T, stride: i64, row: u64) -> *const T {
-    start.wrapping_byte_offset((row as i64).wrapping_mul(stride) as isize)
-}
-
 /// Runs `$body` with `$cell` as the type that `$format` names, compiled for the machine's instruction set.
 macro_rules! with_cell {
     ($format:expr, $simd:pat, $cell:ident => $body:expr) => {

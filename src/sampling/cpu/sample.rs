@@ -1,11 +1,12 @@
 //! The sampler on ranks in no order: each stage is a selection, and only the caller's list is sorted.
 
-use super::{Crew, row_of, select, select_scratch_size, with_cell};
+use super::{Crew, select, select_scratch_size, with_cell};
 use crate::error::{Error, Result};
 use crate::exec::{Exec, Threads};
 use crate::sampling::math::{Scale, share};
 use crate::sampling::problem::{SampleBuffers, SampleShape};
 use crate::sampling::reference::{self, Survivor, adjust};
+use crate::span::advance;
 use crate::{Bias, Cell, Penalty, SampleParams, SamplePath};
 use std::cmp::Reverse;
 use std::slice;
@@ -46,7 +47,7 @@ pub(crate) fn scratch_size(shape: &SampleShape, threads: Threads) -> Result<usiz
 pub(crate) unsafe fn run(shape: &SampleShape, buffers: &SampleBuffers, exec: &Exec) -> Result<()> {
     for row in 0..shape.top.rows {
         // SAFETY: the caller's promise.
-        let checked = unsafe { *row_of(buffers.params, buffers.params_stride, row) }.check();
+        let checked = unsafe { *advance(buffers.params, row, buffers.params_stride) }.check();
         checked.map_err(|error| Error::new(error.status(), format!("row {row}: {error}")))?;
     }
     crew(shape, exec.threads)?.each_row(exec, &|row, scratch| {
@@ -75,7 +76,7 @@ impl<'a, T: Cell> Request<'a, T> {
     #[inline(always)]
     unsafe fn new(shape: &'a SampleShape, buffers: &'a SampleBuffers, row: u64) -> Self {
         unsafe fn list<'a, I>(start: *const I, stride: i64, row: u64, count: u32) -> &'a [I] {
-            let start = if count == 0 { std::ptr::dangling() } else { row_of(start, stride, row) };
+            let start = if count == 0 { std::ptr::dangling() } else { advance(start, row, stride) };
             // SAFETY: the caller's promise. Only an empty list may be null.
             unsafe { slice::from_raw_parts(start, count as usize) }
         }
@@ -92,7 +93,7 @@ impl<'a, T: Cell> Request<'a, T> {
                 buffers,
                 row: row as usize,
                 cells: list(buffers.input.cast(), buffers.input_stride, row, shape.top.cols),
-                params: *row_of(buffers.params, buffers.params_stride, row),
+                params: *advance(buffers.params, row, buffers.params_stride),
                 biases: list(buffers.biases, buffers.biases_stride, row, shape.biases),
                 penalties: list(buffers.penalties, buffers.penalties_stride, row, shape.penalties),
                 uniform,

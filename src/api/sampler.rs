@@ -1,73 +1,9 @@
-//! The safe API of `draft` and `sample` over slices. `cuda.rs` adds the same over cudarc's buffers.
+//! The sampler.
 
-use super::problem::{DraftShape, SampleBuffers, SampleShape};
-use crate::api::{Extent, ensure_holds};
+use super::memory::{Extent, Host, Locate, Memory, Slices, ensure_holds, extent};
 use crate::error::{Result, ensure};
-use crate::{Bias, Cell, Generator, Normalize, Penalty, SampleParams, SamplePath, TopK, dispatch};
-use std::ptr::{null, null_mut};
-
-/// The top k of each row, best first, with log-probabilities.
-///
-/// ```
-/// use ggml_topk::TopK;
-///
-/// let (mut ids, mut logprobs) = ([0; 2], [0.0; 2]);
-/// TopK::new(1, 4, 2).draft(1.0).select(&[0.0f32, 0.0, 0.0, 0.0], &mut ids, &mut logprobs)?;
-/// assert_eq!((ids, logprobs), ([0, 1], [0.25f32.ln(); 2]));
-/// # Ok::<(), ggml_topk::Error>(())
-/// ```
-#[derive(Clone, Copy, Debug)]
-#[must_use]
-pub struct Draft {
-    pub(super) top: TopK,
-    temperature: f32,
-    normalize: Normalize,
-}
-
-impl TopK {
-    /// Drafts from the same rows, in the same place, at a positive temperature. The order and the algorithm
-    /// do not apply.
-    pub fn draft(self, temperature: f32) -> Draft {
-        Draft { top: self, temperature, normalize: Normalize::Row }
-    }
-}
-
-impl Draft {
-    /// What the probabilities sum to 1 over.
-    pub fn normalize(self, normalize: Normalize) -> Self {
-        Self { normalize, ..self }
-    }
-
-    /// Drafts from host memory.
-    pub fn select<T: Cell>(&self, input: &[T], ids: &mut [i32], logprobs: &mut [f32]) -> Result<()> {
-        let shape = self.shape::<T>()?;
-        let buffers = self.top.buffers(extent(input), None, extent_mut(ids), Some(extent_mut(logprobs)))?;
-        self.top.on_host(
-            |exec| dispatch::draft_scratch_size(&shape, exec),
-            // SAFETY: `buffers` checked the slices' sizes, and host backends finish before they return.
-            |exec| unsafe { dispatch::draft(&shape, &buffers, exec) },
-        )
-    }
-
-    pub(super) fn shape<T: Cell>(&self) -> Result<DraftShape> {
-        let sizes = [self.top.rows, self.top.cols, self.top.k].map(|size| size as i128);
-        DraftShape::new(T::FORMAT, sizes, self.temperature, self.normalize)
-    }
-}
-
-/// Where a [`Batch`] lies: in slices, or in a device's buffers.
-pub trait Memory: crate::cell::sealed::Sealed {
-    /// A run of items there.
-    type Array<T>: ?Sized;
-}
-
-/// Slices.
-pub enum Host {}
-
-impl crate::cell::sealed::Sealed for Host {}
-impl Memory for Host {
-    type Array<T> = [T];
-}
+use crate::sampling::problem::{SampleBuffers, SampleShape};
+use crate::{Bias, Cell, Generator, Penalty, SampleParams, SamplePath, TopK, dispatch};
 
 /// What a [`Sampler`] reads and writes beside the logits. Each array has its rows packed.
 #[non_exhaustive]
@@ -100,30 +36,6 @@ impl<'a, M: Memory> Batch<'a, M> {
         let (biases, penalties, uniforms, generators, counts, ids, logits, probs) = Default::default();
         Self { params, biases, penalties, uniforms, generators, tokens, counts, ids, logits, probs }
     }
-}
-
-/// Finds the arrays of one kind of memory.
-pub(crate) trait Locate<'a, M: Memory> {
-    fn read<T>(&mut self, name: &str, array: &'a M::Array<T>) -> Result<Extent<*const T>>;
-    fn write<T>(&mut self, name: &str, array: &'a mut M::Array<T>) -> Result<Extent<*mut T>>;
-}
-
-impl<'a> Locate<'a, Host> for () {
-    fn read<T>(&mut self, _: &str, array: &'a [T]) -> Result<Extent<*const T>> {
-        Ok(extent(array))
-    }
-
-    fn write<T>(&mut self, _: &str, array: &'a mut [T]) -> Result<Extent<*mut T>> {
-        Ok(extent_mut(array))
-    }
-}
-
-fn extent<T>(items: &[T]) -> Extent<*const T> {
-    (items.as_ptr(), items.len())
-}
-
-fn extent_mut<T>(items: &mut [T]) -> Extent<*mut T> {
-    (items.as_mut_ptr(), items.len())
 }
 
 /// Draws a token from each row: biases, penalties, top-k, top-p, min-p, temperature, draw.
@@ -199,7 +111,7 @@ impl Sampler {
     /// Samples from host memory.
     pub fn sample<T: Cell>(&self, input: &[T], batch: Batch) -> Result<()> {
         let shape = self.shape::<T>()?;
-        let buffers = self.buffers(extent(input), batch, &mut ())?;
+        let buffers = self.buffers(extent(input), batch, &mut Slices)?;
         self.top.on_host(
             |exec| dispatch::sample_scratch_size(&shape, exec),
             // SAFETY: `buffers` checked the slices' sizes, and host backends finish before they return.
@@ -220,16 +132,6 @@ impl Sampler {
         memory: &mut impl Locate<'a, M>,
     ) -> Result<SampleBuffers> {
         let TopK { rows, cols, row_stride, .. } = self.top;
-        macro_rules! array {
-            ($access:ident $name:ident = $array:expr, $width:expr, $absent:expr) => {
-                match $array.map(|array| memory.$access(stringify!($name), array)).transpose()? {
-                    Some((start, given)) => {
-                        ensure_holds(stringify!($name), given, rows, $width, $width).map(|()| start)?
-                    }
-                    None => $absent,
-                }
-            };
-        }
         ensure_holds("input", input.1, rows, cols, row_stride)?;
         let (params, given) = memory.read("params", batch.params)?;
         ensure!(given == 1 || given >= rows, InvalidArgument, "params has {given} elements for {rows} rows");
@@ -239,17 +141,17 @@ impl Sampler {
             input_stride: row_stride.wrapping_mul(size_of::<T>()) as i64,
             params,
             params_stride: if given == 1 { 0 } else { size_of::<SampleParams>() as i64 },
-            biases: array!(read biases = batch.biases, self.biases, null()),
+            biases: memory.input("biases", batch.biases, [rows, self.biases])?,
             biases_stride: (self.biases * size_of::<Bias>()) as i64,
-            penalties: array!(read penalties = batch.penalties, self.penalties, null()),
+            penalties: memory.input("penalties", batch.penalties, [rows, self.penalties])?,
             penalties_stride: (self.penalties * size_of::<Penalty>()) as i64,
-            uniforms: array!(read uniforms = batch.uniforms, 1, null()),
-            generators: array!(write generators = batch.generators, 1, null_mut()),
-            tokens: array!(write tokens = Some(batch.tokens), 1, null_mut()),
-            counts: array!(write counts = batch.counts, 1, null_mut()),
-            ids: array!(write ids = batch.ids, self.listed, null_mut()),
-            logits: array!(write logits = batch.logits, self.listed, null_mut()),
-            probs: array!(write probs = batch.probs, self.listed, null_mut()),
+            uniforms: memory.input("uniforms", batch.uniforms, [rows, 1])?,
+            generators: memory.output("generators", batch.generators, [rows, 1])?,
+            tokens: memory.output("tokens", Some(batch.tokens), [rows, 1])?,
+            counts: memory.output("counts", batch.counts, [rows, 1])?,
+            ids: memory.output("ids", batch.ids, [rows, self.listed])?,
+            logits: memory.output("logits", batch.logits, [rows, self.listed])?,
+            probs: memory.output("probs", batch.probs, [rows, self.listed])?,
         })
     }
 }

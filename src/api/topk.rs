@@ -1,5 +1,6 @@
-//! The safe API over slices. `cuda.rs` adds the same over cudarc's buffers.
+//! Top-k, and what the other ops' builders take from it.
 
+use super::memory::{Extent, ensure_holds, extent, extent_mut};
 use crate::error::{Result, ensure};
 use crate::exec::{Exec, Threads};
 use crate::problem::{Buffers, Shape};
@@ -20,19 +21,16 @@ use std::ptr::{null, null_mut};
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct TopK {
-    pub(crate) rows: usize,
-    pub(crate) cols: usize,
-    pub(crate) k: usize,
-    pub(crate) row_stride: usize,
-    pub(crate) order: Order,
+    pub(super) rows: usize,
+    pub(super) cols: usize,
+    pub(super) k: usize,
+    pub(super) row_stride: usize,
+    pub(super) order: Order,
     algo: Algo,
     flags: Flags,
     backend: Backend,
     threads: usize,
 }
-
-/// The start and the element count of a caller's buffer.
-pub(crate) type Extent<P> = (P, usize);
 
 impl TopK {
     /// Packed rows, in any order, on the calling thread.
@@ -80,12 +78,8 @@ impl TopK {
         values: Option<&mut [f32]>,
     ) -> Result<()> {
         let shape = self.shape::<T>()?;
-        let buffers = self.buffers(
-            (input.as_ptr(), input.len()),
-            lengths.map(|lengths| (lengths.as_ptr(), lengths.len())),
-            (indices.as_mut_ptr(), indices.len()),
-            values.map(|values| (values.as_mut_ptr(), values.len())),
-        )?;
+        let buffers =
+            self.buffers(extent(input), lengths.map(extent), extent_mut(indices), values.map(extent_mut))?;
         self.on_host(
             |exec| dispatch::scratch_size(&shape, exec),
             // SAFETY: `buffers` checked the slices' sizes, and host backends finish before they return.
@@ -94,7 +88,7 @@ impl TopK {
     }
 
     /// Runs a call on the CPU or an emulator, with the scratch that it asks for.
-    pub(crate) fn on_host(
+    pub(super) fn on_host(
         &self,
         scratch_size: impl FnOnce(&Exec) -> Result<usize>,
         call: impl FnOnce(&Exec) -> Result<()>,
@@ -113,17 +107,11 @@ impl TopK {
     }
 
     pub(crate) fn shape<T: Cell>(&self) -> Result<Shape> {
-        Shape::new(
-            T::FORMAT,
-            [self.rows as i128, 1, 1],
-            self.cols as i128,
-            self.k as i128,
-            self.order,
-            self.algo,
-        )
+        let [rows, cols, k] = [self.rows, self.cols, self.k].map(|size| size as i128);
+        Shape::new(T::FORMAT, [rows, 1, 1], cols, k, self.order, self.algo)
     }
 
-    pub(crate) fn exec(&self, backend: Backend) -> Exec {
+    pub(super) fn exec(&self, backend: Backend) -> Exec {
         Exec { flags: self.flags, threads: Threads::Own(self.threads), ..Exec::new(backend) }
     }
 
@@ -151,11 +139,4 @@ impl TopK {
             values_stride: 4 * self.k as i64,
         })
     }
-}
-
-/// Refuses an array that is too short for `rows` rows of `width` elements, `stride` apart.
-pub(crate) fn ensure_holds(name: &str, given: usize, rows: usize, width: usize, stride: usize) -> Result<()> {
-    let needed = rows.checked_sub(1).map_or(0, |last| last as u128 * stride as u128 + width as u128);
-    ensure!(given as u128 >= needed, InvalidArgument, "{name} has {given} elements, and needs {needed}");
-    Ok(())
 }

@@ -1,11 +1,9 @@
-//! The safe API of the indexer, over slices and over cudarc's buffers.
+//! The indexer.
 
-use super::problem::{DEFAULT_SCRATCH_CAP, HEAD_SIZE, IndexerShape, Operands, Outputs, Picks};
-use crate::api::ensure_holds;
+use super::memory::{Host, Locate, Memory, Slices};
 use crate::error::{Result, ensure};
-use crate::sampling::api::Locate;
-use crate::{Host, KeyType, Memory, TopK, dispatch, f16};
-use std::ptr::{null, null_mut};
+use crate::indexer::problem::{DEFAULT_SCRATCH_CAP, HEAD_SIZE, IndexerShape, Operands, Outputs, Picks};
+use crate::{KeyType, TopK, dispatch, f16};
 
 /// Scores each cell by the sum over heads of weight x max(q . key, 0), plus a mask, and picks each query's best.
 ///
@@ -23,7 +21,7 @@ use std::ptr::{null, null_mut};
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Indexer {
-    top: TopK,
+    pub(super) top: TopK,
     heads: usize,
     key_type: KeyType,
     streams: usize,
@@ -121,7 +119,7 @@ impl Indexer {
         indices: Option<&'a mut [i32]>,
         values: Option<&'a mut [f32]>,
     ) -> Result<()> {
-        let (operands, outputs) = buffers(shape, inputs, indices, values, &mut ())?;
+        let (operands, outputs) = buffers(shape, inputs, indices, values, &mut Slices)?;
         self.top.on_host(
             |exec| dispatch::indexer_scratch_size(shape, exec),
             // SAFETY: `buffers` checked the slices' sizes, and host backends finish before they return.
@@ -129,7 +127,7 @@ impl Indexer {
         )
     }
 
-    fn scoring(&self) -> Result<IndexerShape> {
+    pub(super) fn scoring(&self) -> Result<IndexerShape> {
         let (rows, streams) = (self.top.rows, self.streams);
         ensure!(
             rows.is_multiple_of(streams),
@@ -140,14 +138,14 @@ impl Indexer {
         IndexerShape::new(self.key_type, sizes.map(|size| size as i128), self.portable)
     }
 
-    fn picking(&self) -> Result<IndexerShape> {
+    pub(super) fn picking(&self) -> Result<IndexerShape> {
         let Self { top, drop_masked, scratch_cap, .. } = *self;
         self.scoring()?.picking(Picks { k: top.k as i128, order: top.order, drop_masked, scratch_cap })
     }
 }
 
 /// Refuses arrays that are too short for the shape.
-fn buffers<'a, M: Memory>(
+pub(super) fn buffers<'a, M: Memory>(
     shape: &IndexerShape,
     inputs: &IndexerInputs<'a, M>,
     indices: Option<&'a mut M::Array<i32>>,
@@ -156,78 +154,17 @@ fn buffers<'a, M: Memory>(
 ) -> Result<(Operands, Outputs)> {
     let IndexerShape { top, key_type, heads, queries, streams, mask_streams, .. } = *shape;
     let [rows, cols, k] = [top.rows as usize, top.cols as usize, top.k as usize];
-    macro_rules! array {
-        ($access:ident $name:ident = $array:expr, $rows:expr, $width:expr, $absent:expr) => {
-            match $array.map(|array| memory.$access(stringify!($name), array)).transpose()? {
-                Some((start, given)) => {
-                    ensure_holds(stringify!($name), given, $rows, $width, $width).map(|()| start)?
-                }
-                None => $absent,
-            }
-        };
-    }
+    let (key_bytes, mask_rows) =
+        (cols.saturating_mul(key_type.size()), queries as usize * mask_streams.min(streams) as usize);
     let operands = Operands {
-        q: array!(read q = Some(inputs.q), rows, heads as usize * HEAD_SIZE, null()),
-        keys: array!(read keys = Some(inputs.keys), streams as usize, cols.saturating_mul(key_type.size()), null()),
-        weights: array!(read weights = Some(inputs.weights), rows, heads as usize, null()),
-        mask: array!(read mask = inputs.mask, queries as usize * mask_streams.min(streams) as usize, cols, null()),
-        lengths: array!(read lengths = inputs.lengths, rows, 1, null()),
+        q: memory.input("q", Some(inputs.q), [rows, heads as usize * HEAD_SIZE])?,
+        keys: memory.input("keys", Some(inputs.keys), [streams as usize, key_bytes])?,
+        weights: memory.input("weights", Some(inputs.weights), [rows, heads as usize])?,
+        mask: memory.input("mask", inputs.mask, [mask_rows, cols])?,
+        lengths: memory.input("lengths", inputs.lengths, [rows, 1])?,
         ..Operands::packed(key_type, heads.into(), queries.into(), top.cols.into())
     };
-    let indices = array!(write indices = indices, rows, k, null_mut());
-    let values = array!(write values = values, rows, k, null_mut());
+    let indices = memory.output("indices", indices, [rows, k])?;
+    let values = memory.output("values", values, [rows, k])?;
     Ok((operands, Outputs { indices, indices_stride: 4 * k as i64, values, values_stride: 4 * k as i64 }))
-}
-
-#[cfg(topk_cuda)]
-mod cuda {
-    use super::{Indexer, IndexerInputs, IndexerShape, Result, buffers, dispatch};
-    use crate::Cuda;
-    use crate::sampling::cuda::Uses;
-    use cudarc::driver::{CudaSlice, CudaStream};
-
-    impl Indexer {
-        /// The bytes of scratch that [`select_cuda`](Self::select_cuda) needs on the stream's device.
-        pub fn cuda_scratch_size(&self, stream: &CudaStream) -> Result<usize> {
-            dispatch::indexer_scratch_size(&self.picking()?, &self.top.cuda_exec(stream)?)
-        }
-
-        /// Queues [`select`](Self::select) on `stream`, without waiting, so it may be captured in a graph.
-        pub fn select_cuda(
-            &self,
-            stream: &CudaStream,
-            inputs: &IndexerInputs<Cuda>,
-            indices: &mut CudaSlice<i32>,
-            values: Option<&mut CudaSlice<f32>>,
-            scratch: &mut CudaSlice<u8>,
-        ) -> Result<()> {
-            self.queue(&self.picking()?, stream, inputs, Some(indices), values, Some(scratch))
-        }
-
-        /// The same for [`scores`](Self::scores), which needs no scratch.
-        pub fn scores_cuda(
-            &self,
-            stream: &CudaStream,
-            inputs: &IndexerInputs<Cuda>,
-            scores: &mut CudaSlice<f32>,
-        ) -> Result<()> {
-            self.queue(&self.scoring()?, stream, inputs, None, Some(scores), None)
-        }
-
-        fn queue<'a>(
-            &self,
-            shape: &IndexerShape,
-            stream: &'a CudaStream,
-            inputs: &IndexerInputs<'a, Cuda>,
-            indices: Option<&'a mut CudaSlice<i32>>,
-            values: Option<&'a mut CudaSlice<f32>>,
-            scratch: Option<&'a mut CudaSlice<u8>>,
-        ) -> Result<()> {
-            let mut uses = Uses::new(stream);
-            let (operands, outputs) = buffers(shape, inputs, indices, values, &mut uses)?;
-            // SAFETY: the buffers are this device's and large enough, and cudarc frees none before its stream's
-            // recorded uses are done.
-            unsafe { dispatch::indexer(shape, &operands, &outputs, &uses.exec(&self.top, scratch)?) }
-        }
-    }
 }

@@ -1,0 +1,211 @@
+//! The safe API over cudarc's buffers.
+
+use super::indexer;
+use super::memory::{Extent, Locate, Memory};
+use crate::error::{Error, Result, Status, ensure};
+use crate::exec::Exec;
+use crate::indexer::problem::IndexerShape;
+use crate::{
+    Backend, Batch, Bias, Cell, Draft, Generator, Indexer, IndexerInputs, Penalty, SampleParams, Sampler,
+    TopK, dispatch,
+};
+use cudarc::driver::{CudaSlice, CudaStream, DevicePtr, DevicePtrMut, DeviceRepr, SyncOnDrop};
+
+// SAFETY: plain numbers, in the layout that the kernels read.
+unsafe impl DeviceRepr for SampleParams {}
+// SAFETY: as above.
+unsafe impl DeviceRepr for Bias {}
+// SAFETY: as above.
+unsafe impl DeviceRepr for Penalty {}
+// SAFETY: as above.
+unsafe impl DeviceRepr for Generator {}
+
+/// cudarc's buffers.
+pub enum Cuda {}
+
+impl crate::cell::sealed::Sealed for Cuda {}
+impl Memory for Cuda {
+    type Array<T> = CudaSlice<T>;
+}
+
+/// The buffers of one call. Each guard records a buffer's use on the stream when it drops, after the launch.
+struct Uses<'a> {
+    stream: &'a CudaStream,
+    guards: Vec<SyncOnDrop<'a>>,
+}
+
+impl<'a> Uses<'a> {
+    fn new(stream: &'a CudaStream) -> Self {
+        Self { stream, guards: Vec::new() }
+    }
+
+    fn reading<T>(&mut self, name: &str, buffer: &'a impl DevicePtr<T>) -> Result<Extent<*const T>> {
+        self.ensure_same_device(name, buffer.stream())?;
+        let (address, guard) = buffer.device_ptr(self.stream);
+        self.guards.push(guard);
+        Ok((address as *const T, buffer.len()))
+    }
+
+    fn writing<T>(&mut self, name: &str, buffer: &'a mut impl DevicePtrMut<T>) -> Result<Extent<*mut T>> {
+        self.ensure_same_device(name, buffer.stream())?;
+        let count = buffer.len();
+        let (address, guard) = buffer.device_ptr_mut(self.stream);
+        self.guards.push(guard);
+        Ok((address as *mut T, count))
+    }
+
+    fn ensure_same_device(&self, name: &str, owner: &CudaStream) -> Result<()> {
+        let (wanted, found) = (self.stream.context().ordinal(), owner.context().ordinal());
+        ensure!(
+            wanted == found,
+            InvalidArgument,
+            "{name} is on device {found}, and the stream on device {wanted}"
+        );
+        Ok(())
+    }
+
+    fn exec(&mut self, top: &TopK, scratch: Option<&'a mut CudaSlice<u8>>) -> Result<Exec> {
+        let scratch = scratch.map(|buffer| self.writing("scratch", buffer)).transpose()?;
+        let (scratch, scratch_size) = scratch.unwrap_or_default();
+        Ok(Exec { scratch, scratch_size, ..top.cuda_exec(self.stream)? })
+    }
+}
+
+impl<'a> Locate<'a, Cuda> for Uses<'a> {
+    fn read<T>(&mut self, name: &str, array: &'a CudaSlice<T>) -> Result<Extent<*const T>> {
+        self.reading(name, array)
+    }
+
+    fn write<T>(&mut self, name: &str, array: &'a mut CudaSlice<T>) -> Result<Extent<*mut T>> {
+        self.writing(name, array)
+    }
+}
+
+impl TopK {
+    /// The bytes of scratch that [`select_cuda`](Self::select_cuda) needs on the stream's device.
+    pub fn cuda_scratch_size<T: Cell>(&self, stream: &CudaStream) -> Result<usize> {
+        dispatch::scratch_size(&self.shape::<T>()?, &self.cuda_exec(stream)?)
+    }
+
+    /// Queues the selection on `stream`. It neither allocates nor waits, so it may be captured in a graph.
+    pub fn select_cuda<T: Cell>(
+        &self,
+        stream: &CudaStream,
+        input: &impl DevicePtr<T>,
+        lengths: Option<&CudaSlice<i32>>,
+        indices: &mut impl DevicePtrMut<i32>,
+        values: Option<&mut CudaSlice<f32>>,
+        scratch: Option<&mut CudaSlice<u8>>,
+    ) -> Result<()> {
+        let shape = self.shape::<T>()?;
+        let mut uses = Uses::new(stream);
+        let buffers = self.buffers(
+            uses.reading("input", input)?,
+            lengths.map(|buffer| uses.reading("lengths", buffer)).transpose()?,
+            uses.writing("indices", indices)?,
+            values.map(|buffer| uses.writing("values", buffer)).transpose()?,
+        )?;
+        // SAFETY: the buffers are this device's and large enough, and cudarc frees none before its stream's
+        // recorded uses are done.
+        unsafe { dispatch::top_k(&shape, &buffers, &uses.exec(self, scratch)?) }
+    }
+
+    /// Also makes the stream's device the thread's current one.
+    fn cuda_exec(&self, stream: &CudaStream) -> Result<Exec> {
+        stream.context().bind_to_thread().map_err(|error| Error::new(Status::Device, error.to_string()))?;
+        Ok(Exec { stream: stream.cu_stream().cast(), ..self.exec(Backend::Cuda) })
+    }
+}
+
+impl Draft {
+    /// The bytes of scratch that [`select_cuda`](Self::select_cuda) needs on the stream's device.
+    pub fn cuda_scratch_size<T: Cell>(&self, stream: &CudaStream) -> Result<usize> {
+        dispatch::draft_scratch_size(&self.shape::<T>()?, &self.top.cuda_exec(stream)?)
+    }
+
+    /// Queues the draft on `stream`, without waiting, so it may be captured in a graph.
+    pub fn select_cuda<T: Cell>(
+        &self,
+        stream: &CudaStream,
+        input: &impl DevicePtr<T>,
+        ids: &mut impl DevicePtrMut<i32>,
+        logprobs: &mut impl DevicePtrMut<f32>,
+        scratch: Option<&mut CudaSlice<u8>>,
+    ) -> Result<()> {
+        let shape = self.shape::<T>()?;
+        let mut uses = Uses::new(stream);
+        let input = uses.reading("input", input)?;
+        let ids = uses.writing("ids", ids)?;
+        let logprobs = uses.writing("logprobs", logprobs)?;
+        let buffers = self.top.buffers(input, None, ids, Some(logprobs))?;
+        // SAFETY: as in `TopK::select_cuda`.
+        unsafe { dispatch::draft(&shape, &buffers, &uses.exec(&self.top, scratch)?) }
+    }
+}
+
+impl Sampler {
+    /// The bytes of scratch that [`sample_cuda`](Self::sample_cuda) needs on the stream's device.
+    pub fn cuda_scratch_size<T: Cell>(&self, stream: &CudaStream) -> Result<usize> {
+        dispatch::sample_scratch_size(&self.shape::<T>()?, &self.top.cuda_exec(stream)?)
+    }
+
+    /// Queues the sampling on `stream`, without waiting, so it may be captured in a graph.
+    pub fn sample_cuda<'a, T: Cell>(
+        &self,
+        stream: &'a CudaStream,
+        input: &'a impl DevicePtr<T>,
+        batch: Batch<'a, Cuda>,
+        scratch: Option<&'a mut CudaSlice<u8>>,
+    ) -> Result<()> {
+        let shape = self.shape::<T>()?;
+        let mut uses = Uses::new(stream);
+        let input = uses.reading("input", input)?;
+        let buffers = self.buffers(input, batch, &mut uses)?;
+        // SAFETY: as in `TopK::select_cuda`.
+        unsafe { dispatch::sample(&shape, &buffers, &uses.exec(&self.top, scratch)?) }
+    }
+}
+
+impl Indexer {
+    /// The bytes of scratch that [`select_cuda`](Self::select_cuda) needs on the stream's device.
+    pub fn cuda_scratch_size(&self, stream: &CudaStream) -> Result<usize> {
+        dispatch::indexer_scratch_size(&self.picking()?, &self.top.cuda_exec(stream)?)
+    }
+
+    /// Queues [`select`](Self::select) on `stream`, without waiting, so it may be captured in a graph.
+    pub fn select_cuda(
+        &self,
+        stream: &CudaStream,
+        inputs: &IndexerInputs<Cuda>,
+        indices: &mut CudaSlice<i32>,
+        values: Option<&mut CudaSlice<f32>>,
+        scratch: &mut CudaSlice<u8>,
+    ) -> Result<()> {
+        self.queue(&self.picking()?, stream, inputs, Some(indices), values, Some(scratch))
+    }
+
+    /// The same for [`scores`](Self::scores), which needs no scratch.
+    pub fn scores_cuda(
+        &self,
+        stream: &CudaStream,
+        inputs: &IndexerInputs<Cuda>,
+        scores: &mut CudaSlice<f32>,
+    ) -> Result<()> {
+        self.queue(&self.scoring()?, stream, inputs, None, Some(scores), None)
+    }
+
+    fn queue<'a>(
+        &self,
+        shape: &IndexerShape,
+        stream: &'a CudaStream,
+        inputs: &IndexerInputs<'a, Cuda>,
+        indices: Option<&'a mut CudaSlice<i32>>,
+        values: Option<&'a mut CudaSlice<f32>>,
+        scratch: Option<&'a mut CudaSlice<u8>>,
+    ) -> Result<()> {
+        let mut uses = Uses::new(stream);
+        let (operands, outputs) = indexer::buffers(shape, inputs, indices, values, &mut uses)?;
+        // SAFETY: as in `TopK::select_cuda`.
+        unsafe { dispatch::indexer(shape, &operands, &outputs, &uses.exec(&self.top, scratch)?) }
+    }
+}

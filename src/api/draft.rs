@@ -1,0 +1,55 @@
+//! Top-k with log-probabilities.
+
+use super::memory::{extent, extent_mut};
+use crate::error::Result;
+use crate::sampling::problem::DraftShape;
+use crate::{Cell, Normalize, TopK, dispatch};
+
+/// The top k of each row, best first, with log-probabilities.
+///
+/// ```
+/// use ggml_topk::TopK;
+///
+/// let (mut ids, mut logprobs) = ([0; 2], [0.0; 2]);
+/// TopK::new(1, 4, 2).draft(1.0).select(&[0.0f32, 0.0, 0.0, 0.0], &mut ids, &mut logprobs)?;
+/// assert_eq!((ids, logprobs), ([0, 1], [0.25f32.ln(); 2]));
+/// # Ok::<(), ggml_topk::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Draft {
+    pub(super) top: TopK,
+    temperature: f32,
+    normalize: Normalize,
+}
+
+impl TopK {
+    /// Drafts from the same rows, in the same place, at a positive temperature. The order and the algorithm
+    /// do not apply.
+    pub fn draft(self, temperature: f32) -> Draft {
+        Draft { top: self, temperature, normalize: Normalize::Row }
+    }
+}
+
+impl Draft {
+    /// What the probabilities sum to 1 over.
+    pub fn normalize(self, normalize: Normalize) -> Self {
+        Self { normalize, ..self }
+    }
+
+    /// Drafts from host memory.
+    pub fn select<T: Cell>(&self, input: &[T], ids: &mut [i32], logprobs: &mut [f32]) -> Result<()> {
+        let shape = self.shape::<T>()?;
+        let buffers = self.top.buffers(extent(input), None, extent_mut(ids), Some(extent_mut(logprobs)))?;
+        self.top.on_host(
+            |exec| dispatch::draft_scratch_size(&shape, exec),
+            // SAFETY: `buffers` checked the slices' sizes, and host backends finish before they return.
+            |exec| unsafe { dispatch::draft(&shape, &buffers, exec) },
+        )
+    }
+
+    pub(super) fn shape<T: Cell>(&self) -> Result<DraftShape> {
+        let sizes = [self.top.rows, self.top.cols, self.top.k].map(|size| size as i128);
+        DraftShape::new(T::FORMAT, sizes, self.temperature, self.normalize)
+    }
+}

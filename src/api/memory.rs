@@ -1,0 +1,78 @@
+//! Where a caller's arrays lie, and whether they are long enough.
+
+use crate::cell::sealed::Sealed;
+use crate::error::{Result, ensure};
+use std::ptr::{null, null_mut};
+
+/// Where a call's arrays lie: in slices, or in a device's buffers.
+pub trait Memory: Sealed {
+    /// A run of items there.
+    type Array<T>: ?Sized;
+}
+
+/// Slices.
+pub enum Host {}
+
+impl Sealed for Host {}
+impl Memory for Host {
+    type Array<T> = [T];
+}
+
+/// The start and the element count of an array.
+pub(crate) type Extent<P> = (P, usize);
+
+/// Finds the arrays of one kind of memory.
+pub(super) trait Locate<'a, M: Memory> {
+    fn read<T>(&mut self, name: &str, array: &'a M::Array<T>) -> Result<Extent<*const T>>;
+    fn write<T>(&mut self, name: &str, array: &'a mut M::Array<T>) -> Result<Extent<*mut T>>;
+
+    /// The start of `rows` packed rows of `width`, or null.
+    fn input<T>(
+        &mut self,
+        name: &str,
+        array: Option<&'a M::Array<T>>,
+        [rows, width]: [usize; 2],
+    ) -> Result<*const T> {
+        let Some(array) = array else { return Ok(null()) };
+        let (start, given) = self.read(name, array)?;
+        ensure_holds(name, given, rows, width, width).map(|()| start)
+    }
+
+    fn output<T>(
+        &mut self,
+        name: &str,
+        array: Option<&'a mut M::Array<T>>,
+        [rows, width]: [usize; 2],
+    ) -> Result<*mut T> {
+        let Some(array) = array else { return Ok(null_mut()) };
+        let (start, given) = self.write(name, array)?;
+        ensure_holds(name, given, rows, width, width).map(|()| start)
+    }
+}
+
+pub(super) struct Slices;
+
+impl<'a> Locate<'a, Host> for Slices {
+    fn read<T>(&mut self, _: &str, array: &'a [T]) -> Result<Extent<*const T>> {
+        Ok(extent(array))
+    }
+
+    fn write<T>(&mut self, _: &str, array: &'a mut [T]) -> Result<Extent<*mut T>> {
+        Ok(extent_mut(array))
+    }
+}
+
+pub(super) fn extent<T>(items: &[T]) -> Extent<*const T> {
+    (items.as_ptr(), items.len())
+}
+
+pub(super) fn extent_mut<T>(items: &mut [T]) -> Extent<*mut T> {
+    (items.as_mut_ptr(), items.len())
+}
+
+/// Refuses an array that is too short for `rows` rows of `width` elements, `stride` apart.
+pub(super) fn ensure_holds(name: &str, given: usize, rows: usize, width: usize, stride: usize) -> Result<()> {
+    let needed = rows.checked_sub(1).map_or(0, |last| last as u128 * stride as u128 + width as u128);
+    ensure!(given as u128 >= needed, InvalidArgument, "{name} has {given} elements, and needs {needed}");
+    Ok(())
+}
