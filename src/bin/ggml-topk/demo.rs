@@ -1,10 +1,10 @@
 //! `ggml-topk` alone: a short checked run, beside a sort.
 
-use crate::bench::{Timing, Workload};
+use crate::bench::topk::{Timing, Workload};
 use crate::call::Settings;
-use crate::data::Data;
-use crate::device::Device;
-use crate::matrix::{Layout, Matrix};
+use crate::device::{Device, on_host};
+use crate::input::data::Data;
+use crate::input::matrix::{Layout, Matrix};
 use crate::output;
 use anyhow::Result;
 use ggml_topk::{Algo, Backend, Format, Order, is_built, reference};
@@ -26,7 +26,7 @@ pub fn run(device: &dyn Device) -> Result<()> {
     let Timing { micros, scratch } = workload.time(settings)?;
     output::line(format_args!("  ggml-topk {micros:>12.1} us, {scratch} bytes of scratch"))?;
 
-    let (place, sort_micros) = if is_built(backend, Algo::Argsort) && device.free_bytes()?.is_some() {
+    let (place, sort_micros) = if is_built(backend, Algo::Argsort) && !on_host(backend) {
         ("GPU", workload.time(Settings { algo: Algo::Argsort, ..settings })?.micros)
     } else {
         let scores: Vec<_> = (0..rows).map(|row| matrix.row(row, COLS)).collect();

@@ -3,21 +3,15 @@
 mod bench;
 mod call;
 mod check;
-mod data;
 mod demo;
 mod device;
-mod draft;
-mod indexer;
-mod matrix;
-mod npy;
+mod files;
+mod input;
 mod output;
-mod sample;
-mod sampling;
-mod select;
-mod verify;
 
 use anyhow::Result;
 use clap::Parser;
+use files::{draft, sample, select};
 use ggml_topk::{Algo, Backend, is_built};
 use itertools::Itertools;
 use std::process::ExitCode;

@@ -1,6 +1,7 @@
 //! Output that fails cleanly: a closed pipe is an error, and files appear whole or not at all.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use itertools::Itertools;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use tempfile::NamedTempFile;
@@ -16,7 +17,7 @@ pub struct Pending {
 }
 
 impl Pending {
-    pub fn create(path: &Path) -> Result<Self> {
+    fn create(path: &Path) -> Result<Self> {
         let create = || {
             // Through a link, the file to replace is its target.
             let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
@@ -28,17 +29,25 @@ impl Pending {
         };
         create().with_context(|| format!("cannot write {}", path.display()))
     }
+}
 
-    pub fn path(&self) -> &Path {
-        &self.path
+/// A file for each path that is given.
+pub fn create(paths: &[Option<&PathBuf>]) -> Result<Vec<Option<Pending>>> {
+    let files: Vec<_> =
+        paths.iter().map(|path| path.map(|path| Pending::create(path)).transpose()).try_collect()?;
+    if let Some(path) = files.iter().flatten().map(|file| &file.path).duplicates().next() {
+        bail!("two outputs cannot both go to {}", path.display());
     }
+    Ok(files)
 }
 
 /// Writes every file before it names any.
-pub fn commit(files: impl IntoIterator<Item = (Pending, Vec<u8>)>) -> Result<()> {
+pub fn commit(files: Vec<Option<Pending>>, contents: impl IntoIterator<Item = Vec<u8>>) -> Result<()> {
     let failure = |path: &Path| format!("cannot write {}", path.display());
     let mut written = Vec::new();
-    for (mut pending, bytes) in files {
+    for (mut pending, bytes) in
+        files.into_iter().zip(contents).filter_map(|(file, bytes)| Some((file?, bytes)))
+    {
         pending.file.write_all(&bytes).with_context(|| failure(&pending.path))?;
         written.push(pending);
     }

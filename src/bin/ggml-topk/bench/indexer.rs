@@ -1,13 +1,14 @@
 //! `bench --op indexer`: the whole step, and its scoring alone.
 
-use super::{Args, CACHED_BYTES, GRAPH_TIME, MAX_CALLS, ROTATED_BYTES};
+use super::table::Table;
+use super::{Args, GRAPH_TIME, MAX_CALLS, ROTATED_BYTES, copies, ensure_room, median_micros};
 use crate::call::Settings;
-use crate::device::{Buffer, Device};
-use crate::indexer::{IndexerCall, Inputs, Mask, Request, Spec, Workload};
-use crate::output;
+use crate::call::indexer::{IndexerCall, Request, Workload};
+use crate::device::Device;
+use crate::input::indexer::{Inputs, Mask, Spec};
 use anyhow::{Context, Result};
+use ggml_topk::KeyType;
 use ggml_topk::ffi::GGML_TOPK_INDEXER_PORTABLE;
-use ggml_topk::{Flags, KeyType};
 use itertools::{Itertools, iproduct};
 
 pub const SHAPES: &str = "512x200000x2048,8x200000x2048,1x200000x2048";
@@ -35,68 +36,27 @@ pub struct Options {
     no_tensor_cores: bool,
 }
 
-const COLUMNS: [&str; 12] = [
-    "contender",
-    "rows",
-    "cols",
-    "k",
-    "us",
-    "scores_us",
-    "heads",
-    "keys",
-    "mask",
-    "order",
-    "length",
-    "scratch",
-];
-
-fn print_row(row: &[impl std::fmt::Display]) -> Result<()> {
-    output::line(row[1..].iter().map(|cell| format!("{cell:>9}")).join(" "))
-}
-
 pub fn run(device: &dyn Device, args: &Args) -> Result<()> {
     let Options { heads, keys, mask, scratch_cap, no_tensor_cores } = &args.indexer;
-    let (shapes, lengths) = (args.shapes()?, args.lengths());
-    let before_hopper = Flags::NO_CLUSTERS | Flags::NO_DEPENDENT_LAUNCH | Flags::NO_WARPGROUPS;
-    let flags = if args.portable { before_hopper } else { Flags::NONE };
+    let (shapes, lengths, settings) = (args.shapes(1)?, args.lengths(), args.settings());
     let options = if *no_tensor_cores { GGML_TOPK_INDEXER_PORTABLE } else { 0 };
-    let file = args.csv.as_deref().map(output::Pending::create).transpose()?;
-    let mut table = csv::Writer::from_writer(Vec::new());
-    table.write_record(COLUMNS)?;
-    output::line(format_args!("{}: {}", device.backend(), device.describe()?))?;
-    print_row(&COLUMNS)?;
+    let columns = "rows cols k us scores_us heads keys mask order length scratch";
+    let mut table = Table::new(device, args.csv.as_ref(), columns)?;
 
     for ((queries, cols, k), &heads, &key_type, &mask, &length) in
         iproduct!(shapes, heads, keys, mask, &lengths)
     {
-        // The device refuses an impossible size with a message, where the host's vectors would abort.
-        drop(Buffer::new(
-            device,
-            (4 * queries + key_type.size()) * cols + 512 * usize::from(heads) * queries,
-        )?);
-        let spec = Spec {
-            key_type,
-            heads: heads.into(),
-            queries,
-            streams: 1,
-            mask_streams: 1,
-            cols,
-            mask,
-            integers: false,
-            padding: 0,
-        };
+        let heads = usize::from(heads);
+        ensure_room(device, (4 * queries + key_type.size()) * cols + 512 * heads * queries)?;
+        let (streams, mask_streams, integers, padding) = (1, 1, false, 0);
+        let spec = Spec { key_type, heads, queries, streams, mask_streams, cols, mask, integers, padding };
         let inputs = Inputs::new(spec, 0);
-        let copies = if inputs.keys.len() > CACHED_BYTES {
-            (ROTATED_BYTES / 4).div_ceil(inputs.keys.len())
-        } else {
-            1
-        };
+        let copies = copies(inputs.keys.len(), ROTATED_BYTES / 4);
         let row_lengths = length.map(|length| vec![length.min(cols as u32) as i32; queries]);
         let workload = Workload::new(device, inputs, row_lengths, copies)?;
         let request = Request { k, options, scratch_cap: *scratch_cap };
         let name = || format!("{queries}x{cols} k{k} heads={heads} {key_type}");
 
-        let settings = Settings { flags, threads: args.threads, ..Settings::default() };
         let scoring = workload.scoring(request, settings)?;
         let scores_us = time(device, &scoring, copies)?;
         let scores = scoring.verified_scores().with_context(name)?;
@@ -104,28 +64,14 @@ pub fn run(device: &dyn Device, args: &Args) -> Result<()> {
             let call = workload.call(request, Settings { order, ..settings })?;
             let us = time(device, &call, copies)?;
             call.verify(&scores).with_context(name)?;
-            let (mask, scratch) = (format!("{mask:?}").to_lowercase(), call.guarded.exec.scratch_size);
-            let row: [&dyn ToString; 12] = [
-                &"ggml-topk",
-                &queries,
-                &cols,
-                &k,
-                &us,
-                &scores_us,
-                &heads,
-                &key_type,
-                &mask,
-                &order,
-                &length.iter().join(""),
-                &scratch,
-            ];
-            let row = row.map(|cell| cell.to_string());
-            print_row(&row)?;
-            table.write_record(row)?;
+            let (mask, length, scratch) =
+                (format!("{mask:?}").to_lowercase(), length.iter().join(""), call.scratch_size());
+            table.row(&[
+                &queries, &cols, &k, &us, &scores_us, &heads, &key_type, &mask, &order, &length, &scratch,
+            ])?;
         }
     }
-    let table = table.into_inner()?;
-    output::commit(file.map(|file| (file, table)))
+    table.finish()
 }
 
 /// Microseconds: the median over replays of a graph of back-to-back calls.
@@ -133,8 +79,6 @@ fn time(device: &dyn Device, call: &IndexerCall, copies: usize) -> Result<String
     let once = device.record(Box::new(|| call.launch(0)))?;
     let calls = (GRAPH_TIME.div_duration_f64(once()?.min(once()?)) as usize).clamp(1, MAX_CALLS);
     let replay = device.record(Box::new(|| (0..calls).try_for_each(|n| call.launch(n % copies))))?;
-    call.guarded.poison()?;
-    let mut times: Vec<_> = (0..REPLAYS).map(|_| replay()).try_collect()?;
-    times.sort();
-    Ok(format!("{:.1}", times[REPLAYS / 2].as_secs_f64() * 1e6 / calls as f64))
+    call.poison()?;
+    Ok(format!("{:.1}", median_micros(REPLAYS, replay)? / calls as f64))
 }

@@ -1,14 +1,16 @@
 //! `bench --op draft` and `--op sample`: the device's time, and that of a whole call as the host sees it.
 
-use super::{Args, CACHED_BYTES, GRAPH_TIME, MAX_CALLS, Op, ROTATED_BYTES, Source};
-use crate::device::{Buffer, Device};
-use crate::matrix::{Layout, Matrix};
-use crate::output;
-use crate::sampling::{DraftCall, Launch, Logits, Requests, SampleCall};
+use super::table::Table;
+use super::{Args, GRAPH_TIME, MAX_CALLS, Op, ROTATED_BYTES, copies, ensure_room, median_micros};
+use crate::call::draft::DraftCall;
+use crate::call::logits::{Launch, Logits};
+use crate::call::sample::{Requests, SampleCall};
+use crate::device::Device;
+use crate::input::matrix::{Layout, Matrix};
 use anyhow::{Context, Result, ensure};
-use ggml_topk::{Flags, Generator, Normalize, Order, Penalty, SampleParams, SamplePath, reference};
-use itertools::{Itertools, iproduct};
-use std::time::{Duration, Instant};
+use ggml_topk::{Generator, Normalize, Order, Penalty, SampleParams, SamplePath, reference};
+use itertools::iproduct;
+use std::time::Instant;
 
 pub const DRAFT_SHAPES: &str = "1x151936x8,15x151936x8,1x248320x10,256x151936x8";
 pub const SAMPLE_SHAPES: &str = "1x248320x40,8x248320x40,64x248320x40,1x32000x40,1x151936x0";
@@ -38,70 +40,35 @@ pub struct Options {
     path: Vec<SamplePath>,
 }
 
-const COLUMNS: [&str; 10] =
-    ["contender", "rows", "cols", "k", "us", "call_us", "type", "mode", "data", "scratch"];
-
-fn print_row(row: &[impl std::fmt::Display]) -> Result<()> {
-    output::line(row[1..].iter().map(|cell| format!("{cell:>9}")).join(" "))
-}
-
 pub fn run(device: &dyn Device, args: &Args) -> Result<()> {
-    ensure!(args.length.is_empty(), "only top-k takes lengths");
-    let sources: Vec<Source> = args.data.iter().map(|name| Source::open(name)).try_collect()?;
-    let flags = if args.portable { Flags::NO_CLUSTERS | Flags::NO_DEPENDENT_LAUNCH } else { Flags::NONE };
-    let file = args.csv.as_deref().map(output::Pending::create).transpose()?;
-    let mut table = csv::Writer::from_writer(Vec::new());
-    table.write_record(COLUMNS)?;
-    output::line(format_args!("{}: {}", device.backend(), device.describe()?))?;
-    print_row(&COLUMNS)?;
-
-    for (shape, &format, (name, source), &offset) in
-        iproduct!(&args.shape, &args.format, args.data.iter().zip(&sources), &args.offset)
+    ensure!(args.length.is_empty(), "only top-k and the indexer take lengths");
+    let (shapes, sources) = (args.shapes(matches!(args.op, Op::Draft).into())?, args.sources()?);
+    let mut table = Table::new(device, args.csv.as_ref(), "rows cols k us call_us type mode data scratch")?;
+    for ((rows, cols, k), &format, (name, source), &offset) in
+        iproduct!(shapes, &args.format, &sources, &args.offset)
     {
-        let (rows, cols) = (shape.rows, shape.cols);
-        ensure!(shape.k.is_some() || !args.k.is_empty(), "the shape {rows}x{cols} has no k: add -k K");
-        // The device refuses an impossible size with a message, where the host's vectors would abort.
-        drop(Buffer::new(device, rows * cols * format.size())?);
-        for k in shape.k.map_or(args.k.clone(), |k| vec![k]) {
-            ensure!(k <= cols, "k is {k}, more than the {cols} columns of a row");
-            let layout = Layout { offset: offset.into(), ..Layout::packed(rows, cols) };
-            let matrix = source.matrix(format, layout, k.max(1));
-            let copies = if matrix.bytes.len() > CACHED_BYTES {
-                ROTATED_BYTES.div_ceil(matrix.bytes.len())
-            } else {
-                1
-            };
-            let logits = Logits::new(device, matrix, copies, flags, args.threads)?;
-            let timings = args.sampling.time(device, &logits, args.op, k);
-            for (mode, Timing { on_device, whole, scratch }) in
-                timings.with_context(|| format!("{rows}x{cols} k{k} {format} {name}"))?
-            {
-                let (us, call_us) = (format!("{on_device:.2}"), format!("{whole:.1}"));
-                let row: [&dyn ToString; 10] =
-                    [&"ggml-topk", &rows, &cols, &k, &us, &call_us, &format, &mode, name, &scratch];
-                let row = row.map(|cell| cell.to_string());
-                print_row(&row)?;
-                table.write_record(row)?;
-            }
+        ensure_room(device, rows * cols * format.size())?;
+        let layout = Layout { offset: offset.into(), ..Layout::packed(rows, cols) };
+        let matrix = source.matrix(format, layout, k.max(1));
+        let copies = copies(matrix.bytes.len(), ROTATED_BYTES);
+        let timings = args.sampling.time(&Logits::new(device, matrix, copies, args.settings())?, args.op, k);
+        for (mode, Timing { on_device, whole, scratch }) in
+            timings.with_context(|| format!("{rows}x{cols} k{k} {format} {name}"))?
+        {
+            let (us, call_us) = (format!("{on_device:.2}"), format!("{whole:.1}"));
+            table.row(&[&rows, &cols, &k, &us, &call_us, &format, &mode, name, &scratch])?;
         }
     }
-    let table = table.into_inner()?;
-    output::commit(file.map(|file| (file, table)))
+    table.finish()
 }
 
 impl Options {
     /// Times each mode, and checks its last result.
-    fn time(
-        &self,
-        device: &dyn Device,
-        logits: &Logits,
-        op: Op,
-        k: usize,
-    ) -> Result<Vec<(&'static str, Timing)>> {
+    fn time(&self, logits: &Logits, op: Op, k: usize) -> Result<Vec<(&'static str, Timing)>> {
         if matches!(op, Op::Draft) {
             let draft = |&normalize: &Normalize| {
                 let call = DraftCall::new(logits, k, self.temperature, normalize)?;
-                let (timing, _) = time(device, &call, logits.copies)?;
+                let (timing, _) = time(logits, &call)?;
                 call.verify().map(|_| (normalize.name(), timing))
             };
             return self.normalize.iter().map(draft).collect();
@@ -109,7 +76,7 @@ impl Options {
         let requests = self.requests(&logits.matrix, k)?;
         let sample = |&path: &SamplePath| {
             let call = SampleCall::new(logits, &requests, 0, path)?;
-            let (timing, calls) = time(device, &call, logits.copies)?;
+            let (timing, calls) = time(logits, &call)?;
             call.finish()?
                 .verify(&requests.answer(&logits.matrix, 0, calls - 1))
                 .map(|()| (path.name(), timing))
@@ -148,16 +115,11 @@ struct Timing {
     scratch: usize,
 }
 
-fn median(mut run: impl FnMut() -> Result<Duration>) -> Result<f64> {
-    let mut times: Vec<Duration> = (0..RUNS).map(|_| run()).try_collect()?;
-    times.sort();
-    Ok(times[RUNS / 2].as_secs_f64() * 1e6)
-}
-
 /// Also returns the number of calls that it made.
-fn time(device: &dyn Device, call: &dyn Launch, copies: usize) -> Result<(Timing, u64)> {
+fn time(logits: &Logits, call: &dyn Launch) -> Result<(Timing, u64)> {
+    let (device, copies) = (logits.device, logits.copies.count);
     let mut turns = (0..copies).cycle();
-    let whole = median(|| {
+    let whole = median_micros(RUNS, || {
         let start = Instant::now();
         call.launch(turns.next().unwrap_or(0))?;
         call.fetch().map(|()| start.elapsed())
@@ -166,6 +128,6 @@ fn time(device: &dyn Device, call: &dyn Launch, copies: usize) -> Result<(Timing
         ((GRAPH_TIME.as_secs_f64() * 1e6 / whole) as usize).clamp(2, MAX_CALLS).next_multiple_of(copies);
     let replay = device.record(Box::new(|| (0..calls).try_for_each(|n| call.launch(n % copies))))?;
     call.poison()?;
-    let on_device = median(replay)? / calls as f64;
+    let on_device = median_micros(RUNS, replay)? / calls as f64;
     Ok((Timing { on_device, whole, scratch: call.scratch_size() }, (RUNS * (1 + calls)) as u64))
 }

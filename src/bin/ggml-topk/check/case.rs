@@ -1,10 +1,11 @@
 //! One conformance case: an input, the ways to call on it, and its run.
 
-use crate::call::{Call, Settings};
-use crate::data::Data;
+use crate::call::Settings;
+use crate::call::topk::Call;
+use crate::call::verify::{Answer, verify};
 use crate::device::{Buffer, Device};
-use crate::matrix::{Layout, Matrix};
-use crate::verify::{Answer, verify};
+use crate::input::data::Data;
+use crate::input::matrix::{Layout, Matrix};
 use anyhow::{Context, Result, ensure};
 use ggml_topk::{Algo, Flags, Format, Order};
 use itertools::Itertools;

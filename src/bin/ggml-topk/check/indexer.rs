@@ -1,12 +1,13 @@
 //! The indexer's cases. Each is captured once, and replayed: first with other lengths, if it has any.
 
 use crate::call::Settings;
-use crate::device::Device;
-use crate::indexer::{Inputs, Mask, Request, Spec, Workload};
+use crate::call::indexer::{Request, Workload};
+use crate::device::{Device, on_host};
+use crate::input::indexer::{Inputs, Mask, Spec};
 use anyhow::{Context, Result};
 use clap::ValueEnum;
 use ggml_topk::ffi::{GGML_TOPK_INDEXER_DROP_MASKED, GGML_TOPK_INDEXER_PORTABLE};
-use ggml_topk::{Algo, Backend, Flags, KeyType, Order};
+use ggml_topk::{Backend, Flags, KeyType, Order};
 use itertools::iproduct;
 use std::fmt;
 
@@ -52,17 +53,12 @@ pub struct Case {
     turn: usize,
 }
 
-/// A backend without the radix kernels has no cases.
 pub fn cases(backend: Backend, quick: bool, full_size: bool) -> Vec<Case> {
-    if backend != Backend::Cpu && !ggml_topk::is_built(backend, Algo::Radix) {
-        return Vec::new();
-    }
-    let on_host = matches!(backend, Backend::Cpu | Backend::Emu32 | Backend::Emu64);
-    let large = LARGE.iter().filter(|_| !quick && (full_size || !on_host));
+    let large = LARGE.iter().filter(|_| !quick && full_size);
     let others =
         SMALL.iter().chain(large).flat_map(|sizes| [(sizes, &KeyType::F16), (sizes, &KeyType::Q8_0)]);
     // The last round is without tensor cores. Among host backends, `emu64` has none.
-    let rounds = if quick || on_host { 1 } else { 3 };
+    let rounds = if quick || on_host(backend) { 1 } else { 3 };
     let all = iproduct!(0..rounds, iproduct!(&TYPED, KeyType::ALL).chain(others)).enumerate();
     let case = |(turn, (round, (&sizes, &key_type))): (usize, (usize, (&Sizes, &KeyType)))| {
         let (heads, queries, streams, cols, k, scratch_cap) = sizes;
@@ -108,7 +104,7 @@ impl Case {
         let call = workload.call(request, Settings { flags: flags[1 - turn / 3 % 2], ..settings })?;
         let replay = device.record(Box::new(|| call.launch(0)))?;
         if replays_first {
-            workload.with_lengths(cols / 3, &replay).and_then(|_| call.guarded.poison())?;
+            workload.with_lengths(cols / 3, &replay).and_then(|_| call.poison())?;
         }
         replay().and_then(|_| call.verify(&scores)).with_context(|| format!("{order} order"))
     }

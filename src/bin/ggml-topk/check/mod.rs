@@ -5,15 +5,14 @@ mod indexer;
 mod sampling;
 mod soak;
 mod table;
+mod widest;
 
-use crate::call::{Call, Settings};
 use crate::device::card::{Card, emulating};
-use crate::device::{self, Buffer, Device};
+use crate::device::{self, Device};
 use crate::output;
 use anyhow::{Result, anyhow, ensure};
 use case::{Case, Prepared};
-use ggml_topk::ffi::ggml_topk_desc;
-use ggml_topk::{Format, MAX_COLS, Order, f16};
+use ggml_topk::{Algo, Backend, is_built};
 use rayon::prelude::*;
 use std::sync::Barrier;
 use std::time::{Duration, Instant};
@@ -21,8 +20,6 @@ use std::time::{Duration, Instant};
 /// The groups whose inputs and answers are built side by side, and held at once.
 const BATCH: usize = 32;
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
-const WIDEST: &str = "widest 3x2147483647 k2 f16";
-const WIDEST_BYTES: usize = 14 << 30;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -53,7 +50,6 @@ pub struct Args {
 struct Tally {
     passed: usize,
     failed: usize,
-    skipped: usize,
     cases: usize,
     verbose: bool,
     last_progress: Instant,
@@ -79,19 +75,22 @@ pub fn run(device: &dyn Device, args: &Args) -> Result<()> {
         return soak::run(device, calls, args.seed);
     }
     let (backend, start) = (device.backend(), Instant::now());
-    let mut groups = table::groups(backend, args.quick, args.full_size);
-    groups.retain(|group| group.iter().any(|case| case.to_string().contains(&args.filter)));
-    let widest = !args.quick && WIDEST.contains(&args.filter);
-    let mut sampling = sampling::cases(backend, args.quick, args.full_size);
-    sampling.retain(|case| case.to_string().contains(&args.filter));
-    let mut indexer = indexer::cases(backend, args.quick, args.full_size);
-    indexer.retain(|case| case.to_string().contains(&args.filter));
+    let full_size = args.full_size || !device::on_host(backend);
+    let named = |case: &dyn std::fmt::Display| case.to_string().contains(&args.filter);
+    let mut groups = table::groups(backend, args.quick, full_size);
+    groups.retain(|group| group.iter().any(|case| named(case)));
+    // The other ops have only radix kernels.
+    let served = backend == Backend::Cpu || is_built(backend, Algo::Radix);
+    let mut sampling = sampling::cases(args.quick, full_size);
+    sampling.retain(|case| served && named(case));
+    let mut indexer = indexer::cases(backend, args.quick, full_size);
+    indexer.retain(|case| served && named(case));
+    let widest = !args.quick && named(&widest::NAME);
     let cases = groups.iter().flatten().count() + sampling.len() + indexer.len() + usize::from(widest);
     ensure!(cases > 0, "no case's name contains `{}`", args.filter);
     output::line(format_args!("{backend}: {}", device.describe()?))?;
 
-    let mut tally =
-        Tally { passed: 0, failed: 0, skipped: 0, cases, verbose: args.verbose, last_progress: start };
+    let mut tally = Tally { passed: 0, failed: 0, cases, verbose: args.verbose, last_progress: start };
     for batch in groups.chunks(BATCH) {
         let prepared: Vec<Vec<_>> =
             batch.par_iter().map(|group| group.iter().map(Case::prepare).collect()).collect();
@@ -112,14 +111,12 @@ pub fn run(device: &dyn Device, args: &Args) -> Result<()> {
     for case in indexer {
         tally.report(&case, Instant::now(), case.run(device))?;
     }
-    if widest && device.free_bytes()?.is_some_and(|free| free > WIDEST_BYTES) {
-        tally.report(&WIDEST, Instant::now(), run_widest(device))?;
-    } else if widest {
-        tally.skipped += 1;
-        output::line(format_args!("skipped {WIDEST}: it needs a GPU with 14 GiB free"))?;
+    let skipped = usize::from(widest && !widest::fits(device)?);
+    if widest && skipped == 0 {
+        tally.report(&widest::NAME, Instant::now(), widest::run(device))?;
     }
 
-    let Tally { passed, failed, skipped, .. } = tally;
+    let Tally { passed, failed, .. } = tally;
     output::line(format_args!(
         "{passed} passed, {failed} failed, {skipped} skipped in {:.1?}",
         start.elapsed()
@@ -142,22 +139,4 @@ fn run_group(device: &dyn Device, card: Option<Card>, group: &[Prepared]) -> Vec
             others.into_iter().map(|thread| thread.join().unwrap_or_else(|_| Err(anyhow!("a panic"))));
         std::iter::once(first).chain(others).collect()
     })
-}
-
-/// More than 2^32 cells, built on the device: zeros, but 1.0 at the end of each row.
-fn run_widest(device: &dyn Device) -> Result<()> {
-    const ROWS: usize = 3;
-    let input = Buffer::new(device, ROWS * MAX_COLS * 2)?;
-    input.fill(0)?;
-    (1..=ROWS).try_for_each(|row| input.write(row * MAX_COLS * 2 - 2, &[f16::ONE.to_bits()]))?;
-    let packed = ggml_topk_desc::packed(Format::F16, ROWS as i64, MAX_COLS as i64, 2);
-    let desc = ggml_topk_desc { input: input.at(0, 0).cast(), ..packed };
-    for (order, right) in [(Order::Value, [i32::MAX - 1, 0]), (Order::Index, [0, i32::MAX - 1])] {
-        // SAFETY: the input outlives the call.
-        let call = unsafe { Call::new(device, desc, Settings { order, ..Settings::default() }) }?;
-        call.launch(0)?;
-        let given = call.finish()?.indices;
-        ensure!(given == right.repeat(ROWS), "{order} order: the rows hold {given:?}, not {right:?} each");
-    }
-    Ok(())
 }

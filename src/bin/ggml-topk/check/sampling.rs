@@ -1,13 +1,14 @@
 //! The cases of `draft` and `sample`. Each is captured once, and replayed with other requests.
 
-use crate::data::Data;
+use crate::call::Settings;
+use crate::call::draft::DraftCall;
+use crate::call::logits::{Launch, Logits};
+use crate::call::sample::{Requests, SampleCall};
 use crate::device::Device;
-use crate::matrix::{Layout, Matrix};
-use crate::sampling::{DraftCall, Launch, Logits, Requests, SampleCall};
+use crate::input::data::Data;
+use crate::input::matrix::{Layout, Matrix};
 use anyhow::{Context, Result, ensure};
-use ggml_topk::{
-    Algo, Backend, Bias, Flags, Format, Generator, Normalize, Penalty, SampleParams, SamplePath,
-};
+use ggml_topk::{Backend, Bias, Format, Generator, Normalize, Penalty, SampleParams, SamplePath};
 use itertools::{Itertools, iproduct};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
@@ -58,12 +59,8 @@ pub struct Case {
     turn: usize,
 }
 
-/// A backend without the radix kernels has no cases.
-pub fn cases(backend: Backend, quick: bool, full_size: bool) -> Vec<Case> {
-    if backend != Backend::Cpu && !ggml_topk::is_built(backend, Algo::Radix) {
-        return Vec::new();
-    }
-    let large = !quick && (full_size || !matches!(backend, Backend::Cpu | Backend::Emu32 | Backend::Emu64));
+pub fn cases(quick: bool, full_size: bool) -> Vec<Case> {
+    let large = !quick && full_size;
     let mut cases = Vec::new();
     let mut add = |op, rows, cols| cases.push(Case { op, rows, cols, turn: cases.len() });
     let sample = |pairs, listed, replays| Op::Sample { pairs, listed, replays };
@@ -120,7 +117,8 @@ impl Case {
         let cells = |row: usize| {
             DATA[(turn + row) % DATA.len()].row(self.format(), cols, 40, (turn << 20 | row) as u64)
         };
-        let logits = Logits::new(device, Matrix::new(self.format(), layout, cells), 1, Flags::NONE, 2)?;
+        let settings = Settings { threads: 2, ..Settings::default() };
+        let logits = Logits::new(device, Matrix::new(self.format(), layout, cells), 1, settings)?;
         match self.op {
             Op::Draft { k } => Normalize::ALL.iter().try_for_each(|&normalize| {
                 let call = DraftCall::new(&logits, k, [1.0, 0.6, 3.0][turn % 3], normalize)?;
@@ -131,19 +129,12 @@ impl Case {
                 ensure!(bytemuck::cast_slice::<_, u32>(&call.finish()?.1) == first, "a second run differs");
                 Ok(())
             }),
-            Op::Sample { pairs, listed, replays } => self.sample(device, &logits, pairs, listed, replays),
+            Op::Sample { pairs, listed, replays } => self.sample(&logits, pairs, listed, replays),
         }
     }
 
-    fn sample(
-        &self,
-        device: &dyn Device,
-        logits: &Logits,
-        pairs: usize,
-        listed: usize,
-        replays: usize,
-    ) -> Result<()> {
-        let matrix = &logits.matrix;
+    fn sample(&self, logits: &Logits, pairs: usize, listed: usize, replays: usize) -> Result<()> {
+        let Logits { device, matrix, .. } = logits;
         let step = |replay| {
             let requests = self.requests(matrix, pairs, replay);
             // Each is run twice, so a generator's second step is the one that shows.

@@ -1,11 +1,13 @@
 //! `ggml-topk check --soak`: seeded calls of every kind, from many streams at once, on a busy device.
 
 use super::case::Case;
-use crate::call::{Call, Settings};
-use crate::data::Data;
+use super::widest;
+use crate::call::Settings;
+use crate::call::topk::Call;
 use crate::device::arena::Arena;
 use crate::device::{self, Buffer, Device};
-use crate::matrix::Layout;
+use crate::input::data::Data;
+use crate::input::matrix::Layout;
 use crate::output;
 use anyhow::{Context, Result, anyhow};
 use clap::ValueEnum;
@@ -43,11 +45,10 @@ pub fn run(device: &dyn Device, wanted_calls: u64, first_seed: u64) -> Result<()
             })
         };
         let threads: Vec<_> = (0..STREAMS).map(|_| spawn(Soak::work)).chain([spawn(Soak::hog)]).collect();
-        let widest = device.free_bytes().and_then(|free| match free {
-            Some(free) if free > super::WIDEST_BYTES => super::run_widest(device).map(|()| "ok"),
-            _ => Ok("skipped, for want of a GPU with 14 GiB free:"),
+        let widest = widest::fits(device).and_then(|fits| match fits {
+            true => widest::run(device).and_then(|()| output::line(format_args!("ok {}", widest::NAME))),
+            false => Ok(()),
         });
-        let widest = widest.and_then(|outcome| output::line(format_args!("{outcome} {}", super::WIDEST)));
         soak.over.fetch_or(widest.is_err(), Relaxed);
         widest?;
         threads.into_iter().try_for_each(|thread| thread.join().unwrap_or_else(|_| Err(anyhow!("a panic"))))
@@ -74,7 +75,7 @@ impl Soak {
 
     /// Keeps every multiprocessor busy, so that the others' blocks start late and out of step.
     fn hog(&self, device: &dyn Device) -> Result<()> {
-        let (rows, cols) = (if device.free_bytes()?.is_some() { 1024 } else { 1 }, 16_384);
+        let (rows, cols) = (if device::on_host(self.backend) { 1 } else { 1024 }, 16_384);
         let input = Buffer::new(device, 4 * rows * cols)?;
         input.fill(0)?;
         let packed = ggml_topk_desc::packed(Format::F32, rows as i64, cols as i64, 16);

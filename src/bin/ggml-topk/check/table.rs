@@ -2,8 +2,8 @@
 
 use super::case::Case;
 use crate::call::Settings;
-use crate::data::Data;
-use crate::matrix::Layout;
+use crate::input::data::Data;
+use crate::input::matrix::Layout;
 use clap::ValueEnum;
 use ggml_topk::{Algo, Backend, Flags, Format, Order, is_built};
 use itertools::{Itertools, iproduct};
@@ -27,7 +27,6 @@ const REGIMES: [(&str, Shape, Shape); 8] = [
 pub type Group = Vec<Case>;
 
 pub fn groups(backend: Backend, quick: bool, full_size: bool) -> Vec<Group> {
-    let full_size = full_size || !matches!(backend, Backend::Cpu | Backend::Emu32 | Backend::Emu64);
     let mut table = Table { backend, full_size, groups: Vec::new() };
     if quick {
         table.quick();

@@ -1,6 +1,6 @@
 //! Seeded rows of scores, from ordinary to hostile.
 
-use crate::matrix::encode;
+use super::matrix::encode;
 use ggml_topk::Format;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};

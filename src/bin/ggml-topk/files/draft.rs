@@ -1,11 +1,13 @@
 //! `ggml-topk draft`: the top k of each row of a NumPy file, with log-probabilities.
 
+use super::npy;
+use crate::call::Settings;
+use crate::call::draft::DraftCall;
+use crate::call::logits::{Launch, Logits};
 use crate::device::Device;
-use crate::npy;
-use crate::output::{self, Pending};
-use crate::sampling::{DraftCall, Launch, Logits};
-use anyhow::{Result, ensure};
-use ggml_topk::{Flags, Normalize};
+use crate::output;
+use anyhow::Result;
+use ggml_topk::Normalize;
 use std::path::PathBuf;
 
 #[derive(clap::Args)]
@@ -32,19 +34,14 @@ pub struct Args {
 }
 
 pub fn run(device: &dyn Device, args: &Args) -> Result<()> {
-    let (ids_file, logprobs_file) = (Pending::create(&args.output)?, Pending::create(&args.logprobs)?);
-    let apart = ids_file.path() != logprobs_file.path();
-    ensure!(apart, "the ids and the log-probabilities cannot both go to {}", args.output.display());
-
+    let files = output::create(&[Some(&args.output), Some(&args.logprobs)])?;
     let (matrix, mut shape) = npy::read_scores(&args.input)?;
-    let logits = Logits::new(device, matrix, 1, Flags::NONE, crate::all_threads())?;
+    let logits =
+        Logits::new(device, matrix, 1, Settings { threads: crate::all_threads(), ..Settings::default() })?;
     let call = DraftCall::new(&logits, args.k, args.temperature, args.normalize)?;
     call.launch(0)?;
     let (ids, logprobs) = call.finish()?;
 
     shape.push(args.k as u64);
-    output::commit([
-        (logprobs_file, npy::to_bytes(&shape, logprobs)?),
-        (ids_file, npy::to_bytes(&shape, ids)?),
-    ])
+    output::commit(files, [npy::to_bytes(&shape, ids)?, npy::to_bytes(&shape, logprobs)?])
 }

@@ -1,6 +1,6 @@
 //! NumPy files, in any byte order and either memory order.
 
-use crate::matrix::{Layout, Matrix};
+use crate::input::matrix::{Layout, Matrix};
 use anyhow::{Context, Result, bail, ensure};
 use ggml_topk::{Format, MAX_COLS, f16};
 use itertools::Itertools;

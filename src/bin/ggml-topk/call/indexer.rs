@@ -1,12 +1,10 @@
-//! The indexer through the C API. Its scores are held to a reference, and its picks exactly to its scores.
+//! A call of the indexer. Its scores are held to a reference, and its picks exactly to its scores.
 
-mod inputs;
-
-pub use inputs::{Inputs, Mask, Spec};
-
-use crate::call::{Guarded, Settings, succeed};
-use crate::device::{ALIGNMENT, Buffer, Device};
-use crate::verify::Answer;
+use super::guarded::{Outputs, Scratch};
+use super::verify::Answer;
+use super::{Settings, succeed};
+use crate::device::{Buffer, Copies, Device};
+use crate::input::indexer::{Inputs, Mask, Spec};
 use anyhow::{Context, Result, ensure};
 use ggml_topk::Order;
 use ggml_topk::ffi::{self, ggml_topk_indexer_desc};
@@ -20,12 +18,10 @@ pub struct Workload<'d> {
     device: &'d dyn Device,
     inputs: Inputs,
     q: Buffer<'d>,
-    keys: Buffer<'d>,
+    keys: Copies<'d>,
     weights: Buffer<'d>,
     mask: Buffer<'d>,
     lengths: Option<(Vec<i32>, Buffer<'d>)>,
-    /// The bytes from one copy of the keys to the next.
-    copy_pitch: usize,
 }
 
 /// What to ask of a workload, beside the `Settings`.
@@ -40,8 +36,9 @@ pub struct IndexerCall<'w> {
     workload: &'w Workload<'w>,
     desc: ggml_topk_indexer_desc,
     order: Order,
-    pub guarded: Guarded<'w>,
-    pub tensor_cores: bool,
+    scratch: Scratch<'w>,
+    outputs: Outputs<'w>,
+    tensor_cores: bool,
 }
 
 impl<'d> Workload<'d> {
@@ -51,15 +48,12 @@ impl<'d> Workload<'d> {
         lengths: Option<Vec<i32>>,
         copies: usize,
     ) -> Result<Self> {
-        let copy_pitch = inputs.keys.len().next_multiple_of(ALIGNMENT);
-        let keys = Buffer::new(device, copies * copy_pitch)?;
-        keys.write(0, &inputs.keys)?;
-        (1..copies).try_for_each(|copy| keys.repeat(inputs.keys.len(), copy * copy_pitch))?;
+        let keys = Copies::new(device, &inputs.keys, copies)?;
         let lengths =
             lengths.map(|lengths| Buffer::holding(device, &lengths).map(|buffer| (lengths, buffer)));
         let (q, weights) = (Buffer::holding(device, &inputs.q)?, Buffer::holding(device, &inputs.weights)?);
         let mask = Buffer::holding(device, &inputs.mask)?;
-        Ok(Self { device, inputs, q, keys, weights, mask, lengths: lengths.transpose()?, copy_pitch })
+        Ok(Self { device, inputs, q, keys, weights, mask, lengths: lengths.transpose()? })
     }
 
     /// Runs `calls` while the device holds other lengths.
@@ -90,7 +84,7 @@ impl<'d> Workload<'d> {
             scratch_cap: request.scratch_cap,
             q: self.q.at(0, 0).cast(),
             q_strides: [4 * head, 4 * head * heads, 4 * head * heads * queries],
-            keys: self.keys.at(0, 0).cast(),
+            keys: self.keys.start(0).cast(),
             key_strides: [key, key * cols],
             weights: self.weights.at(0, 0).cast(),
             weight_strides: [4 * weights, 4 * weights * queries],
@@ -104,13 +98,14 @@ impl<'d> Workload<'d> {
             if request.options & ffi::GGML_TOPK_INDEXER_ALL_SCORES == 0 { request.k } else { spec.cols };
         let mut tensor_cores = false;
         // SAFETY: references.
-        let guarded = Guarded::new(self.device, [spec.rows(), slots], settings, |exec, bytes| unsafe {
+        let scratch = Scratch::new(self.device, settings, |exec, bytes| unsafe {
             succeed(ffi::ggml_topk_indexer_support(&desc, exec, &mut tensor_cores))?;
             succeed(ffi::ggml_topk_indexer_scratch_size(&desc, exec, bytes))
         })?;
-        let (scratch, cap) = (guarded.exec.scratch_size as u64, request.scratch_cap);
-        ensure!(scratch <= cap, "{scratch} bytes of scratch exceed the cap of {cap}");
-        Ok(IndexerCall { workload: self, desc, order: settings.order, guarded, tensor_cores })
+        let (bytes, cap) = (scratch.exec.scratch_size as u64, request.scratch_cap);
+        ensure!(bytes <= cap, "{bytes} bytes of scratch exceed the cap of {cap}");
+        let outputs = Outputs::new(self.device, spec.rows(), slots, settings)?;
+        Ok(IndexerCall { workload: self, desc, order: settings.order, scratch, outputs, tensor_cores })
     }
 
     /// A call for the matrix that a request selects from.
@@ -121,21 +116,28 @@ impl<'d> Workload<'d> {
 }
 
 impl IndexerCall<'_> {
+    pub fn scratch_size(&self) -> usize {
+        self.scratch.exec.scratch_size
+    }
+
+    pub fn poison(&self) -> Result<()> {
+        self.outputs.poison()
+    }
+
     /// Queues the call, on one of the copies of the keys.
     pub fn launch(&self, copy: usize) -> Result<()> {
-        let (indices, values, stride) = self.guarded.output(0);
-        let pitch = self.workload.copy_pitch;
-        let keys = self.workload.keys.at(copy * pitch, pitch).cast();
+        let (indices, values, stride) = self.outputs.place(0);
+        let keys = self.workload.keys.start(copy).cast();
         let (indices_stride, values_stride) = (stride, stride);
         let desc =
             ggml_topk_indexer_desc { keys, indices, indices_stride, values, values_stride, ..self.desc };
         // SAFETY: the workload holds the inputs, and the rest is ours.
-        succeed(unsafe { ffi::ggml_topk_indexer(&desc, &self.guarded.exec) })
+        succeed(unsafe { ffi::ggml_topk_indexer(&desc, &self.scratch.exec) })
     }
 
     /// Waits for the matrix, and checks it.
     pub fn verified_scores(&self) -> Result<Vec<f32>> {
-        let (inputs, scores) = (&self.workload.inputs, self.guarded.values()?.context("no scores")?);
+        let (inputs, scores) = (&self.workload.inputs, self.outputs.values()?.context("no scores")?);
         let (ends, tensor_cores) = (self.workload.ends(), self.tensor_cores);
         // An odd step meets every place in a tile.
         let step = (scores.len() * inputs.spec.heads / VERIFIED_DOTS) | 1;
@@ -152,7 +154,8 @@ impl IndexerCall<'_> {
 
     /// Waits for the picks, and checks that they are the top k of `scores`.
     pub fn verify(&self, scores: &[f32]) -> Result<()> {
-        let (k, picks) = (self.desc.k as usize, self.guarded.finish()?);
+        self.scratch.check()?;
+        let (k, picks) = (self.desc.k as usize, self.outputs.finish()?);
         let (ends, order) = (self.workload.ends(), self.order);
         let drops = self.desc.options & ffi::GGML_TOPK_INDEXER_DROP_MASKED != 0;
         let rows = scores.par_chunks(self.workload.inputs.spec.cols).zip(picks.indices.par_chunks(k));

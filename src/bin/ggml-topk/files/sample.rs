@@ -1,11 +1,13 @@
 //! `ggml-topk sample`: a token from each row of a NumPy file.
 
+use super::npy;
+use crate::call::Settings;
+use crate::call::logits::{Launch, Logits};
+use crate::call::sample::{Requests, SampleCall};
 use crate::device::Device;
-use crate::npy;
-use crate::output::{self, Pending};
-use crate::sampling::{Launch, Logits, Requests, SampleCall};
+use crate::output;
 use anyhow::{Context, Result, ensure};
-use ggml_topk::{Bias, Flags, Generator, Penalty, SampleParams, SamplePath};
+use ggml_topk::{Bias, Generator, Penalty, SampleParams, SamplePath};
 use itertools::Itertools;
 use std::path::PathBuf;
 
@@ -102,24 +104,15 @@ impl Args {
 }
 
 pub fn run(device: &dyn Device, args: &Args) -> Result<()> {
-    let paths = [
-        Some(&args.output),
-        args.counts.as_ref(),
-        args.ids.as_ref(),
-        args.logits.as_ref(),
-        args.probs.as_ref(),
-    ];
-    let files: Vec<_> =
-        paths.iter().map(|path| path.map(|path| Pending::create(path)).transpose()).try_collect()?;
-    if let Some(path) = files.iter().flatten().map(Pending::path).duplicates().next() {
-        anyhow::bail!("two outputs cannot both go to {}", path.display());
-    }
-
+    let Args { output, counts, ids, logits, probs, .. } = args;
+    let files =
+        output::create(&[Some(output), counts.as_ref(), ids.as_ref(), logits.as_ref(), probs.as_ref()])?;
     let (matrix, shape) = npy::read_scores(&args.input)?;
     let (listed, cols) = (args.n.unwrap_or(0), matrix.layout.cols);
     ensure!(listed <= cols, "n is {listed}, more than the {cols} columns of a row");
     let requests = args.requests(matrix.layout.rows(), cols)?;
-    let logits = Logits::new(device, matrix, 1, Flags::NONE, crate::all_threads())?;
+    let logits =
+        Logits::new(device, matrix, 1, Settings { threads: crate::all_threads(), ..Settings::default() })?;
     let call = SampleCall::new(&logits, &requests, listed, args.path)?;
     call.launch(0)?;
     let drawn = call.finish()?;
@@ -134,5 +127,5 @@ pub fn run(device: &dyn Device, args: &Args) -> Result<()> {
         npy::to_bytes::<f32>(&list_shape, bytemuck::cast_vec(drawn.logits))?,
         npy::to_bytes::<f32>(&list_shape, bytemuck::cast_vec(drawn.probs))?,
     ];
-    output::commit(files.into_iter().zip(contents).filter_map(|(file, bytes)| Some((file?, bytes))))
+    output::commit(files, contents)
 }

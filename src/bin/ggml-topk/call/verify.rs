@@ -1,7 +1,7 @@
 //! Compares results with the contract, exactly.
 
-use crate::call::Winners;
-use crate::matrix::Matrix;
+use super::guarded::Winners;
+use crate::input::matrix::Matrix;
 use anyhow::{Result, bail, ensure};
 use ggml_topk::Order;
 use rayon::prelude::*;
@@ -107,7 +107,7 @@ pub fn verify(input: &Matrix, answers: &[&Answer], order: Order, winners: &Winne
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::matrix::Layout;
+    use crate::input::matrix::Layout;
     use ggml_topk::Format;
 
     #[test]

@@ -1,9 +1,10 @@
 //! `ggml-topk select`: the top k along the last axis of a NumPy file.
 
-use crate::call::{Call, Settings};
+use super::npy;
+use crate::call::Settings;
+use crate::call::topk::Call;
 use crate::device::{Buffer, Device};
-use crate::npy;
-use crate::output::{self, Pending};
+use crate::output;
 use anyhow::{Result, ensure};
 use ggml_topk::{Algo, Order};
 use std::path::PathBuf;
@@ -34,11 +35,7 @@ pub struct Args {
 }
 
 pub fn run(device: &dyn Device, args: &Args) -> Result<()> {
-    let indices_file = Pending::create(&args.output)?;
-    let values_file = args.values.as_deref().map(Pending::create).transpose()?;
-    let apart = values_file.as_ref().is_none_or(|file| file.path() != indices_file.path());
-    ensure!(apart, "the indices and the values cannot both go to {}", args.output.display());
-
+    let files = output::create(&[Some(&args.output), args.values.as_ref()])?;
     let (matrix, mut shape) = npy::read_scores(&args.input)?;
     let lengths = args.lengths.as_deref().map(npy::read_lengths).transpose()?;
     let rows = matrix.layout.rows();
@@ -49,7 +46,7 @@ pub fn run(device: &dyn Device, args: &Args) -> Result<()> {
     let lengths = lengths.map(|lengths| Buffer::holding(device, &lengths)).transpose()?;
     let mut desc = matrix.desc(args.k, input.at(0, 0));
     desc.lengths = lengths.as_ref().map_or(std::ptr::null(), |lengths| lengths.at(0, 0).cast());
-    let (order, algo, values, threads) = (args.order, args.algo, values_file.is_some(), crate::all_threads());
+    let (order, algo, values, threads) = (args.order, args.algo, args.values.is_some(), crate::all_threads());
     // SAFETY: both buffers outlive the call.
     let call =
         unsafe { Call::new(device, desc, Settings { order, algo, values, threads, ..Settings::default() }) }?;
@@ -59,5 +56,5 @@ pub fn run(device: &dyn Device, args: &Args) -> Result<()> {
     shape.push(args.k as u64);
     let indices = npy::to_bytes(&shape, winners.indices)?;
     let values = winners.values.map(|values| npy::to_bytes(&shape, values)).transpose()?;
-    output::commit(values_file.zip(values).into_iter().chain([(indices_file, indices)]))
+    output::commit(files, std::iter::once(indices).chain(values))
 }

@@ -1,0 +1,36 @@
+//! The figures: printed as they come, and written as CSV once all are there.
+
+use crate::device::Device;
+use crate::output::{self, Pending};
+use anyhow::Result;
+use itertools::Itertools;
+use std::fmt::Display;
+use std::path::PathBuf;
+
+pub struct Table {
+    file: Vec<Option<Pending>>,
+    csv: csv::Writer<Vec<u8>>,
+}
+
+impl Table {
+    pub fn new(device: &dyn Device, path: Option<&PathBuf>, columns: &str) -> Result<Self> {
+        let mut table = Self { file: output::create(&[path])?, csv: csv::Writer::from_writer(Vec::new()) };
+        output::line(format_args!("{}: {}", device.backend(), device.describe()?))?;
+        table.add("contender", columns.split(' ').map(String::from).collect()).map(|()| table)
+    }
+
+    pub fn row(&mut self, cells: &[&dyn Display]) -> Result<()> {
+        self.add("ggml-topk", cells.iter().map(ToString::to_string).collect())
+    }
+
+    /// The file has a first column, as the peers' benchmarks do.
+    fn add(&mut self, contender: &str, cells: Vec<String>) -> Result<()> {
+        output::line(cells.iter().map(|cell| format!("{cell:>9}")).join(" "))?;
+        self.csv.write_field(contender)?;
+        Ok(self.csv.write_record(cells)?)
+    }
+
+    pub fn finish(self) -> Result<()> {
+        output::commit(self.file, [self.csv.into_inner()?])
+    }
+}

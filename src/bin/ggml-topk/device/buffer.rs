@@ -1,0 +1,85 @@
+//! A device's memory.
+
+use super::{ALIGNMENT, Device};
+use anyhow::Result;
+use bytemuck::Pod;
+
+/// Bytes of a device's memory.
+pub struct Buffer<'d> {
+    device: &'d dyn Device,
+    start: *mut u8,
+    len: usize,
+}
+
+impl<'d> Buffer<'d> {
+    pub fn new(device: &'d dyn Device, len: usize) -> Result<Self> {
+        Ok(Self { device, start: device.allocate(len.max(1))?, len })
+    }
+
+    pub fn holding<T: Pod>(device: &'d dyn Device, items: &[T]) -> Result<Self> {
+        let buffer = Self::new(device, size_of_val(items))?;
+        buffer.write(0, items)?;
+        Ok(buffer)
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// The address of `bytes` bytes at `offset`, which must lie inside.
+    pub fn at(&self, offset: usize, bytes: usize) -> *mut u8 {
+        assert!(offset + bytes <= self.len, "{bytes} bytes at {offset} leave a buffer of {}", self.len);
+        self.start.wrapping_add(offset)
+    }
+
+    pub fn fill(&self, byte: u8) -> Result<()> {
+        // SAFETY: the whole of our allocation.
+        unsafe { self.device.fill(self.start, byte, self.len) }
+    }
+
+    pub fn write<T: Pod>(&self, offset: usize, items: &[T]) -> Result<()> {
+        // SAFETY: `at` checks the range.
+        unsafe { self.device.upload(self.at(offset, size_of_val(items)), bytemuck::cast_slice(items)) }
+    }
+
+    /// Waits for the stream, then reads `count` items.
+    pub fn read<T: Pod>(&self, offset: usize, count: usize) -> Result<Vec<T>> {
+        let mut items: Vec<T> = bytemuck::zeroed_vec(count);
+        let from = self.at(offset, count * size_of::<T>());
+        // SAFETY: `at` checked the range.
+        unsafe { self.device.download(bytemuck::cast_slice_mut(&mut items), from) }?;
+        Ok(items)
+    }
+}
+
+impl Drop for Buffer<'_> {
+    fn drop(&mut self) {
+        // SAFETY: `new` allocated exactly this.
+        unsafe { self.device.free(self.start, self.len.max(1)) }
+    }
+}
+
+/// One input several times over, so that calls which take turns at them find none in a cache.
+pub struct Copies<'d> {
+    pub count: usize,
+    /// The bytes from one to the next.
+    pub pitch: usize,
+    buffer: Buffer<'d>,
+}
+
+impl<'d> Copies<'d> {
+    pub fn new(device: &'d dyn Device, bytes: &[u8], count: usize) -> Result<Self> {
+        let pitch = bytes.len().next_multiple_of(ALIGNMENT);
+        let buffer = Buffer::new(device, count * pitch)?;
+        buffer.write(0, bytes)?;
+        for copy in 1..count {
+            // SAFETY: `at` checks the target, and the source lies before it.
+            unsafe { device.copy(buffer.at(copy * pitch, pitch), buffer.start, bytes.len()) }?;
+        }
+        Ok(Self { count, pitch, buffer })
+    }
+
+    pub fn start(&self, copy: usize) -> *const u8 {
+        self.buffer.at(copy * self.pitch, self.pitch)
+    }
+}

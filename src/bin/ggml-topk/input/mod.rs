@@ -1,0 +1,5 @@
+//! Inputs in host memory.
+
+pub mod data;
+pub mod indexer;
+pub mod matrix;
