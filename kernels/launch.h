@@ -55,12 +55,12 @@ struct Buffers {
 
 // How one launch divides its work and its memory. A kernel ignores the fields that it has no use for.
 struct Layout {
-    u32 resident;     // the longest row that is held in registers
-    u32 bins;         // histogram bins: a power of two, at most four a thread
-    u32 capacity; // the candidates that the buffer holds
-    u32 window_words; // the bitmap of index order; none if the winners are sorted instead
-    u32 mergers; // the blocks that merge a row
-    u32 parts;        // the blocks that share a row
+    u32 resident;         // the longest row that is held in registers
+    u32 bins;             // histogram bins: a power of two, at most four a thread
+    u32 capacity;         // the candidates that the buffer holds
+    u32 window_words;     // the bitmap of index order; none if the winners are sorted instead
+    u32 mergers;          // the blocks that merge a row
+    u32 parts;            // the blocks that share a row
     u32 parts_reciprocal; // 2^32 / parts, rounded up
     u32 piece_shift;      // they are dealt pieces of this many vectors, as a power of two
     u32 keep;             // the candidates that a part looks for
@@ -142,8 +142,7 @@ struct Device {
     u32 dependent_launch, tensor_cores;
 };
 
-static_assert(sizeof(Call) == 344 && sizeof(Launch) == 24 && sizeof(Device) == 28,
-              "see src/plan/abi.rs");
+static_assert(sizeof(Call) == 344 && sizeof(Launch) == 24 && sizeof(Device) == 28, "see src/plan/abi.rs");
 
 // The arms that depend on the data. The emulator counts them, so that tests can show that each one ran.
 enum class Arm : u32 {

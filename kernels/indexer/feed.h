@@ -63,15 +63,15 @@ public:
             publish_tile();
             const bool next_seen = block_any(sees_any(next_terms));
             if (call.key_type == KeyType::f16)
-                swap(keys, landing);
+                exchange(keys, landing);
             else if (seen)
                 convert_keys();
             score(first, seen, [&] {
                 if (next_seen) fetch_keys(first + group.step);
                 fetch_terms(later_terms, first + 2 * group.step);
             });
-            swap(terms, next_terms);
-            swap(next_terms, later_terms);
+            exchange(terms, next_terms);
+            exchange(next_terms, later_terms);
             seen = next_seen;
         }
     }
@@ -84,12 +84,6 @@ private:
     char *next_terms, *later_terms;
     u32 longest;
     u32 whole; // the cells for which every query has aligned vectors of the mask
-
-    TOPK_DEVICE static void swap(char*& a, char*& b) {
-        char* const first = a;
-        a = b;
-        b = first;
-    }
 
     // Sixteen lanes share a key, so a thread has the same row of every strip.
     static_assert(THREADS == OCTETS * STRIP);

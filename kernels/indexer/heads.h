@@ -80,8 +80,7 @@ private:
     Quad q[4][8];
     float weights[8];
 
-    // Adds in this quad's heads from HEAD on. It recurses, because compilers refuse to unroll warpgroup
-    // products.
+    // Adds in this quad's heads from HEAD on. It recurses, as compilers will not unroll warpgroup products.
     template <u32 HEAD, u32 STRIPS, class Put>
     TOPK_DEVICE void weigh(float (&dots)[4][2 * STRIPS][4], float (&sums)[STRIPS][4], const char* keys,
                            Put put) const {

@@ -12,8 +12,7 @@ namespace ggml_topk {
 namespace {
 
 #if defined(TOPK_HAS_TENSOR_CORES)
-// Adds the mask to a lane's sums for consecutive strips, and writes them. `cell` counts from the tile's
-// `first`.
+// Adds the mask to a lane's sums for consecutive strips, and writes them. `cell` counts from `first`.
 template <u32 CELLS, u32 STRIPS>
 TOPK_DEVICE void put_scores(const Group& group, const Feed& feed, u32 query, u32 first, u32 cell,
                             Packed<float, CELLS> (&sums)[STRIPS]) {

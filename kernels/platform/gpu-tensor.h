@@ -1,5 +1,4 @@
-// Tensor cores and asynchronous copies, which NVIDIA's cards have from sm_80. `emu-tensor.h` says what each
-// does.
+// NVIDIA's tensor cores and asynchronous copies, from sm_80. `emu-tensor.h` says what each function does.
 #pragma once
 
 namespace ggml_topk {
@@ -10,8 +9,7 @@ namespace {
 
 TOPK_DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
-// Only whole vectors can bypass the first cache. They are evicted first from the second, to leave it to the
-// scores.
+// Only whole vectors can bypass the first cache. They leave the second first, which is for the scores.
 template <u32 BYTES> TOPK_DEVICE void copy_async(void* shared, const void* global) {
     u64 policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));

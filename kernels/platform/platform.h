@@ -23,6 +23,12 @@ constexpr u32 MAX_THREADS = 1024;
 template <class T> TOPK_DEVICE T least(T a, T b) { return a < b ? a : b; }
 template <class T> TOPK_DEVICE T most(T a, T b) { return a < b ? b : a; }
 
+template <class T> TOPK_DEVICE void exchange(T& a, T& b) {
+    const T first = a;
+    a = b;
+    b = first;
+}
+
 TOPK_DEVICE Quad& quad_at(u32* words) { return *reinterpret_cast<Quad*>(words); }
 
 } // namespace

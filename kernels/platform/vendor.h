@@ -19,3 +19,6 @@ using GpuProperties = musaDeviceProp;
 #define GPU(name) cuda##name
 using GpuProperties = cudaDeviceProp;
 #endif
+
+using GpuError = GPU(Error_t);
+using GpuStream = GPU(Stream_t);

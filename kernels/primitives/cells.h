@@ -1,8 +1,7 @@
 // What can be done with any set of cells that a block holds, wherever they lie.
 //
 // `Cells` has `size()`, and `each(visit)`, which calls `visit(rank)` for this thread's share. A place without
-// a cell has the key NO_KEY. Visits have no branches if they can help it: each costs as much as a shared
-// access.
+// a cell has the key NO_KEY. Visits avoid branches: each costs as much as a shared access.
 #pragma once
 
 #include "workspace.h"

@@ -102,8 +102,7 @@ private:
         });
     }
 
-    // Fills `marks_before`. Returns the winners before the window, which ride in the sum's upper half, and in
-    // it.
+    // Fills `marks_before`. Returns the winners before the window and in it: the two halves of one sum.
     TOPK_DEVICE Prefix count_marks(u32 earlier) const {
         // An odd number of quads a thread keeps a warp's accesses in different banks.
         const u32 share = 4 * ((((words / 4 - 1) >> bit_width(block_size() - 1)) + 1) | 1);

@@ -62,8 +62,7 @@ template <class Type> struct Row {
     u32 winners; // k, or all the cells if they are fewer
 
     // Waits for the stream's previous kernel, so nothing can reach the row's memory too early. A call's
-    // second launch may read the length first and wait for itself: the first launch waited before it let it
-    // start.
+    // second launch may read the length first and wait for itself: the first waited before letting it start.
     TOPK_DEVICE Row(const Call& call, u32 row_in_launch, bool second_launch = false) {
         const Buffers& buffers = call.buffers;
         const u64 row = call.first_row + row_in_launch;

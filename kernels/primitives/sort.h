@@ -7,8 +7,8 @@ namespace ggml_topk {
 namespace {
 
 // `order(a, b)`, with a < b, must leave at `a` the item that comes first. Every exchange points the same way,
-// so the items that would round `count` up to a power of two need not exist. It starts and ends with a
-// barrier.
+// so the items that would round `count` up to a power of two need not exist.
+// It starts and ends with a barrier.
 template <class Exchange> TOPK_DEVICE void block_sort(u32 count, Exchange order) {
     block_sync();
     for (u32 run = 1; run < count; run *= 2) {
@@ -22,12 +22,6 @@ template <class Exchange> TOPK_DEVICE void block_sort(u32 count, Exchange order)
             block_sync();
         }
     }
-}
-
-template <class T> TOPK_DEVICE void exchange(T& a, T& b) {
-    const T first = a;
-    a = b;
-    b = first;
 }
 
 TOPK_DEVICE void sort_best_first(Rank* ranks, u32 count) {

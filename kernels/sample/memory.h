@@ -67,8 +67,7 @@ struct SampleMemory {
 
     TOPK_DEVICE void add_to_list(Rank rank) const { list()[shared_add(&notes().listed, 1)] = rank; }
 
-    // Fills `sorted` with the best of the list, and returns the list's size. It starts and ends with a
-    // barrier.
+    // Fills `sorted` with the best of the list, and returns its size. It starts and ends with a barrier.
     TOPK_DEVICE u32 sort_list() const {
         block_sync();
         const u32 count = notes().listed;

@@ -1,5 +1,4 @@
-// The sampler for any settings: each stage is a selection by weight, in passes over the row, with no sort of
-// it.
+// The sampler for any settings: each stage is a selection by weight, in passes over the unsorted row.
 //
 // A selection finds the token at which the running weight reaches a target. Each round narrows a range of
 // positions, which are ranks, or ids for a draw in id order.

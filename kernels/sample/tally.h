@@ -13,11 +13,10 @@ struct alignas(8) Partial {
 // An observer of the stream. Every sum has a fixed order, so the result repeats to the bit.
 class Tally {
 public:
-    struct Empty {};
     TOPK_DEVICE static Partial nothing() { return {LOWEST, 0}; }
 
     TOPK_DEVICE explicit Tally(const Drafting& drafting) : twice_coldness(drafting.twice_coldness) {}
-    TOPK_DEVICE void operator=(Empty) { base = LOWEST, sum = lost = 0; }
+    TOPK_DEVICE void forget() { base = LOWEST, sum = lost = 0; }
 
     template <class Vector, u32 DEPTH> TOPK_DEVICE void see(const Vector (&vectors)[DEPTH], u32 count) {
         // Those past `count` repeat cells of the row, so they may raise the base.

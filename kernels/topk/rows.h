@@ -22,7 +22,7 @@ TOPK_DEVICE Selection select_long_row(const Row<Type>& row, Workspace workspace,
         }
         // No pass has as many offers as the row has cells, so the second attempt lets every cell pass.
         Rank cut = stream.likely_cut(guessing ? row.winners : row.length);
-        observer = {};
+        observer.forget();
         const u32 count = stream.sift(cut, wanted, observer);
         if (count >= wanted || cut == EVERY_CELL) {
             const Candidates candidates(workspace.buffer(), count);

@@ -61,8 +61,9 @@ struct WholeRow {
 
 // An observer sees each cell of a slice once, and in the same lane and order on every run: `see` takes a
 // lane's vectors, and the number of them that exist. A warp calls `rest` before each of the stream's
-// barriers.
+// barriers, and `forget` before it reads a row again.
 struct NoObserver {
+    TOPK_DEVICE void forget() {}
     TOPK_DEVICE void rest(Control&) {}
     template <class Vectors> TOPK_DEVICE void see(const Vectors&, u32) {}
 };

@@ -1,0 +1,76 @@
+// What the host asks of each vendor's runtime: a card's limits, and a launch.
+#pragma once
+
+#include "platform.h"
+
+#include <algorithm>
+
+namespace ggml_topk {
+namespace {
+
+// Compiled like the others, so it tells which architecture's code the driver picks, if there is any.
+__global__ void topk_probe() {}
+
+#if defined(TOPK_CUDA)
+constexpr u32 SHARED_WITHOUT_ASKING = 48 << 10;
+
+cudaError_t describe_limits(const GpuProperties& card, Device& device) {
+    cudaFuncAttributes code;
+    if (const cudaError_t error = cudaFuncGetAttributes(&code, topk_probe)) return error;
+    device.shared_per_block = u32(card.sharedMemPerBlockOptin);
+    // The code decides, not the card: older PTX runs on a new card, but does not wait.
+    device.dependent_launch = code.ptxVersion >= 90;
+    device.tensor_cores = code.ptxVersion >= 80;
+    return cudaSuccess;
+}
+
+cudaError_t allow_all_shared_memory(const void* kernel) {
+    int device, bytes;
+    if (const cudaError_t error = cudaGetDevice(&device)) return error;
+    if (const cudaError_t error =
+            cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device))
+        return error;
+    // Always the same limit, so threads that race here agree.
+    return cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes);
+}
+
+template <class Argument>
+cudaError_t run(void (*entry)(Argument), const Launch& launch, const Argument& argument,
+                cudaStream_t stream) {
+    const void* kernel = reinterpret_cast<const void*>(entry);
+    void* arguments[] = {const_cast<Argument*>(&argument)};
+    if (launch.shared_bytes > SHARED_WITHOUT_ASKING) {
+        if (const cudaError_t error = allow_all_shared_memory(kernel)) return error;
+    }
+#if CUDART_VERSION >= 12030
+    if (launch.dependent) {
+        cudaLaunchAttribute early = {};
+        early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+        early.val.programmaticStreamSerializationAllowed = 1;
+        const cudaLaunchConfig_t config = {launch.blocks, launch.threads, launch.shared_bytes,
+                                           stream,        &early,         1};
+        return cudaLaunchKernelExC(&config, kernel, arguments);
+    }
+#endif
+    return cudaLaunchKernel(kernel, launch.blocks, launch.threads, arguments, launch.shared_bytes, stream);
+}
+#else
+GpuError describe_limits(const GpuProperties& card, Device& device) {
+    device.shared_per_block = u32(card.sharedMemPerBlock);
+#if defined(TOPK_HIP)
+    // HIP counts a grid's threads, not its blocks, in 32 bits.
+    device.max_blocks = std::min(device.max_blocks, UINT32_MAX / device.max_threads);
+#endif
+    int blocks;
+    return GPU(OccupancyMaxActiveBlocksPerMultiprocessor)(&blocks, topk_probe, device.warp, 0);
+}
+
+template <class Argument>
+GpuError run(void (*kernel)(Argument), const Launch& launch, const Argument& argument, GpuStream stream) {
+    kernel<<<launch.blocks, launch.threads, launch.shared_bytes, stream>>>(argument);
+    return GPU(GetLastError)();
+}
+#endif
+
+} // namespace
+} // namespace ggml_topk
