@@ -19,6 +19,9 @@ mod indexer;
 mod options;
 mod plan;
 mod problem;
+#[cfg(test)]
+#[path = "../tests/support/random.rs"]
+mod random;
 pub mod reference;
 mod sampling;
 mod span;

@@ -269,9 +269,12 @@ fn the_constants_are_the_enumerators() {
     assert_eq!(named::<Order>(&orders), ["any", "value", "index"]);
     let algos = [GGML_TOPK_ALGO_AUTO, GGML_TOPK_ALGO_RADIX, GGML_TOPK_ALGO_ARGSORT, GGML_TOPK_ALGO_CUB];
     assert_eq!(named::<Algo>(&algos), ["auto", "radix", "argsort", "cub"]);
-    assert_eq!(
-        [GGML_TOPK_FLAG_NO_CLUSTERS, GGML_TOPK_FLAG_NO_DEPENDENT_LAUNCH, GGML_TOPK_FLAG_PLAIN_ROUTE],
-        [Flags::NO_CLUSTERS, Flags::NO_DEPENDENT_LAUNCH, Flags::PLAIN_ROUTE].map(Flags::bits)
-    );
+    let flags = [
+        (GGML_TOPK_FLAG_NO_CLUSTERS, Flags::NO_CLUSTERS),
+        (GGML_TOPK_FLAG_NO_DEPENDENT_LAUNCH, Flags::NO_DEPENDENT_LAUNCH),
+        (GGML_TOPK_FLAG_PLAIN_ROUTE, Flags::PLAIN_ROUTE),
+        (GGML_TOPK_FLAG_NO_WARPGROUPS, Flags::NO_WARPGROUPS),
+    ];
+    assert!(flags.iter().all(|&(constant, flag)| Flags::try_from(constant) == Ok(flag)));
     assert_eq!(GGML_TOPK_SCRATCH_ALIGNMENT as usize, SCRATCH_ALIGNMENT);
 }

@@ -104,6 +104,12 @@ fn check_takes_a_filter() {
 }
 
 #[test]
+fn a_short_soak_is_exact() {
+    let report = Folder::new().succeeds("check --backend cpu --soak 300");
+    assert!(report.contains("skipped widest") && report.contains("from 8 streams, all exact"), "{report}");
+}
+
+#[test]
 fn bench_sweeps_the_product_of_its_lists() {
     let folder = Folder::new().with("real.npy", scores("(2, 4)"));
     folder.succeeds(
@@ -273,10 +279,10 @@ fn sample_gives_each_row_its_own_stream() {
 }
 
 #[test]
-fn bench_times_draft_and_sample() {
+fn bench_times_the_other_ops() {
     let folder = Folder::new();
-    for op in ["draft", "sample"] {
-        folder.succeeds(&format!("bench --op {op} --shape 2x5000 -k 8 --csv {op}.csv"));
+    for op in ["draft", "sample", "indexer"] {
+        folder.succeeds(&format!("bench --op {op} --shape 2x5000 -k 8 --heads 2 --csv {op}.csv"));
         let table = fs::read_to_string(folder.0.path().join(format!("{op}.csv"))).unwrap();
         assert!(
             table.starts_with("contender,rows,cols,k,us,") && table.contains("\nggml-topk,2,5000,8,"),

@@ -2,40 +2,18 @@
 
 #![cfg(all(feature = "emu", topk_radix, topk_argsort))]
 
+#[path = "support/machines.rs"]
 mod machines;
+#[path = "support/random.rs"]
+mod random;
 
 use ggml_topk::emu::ARMS;
 use ggml_topk::{Algo, Backend, Cell, Flags, Order, TopK, bf16, f16, reference};
 use machines::{Skipped, assert_every_barrier_is_needed, assert_reached, machine};
+use random::{Random, seeds};
 use std::collections::BTreeSet;
 
 const WIDTHS: [Backend; 2] = [Backend::Emu32, Backend::Emu64];
-
-/// SplitMix64.
-struct Random(u64);
-
-impl Random {
-    fn below(&mut self, end: usize) -> usize {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let x = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let x = (x ^ x >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-        (x ^ x >> 31) as usize % end
-    }
-
-    /// From 1 to `most`, with every magnitude about as likely.
-    fn size(&mut self, most: usize) -> usize {
-        let magnitude = self.below(most.ilog2() as usize + 2);
-        1 + self.below((1 << magnitude).min(most))
-    }
-
-    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
-        choices[self.below(choices.len())]
-    }
-
-    fn bell(&mut self) -> f32 {
-        (0..4).map(|_| self.below(1 << 20) as f32 / (1 << 20) as f32 - 0.5).sum()
-    }
-}
 
 fn scores(random: &mut Random, count: usize) -> Vec<f32> {
     let specials =
@@ -48,7 +26,7 @@ fn scores(random: &mut Random, count: usize) -> Vec<f32> {
         2 => -(i as f32),
         3 => common,
         4 => random.pick(&specials),
-        5 => f32::from_bits(random.below(1 << 32) as u32),
+        5 => f32::from_bits(random.bits()),
         6 => f32::from_bits(0x3f80_0000 + random.below(period) as u32),
         7 => (i % period) as f32,
         8 if random.below(period) > 0 => common,
@@ -96,7 +74,7 @@ fn assert_exact<T: Cell>(
 
 /// A seeded call on a seeded machine.
 fn random_call(seed: u64, backend: Backend, skipped_barrier: &Skipped) -> BTreeSet<String> {
-    let random = &mut Random(seed);
+    let random = &mut Random::new(seed);
     let (multiprocessors, threads) = (random.pick(&[1, 1, 4, 16]), random.pick(&[64, 128, 256]));
     let mut machine = machine(seed, multiprocessors, threads, random.pick(&[16, 28, 64]));
     machine.skipped_barrier.clone_from(skipped_barrier);
@@ -145,7 +123,7 @@ fn misleading_sample(seed: u64, backend: Backend, skipped_barrier: &Skipped) -> 
 
 /// A row whose winners are all dealt to a few of its parts, which cannot report them all.
 fn lopsided_deal(seed: u64, backend: Backend, skipped_barrier: &Skipped) -> BTreeSet<String> {
-    let random = &mut Random(seed);
+    let random = &mut Random::new(seed);
     let (cols, k) = (20_000 + random.below(9), 300 + random.below(700));
     let (call, mut machine) = (TopK::new(1, cols, k).backend(backend), machine(seed, 4, 256, 64));
     let reached = machine.run(|| call.select(&vec![0f32; cols], None, &mut vec![0; k], None).unwrap());
@@ -170,20 +148,19 @@ fn lopsided_deal(seed: u64, backend: Backend, skipped_barrier: &Skipped) -> BTre
     machine.run(|| assert_exact(call, row, [cols, k], None, order))
 }
 
-fn workload(backend: Backend, calls: u64, skipped_barrier: &Skipped) -> BTreeSet<String> {
+fn workload(backend: Backend, skipped_barrier: &Skipped) -> BTreeSet<String> {
     let case = |seed| match seed % 32 {
         0 => misleading_sample,
         1 | 2 => lopsided_deal,
         _ => random_call,
     };
-    (0..calls).flat_map(|seed| case(seed)(seed, backend, skipped_barrier)).collect()
+    seeds(1200).flat_map(|seed| case(seed)(seed, backend, skipped_barrier)).collect()
 }
 
 fn assert_every_arm_is_exact(backend: Backend) {
-    let calls = std::env::var("GGML_TOPK_TEST_CALLS").map_or(1000, |calls| calls.parse().unwrap());
-    let reached = workload(backend, calls, &None);
+    let reached = workload(backend, &None);
     let kernels = ["lanes", "resident", "rows", "split", "merge", "count", "write", "order", "argsort"];
-    assert_reached(&reached, &kernels, &ARMS);
+    assert_reached(&reached, &[&kernels[..], &ARMS].concat());
 }
 
 #[test]
@@ -201,7 +178,7 @@ fn plans_for_a_large_card_are_exact() {
     let shapes =
         [(1, 200_000, 2048), (3, 65_536, 2048), (1, 151_936, 40), (70, 20_000, 512), (1, 600_000, 2048)];
     for (seed, (rows, cols, k)) in (0..).zip(shapes) {
-        let cells = scores(&mut Random(seed), rows * cols);
+        let cells = scores(&mut Random::new(seed), rows * cols);
         let call = TopK::new(rows, cols, k).backend(WIDTHS[seed as usize % 2]);
         machine(seed, 132, 1024, 227).run(|| assert_exact(call, &cells, [cols, k], None, Order::Index));
     }
@@ -209,6 +186,6 @@ fn plans_for_a_large_card_are_exact() {
 
 #[test]
 fn removing_any_barrier_is_caught() {
-    let workload = |skipped: &Skipped| drop(workload(Backend::Emu32, 1500, skipped));
+    let workload = |skipped: &Skipped| drop(workload(Backend::Emu32, skipped));
     assert_every_barrier_is_needed(&["primitives", "topk"], workload);
 }

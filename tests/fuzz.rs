@@ -1,17 +1,18 @@
 //! Calls the C API with damaged arguments. A call is refused and writes nothing, or it writes only its outputs
-//! and the scratch that it asked for. `GGML_TOPK_FUZZ_CALLS` sets how many seeds each op gets.
+//! and the scratch that it asked for.
+
+#[path = "support/random.rs"]
+mod random;
 
 use ggml_topk::ffi::*;
 use ggml_topk::{Backend, Format, KeyType};
-use rand::rngs::SmallRng;
-use rand::seq::IndexedRandom;
-use rand::{Rng, SeedableRng};
+use random::{Random, seeds};
 use std::mem::offset_of;
 use std::ops::Range;
 
 /// Every buffer of a call lies in one arena, so a stray write shows.
 const ARENA: usize = if cfg!(miri) { 1 << 15 } else { 1 << 19 };
-const MOST_COLS: i64 = if cfg!(miri) { 200 } else { 12_000 };
+const MOST_COLS: usize = if cfg!(miri) { 200 } else { 12_000 };
 
 /// What the header says of one buffer.
 #[derive(Clone, Debug)]
@@ -72,7 +73,7 @@ trait Op: Copy + std::fmt::Debug {
     const ENTRIES: (Query<Self>, Entry<Self>);
 
     /// A valid descriptor, with no buffers.
-    fn valid(random: &mut SmallRng, format: Format, rows: i64, cols: i64, k: i64) -> Self;
+    fn valid(random: &mut Random, format: Format, rows: i64, cols: i64, k: i64) -> Self;
     /// Only for sizes that the query accepts.
     fn buffers(&self) -> Vec<Buffer>;
 }
@@ -84,8 +85,8 @@ fn cell_bytes(input_type: u32) -> i64 {
 impl Op for ggml_topk_desc {
     const ENTRIES: (Query<Self>, Entry<Self>) = (ggml_topk_scratch_size, ggml_backend_topk);
 
-    fn valid(random: &mut SmallRng, format: Format, rows: i64, cols: i64, k: i64) -> Self {
-        Self { order: random.random_range(0..3), ..Self::packed(format, rows, cols, k) }
+    fn valid(random: &mut Random, format: Format, rows: i64, cols: i64, k: i64) -> Self {
+        Self { order: random.below(3) as u32, ..Self::packed(format, rows, cols, k) }
     }
 
     fn buffers(&self) -> Vec<Buffer> {
@@ -103,8 +104,8 @@ impl Op for ggml_topk_desc {
 impl Op for ggml_topk_draft_desc {
     const ENTRIES: (Query<Self>, Entry<Self>) = (ggml_topk_draft_scratch_size, ggml_topk_draft);
 
-    fn valid(random: &mut SmallRng, format: Format, rows: i64, cols: i64, k: i64) -> Self {
-        Self { normalize: random.random_range(0..2), ..Self::packed(format, rows, cols, k) }
+    fn valid(random: &mut Random, format: Format, rows: i64, cols: i64, k: i64) -> Self {
+        Self { normalize: random.below(2) as u32, ..Self::packed(format, rows, cols, k) }
     }
 
     fn buffers(&self) -> Vec<Buffer> {
@@ -119,9 +120,9 @@ impl Op for ggml_topk_draft_desc {
 impl Op for ggml_topk_sample_desc {
     const ENTRIES: (Query<Self>, Entry<Self>) = (ggml_topk_sample_scratch_size, ggml_topk_sample);
 
-    fn valid(random: &mut SmallRng, format: Format, rows: i64, cols: i64, k: i64) -> Self {
-        let [bias_count, penalty_count] = [0; 2].map(|_| random.random_range(0..9));
-        let (path, listed, packed) = (random.random_range(0..3), k as i32, Self::packed(format, rows, cols));
+    fn valid(random: &mut Random, format: Format, rows: i64, cols: i64, k: i64) -> Self {
+        let [bias_count, penalty_count] = [0; 2].map(|_| random.below(9) as i64);
+        let (path, listed, packed) = (random.below(3) as u32, k as i32, Self::packed(format, rows, cols));
         Self { path, listed, bias_count, penalty_count, ..packed }
     }
 
@@ -146,10 +147,10 @@ impl Op for ggml_topk_sample_desc {
 impl Op for ggml_topk_indexer_desc {
     const ENTRIES: (Query<Self>, Entry<Self>) = (ggml_topk_indexer_scratch_size, ggml_topk_indexer);
 
-    fn valid(random: &mut SmallRng, _: Format, rows: i64, cols: i64, k: i64) -> Self {
-        let (key_type, cols) = (*KeyType::ALL.choose(random).unwrap(), cols.div_euclid(32) + 1);
-        let packed = Self::packed(key_type, random.random_range(1..4), rows, cols, k.min(cols));
-        Self { order: random.random_range(0..3), options: random.random_range(0..8), ..packed }
+    fn valid(random: &mut Random, _: Format, rows: i64, cols: i64, k: i64) -> Self {
+        let (key_type, cols) = (random.pick(KeyType::ALL), cols.div_euclid(32) + 1);
+        let packed = Self::packed(key_type, random.pick(&[1, 2, 3]), rows, cols, k.min(cols));
+        Self { order: random.below(3) as u32, options: random.below(8) as u32, ..packed }
     }
 
     fn buffers(&self) -> Vec<Buffer> {
@@ -194,56 +195,46 @@ impl Words {
     }
 
     /// Changes a word, or half of one, to a value near a limit or near one that is in use.
-    fn damage(&mut self, random: &mut SmallRng, word: usize, arena: *mut u8) {
-        let (old, other) = (self.0[word].addr(), self.0[random.random_range(0..24)].addr());
-        let edge = 1usize << [0, 2, 8, 15, 16, 24, 30, 31, 32, 33, 61, 62, 63].choose(random).unwrap();
+    fn damage(&mut self, random: &mut Random, word: usize, arena: *mut u8) {
+        let (old, other) = (self.0[word].addr(), self.0[random.below(24)].addr());
+        let edge = 1usize << random.pick(&[0, 2, 8, 15, 16, 24, 30, 31, 32, 33, 61, 62, 63]);
         let bases = [0, 0, old, old, old.wrapping_neg(), old.wrapping_mul(2), other, edge, old ^ edge];
-        let new = bases.choose(random).unwrap().wrapping_add_signed(random.random_range(-4..=4i8).into());
+        let new = random.pick(&bases).wrapping_add(random.below(9)).wrapping_sub(4);
         let new = [new, new, new & !3, old >> 32 << 32 | new << 32 >> 32, new << 32 | old << 32 >> 32];
-        self.0[word] = arena.with_addr(*new.choose(random).unwrap());
+        self.0[word] = arena.with_addr(random.pick(&new));
     }
-}
-
-/// From 1 to `most`, with small numbers as likely as large ones.
-fn size(random: &mut SmallRng, most: i64) -> i64 {
-    (random.random_range(0.0..(most as f64 + 1.0).ln()).exp() as i64).clamp(1, most)
 }
 
 /// A valid call in the arena, if it fits, with a few words damaged.
-fn arguments<D: Op>(random: &mut SmallRng, arena: *mut u8) -> (Words, Words) {
-    let (format, cols) = (*Format::ALL.choose(random).unwrap(), size(random, MOST_COLS));
-    let (rows, k) = (size(random, 5), size(random, cols));
-    let valid = D::valid(random, format, rows, cols, k);
+fn arguments<D: Op>(random: &mut Random, arena: *mut u8) -> (Words, Words) {
+    let (format, cols) = (random.pick(Format::ALL), random.size(MOST_COLS));
+    let (rows, k) = (random.size(5), random.size(cols));
+    let valid = D::valid(random, format, rows as i64, cols as i64, k as i64);
     let (mut desc, mut used) = (Words::holding(valid), 0);
     for buffer in valid.buffers() {
-        if !buffer.optional || random.random() {
+        if !buffer.optional || random.below(2) == 0 {
             desc.0[buffer.field / 8] = arena.wrapping_add(used);
-            used += (buffer.span(0).end as usize + random.random_range(0..40)).next_multiple_of(16);
+            used += (buffer.span(0).end as usize + random.below(40)).next_multiple_of(16);
         }
     }
-    let emulated = cfg!(feature = "emu") && random.random_ratio(1, 4);
+    let emulated = cfg!(feature = "emu") && random.below(4) == 0;
     let mut exec = Words::holding(ggml_topk_exec {
-        backend: if emulated { GGML_TOPK_BACKEND_EMU32 + random.random_range(0..2) } else { 0 },
+        backend: if emulated { random.pick(&[GGML_TOPK_BACKEND_EMU32, GGML_TOPK_BACKEND_EMU64]) } else { 0 },
         scratch: arena.wrapping_add(used).cast(),
         scratch_size: ARENA.saturating_sub(used),
         ..ggml_topk_exec::default()
     });
-    for _ in 0..random.random_range(0..4) {
+    for _ in 0..random.below(4) {
         // The word after a struct stands for a later version's fields. A barrier must be a function.
-        let (own, other) =
-            (random.random_range(0..=size_of::<D>() / 8), *[0, 1, 2, 6, 7, 8].choose(random).unwrap());
-        if random.random_ratio(4, 5) {
-            desc.damage(random, own, arena)
-        } else {
-            exec.damage(random, other, arena)
-        }
+        let (own, other) = (random.below(size_of::<D>() / 8 + 1), random.pick(&[0, 1, 2, 6, 7, 8]));
+        if random.below(5) > 0 { desc.damage(random, own, arena) } else { exec.damage(random, other, arena) }
     }
     (desc, exec)
 }
 
 /// The status, or `None` for a call that the header forbids and no library could see through.
 fn attempt<D: Op>(seed: u64, arena: &mut [u8], garbage: &[u8]) -> Option<ggml_topk_status> {
-    let (random, base) = (&mut SmallRng::seed_from_u64(seed), arena.as_mut_ptr());
+    let (random, base) = (&mut Random::new(seed), arena.as_mut_ptr());
     let (desc, exec) = arguments::<D>(random, base);
     let ggml_topk_exec { backend, scratch, scratch_size, .. } = *exec.get();
     if matches!(backend.try_into(), Ok(Backend::Cuda | Backend::Hip | Backend::Musa)) {
@@ -305,9 +296,9 @@ fn attempt<D: Op>(seed: u64, arena: &mut [u8], garbage: &[u8]) -> Option<ggml_to
 }
 
 fn fuzz<D: Op>() {
-    let calls = std::env::var("GGML_TOPK_FUZZ_CALLS").map_or(5000, |calls| calls.parse().unwrap());
+    let calls = seeds(5000).end;
     let mut garbage = vec![0; ARENA];
-    SmallRng::seed_from_u64(0).fill(&mut garbage[..]);
+    rand::Rng::fill(&mut Random::new(0).generator, &mut garbage[..]);
     let mut memory = vec![0; ARENA + 16];
     let skip = memory.as_ptr().addr().wrapping_neg() % 16;
     let arena = &mut memory[skip..][..ARENA];

@@ -26,12 +26,15 @@ sanitizer() {
         --test indexer --test fuzz -- --skip removing_any_barrier
 }
 
-long_fuzz() { GGML_TOPK_FUZZ_CALLS=200000 cargo test --features emu --lib --test fuzz -- --nocapture; }
+long_fuzz() {
+    GGML_TOPK_TEST_CALLS=2000000 cargo test --features emu --lib plan
+    GGML_TOPK_TEST_CALLS=200000 cargo test --features emu --test fuzz -- --nocapture
+}
 
 # The unsafe Rust behind the C API: the checks, and the CPU backend.
 miri() {
     rustup -q +nightly component add miri rust-src || fail "Miri needs Rust's nightly: rustup toolchain install nightly"
-    GGML_TOPK_FUZZ_CALLS=40 MIRIFLAGS="-Zmiri-strict-provenance -Zmiri-env-forward=GGML_TOPK_FUZZ_CALLS" \
+    GGML_TOPK_TEST_CALLS=40 MIRIFLAGS="-Zmiri-strict-provenance -Zmiri-env-forward=GGML_TOPK_TEST_CALLS" \
         cargo +nightly miri test --no-default-features --test fuzz
 }
 

@@ -4,6 +4,7 @@ use super::filter::{Bits, Filter, WORD};
 use super::guess::{MAX_PIECES, SAMPLE_STRIDE, sampled_piece};
 use super::key::Keyed;
 use crate::exec::{Exec, Threads};
+use crate::random::Random;
 use crate::{Backend, Cell, Order, TopK, bf16, f16, reference};
 use fearless_simd::{Level, dispatch, i32x4, prelude::*};
 
@@ -26,24 +27,6 @@ fn levels() -> Vec<Level> {
     levels
 }
 
-/// xorshift64*.
-struct Random(u64);
-
-impl Random {
-    fn below(&mut self, end: usize) -> usize {
-        self.0 ^= self.0 >> 12;
-        self.0 ^= self.0 << 25;
-        self.0 ^= self.0 >> 27;
-        (self.0.wrapping_mul(0x2545_F491_4F6C_DD1D) >> 32) as usize % end
-    }
-
-    /// Small numbers as often as large ones.
-    fn size(&mut self, most: usize) -> usize {
-        let bits = self.below(most.ilog2() as usize + 2);
-        1 + self.below(most.min(1 << bits))
-    }
-}
-
 #[track_caller]
 fn assert_selects<T: Cell>(row: &[T], k: usize, order: Order, threads: usize) {
     let (top, right) = (TopK::new(1, row.len(), k).order(order), reference::top_k(row, k, order));
@@ -62,21 +45,13 @@ fn assert_selects<T: Cell>(row: &[T], k: usize, order: Order, threads: usize) {
 
 #[test]
 fn random_rows() {
-    let mut random = Random(1);
+    let mut random = Random::new(1);
     for round in 0..900 {
         let (cols, skip) = (random.size(40_000), random.below(32));
         let (k, spread) = (random.size(cols), random.size(1 << 31));
         // Bits that start at a boundary between kinds of value, or anywhere.
-        let bases = [
-            0,
-            0x8000_0000,
-            0x7F7F_FFF0,
-            0xFF7F_FFF0,
-            0x7C00_0000,
-            0xFBFF_0000,
-            random.below(1 << 31) as u32 * 2,
-        ];
-        let base = bases[random.below(bases.len())];
+        let bases = [0, 0x8000_0000, 0x7F7F_FFF0, 0xFF7F_FFF0, 0x7C00_0000, 0xFBFF_0000, random.bits()];
+        let base = random.pick(&bases);
         let mut bits = |i: usize| match round % 5 {
             0 => base.wrapping_add((i * (spread / cols)) as u32),
             1 => base.wrapping_add(random.below(spread) as u32) ^ (random.below(2) as u32) << 31,
@@ -85,7 +60,7 @@ fn random_rows() {
         };
         let bits: Vec<u32> = (0..skip + cols).map(&mut bits).collect();
         let halves = bits.iter().map(|bits| (bits >> 16) as u16);
-        let order = Order::ALL[random.below(3)];
+        let order = random.pick(Order::ALL);
         match round % 3 {
             0 => assert_selects(&halves.map(f16::from_bits).collect::<Vec<_>>()[skip..], k, order, 1),
             1 => assert_selects(&halves.map(bf16::from_bits).collect::<Vec<_>>()[skip..], k, order, 1),

@@ -1,27 +1,25 @@
 //! Plans for many shapes on many devices, most of them too large to run. `tests/fuzz.rs` runs small ones.
 
 use super::{Algo, Device, Flags, Plan, Shape, sample};
+use crate::random::{Random, seeds};
 use crate::sampling::problem::{DraftShape, SampleShape};
 use crate::{Format, MAX_COLS, Normalize, Order, SamplePath};
-use rand::rngs::SmallRng;
-use rand::seq::IndexedRandom;
-use rand::{Rng, SeedableRng};
 
-/// From 1 to `most`, with small numbers as likely as large ones, and often beside a power of two.
-fn size(random: &mut SmallRng, most: i128) -> i128 {
-    let bits = random.random_range(0.0..=(most as f64).log2() + 0.1);
-    let beside = (1 << bits as u32) + random.random_range(-1..=1);
-    if random.random() { bits.exp2() as i128 } else { beside }.clamp(1, most)
+/// From 1 to `most`, and often beside a power of two.
+fn size(random: &mut Random, most: usize) -> i128 {
+    let any = random.size(most);
+    let beside = (1 << any.ilog2()) + random.below(3) - 1;
+    random.pick(&[any, beside]).clamp(1, most) as i128
 }
 
-fn device(random: &mut SmallRng) -> Device {
+fn device(random: &mut Random) -> Device {
     let multiprocessors = size(random, 512) as u32;
     Device {
-        warp: 32 << random.random_range(0..2),
+        warp: random.pick(&[32, 64]),
         multiprocessors,
-        max_threads: 64 << random.random_range(0..5),
-        max_blocks: *[4 * multiprocessors, 65_535, i32::MAX as u32].choose(random).unwrap(),
-        shared_per_block: random.random_range(16..=227) << 10,
+        max_threads: 64 << random.below(5),
+        max_blocks: random.pick(&[4 * multiprocessors, 65_535, i32::MAX as u32]),
+        shared_per_block: (16 + random.below(212) as u32) << 10,
         ..Device::default()
     }
 }
@@ -40,15 +38,13 @@ fn assert_fits(plan: &Plan, rows: u64, device: &Device, scratch_cap: usize, case
 
 #[test]
 fn every_plan_fits_its_device_and_its_scratch_limit() {
-    for seed in
-        0..std::env::var("GGML_TOPK_FUZZ_CALLS").map_or(200_000, |calls| 10 * calls.parse::<u64>().unwrap())
-    {
-        let random = &mut SmallRng::seed_from_u64(seed);
-        let (device, format) = (device(random), *Format::ALL.choose(random).unwrap());
-        let most_rows = if random.random() { 600 } else { 1 << 40 };
-        let (rows, cols) = (size(random, most_rows), size(random, i32::MAX.into()));
-        let (k, order) = (size(random, cols), *Order::ALL.choose(random).unwrap());
-        let flags = *[Flags::NONE, Flags::PLAIN_ROUTE].choose(random).unwrap();
+    for seed in seeds(200_000) {
+        let random = &mut Random::new(seed);
+        let (device, format) = (device(random), random.pick(Format::ALL));
+        let most_rows = random.pick(&[600, 1 << 40]);
+        let (rows, cols) = (size(random, most_rows), size(random, MAX_COLS));
+        let (k, order) = (size(random, cols as usize), random.pick(Order::ALL));
+        let flags = random.pick(&[Flags::NONE, Flags::PLAIN_ROUTE]);
         let check = |plan, scratch_cap| assert_fits(&plan, rows as u64, &device, scratch_cap, ("seed", seed));
 
         let top = Shape::new(format, [rows, 1, 1], cols, k, order, Algo::Auto).unwrap();
@@ -61,7 +57,7 @@ fn every_plan_fits_its_device_and_its_scratch_limit() {
         check(sample::draft(&draft, flags, &device).0, 4_000_000 + sums as usize);
 
         let [biases, penalties] = [0; 2].map(|_| size(random, 1 << 30) - 1);
-        let path = *SamplePath::ALL.choose(random).unwrap();
+        let path = random.pick(SamplePath::ALL);
         let sampled = SampleShape::new(format, [rows, cols, biases, penalties, k], path).unwrap();
         check(sample::sample(&sampled, flags, &device).0, 4_000_000);
     }

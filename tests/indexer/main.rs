@@ -5,11 +5,17 @@
 mod cuda;
 #[cfg(all(feature = "emu", topk_radix))]
 mod emulated;
+#[cfg(all(feature = "emu", topk_radix))]
+#[path = "../support/machines.rs"]
+mod machines;
 mod meanings;
+#[path = "../support/random.rs"]
+mod random;
 mod refusals;
 
 use ggml_topk::ffi::{self, ggml_topk_exec, ggml_topk_indexer_desc};
 use ggml_topk::{Algo, Backend, HEAD_SIZE, Indexer, IndexerInputs, KeyType, Order, TopK, f16, reference};
+use random::{Random, seeds};
 
 fn backends() -> impl Iterator<Item = Backend> {
     let emulators = [Backend::Emu32, Backend::Emu64].into_iter();
@@ -122,23 +128,23 @@ fn provide(desc: &ggml_topk_indexer_desc, exec: &mut ggml_topk_exec) -> Vec<u128
     scratch
 }
 
-/// Whether a call that a seed picks gets the exact answer.
-fn random_call_is_exact(seed: usize, backend: Backend) -> bool {
-    let pick = |what, choices: &[usize]| choices[hash(seed, what, choices.len())];
-    let (heads, streams) = (pick(0, &[1, 4, 4, 4, 7, 32, 64]), pick(1, &[1, 1, 1, 3]));
-    let queries = 1 + hash(seed, 2, pick(3, &[1, 64, 320]).div_ceil(heads.max(4) * streams));
-    let cols = (1 + hash(seed, 4, 1 + 150_000 / (heads.max(16) * queries * streams)))
-        .next_multiple_of(pick(5, &[1, 8]));
-    let k = (1 + hash(seed, 6, pick(7, &[8, 300, 1500]))).min(cols);
-    let mut problem = Problem::new(seed, [heads, queries, streams, cols]);
-    problem.mask.take_if(|_| hash(seed, 8, 5) == 0);
-    let length = |row| hash(seed, 100 + row, cols + cols / 4 + 3) as i32 - 2;
-    problem.lengths = (hash(seed, 9, 3) == 0).then(|| (0..problem.rows()).map(length).collect());
+/// Panics unless a seeded call gets the exact answer.
+fn random_call(random: &mut Random, backend: Backend) {
+    let (heads, streams) = (random.pick(&[1, 4, 4, 4, 7, 32, 64]), random.pick(&[1, 1, 1, 3]));
+    let (most_heads, most_k) = (random.pick(&[1usize, 64, 320]), random.pick(&[8, 300, 1500]));
+    let queries = 1 + random.below(most_heads.div_ceil(heads.max(4) * streams));
+    let cols = 1 + random.below(1 + 150_000 / (heads.max(16) * queries * streams));
+    let cols = cols.next_multiple_of(random.pick(&[1, 8]));
+    let k = (1 + random.below(most_k)).min(cols);
+    let mut problem = Problem::new(random.seed as usize, [heads, queries, streams, cols]);
+    problem.mask.take_if(|_| random.below(5) == 0);
+    let lengths = (0..problem.rows()).map(|_| random.below(cols + cols / 4 + 3) as i32 - 2).collect();
+    problem.lengths = (random.below(3) == 0).then_some(lengths);
 
-    let (order, drop_masked) = ([Order::Value, Order::Index][hash(seed, 10, 2)], hash(seed, 11, 3) == 0);
-    let cap = (7000 + 40 * k) * pick(12, &[1, 1, 4, 1000]);
+    let (order, drop_masked) = (random.pick(&[Order::Value, Order::Index]), random.below(3) == 0);
+    let cap = (7000 + 40 * k) * random.pick(&[1, 1, 4, 1000]);
     // The same keys in single precision must be converted on their way to tensor cores.
-    let (mut inputs, widened) = (problem.inputs(), hash(seed, 13, 3) == 0);
+    let (mut inputs, widened) = (problem.inputs(), random.below(3) == 0);
     let values = problem.keys.chunks(KeyType::F16.size()).flat_map(|key| KeyType::F16.decode(key));
     let wide: Vec<u8> = values.flat_map(f32::to_le_bytes).collect();
     let key_type;
@@ -146,12 +152,12 @@ fn random_call_is_exact(seed: usize, backend: Backend) -> bool {
     let top = TopK::new(problem.rows(), cols, k).order(order).backend(backend);
     let indexer = top.indexer(heads, key_type).streams(streams).drop_masked(drop_masked).scratch_cap(cap);
     let mut given = (vec![-7; problem.rows() * k], vec![f32::NAN; problem.rows() * k]);
-    let outcome = indexer.select(&inputs, &mut given.0, Some(&mut given.1));
-    outcome.inspect_err(|error| eprintln!("seed {seed}: {error}")).is_ok()
-        && given == problem.answer(k, order, drop_masked)
+    let seed = random.seed;
+    indexer.select(&inputs, &mut given.0, Some(&mut given.1)).unwrap_or_else(|e| panic!("seed {seed}: {e}"));
+    assert!(given == problem.answer(k, order, drop_masked), "seed {seed}: {indexer:?}");
 }
 
 #[test]
 fn random_calls_are_exact_on_the_cpu() {
-    (0..150).for_each(|seed| assert!(random_call_is_exact(seed, Backend::Cpu), "seed {seed}"));
+    seeds(150).for_each(|seed| random_call(&mut Random::new(seed), Backend::Cpu));
 }

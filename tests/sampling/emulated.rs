@@ -1,11 +1,12 @@
 //! The kernels in the emulator, on machines small enough that short rows reach every one.
 
 use crate::machines::{Skipped, assert_every_barrier_is_needed, assert_reached, machine};
-use crate::random::{Random, call, calls, small_call};
+use crate::random::{Random, seeds};
+use crate::seeded::{call, small_call};
 use ggml_topk::Backend;
 use std::collections::BTreeSet;
 
-fn workload(backend: Backend, calls: u64, skipped_barrier: &Skipped) -> BTreeSet<String> {
+fn workload(backend: Backend, skipped_barrier: &Skipped) -> BTreeSet<String> {
     let seeded_call = |seed| {
         let random = &mut Random::new(seed);
         let (multiprocessors, threads) = (random.pick(&[1, 4, 16]), random.pick(&[64, 128, 256, 256]));
@@ -13,13 +14,14 @@ fn workload(backend: Backend, calls: u64, skipped_barrier: &Skipped) -> BTreeSet
         machine.skipped_barrier.clone_from(skipped_barrier);
         machine.run(|| small_call(random, backend))
     };
-    (0..calls).flat_map(seeded_call).collect()
+    seeds(800).flat_map(seeded_call).collect()
 }
 
 fn assert_every_kernel_is_exact(backend: Backend) {
-    let reached = workload(backend, calls(800), &None);
+    let reached = workload(backend, &None);
     let kernels = ["draftrows", "draftsplit", "draftmerge", "draftfinish", "samplerows", "samplemerge"];
-    assert_reached(&reached, &kernels, &["refill", "repair", "shortcut"]);
+    assert_reached(&reached, &kernels);
+    assert_reached(&reached, &["refill", "repair", "shortcut"]);
 }
 
 #[test]
@@ -35,7 +37,7 @@ fn every_kernel_is_exact_at_width_64() {
 /// With little shared memory, tokens share the bits of the filter.
 #[test]
 fn real_vocabularies_are_exact_on_large_and_small_cards() {
-    for seed in 0..calls(800) / 20 {
+    for seed in seeds(800).step_by(20) {
         let random = &mut Random::new(seed);
         let (backend, rows) = (random.pick(&[Backend::Emu32, Backend::Emu64]), random.pick(&[1, 1, 3]));
         let cols = random.pick(&[100_003, 248_320, 262_144, 262_145, 600_000]);
@@ -45,5 +47,5 @@ fn real_vocabularies_are_exact_on_large_and_small_cards() {
 
 #[test]
 fn removing_any_barrier_is_caught() {
-    assert_every_barrier_is_needed(&["sample"], |skipped| drop(workload(Backend::Emu32, 800, skipped)));
+    assert_every_barrier_is_needed(&["sample"], |skipped| drop(workload(Backend::Emu32, skipped)));
 }

@@ -3,11 +3,13 @@
 #[cfg(all(feature = "emu", topk_radix))]
 mod emulated;
 #[cfg(all(feature = "emu", topk_radix))]
-#[path = "../machines/mod.rs"]
+#[path = "../support/machines.rs"]
 mod machines;
 mod meanings;
+#[path = "../support/random.rs"]
 mod random;
 mod refusals;
+mod seeded;
 
 use ggml_topk::reference::Survivor;
 use ggml_topk::{Algo, Backend, Batch, Bias, Cell, Host, Penalty, SampleParams, Sampler, is_built};

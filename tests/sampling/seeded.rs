@@ -1,38 +1,11 @@
 //! Seeded calls, held to the reference.
 
+use crate::random::{Random, seeds};
 use crate::{Request, params, sample};
-use ggml_topk::{Backend, Bias, Cell, Generator, Normalize, Penalty, SamplePath, Sampler, TopK};
+use ggml_topk::{Backend, Bias, Cell, Normalize, Penalty, SamplePath, Sampler, TopK};
 use ggml_topk::{bf16, f16, reference};
 
-pub struct Random(Generator);
-
 impl Random {
-    pub fn new(seed: u64) -> Self {
-        Self(Generator { seed, step: 0 })
-    }
-
-    fn unit(&mut self) -> f64 {
-        self.0.step += 1;
-        self.0.uniform()
-    }
-
-    fn below(&mut self, end: usize) -> usize {
-        (self.unit() * end as f64) as usize
-    }
-
-    /// From 1 to `most`, with every magnitude about as likely.
-    fn size(&mut self, most: usize) -> usize {
-        (most as f64 + 1.0).powf(self.unit()) as usize
-    }
-
-    pub fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
-        choices[self.below(choices.len())]
-    }
-
-    fn bell(&mut self) -> f32 {
-        (0..4).map(|_| self.unit() as f32 - 0.5).sum()
-    }
-
     fn logits(&mut self, count: usize) -> Vec<f32> {
         let specials = [f32::NAN, f32::INFINITY, -f32::INFINITY, 0.0, -0.0, 1e-45, f32::MAX, f32::MIN, 1.0];
         let (kind, period, common) = (self.below(12), self.size(4096), self.pick(&specials));
@@ -41,7 +14,7 @@ impl Random {
             0 => i as f32 * spread / 1000.0,
             1 => common,
             2 => self.pick(&specials),
-            3 => f32::from_bits((self.unit() * 2f64.powi(32)) as u32),
+            3 => f32::from_bits(self.bits()),
             4 | 5 => (spread * self.bell()).round(),
             6 => (i % period) as f32 / 8.0,
             7 if self.below(period) > 0 => common,
@@ -72,7 +45,7 @@ impl Random {
         };
         let terms =
             [1.0, -1.0, 0.1, 100.0, -100.0, -f32::INFINITY, self.pick(&[f32::NAN, f32::INFINITY, 2.0])];
-        let uniform = self.unit() as f32;
+        let uniform = self.unit();
         Request {
             params,
             biases: (0..biases).map(|_| Bias { id: id(self), bias: self.pick(&terms) }).collect(),
@@ -96,7 +69,7 @@ fn assert_samples<T: Cell>(random: &mut Random, backend: Backend, input: &[T], c
     let outcomes = sample(sampler, input, &requests, listed);
     for ((row, request), found) in input.chunks(cols).zip(&requests).zip(outcomes) {
         let expected = request.expected(row, listed);
-        let context = format!("{:?} {sampler:?} {pairs:?} {:?}", random.0, request.params);
+        let context = format!("seed {}: {sampler:?} {pairs:?} {:?}", random.seed, request.params);
         assert_eq!((found.0, found.1), (expected.0, expected.1), "{context}");
         assert_eq!(found.2.iter().zip(&expected.2).find(|(a, b)| a != b), None, "{context}");
     }
@@ -118,7 +91,11 @@ fn assert_drafts<T: Cell>(random: &mut Random, backend: Backend, input: &[T], co
         let logprob = f32::from_bits(bits);
         let near = logprob == exact as f32 || (f64::from(logprob) - exact).abs() <= 2e-5 - 1e-6 * exact;
         let near = near && logprob <= 0.0 && (exact.is_finite() || logprob == exact as f32);
-        assert!(id == expected && near, "{:?} {draft:?}: {id} {logprob}, not {expected} {exact}", random.0);
+        assert!(
+            id == expected && near,
+            "seed {}: {draft:?}: {id} {logprob}, not {expected} {exact}",
+            random.seed
+        );
     }
     assert!(found == run(), "{draft:?} does not repeat");
 }
@@ -150,12 +127,8 @@ pub fn small_call(random: &mut Random, backend: Backend) {
     call(random, backend, rows, cols);
 }
 
-pub fn calls(default: u64) -> u64 {
-    std::env::var("GGML_TOPK_TEST_CALLS").map_or(default, |calls| calls.parse().unwrap())
-}
-
 #[test]
 fn the_cpu_equals_the_reference() {
-    (0..calls(1000)).for_each(|seed| small_call(&mut Random::new(seed), Backend::Cpu));
+    seeds(1000).for_each(|seed| small_call(&mut Random::new(seed), Backend::Cpu));
     (0..6).for_each(|seed| call(&mut Random::new(seed), Backend::Cpu, 7, 262_145));
 }

@@ -20,27 +20,29 @@ pub fn machine(seed: u64, multiprocessors: u32, max_threads: u32, shared_kb: u32
     machine
 }
 
-pub fn assert_reached(reached: &BTreeSet<String>, kernels: &[&str], arms: &[&str]) {
-    let missed: Vec<_> = kernels.iter().chain(arms).filter(|&&name| !reached.contains(name)).collect();
+pub fn assert_reached(reached: &BTreeSet<String>, names: &[&str]) {
+    let missed: Vec<_> = names.iter().filter(|&&name| !reached.contains(name)).collect();
     assert!(missed.is_empty(), "no call reached {missed:?}");
 }
 
-/// Every `block_sync()` that a result depends on, as `file:line`.
+/// Every barrier that a result depends on, as `file:line`.
 fn barriers(folders: &[&str]) -> Vec<String> {
     let kernels = Path::new(env!("CARGO_MANIFEST_DIR")).join("kernels");
     let mut sites = Vec::new();
     for entry in folders.iter().flat_map(|folder| kernels.join(folder).read_dir().unwrap()) {
         let (name, path) = entry.map(|entry| (entry.file_name(), entry.path())).unwrap();
         let text = std::fs::read_to_string(path).unwrap();
-        let needed = |text: &str| text.contains("block_sync()") && !text.contains("harmless race");
+        let needed = |text: &str| {
+            (text.contains("block_sync(") || text.contains("block_any(")) && !text.contains("harmless race")
+        };
         let lines = text.lines().zip(1..).filter(|(text, _)| needed(text));
         sites.extend(lines.map(|(_, line)| format!("/{}:{line}", name.display())));
     }
     sites
 }
 
-/// `workload` must fail without each barrier of `folders`. It may crash or spin then, so each try is a child
-/// process that runs the calling test again.
+/// `workload`, which another test shows to pass, must fail without each barrier of `folders`. It may crash or
+/// spin then, so each try is a child process that runs the calling test again.
 pub fn assert_every_barrier_is_needed(folders: &[&str], workload: impl Fn(&Skipped)) {
     const SITE: &str = "GGML_TOPK_TEST_SKIPPED_BARRIER";
     if let Ok(site) = std::env::var(SITE) {
@@ -50,7 +52,7 @@ pub fn assert_every_barrier_is_needed(folders: &[&str], workload: impl Fn(&Skipp
 
     let test = std::thread::current().name().unwrap().to_owned();
     let mut sites = barriers(folders);
-    assert!(sites.len() > 10, "found only {sites:?}");
+    assert!(!sites.is_empty(), "{folders:?} have no barriers");
     sites.retain(|site| {
         let mut child = Command::new(std::env::current_exe().unwrap());
         child.args(["--exact", &test]).env(SITE, site);

@@ -25,7 +25,7 @@ impl<'a> DraftCall<'a> {
         (desc.temperature, desc.normalize) = (temperature, normalize as u32);
         let scratch = logits.scratch(|exec, bytes| {
             // SAFETY: three references.
-            { succeed(unsafe { ffi::ggml_topk_draft_scratch_size(&desc, exec, bytes) }) }
+            succeed(unsafe { ffi::ggml_topk_draft_scratch_size(&desc, exec, bytes) })
         })?;
         let output = Guarded::new(logits.device, 8 * rows * k)?;
         (desc.ids, desc.logprobs) = (output.start(), output.start::<f32>().wrapping_add(rows * k));

@@ -99,7 +99,7 @@ impl<'a> SampleCall<'a> {
         (desc.biases_stride, desc.penalties_stride) = (8 * desc.bias_count, 8 * desc.penalty_count);
         let scratch = logits.scratch(|exec, bytes| {
             // SAFETY: three references.
-            { succeed(unsafe { ffi::ggml_topk_sample_scratch_size(&desc, exec, bytes) }) }
+            succeed(unsafe { ffi::ggml_topk_sample_scratch_size(&desc, exec, bytes) })
         })?;
 
         let buffers = |sizes: [usize; 5]| {
