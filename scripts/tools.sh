@@ -11,7 +11,6 @@ ROCM=$CACHE/rocm
 CBINDGEN=$CACHE/cbindgen-0.29.4/bin/cbindgen
 VENV=$CACHE/python
 NO_MICROMAMBA="CUDA and ROCm are installed with micromamba: see https://mamba.readthedocs.io"
-mkdir -p "$CACHE"
 
 fail() {
     echo "$0: $*" >&2
@@ -22,6 +21,19 @@ fail() {
 usage() {
     sed -n '1d; /^#/!q; /shellcheck/d; s/^# \?//p' "$0"
     exit "$1"
+}
+
+# arguments LEAST ARGUMENT...: answers --help, and too few arguments, with the usage.
+arguments() {
+    [[ ${2:-} != -h && ${2:-} != --help ]] || usage 0
+    (($# > $1)) || usage 2 >&2
+}
+
+# expect_failure MESSAGE COMMAND...
+expect_failure() {
+    local output
+    ! output=$("${@:2}" 2>&1) || fail "this should have failed: ${*:2}"
+    [[ $output == *"$1"* ]] || fail "${*:2} should have said \"$1\", and said: $output"
 }
 
 install_packages() {
@@ -56,9 +68,15 @@ need_aarch64() {
     rustup -q target add aarch64-unknown-linux-gnu
 }
 
+need_wine() {
+    need_commands x86_64-w64-mingw32-gcc-win32:gcc-mingw-w64-x86-64-win32 x86_64-w64-mingw32-g++-posix:g++-mingw-w64-x86-64-posix wine:wine
+    [[ -x /usr/lib/wine/wine64 ]] || install_packages wine64
+    rustup -q target add x86_64-pc-windows-gnu
+}
+
 need_python() {
     [[ -x $VENV/bin/pip ]] || python3 -m venv "$VENV"
-    (($# == 0)) || "$VENV/bin/pip" install -q "$@"
+    (($# == 0)) || { echo "Installing with pip: $*" && "$VENV/bin/pip" install -q "$@"; } >&2
 }
 
 need_cbindgen() {
@@ -72,6 +90,7 @@ conda() {
     [[ ! -e $folder/$proof ]] || return 0
     command -v micromamba >/dev/null || fail "$NO_MICROMAMBA"
     [[ ! -d $folder/conda-meta ]] || verb=install
+    echo "Installing $*" >&2
     micromamba "$verb" -q -y -p "$folder" --override-channels -c conda-forge "$@"
 }
 
@@ -116,7 +135,8 @@ source_archive() {
     local partial=$1.partial
     [[ ! -d $1 ]] || return 0
     rm -rf "$partial"
-    mkdir "$partial"
+    mkdir -p "$partial"
+    echo "Downloading ${2##*/}" >&2
     curl -fsSL --retry 3 -o "$partial/archive" "$2"
     sha256sum --quiet -c <<<"$3  $partial/archive"
     tar -xzf "$partial/archive" -C "$partial" --no-same-owner "$4"

@@ -44,6 +44,7 @@ function(ggml_topk_add_archive name)
                 ${cross} --target-dir "${folder}"
         WORKING_DIRECTORY "${topk_crate}"
         BYPRODUCTS "${archive}"
+        COMMENT "Building ${name} with cargo"
         VERBATIM)
 
     add_library(${name} STATIC IMPORTED GLOBAL)

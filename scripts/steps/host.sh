@@ -73,6 +73,11 @@ c_api() {
     done
 }
 
+without_radix() {
+    unoptimised
+    GGML_TOPK_SELECT=argsort cargo test --no-default-features --features emu --test sampling without_radix | grep "1 passed"
+}
+
 docs() {
     need_python numpy==2.4.6
     need_cuda 13.0

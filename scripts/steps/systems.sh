@@ -22,11 +22,9 @@ foreign_builds() {
 # The command, and the DLL that CMake installs, built with MinGW and run under Wine.
 windows() {
     go_outside
-    need_commands x86_64-w64-mingw32-gcc:gcc-mingw-w64-x86-64-win32 wine:wine
-    [[ -x /usr/lib/wine/wine64 ]] || install_packages wine64
-    local system=x86_64-pc-windows-gnu gcc=x86_64-w64-mingw32-gcc
+    need_wine
+    local system=x86_64-pc-windows-gnu gcc=x86_64-w64-mingw32-gcc-win32
     local cross=(-DCMAKE_SYSTEM_NAME=Windows -DCMAKE_C_COMPILER="$gcc")
-    rustup -q target add $system
     $gcc -shared tests/install/bcryptprimitives.c -o "$outside/bcryptprimitives.dll"
     cp "$($gcc -print-file-name=libgcc_s_seh-1.dll)" "$outside"
     export WINEPREFIX=$work/wine WINEDEBUG=fixme-all WINEPATH="$outside;$outside/prefix/bin"
