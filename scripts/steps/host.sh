@@ -38,6 +38,14 @@ miri() {
         cargo +nightly miri test --no-default-features --test fuzz
 }
 
+oldest_rust() {
+    unoptimised
+    local version
+    version=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
+    conda "rust-$version" bin/cargo --no-deps {rust,rust-std-x86_64-unknown-linux-gnu}="$version"
+    PATH=$CACHE/rust-$version/bin:$PATH CARGO_TARGET_DIR=$work/oldest-rust cargo check --locked
+}
+
 faults() {
     copy_checkout "$work/faults"
     CARGO_TARGET_DIR=$work/faults/target GGML_TOPK_WERROR=0 python3 tests/faults.py "$work/faults"
