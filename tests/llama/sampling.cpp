@@ -55,7 +55,7 @@ static Text write(llama_model * model, Settings settings, Code code, Place place
     llama_sampler_chain_add(top_k.get(), llama_sampler_init_top_k(settings.top_k));
     llama_sampler_seq_config chain = {0, place == Place::Drafter ? top_k.get() : common_sampler_get(sampler.get())};
 
-    llama_context_params params = llama_context_default_params();
+    llama_context_params params = context_params;
     params.n_ctx = 512;
     params.n_batch = params.n_ubatch = 16;
     params.n_threads = params.n_threads_batch = 1;

@@ -14,7 +14,7 @@ using Watcher = std::function<void(ggml_tensor *)>;
 // Runs a prompt and a few single tokens, shows `watch` each node that picks, and returns the logits.
 static std::vector<float> run(llama_model * model, int length, Watcher watch) {
     constexpr int SINGLE_STEPS = 8;
-    llama_context_params params = llama_context_default_params();
+    llama_context_params params = context_params;
     params.n_ctx = params.n_batch = length;
     // Without flash attention, deepseek41 scores with matrix products.
     char name[32] = "";
@@ -113,7 +113,7 @@ static bool buffer(llama_model * model, int length, ggml_backend_dev_t device) {
             Reserved & reserved = *static_cast<Reserved *>(data);
             if (const char * found = strstr(text, reserved.line.c_str())) reserved.mebibytes = atof(found + reserved.line.size());
         }, &reserved);
-        llama_context_params params = llama_context_default_params();
+        llama_context_params params = context_params;
         params.n_ctx = length;
         params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED;
         require(llama_context_ptr(llama_init_from_model(model, params)) != nullptr, "the context starts");
