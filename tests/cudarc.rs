@@ -3,7 +3,7 @@
 #![cfg(topk_cuda)]
 
 use cudarc::driver::CudaContext;
-use ggml_topk::{Batch, Order, SampleParams, Sampler, Status, TopK, reference};
+use ggml_topk::{Batch, Generator, Order, SampleParams, Sampler, Status, TopK, reference};
 
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
@@ -62,5 +62,29 @@ fn drafts_and_samples_as_the_cpu_does() -> Result<(), Box<dyn std::error::Error>
     batch.uniforms = Some(&uniforms);
     sampler.sample_cuda(&stream, &input, batch, Some(&mut scratch))?;
     assert_eq!(stream.clone_dtoh(&tokens)?, right_tokens);
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn a_batch_with_every_array_gets_a_status() -> Result<(), Box<dyn std::error::Error>> {
+    let stream = CudaContext::new(0)?.new_stream()?;
+    let floats = || stream.alloc_zeros::<f32>(4);
+    let integers = || stream.alloc_zeros::<i32>(4);
+    let (input, uniforms, mut logits, mut probs) = (floats()?, floats()?, floats()?, floats()?);
+    let (mut tokens, mut counts, mut ids) = (integers()?, integers()?, integers()?);
+    let params = stream.clone_htod(&[SampleParams::default()])?;
+    let (biases, penalties) = (stream.null()?, stream.null()?);
+    let (mut generators, mut scratch) =
+        (stream.clone_htod(&[Generator { seed: 0, step: 0 }])?, stream.alloc_zeros(1)?);
+
+    let mut batch = Batch::new(&params, &mut tokens);
+    (batch.biases, batch.penalties) = (Some(&biases), Some(&penalties));
+    (batch.uniforms, batch.generators) = (Some(&uniforms), Some(&mut generators));
+    (batch.counts, batch.ids) = (Some(&mut counts), Some(&mut ids));
+    (batch.logits, batch.probs) = (Some(&mut logits), Some(&mut probs));
+    let error = Sampler::new(1, 4).sample_cuda(&stream, &input, batch, Some(&mut scratch)).unwrap_err();
+    assert_eq!(error.status(), Status::InvalidArgument);
+    assert!(error.to_string().contains("generators"), "{error}");
     Ok(())
 }

@@ -28,21 +28,29 @@ impl Memory for Cuda {
     type Array<T> = CudaSlice<T>;
 }
 
+/// The sampler's: its input, the ten arrays of a batch, and scratch.
+const MOST_BUFFERS: usize = 12;
+
 /// The buffers of one call. Each guard records a buffer's use on the stream when it drops, after the launch.
 struct Uses<'a> {
     stream: &'a CudaStream,
-    guards: Vec<SyncOnDrop<'a>>,
+    guards: [Option<SyncOnDrop<'a>>; MOST_BUFFERS],
 }
 
 impl<'a> Uses<'a> {
     fn new(stream: &'a CudaStream) -> Self {
-        Self { stream, guards: Vec::new() }
+        Self { stream, guards: Default::default() }
+    }
+
+    fn keep(&mut self, guard: SyncOnDrop<'a>) {
+        let free = self.guards.iter_mut().find(|slot| slot.is_none());
+        *free.expect("no op has more than MOST_BUFFERS") = Some(guard);
     }
 
     fn reading<T>(&mut self, name: &str, buffer: &'a impl DevicePtr<T>) -> Result<Extent<*const T>> {
         self.ensure_same_device(name, buffer.stream())?;
         let (address, guard) = buffer.device_ptr(self.stream);
-        self.guards.push(guard);
+        self.keep(guard);
         Ok((address as *const T, buffer.len()))
     }
 
@@ -50,7 +58,7 @@ impl<'a> Uses<'a> {
         self.ensure_same_device(name, buffer.stream())?;
         let count = buffer.len();
         let (address, guard) = buffer.device_ptr_mut(self.stream);
-        self.guards.push(guard);
+        self.keep(guard);
         Ok((address as *mut T, count))
     }
 
