@@ -187,5 +187,5 @@ fn plans_for_a_large_card_are_exact() {
 #[test]
 fn removing_any_barrier_is_caught() {
     let workload = |skipped: &Skipped| drop(workload(Backend::Emu32, skipped));
-    assert_every_barrier_is_needed(&["primitives", "topk"], workload);
+    assert_every_barrier_is_needed(&["primitives", "topk"], 11, workload);
 }

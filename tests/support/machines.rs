@@ -41,9 +41,9 @@ fn barriers(folders: &[&str]) -> Vec<String> {
     sites
 }
 
-/// `workload`, which another test shows to pass, must fail without each barrier of `folders`. It may crash or
-/// spin then, so each try is a child process that runs the calling test again.
-pub fn assert_every_barrier_is_needed(folders: &[&str], workload: impl Fn(&Skipped)) {
+/// `workload`, which another test shows to pass, must fail without each barrier of `folders`, which have at
+/// least `fewest`. It may crash or spin then, so each try is a child process that runs the calling test again.
+pub fn assert_every_barrier_is_needed(folders: &[&str], fewest: usize, workload: impl Fn(&Skipped)) {
     const SITE: &str = "GGML_TOPK_TEST_SKIPPED_BARRIER";
     if let Ok(site) = std::env::var(SITE) {
         let (file, line) = site.split_once(':').unwrap();
@@ -52,7 +52,7 @@ pub fn assert_every_barrier_is_needed(folders: &[&str], workload: impl Fn(&Skipp
 
     let test = std::thread::current().name().unwrap().to_owned();
     let mut sites = barriers(folders);
-    assert!(!sites.is_empty(), "{folders:?} have no barriers");
+    assert!(sites.len() >= fewest, "found only {sites:?}");
     sites.retain(|site| {
         let mut child = Command::new(std::env::current_exe().unwrap());
         child.args(["--exact", &test]).env(SITE, site);
