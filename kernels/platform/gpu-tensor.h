@@ -9,7 +9,7 @@ namespace {
 
 TOPK_DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
-// Only whole vectors can bypass the first cache. They leave the second first, which is for the scores.
+// Only whole vectors can bypass L1. L2 evicts them first, which keeps it for the scores.
 template <u32 BYTES> TOPK_DEVICE void copy_async(void* shared, const void* global) {
     u64 policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
