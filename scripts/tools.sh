@@ -10,11 +10,17 @@ OLDEST_GGML=$CACHE/ggml-0.15.1
 ROCM=$CACHE/rocm
 CBINDGEN=$CACHE/cbindgen-0.29.4/bin/cbindgen
 VENV=$CACHE/python
-NO_MICROMAMBA="CUDA and ROCm are installed with micromamba: see https://mamba.readthedocs.io"
+SKIPPED=77
 
 fail() {
     echo "$0: $*" >&2
     exit 1
+}
+
+# skip REASON: ends a step that this machine cannot run.
+skip() {
+    echo "$0: $*" >&2
+    exit $SKIPPED
 }
 
 # usage STATUS: prints the comment that opens the script.
@@ -27,13 +33,6 @@ usage() {
 arguments() {
     [[ ${2:-} != -h && ${2:-} != --help ]] || usage 0
     (($# > $1)) || usage 2 >&2
-}
-
-# expect_failure MESSAGE COMMAND...
-expect_failure() {
-    local output
-    ! output=$("${@:2}" 2>&1) || fail "this should have failed: ${*:2}"
-    [[ $output == *"$1"* ]] || fail "${*:2} should have said \"$1\", and said: $output"
 }
 
 install_packages() {
@@ -88,7 +87,7 @@ conda() {
     local folder=$CACHE/$1 proof=$2 verb=create
     shift 2
     [[ ! -e $folder/$proof ]] || return 0
-    command -v micromamba >/dev/null || fail "$NO_MICROMAMBA"
+    command -v micromamba >/dev/null || skip "CUDA and ROCm are installed with micromamba: see https://mamba.readthedocs.io"
     [[ ! -d $folder/conda-meta ]] || verb=install
     echo "Installing $*" >&2
     micromamba "$verb" -q -y -p "$folder" --override-channels -c conda-forge "$@"
@@ -110,9 +109,9 @@ need_ggml_cuda() {
 
 # A ROCm in $ROCM, put together from Debian's clang, conda-forge's libraries and the headers that Triton ships.
 need_rocm() {
+    conda rocm lib/libhsa-runtime64.so hip-runtime-amd=6.3.3
     need_commands clang++-19:clang-19 ld.lld-19:lld-19 clang-offload-bundler-19:clang-tools-19 llvm-readelf-19:llvm-19
     compgen -G "/usr/lib/llvm-19/lib/clang/19/lib/*/libclang_rt.builtins*" >/dev/null || install_packages libclang-rt-19-dev
-    conda rocm lib/libhsa-runtime64.so hip-runtime-amd=6.3.3
     conda rocm-device-libs lib/amdgcn --no-deps rocm-device-libs=6.4.3
     wheel triton triton==3.3.1
     mkdir -p "$ROCM"/{include,share/hip}

@@ -3,6 +3,7 @@
 //   topk-graph DEVICE repeat          rows full of ties give the contract's bytes, ten times over
 //   topk-graph DEVICE values          they give the right values, which is all that an unpatched ggml promises
 //   topk-graph CPU declined           misaligned rows fall back to ggml, with one warning in all
+//   topk-graph HOST:PORT local        the client keeps a custom node, which holds an address, off the wire
 //   topk-graph DEVICE time            times ggml_top_k with the library and without
 //   topk-graph DEVICE time-argsort    the same for ggml_argsort_top_k
 //   topk-graph DEVICE full            runs with 32 MB of the device's memory free
@@ -81,6 +82,15 @@ static void declined(ggml_backend_dev_t device, Shape shape) {
     printf("right\n");
 }
 
+static void stays_local(ggml_backend_dev_t device, Shape shape) {
+    Graph graph(device);
+    ggml_tensor * input = ggml_new_tensor_2d(graph.context.get(), GGML_TYPE_F32, shape.cols, shape.rows);
+    ggml_tensor * custom = ggml_custom_4d(graph.context.get(), GGML_TYPE_I32, shape.k, shape.rows, 1, 1, &input, 1, nullptr, 1, nullptr);
+    require(ggml_backend_dev_supports_op(device, ggml_top_k(graph.context.get(), input, int(shape.k))), "the device takes top-k");
+    require(!ggml_backend_dev_supports_op(device, custom), "the device refuses a custom node");
+    printf("refused\n");
+}
+
 static void compare(ggml_backend_dev_t device, Shape shape, Op op, Promise promise) {
     const auto scores = bell(shape, 1);
     const int copies = scores.size() > 500000 ? 8 : 100;
@@ -117,7 +127,7 @@ static void nearly_full(ggml_backend_dev_t device, Shape shape) {
 }
 
 int main(int argc, char ** argv) {
-    require(argc == 3, "usage: topk-graph DEVICE repeat|values|declined|time|time-argsort|full <shapes");
+    require(argc == 3, "usage: topk-graph DEVICE repeat|values|declined|local|time|time-argsort|full <shapes");
     ggml_backend_dev_t device = find_device(argv[1]);
     const std::string mode = argv[2];
     for (Shape shape; std::cin >> shape.rows >> shape.cols >> shape.k;) {
@@ -128,6 +138,8 @@ int main(int argc, char ** argv) {
             values(device, shape);
         } else if (mode == "declined") {
             declined(device, shape);
+        } else if (mode == "local") {
+            stays_local(device, shape);
         } else if (mode == "time") {
             compare(device, shape, ggml_top_k, Promise::IndexOrder);
         } else if (mode == "time-argsort") {

@@ -1,19 +1,6 @@
-#!/usr/bin/env bash
-# Tests the patches and their CMake glue on copies of upstream.
-#
-#   tests/ggml/run STEP...
-#
-# Quick steps: apply cpu versions llama cuda. Slow ones: build install modules rpc windows.
-# With an NVIDIA card, and nvcc on the PATH: cuda_install cuda_module.
-# shellcheck disable=SC2317  # the steps are called by name
-set -euo pipefail
-root=$(dirname "$0")/../..
-source "$root/scripts/tools.sh"
-source "$root/tests/ggml/servers.sh"
-arguments 1 "$@"
-cd "$root"
+# shellcheck shell=bash disable=SC2154  # scripts/test sets the folders
+# The patches and their CMake glue, on copies of upstream. These steps share those copies, so they share a lane.
 
-work=$(realpath -m "${CARGO_TARGET_DIR:-target}")/checks/ggml-patches
 declare -A upstream=([0.15.1]=$OLDEST_GGML [0.26.0]=$OLD_GGML [1.0.0]=$LLAMA/ggml [llama]=$LLAMA)
 VERSIONS=(0.15.1 0.26.0 1.0.0)
 SHAPES=$'1 200000 2048\n5 4097 512\n300 128 8\n2 64 64'
@@ -21,6 +8,15 @@ CUDA=(-DGGML_CUDA=ON -DBUILD_SHARED_LIBS=ON -DCMAKE_CUDA_ARCHITECTURES=90-virtua
     -DCMAKE_CUDA_COMPILER="$CACHE/cuda-13.0/bin/nvcc" -DCUDAToolkit_ROOT="$CACHE/cuda-13.0/targets/x86_64-linux")
 ON_CARD=(-DGGML_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES=native -DGGML_CUDA_FA=OFF -DGGML_CUDA_NCCL=OFF
     -DGGML_FATAL_WARNINGS=OFF)
+
+# use_upstream [OPT_LEVEL]: the level is the library's. Few steps do enough work to need it optimised.
+use_upstream() {
+    need_llama
+    need_old_ggml
+    work=$logs/patches
+    mkdir -p "$work"
+    export CARGO_PROFILE_RELEASE_OPT_LEVEL=${1:-0}
+}
 
 # copy FROM NAME: a copy in $work/NAME. Times are kept, so a second run compiles little.
 copy() { rm -rf "${work:?}/$2" && cp -a "$1" "$work/$2"; }
@@ -32,7 +28,7 @@ configure() {
         -DCMAKE_BUILD_TYPE=None -DGGML_FATAL_WARNINGS=ON "${@:3}" >/dev/null
 }
 
-# compile FOLDER SOURCE:SYMBOL...: each source compiles, with hooks that refer to the symbol.
+# compile FOLDER SOURCE:SYMBOL...: each source compiles, with hooks that refer to the symbol, which upstream lacks.
 compile() {
     local pair objects=()
     for pair in "${@:2}"; do
@@ -40,6 +36,7 @@ compile() {
     done
     ninja -C "$work/$1" --quiet -j "$(nproc)" "${objects[@]}"
     for pair in "${@:2}"; do
+        ! grep -r -l "${pair#*:}" "$LLAMA"/{ggml,src,common,tools/server} || fail "${pair#*:} is upstream's, and proves no hook"
         nm "$work/$1/${objects[0]}" | grep "${pair#*:}" >/dev/null || fail "${pair%:*} does not refer to ${pair#*:}"
         objects=("${objects[@]:1}")
     done
@@ -49,6 +46,7 @@ compile() {
 keeps_contract() { "$@" repeat <<<"$SHAPES"; }
 
 apply() {
+    use_upstream
     local name tree="$work/a checkout"
     # twice_and_undone PRISTINE
     twice_and_undone() {
@@ -79,7 +77,8 @@ apply() {
     expect_failure "usage:" ggml-patches/apply --undo "$work/misfit" --build
 }
 
-cpu() {
+ggml_cpu() {
+    use_upstream 3
     patched llama
     configure "$work/llama/ggml" cpu -DGGML_RPC=ON
     ninja -C "$work/cpu" --quiet topk-graph topk-indexer ggml-rpc-server
@@ -88,18 +87,22 @@ cpu() {
     GGML_TOPK_DISABLE=1 expect_failure "keeps the contract" keeps_contract "$work/cpu/bin/topk-graph" CPU
     "$work/cpu/bin/topk-graph" CPU declined <<<"$SHAPES"
     awk '$2 < 10000' tests/ggml/indexer-shapes.txt | "$work/cpu/bin/topk-indexer" CPU exact
+    serve "$work/rpc.log" "$work/cpu/bin/ggml-rpc-server"
+    "$work/cpu/bin/topk-graph" "$address" local <<<"1 8 1"
 }
 
-versions() {
+ggml_versions() {
+    use_upstream
     for version in "${VERSIONS[@]}"; do
         patched "$version"
         configure "$work/$version" "cpu-$version" -DGGML_RPC=ON
-        compile "cpu-$version" ggml-cpu/traits.cpp:ggml_backend_topk ggml-cpu/ggml-cpu.cpp:ggml_topk_scratch_size \
-            ggml-rpc.cpp:supports_op
+        compile "cpu-$version" ggml-cpu/traits.cpp:ggml_backend_topk ggml-cpu/ggml-cpu.cpp:ggml_topk_scratch_size
+        ninja -C "$work/cpu-$version" --quiet ggml/src/ggml-rpc/CMakeFiles/ggml-rpc.dir/ggml-rpc.cpp.o
     done
 }
 
-cuda() {
+ggml_cuda() {
+    use_upstream
     need_ggml_cuda
     for version in "${VERSIONS[@]}"; do
         patched "$version"
@@ -108,8 +111,9 @@ cuda() {
     done
 }
 
-# Only the patched files are compiled: tests/llama runs them.
-llama() {
+# Only the patched files are compiled: the steps of a kit run them.
+llama_hooks() {
+    use_upstream
     patched llama
     cmake -S "$work/llama" -B "$work/llama-build" -G Ninja --log-level=ERROR -DGGML_TOPK=ON -DGGML_CCACHE=OFF \
         -DCMAKE_BUILD_TYPE=None -DLLAMA_FATAL_WARNINGS=ON -DLLAMA_OPENSSL=OFF >/dev/null
@@ -120,15 +124,17 @@ llama() {
 }
 
 # The one command, on a whole llama.cpp.
-build() {
+apply_build() {
+    use_upstream
     copy "$LLAMA" whole
     ggml-patches/apply "$work/whole" --build -G Ninja --log-level=ERROR -DCMAKE_BUILD_TYPE=None -DGGML_CCACHE=OFF \
         -DLLAMA_BUILD_{COMMON,TESTS,TOOLS,EXAMPLES,SERVER,APP}=OFF -DBUILD_SHARED_LIBS=OFF | tail -n 1
     nm "$work/whole/build/src/libllama.a" | grep ggml_topk_new_indexer >/dev/null || fail "libllama has no hooks"
 }
 
-# installed DEVICE OPTION...: a static install, which is moved before an outside project links it.
-installed() {
+# installed_ggml DEVICE OPTION...: a static install, which is moved before an outside project links it.
+installed_ggml() {
+    use_upstream
     patched 1.0.0
     local build=static-$1
     rm -rf "$work"/{prefix,moved,user}
@@ -142,10 +148,18 @@ installed() {
     [[ $1 == CPU ]] || keeps_contract "$work/user/topk-graph" "$1"
 }
 
-install() { installed CPU; }
-cuda_install() { installed CUDA0 "${ON_CARD[@]}"; }
+need_card() { nvidia-smi -L || skip "this step needs an NVIDIA card"; }
+
+ggml_install() { installed_ggml CPU; }
+
+cuda_install() {
+    need_card
+    installed_ggml CUDA0 "${ON_CARD[@]}"
+}
 
 cuda_module() {
+    need_card
+    use_upstream
     patched 1.0.0
     configure "$work/1.0.0" cuda-module "${ON_CARD[@]}" -DBUILD_SHARED_LIBS=ON -DGGML_BACKEND_DL=ON
     ninja -C "$work/cuda-module" --quiet topk-graph
@@ -154,7 +168,8 @@ cuda_module() {
 }
 
 # A GGML_BACKEND_DL build with CUDA, of which only the CPU's modules are built.
-modules() {
+ggml_modules() {
+    use_upstream
     need_ggml_cuda
     patched 1.0.0
     configure "$work/1.0.0" modules "${CUDA[@]}" -DGGML_BACKEND_DL=ON -DGGML_CPU_ALL_VARIANTS=ON
@@ -169,14 +184,14 @@ modules() {
     keeps_contract "$work/modules/bin/topk-graph" CPU
 }
 
-rpc() {
-    cpu >/dev/null
+ggml_rpc() {
+    ggml_cpu >/dev/null
     configure "$LLAMA/ggml" unpatched -DGGML_RPC=ON -DGGML_TOPK=OFF --no-warn-unused-cli
     ninja -C "$work/unpatched" --quiet topk-graph ggml-rpc-server
     local ours=$work/cpu/bin theirs=$work/unpatched/bin here
     here=$(keeps_contract "$ours/topk-graph" CPU)
 
-    serve "$work/rpc.log" "$ours/ggml-rpc-server"
+    expect_failure "refuses a custom node" "$theirs/topk-graph" "$address" local <<<"1 8 1"
     for client in "$ours" "$theirs"; do
         [[ $(keeps_contract "$client/topk-graph" "$address") == "$here" ]] || fail "the server's bytes are not the local ones"
     done
@@ -188,7 +203,8 @@ rpc() {
 }
 
 # MinGW's static and shared builds, run under Wine.
-windows() {
+ggml_windows() {
+    use_upstream
     need_wine
     patched 1.0.0
     local mingw=x86_64-w64-mingw32 shared
@@ -206,17 +222,17 @@ windows() {
     done
 }
 
-need_commands g++:g++ cmake:cmake ninja:ninja-build git:git curl:curl
-need_llama
-need_old_ggml
-mkdir -p "$work"
-for step; do
-    declare -F "$step" >/dev/null || fail "there is no step called $step"
-    echo "-- $step (at $SECONDS s)"
-    # Only `cpu` does enough work to need the library optimised.
-    [[ $step == cpu || $step == rpc ]] && level=3 || level=0
-    (
-        export CARGO_PROFILE_RELEASE_OPT_LEVEL=$level
-        "$step"
-    )
-done
+# A whole patched llama.cpp, with real models, on the CPU. It downloads GPT-2 and distilgpt2.
+whole_llama() {
+    need_llama
+    VENV=$CACHE/models
+    need_python torch==2.13.0 transformers==5.27.1 sentencepiece==0.2.3
+    cargo build --release
+    export PYTHON=$VENV/bin/python PATH=$VENV/bin:$CARGO_TARGET_DIR/release:$PATH
+    copy "$LLAMA" whole
+    ggml-patches/apply "$work/whole"
+    cmake -S "$work/whole" -B "$work/whole-build" -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
+        -DGGML_TOPK=ON -DGGML_RPC=ON -DLLAMA_{OPENSSL,BUILD_UI,USE_PREBUILT_UI}=OFF
+    tests/llama/prepare "$work/whole" "$work/whole-build" "$work/kit"
+    STEP_SECONDS=600 scripts/test --kit "$work/kit" CPU
+}

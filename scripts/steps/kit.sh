@@ -1,0 +1,155 @@
+# shellcheck shell=bash disable=SC2034,SC2154  # scripts/test sets `root` and `log`, and reads `logs`
+# Checks and timings of a patched llama.cpp on one device. They run from a kit, and install and build nothing.
+# They need `ggml-topk` in the kit or on the PATH, and python3 with NumPy, PyYAML and tqdm.
+
+# use_kit KIT CUDA0|CPU
+use_kit() {
+    kit=$(realpath "$1") device=$2 here=$root/tests/llama
+    logs=${LOGS:-$kit/logs}
+    [[ -x $kit/topk-graph ]] || fail "$1 is not a kit: make one with tests/llama/prepare"
+    kind=gpu backend=cuda offload=$device
+    [[ $device != CPU ]] || kind=cpu backend=cpu offload=none
+    export PATH=$kit:$PATH LD_LIBRARY_PATH=$kit:${LD_LIBRARY_PATH:-}
+    # Upstream is expected to abort on a full card, and need not start a debugger for that.
+    export GGML_NO_BACKTRACE=1
+    ulimit -c 0
+}
+
+need_in_kit() { [[ -e $kit/$1 ]] || skip "the kit has no $1"; }
+limited() { timeout "${STEP_SECONDS:-60}" "$@"; }
+
+# quietly COMMAND...: its stderr goes to $log.stderr, whose end is shown if it fails.
+quietly() {
+    limited "$@" 2>"$log.stderr" || fail "$1 failed: $(grep -v -E "^ggml-topk: ($backend|cpu) " "$log.stderr" | tail -n 8)"
+}
+
+# counted PATTERN COMMAND...: the command passes, and makes calls that match on our backend. None is declined.
+counted() {
+    GGML_TOPK_LOG=1 quietly "${@:2}"
+    ! grep "ggml-topk declined" "$log.stderr" || fail "a call was declined"
+    echo -n "calls that reached ggml-topk on $backend: "
+    grep -c "ggml-topk: $backend .*$1" "$log.stderr"
+}
+
+# generated ARCHITECTURE: prints the path of a model with random weights. Its top-k exceeds any context.
+generated() {
+    [[ -e $kit/$1-moe.gguf ]] || CUDA_VISIBLE_DEVICES='' quietly test-llama-archs -a "^$1\$" -s 1 -o "$kit" >&2
+    echo "$kit/$1-moe.gguf"
+}
+
+backend_ops() {
+    counted "$1" test-backend-ops -b "$device" -o "${@:2}" | grep -E "FAIL|tests passed|ggml-topk"
+}
+
+ops() { backend_ops order=index TOP_K,TOPK_QSA; }
+scoring() {
+    local few=()
+    [[ $device != CPU ]] || few=(-p 'nb=[0-9]{1,2},')
+    backend_ops "scores(" LIGHTNING_INDEXER "${few[@]}"
+}
+fusion() { backend_ops order=value ARGSORT,TOPK_MOE; }
+repeat() { limited topk-graph "$device" repeat <"$kit/shapes.txt"; }
+timing() { limited topk-graph "$device" time <"$kit/shapes.txt"; }
+scratch() { limited topk-scratch <"$kit/shapes.txt"; }
+logits() { counted "" python3 "$here/agree.py" ggml-topk "$backend" "$kit/logits.npy"; }
+chain() { GGML_TOPK_DISABLE=1 limited topk-chain "$kit/logits.npy"; }
+indexer() { counted "indexer(" topk-indexer "$device" exact <"$here/../ggml/indexer-shapes.txt"; }
+
+# Every architecture that indexer.patch changes. On a GPU, also DeepSeek V3.2 with its real top-k.
+sparse() {
+    local name status=0
+    for name in deepseek32 deepseek4 deepseek41 dots3note glm-dsa glm5-next hy_v4 kimi-k31 mistral-large4 qwen4exp; do
+        limited topk-sparse "$device" "$(generated "$name")" "$name" 32 600 picks || status=1
+    done
+    [[ $device == CPU ]] || limited topk-sparse "$device" "$(generated deepseek32)" deepseek32 2048 20000 picks || status=1
+    return "$status"
+}
+
+buffer() { limited topk-sparse "$device" "$(generated deepseek32)" deepseek32 2048 200000 buffer; }
+
+# Experts, groups of experts, and the edge of the rule that sends an argsort to the library.
+argsort() {
+    printf '%s\n' "1 160 6" "512 160 6" "4096 256 8" "8 32 2" "4096 32 2" "1 8 4" "512 8 4" "1 16 1" \
+        "1 1024 512" "512 1024 512" "8 16384 8192" | limited topk-graph "$device" time-argsort
+}
+
+full() {
+    limited topk-graph "$device" full <<<$'128 200000 2048\n2048 32768 2048'
+    echo -n "upstream: "
+    GGML_TOPK_DISABLE=1 expect_failure "out of memory" limited topk-graph "$device" full <<<"2048 32768 2048"
+    echo "out of memory"
+}
+
+generate() {
+    counted "" llama-completion -m "$kit/gpt2.gguf" -dev "$offload" -bs -s 1 -n 32 -no-cnv \
+        -p "The lighthouse keeper"
+}
+
+# Tokens a second after 4K and 64K of context, in ABBA order.
+speed() {
+    local disable names=(ours upstream)
+    cp "$(generated deepseek32)" "$kit/sparse.gguf"
+    PYTHONPATH=$kit python3 -m gguf.scripts.gguf_set_metadata --force "$kit/sparse.gguf" \
+        deepseek32.attention.indexer.top_k 2048 >/dev/null
+    for disable in 0 1 1 0; do
+        GGML_TOPK_DISABLE=$disable quietly llama-bench -m "$kit/sparse.gguf" -dev "$offload" -p 512 -n 128 -r 5 \
+            -d "${DEPTHS:-4096,65536}" -o md |
+            awk -F'|' -v name="${names[disable]}" '/ @ d/ { printf "%-8s %s %s\n", name, $(NF-2), $(NF-1) }'
+    done
+}
+
+# MODEL and DRAFT replace the generated model, which has Qwen2's 151,936 tokens and drafts for itself.
+sampling_model() {
+    model=${MODEL:-$kit/tiny.gguf} draft=${DRAFT:-$model}
+    [[ -e $model ]] || limited topk-tiny "$kit/ggml-vocab-qwen2.gguf" "$kit/tiny.gguf"
+}
+
+# llama.cpp's own tests. One of them expects a trained model.
+samplers() {
+    quietly test-sampling >/dev/null
+    counted "" test-backend-sampler --model "$kit/gpt2.gguf" --device "$kind" | tail -n 1
+}
+
+same_text() { sampling_model; counted sample topk-sampling "$device" "$model" same; }
+sampling_speed() { sampling_model; quietly topk-sampling "$device" "$model" time; }
+
+# Speculative decoding in ABBA order: every run writes the same text, and accepts as many drafted tokens.
+drafting() {
+    local disable names=(ours upstream) outcome first=""
+    sampling_model
+    local command=(llama-speculative-simple -m "$model" -md "$draft" --spec-type draft-simple -dev "$offload"
+        -devd "$offload" -t 1 -td 1 -c 512 -s 1 -n 96 -p "The lighthouse keeper")
+    for disable in 0 1 1 0; do
+        GGML_TOPK_DISABLE=$disable GGML_TOPK_LOG=1 quietly "${command[@]}" >"$log.text"
+        outcome=$(grep -o -E 'n_(drafted|accept) .*' "$log.stderr" | xargs)
+        echo "${names[disable]}: $outcome, $(grep -o 'decoded.*' "$log.stderr"), $(grep -c ' draft$' "$log.stderr") draft calls"
+        ((disable)) || grep -q '^ggml-topk: .* draft$' "$log.stderr" || fail "no draft reached the library"
+        outcome+=$(<"$log.text")
+        [[ $outcome == *n_accept* && $outcome == "${first:=$outcome}" ]] || fail "the runs differ"
+    done
+}
+
+# llama-server's n_probs, patched and not.
+server() {
+    need_in_kit llama-server
+    local disable addresses=()
+    for disable in 0 1; do
+        GGML_TOPK_DISABLE=$disable GGML_TOPK_LOG=1 serve "$log.$disable" llama-server -m "$kit/gpt2.gguf" -dev "$offload" -t 1
+        addresses+=("$address")
+    done
+    limited python3 "$here/probs.py" "${addresses[@]}"
+    echo -n "draft calls: "
+    grep -c ' draft$' "$log.0"
+}
+
+# A model on a patched server keeps llama.cpp's graph, whose top-k nodes reach the library there. No fused node does.
+rpc() {
+    need_in_kit ggml-rpc-server
+    sampling_model
+    GGML_TOPK_LOG=1 serve "$log.server" ggml-rpc-server -d "$device" -t 1
+    limited topk-sparse "$address" "$(generated deepseek32)" deepseek32 32 300 picks
+    quietly topk-sampling "$address" "$model" same
+    quietly topk-sampling "$address" "$model" misplaced
+    grep -q "^ggml-topk: $backend .* order=index" "$log.server" || fail "no top-k reached the server's library"
+    ! grep -m 1 -E '^ggml-topk: .*(indexer\(|sample|draft)' "$log.server" || fail "a fused node reached the server"
+}
