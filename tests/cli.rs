@@ -100,6 +100,7 @@ fn check_takes_a_filter() {
     assert!(folder.succeeds("check --filter nan-slots").contains("1 passed, 0 failed, 0 skipped"));
     assert!(folder.succeeds("check --backend cpu --filter widest").contains("0 passed, 0 failed, 1 skipped"));
     assert!(folder.succeeds("check --quick").contains(" 0 failed"));
+    folder.refuses("check --op draft --filter nan-slots", "no case's name contains");
     folder.refuses("check --filter nonesuch", "no case's name contains `nonesuch`");
 }
 
@@ -107,6 +108,10 @@ fn check_takes_a_filter() {
 fn a_short_soak_is_exact() {
     let report = Folder::new().succeeds("check --backend cpu --soak 300");
     assert!(report.contains("skipped widest") && report.contains("from 8 streams, all exact"), "{report}");
+    for op in ["topk", "draft", "sample", "indexer"] {
+        let report = Folder::new().succeeds(&format!("check --backend cpu --soak 20 --op {op}"));
+        assert!(report.contains("all exact"), "{report}");
+    }
 }
 
 #[test]

@@ -1,10 +1,10 @@
 //! `ggml-topk` alone: a short checked run, beside a sort.
 
-use crate::bench::topk::{Timing, Workload};
 use crate::call::Settings;
 use crate::device::{Device, on_host};
 use crate::input::data::Data;
 use crate::input::matrix::{Layout, Matrix};
+use crate::ops::topk::Workload;
 use crate::output;
 use anyhow::Result;
 use ggml_topk::{Algo, Backend, Format, Order, is_built, reference};
@@ -21,13 +21,13 @@ pub fn run(device: &dyn Device) -> Result<()> {
     output::line(format_args!("The top {K} of {rows} x {COLS} normal f32 scores, in index order:"))?;
     let row = |row| Data::Normal.row(Format::F32, COLS, K, row as u64);
     let matrix = Matrix::new(Format::F32, Layout::packed(rows, COLS), row);
-    let workload = Workload::new(device, matrix.clone(), K, None)?;
+    let workload = Workload::new(device, &matrix, K, None)?;
     let settings = Settings { order: Order::Index, ..Settings::default() };
-    let Timing { micros, scratch } = workload.time(settings)?;
+    let (micros, scratch) = workload.time(settings)?;
     output::line(format_args!("  ggml-topk {micros:>12.1} us, {scratch} bytes of scratch"))?;
 
     let (place, sort_micros) = if is_built(backend, Algo::Argsort) && !on_host(backend) {
-        ("GPU", workload.time(Settings { algo: Algo::Argsort, ..settings })?.micros)
+        ("GPU", workload.time(Settings { algo: Algo::Argsort, ..settings })?.0)
     } else {
         let scores: Vec<_> = (0..rows).map(|row| matrix.row(row, COLS)).collect();
         let start = Instant::now();

@@ -7,10 +7,11 @@ mod demo;
 mod device;
 mod files;
 mod input;
+mod ops;
 mod output;
 
 use anyhow::Result;
-use clap::Parser;
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser};
 use files::{draft, sample, select};
 use ggml_topk::{Algo, Backend, is_built};
 use itertools::Itertools;
@@ -44,12 +45,14 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let Err(error) = run(Cli::parse()) else { return ExitCode::SUCCESS };
+    let matches = Cli::command().mut_subcommand("bench", bench::add_op_options).get_matches();
+    let Err(error) = run(&matches) else { return ExitCode::SUCCESS };
     eprintln!("error: {error:#}");
     ExitCode::FAILURE
 }
 
-fn run(cli: Cli) -> Result<()> {
+fn run(matches: &ArgMatches) -> Result<()> {
+    let cli = Cli::from_arg_matches(matches)?;
     let named: Option<Backend> = (cli.backend != "auto").then(|| cli.backend.parse()).transpose()?;
     let open = || named.map_or_else(device::best, device::open);
     match cli.command {
@@ -59,7 +62,9 @@ fn run(cli: Cli) -> Result<()> {
             let device = args.like.map_or_else(open, |card| device::open(card.backend()))?;
             device::card::emulating(args.like, || check::run(&*device, &args))
         }
-        Some(Command::Bench(args)) => bench::run(&*open()?, &args),
+        Some(Command::Bench(args)) => {
+            bench::run(&*open()?, &args, matches.subcommand_matches("bench").unwrap_or(matches))
+        }
         Some(Command::Select(args)) => select::run(&*open()?, &args),
         Some(Command::Draft(args)) => draft::run(&*open()?, &args),
         Some(Command::Sample(args)) => sample::run(&*open()?, &args),

@@ -4,10 +4,34 @@ use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 use tempfile::NamedTempFile;
 
 pub fn line(text: impl std::fmt::Display) -> Result<()> {
     writeln!(std::io::stdout(), "{text}").context("cannot write to stdout")
+}
+
+/// Tells stderr every few seconds how far long work has come.
+pub struct Progress {
+    total: usize,
+    unit: &'static str,
+    last: Instant,
+}
+
+impl Progress {
+    const INTERVAL: Duration = Duration::from_secs(2);
+
+    pub fn new(total: usize, unit: &'static str) -> Self {
+        Self { total, unit, last: Instant::now() }
+    }
+
+    pub fn reach(&mut self, done: usize) {
+        if self.last.elapsed() >= Self::INTERVAL {
+            self.last = Instant::now();
+            // A closed stderr is no reason to stop the work.
+            let _ = writeln!(std::io::stderr(), "... {done} of {} {}", self.total, self.unit);
+        }
+    }
 }
 
 /// A file that takes its name in `commit`, and vanishes otherwise.

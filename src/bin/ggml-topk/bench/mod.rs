@@ -1,26 +1,21 @@
 //! `ggml-topk bench`: device time per call, with every result checked.
 
-mod indexer;
-mod sampling;
 mod source;
 mod table;
-pub mod topk;
+pub mod timing;
+
+pub use table::Table;
 
 use crate::call::Settings;
 use crate::device::{Buffer, Device};
+use crate::input::matrix::{Layout, Matrix};
+use crate::ops::{self, AnyOp};
 use anyhow::{Result, bail, ensure};
-use clap::ValueEnum;
+use clap::{ArgMatches, Command};
 use ggml_topk::{Algo, Flags, Format, MAX_COLS, Order};
-use itertools::Itertools;
+use itertools::{Itertools, iproduct};
 use source::Source;
 use std::path::PathBuf;
-use std::time::Duration;
-
-/// Larger inputs rotate among copies, so that they come from memory and not from a cache.
-const CACHED_BYTES: usize = 16_000_000;
-const ROTATED_BYTES: usize = 1 << 30;
-const GRAPH_TIME: Duration = Duration::from_millis(4);
-const MAX_CALLS: usize = 256;
 
 #[derive(clap::Args)]
 #[command(
@@ -28,11 +23,8 @@ const MAX_CALLS: usize = 256;
     Its column `us` is microseconds a call, and `scratch` is bytes."
 )]
 pub struct Args {
-    /// ROWSxCOLS, or ROWSxCOLSxK [default: 14 shapes from attention, sampling and expert routing]
-    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = topk::SHAPES, hide_default_value = true)]
-    #[arg(default_value_if("op", "draft", sampling::DRAFT_SHAPES))]
-    #[arg(default_value_if("op", "sample", sampling::SAMPLE_SHAPES))]
-    #[arg(default_value_if("op", "indexer", indexer::SHAPES))]
+    /// ROWSxCOLS, or ROWSxCOLSxK [default: the op's typical shapes]
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
     shape: Vec<Shape>,
     /// The k of shapes that name none
     #[arg(short, value_name = "LIST", value_delimiter = ',')]
@@ -65,23 +57,32 @@ pub struct Args {
     /// The threads of the cpu backend
     #[arg(long, default_value_t = 1)]
     threads: u32,
-    /// What to time
-    #[arg(long, value_enum, default_value_t = Op::Topk)]
-    op: Op,
+    #[arg(long, default_value = "topk", value_parser = ops::named, help = format!("What to time: {}", ops::names()))]
+    op: &'static AnyOp,
     /// Also write the table here
     #[arg(long, value_name = "FILE")]
     csv: Option<PathBuf>,
-    #[command(flatten)]
-    sampling: sampling::Options,
-    #[command(flatten)]
-    indexer: indexer::Options,
+}
+
+/// Adds every op's own options. Where two have the same name, the op that `--op` names decides its meaning.
+pub fn add_op_options(mut command: Command) -> Command {
+    let line = std::env::args_os().map(|word| word.to_string_lossy().replace("--op=", "--op ")).join(" ");
+    for op in ops::ALL.iter().sorted_by_key(|op| !line.contains(&format!(" --op {}", op.name))) {
+        for option in (op.add_options)(Command::new(op.name)).get_arguments() {
+            if command.get_arguments().all(|known| known.get_id() != option.get_id()) {
+                command = command.arg(option.clone().help_heading(op.name));
+            }
+        }
+    }
+    command
 }
 
 impl Args {
-    /// Rows, columns and k.
-    fn shapes(&self, least_k: usize) -> Result<Vec<(usize, usize, usize)>> {
+    fn shapes(&self) -> Result<Vec<(usize, usize, usize)>> {
+        let typical: Vec<Shape> = self.op.shapes.split(',').map(str::parse).try_collect()?;
+        let least_k = self.op.least_k;
         let mut shapes = Vec::new();
-        for &Shape { rows, cols, k } in &self.shape {
+        for &Shape { rows, cols, k } in if self.shape.is_empty() { &typical } else { &self.shape } {
             ensure!(k.is_some() || !self.k.is_empty(), "the shape {rows}x{cols} has no k: add -k K");
             for k in k.map_or(self.k.clone(), |k| vec![k]) {
                 ensure!(
@@ -94,28 +95,12 @@ impl Args {
         Ok(shapes)
     }
 
-    fn sources(&self) -> Result<Vec<(&String, Source)>> {
-        self.data.iter().map(|name| Ok((name, Source::open(name)?))).collect()
-    }
-
     fn settings(&self) -> Settings {
         let flag = |set, flags| if set { flags } else { Flags::NONE };
         let before_hopper = Flags::NO_CLUSTERS | Flags::NO_DEPENDENT_LAUNCH | Flags::NO_WARPGROUPS;
         let flags = flag(self.portable, before_hopper) | flag(self.plain_route, Flags::PLAIN_ROUTE);
         Settings { flags, threads: self.threads, ..Settings::default() }
     }
-
-    fn lengths(&self) -> Vec<Option<u32>> {
-        if self.length.is_empty() { vec![None] } else { self.length.iter().copied().map(Some).collect() }
-    }
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Op {
-    Topk,
-    Draft,
-    Sample,
-    Indexer,
 }
 
 #[derive(Clone, Copy)]
@@ -142,26 +127,55 @@ impl std::str::FromStr for Shape {
     }
 }
 
-pub fn run(device: &dyn Device, args: &Args) -> Result<()> {
-    match args.op {
-        Op::Topk => topk::run(device, args),
-        Op::Draft | Op::Sample => sampling::run(device, args),
-        Op::Indexer => indexer::run(device, args),
+/// The options that any op may sweep.
+pub struct Sweep<'a> {
+    pub device: &'a dyn Device,
+    pub settings: Settings,
+    /// Rows, columns and k.
+    pub shapes: Vec<(usize, usize, usize)>,
+    pub lengths: Vec<Option<u32>>,
+    pub orders: &'a [Order],
+    pub algos: &'a [Algo],
+    sources: Vec<(&'a String, Source)>,
+    args: &'a Args,
+}
+
+impl Sweep<'_> {
+    /// Fails if the device cannot hold `bytes`. Building too large an input on the host would abort instead.
+    pub fn ensure_room(&self, bytes: usize) -> Result<()> {
+        Buffer::new(self.device, bytes).map(drop)
+    }
+
+    /// Builds an input for each shape, type, data and offset. `time` gets it with its k and its data's name.
+    pub fn for_each_matrix(&self, mut time: impl FnMut(&Matrix, usize, &str) -> Result<()>) -> Result<()> {
+        for (&(rows, cols, k), &format, (name, source), &offset) in
+            iproduct!(&self.shapes, &self.args.format, &self.sources, &self.args.offset)
+        {
+            self.ensure_room(rows * cols * format.size())?;
+            let layout = Layout { offset: offset.into(), ..Layout::packed(rows, cols) };
+            time(&source.matrix(format, layout, k.max(1)), k, name)?;
+        }
+        Ok(())
     }
 }
 
-/// The device refuses an impossible size with a message, where the host's vectors would abort.
-fn ensure_room(device: &dyn Device, bytes: usize) -> Result<()> {
-    Buffer::new(device, bytes).map(drop)
-}
-
-/// The copies that an input of `bytes` rotates among.
-fn copies(bytes: usize, total_bytes: usize) -> usize {
-    if bytes > CACHED_BYTES { total_bytes.div_ceil(bytes) } else { 1 }
-}
-
-fn median_micros(runs: usize, mut run: impl FnMut() -> Result<Duration>) -> Result<f64> {
-    let mut times: Vec<Duration> = (0..runs).map(|_| run()).try_collect()?;
-    times.sort();
-    Ok(times[runs / 2].as_secs_f64() * 1e6)
+/// `matches` holds the op's own options.
+pub fn run(device: &dyn Device, args: &Args, matches: &ArgMatches) -> Result<()> {
+    let sweep = Sweep {
+        device,
+        settings: args.settings(),
+        shapes: args.shapes()?,
+        lengths: args.length.iter().copied().map(Some).pad_using(1, |_| None).collect(),
+        orders: &args.order,
+        algos: &args.algo,
+        sources: args
+            .data
+            .iter()
+            .map(|name| Source::open(name).map(|source| (name, source)))
+            .try_collect()?,
+        args,
+    };
+    let mut table = Table::new(device, args.csv.as_ref(), args.op.columns)?;
+    (args.op.bench)(matches, &sweep, &mut table)?;
+    table.finish()
 }

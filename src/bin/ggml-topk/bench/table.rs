@@ -2,7 +2,7 @@
 
 use crate::device::Device;
 use crate::output::{self, Pending};
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use itertools::Itertools;
 use std::fmt::Display;
 use std::path::PathBuf;
@@ -10,11 +10,13 @@ use std::path::PathBuf;
 pub struct Table {
     file: Vec<Option<Pending>>,
     csv: csv::Writer<Vec<u8>>,
+    failures: usize,
 }
 
 impl Table {
     pub fn new(device: &dyn Device, path: Option<&PathBuf>, columns: &str) -> Result<Self> {
-        let mut table = Self { file: output::create(&[path])?, csv: csv::Writer::from_writer(Vec::new()) };
+        let mut table =
+            Self { file: output::create(&[path])?, csv: csv::Writer::from_writer(Vec::new()), failures: 0 };
         output::line(format_args!("{}: {}", device.backend(), device.describe()?))?;
         table.add("contender", columns.split(' ').map(String::from).collect()).map(|()| table)
     }
@@ -23,7 +25,13 @@ impl Table {
         self.add("ggml-topk", cells.iter().map(ToString::to_string).collect())
     }
 
-    /// The file has a first column, as the peers' benchmarks do.
+    /// Reports a failure and lets the sweep go on. The command fails at the end.
+    pub fn unless_failed<T>(&mut self, outcome: Result<T>) -> Option<T> {
+        self.failures += usize::from(outcome.is_err());
+        outcome.inspect_err(|error| eprintln!("FAILED {error:#}")).ok()
+    }
+
+    /// Only the file has the column `contender`, so that it can be joined with the peers' tables.
     fn add(&mut self, contender: &str, cells: Vec<String>) -> Result<()> {
         output::line(cells.iter().map(|cell| format!("{cell:>9}")).join(" "))?;
         self.csv.write_field(contender)?;
@@ -31,6 +39,7 @@ impl Table {
     }
 
     pub fn finish(self) -> Result<()> {
+        ensure!(self.failures == 0, "{} of the table's rows failed", self.failures);
         output::commit(self.file, [self.csv.into_inner()?])
     }
 }

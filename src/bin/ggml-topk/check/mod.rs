@@ -1,31 +1,60 @@
-//! `ggml-topk check`: the conformance table, on one device.
+//! `ggml-topk check`: every op's cases, on one device.
 
-mod case;
-mod indexer;
-mod sampling;
-mod soak;
-mod table;
-mod widest;
+pub mod soak;
 
-use crate::device::card::{Card, emulating};
+use crate::device::card::Card;
 use crate::device::{self, Device};
-use crate::output;
+use crate::ops::{self, AnyOp, Op, topk::TopK};
+use crate::output::{self, Progress};
 use anyhow::{Result, anyhow, ensure};
-use case::{Case, Prepared};
 use ggml_topk::{Algo, Backend, is_built};
+use itertools::Itertools;
 use rayon::prelude::*;
-use std::sync::Barrier;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-/// The groups whose inputs and answers are built side by side, and held at once.
+/// How many cases are prepared side by side, and so held in memory at once.
 const BATCH: usize = 32;
-const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
+
+/// Calls of an op on one seeded input, and the check of their results.
+pub trait Case: Sync {
+    /// What `--filter` matches and a failure prints.
+    fn name(&self) -> String;
+    /// Does any work that needs no device, beside other cases on other threads, and returns the rest.
+    fn prepare(&self) -> Run<'_>;
+
+    /// How many results it verifies, for the soak's count.
+    fn calls(&self) -> usize {
+        1
+    }
+
+    /// If it has a value, the case is skipped except on a GPU with that much memory free.
+    fn gpu_gibibytes(&self) -> Option<usize> {
+        None
+    }
+}
+
+pub type Run<'a> = Box<dyn Fn(&dyn Device) -> Result<()> + Send + 'a>;
+
+/// Which cases an op should list.
+#[derive(Clone, Copy)]
+pub struct Scope {
+    pub backend: Backend,
+    /// Only a few from each regime.
+    pub quick: bool,
+    /// Sizes for a GPU, which take long on the host.
+    pub full_size: bool,
+    /// The card that the emulator imitates.
+    pub card: Option<Card>,
+}
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Run only the cases whose names contain this, such as draft or f16; -v shows the names
     #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
     filter: String,
+    /// Check only these ops [default: all]
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = ops::named)]
+    op: Vec<&'static AnyOp>,
     /// Run a few cases from every regime, for slow tools such as compute-sanitizer
     #[arg(long)]
     quick: bool,
@@ -35,7 +64,7 @@ pub struct Args {
     /// Run in the emulator, with the warp width and the limits of this card
     #[arg(long, value_name = "CARD", conflicts_with = "backend")]
     pub like: Option<Card>,
-    /// Instead of the table, make this many seeded calls from eight streams while a ninth keeps the device busy
+    /// Instead of the table, make this many seeded calls from eight GPU streams while a ninth keeps the device busy
     #[arg(long, value_name = "CALLS", conflicts_with_all = ["filter", "quick", "full_size", "like"])]
     #[arg(value_parser = clap::value_parser!(u64).range(1..))]
     soak: Option<u64>,
@@ -47,76 +76,44 @@ pub struct Args {
     verbose: bool,
 }
 
-struct Tally {
-    passed: usize,
-    failed: usize,
-    cases: usize,
-    verbose: bool,
-    last_progress: Instant,
-}
-
-impl Tally {
-    fn report(&mut self, name: &dyn std::fmt::Display, since: Instant, outcome: Result<()>) -> Result<()> {
-        *if outcome.is_ok() { &mut self.passed } else { &mut self.failed } += 1;
-        if self.last_progress.elapsed() >= PROGRESS_INTERVAL {
-            self.last_progress = Instant::now();
-            eprintln!("... {} of {} cases", self.passed + self.failed, self.cases);
-        }
-        match outcome {
-            Ok(()) if self.verbose => output::line(format_args!("ok {name} ({:.0?})", since.elapsed())),
-            Ok(()) => Ok(()),
-            Err(error) => output::line(format_args!("FAILED {name}: {error:#}")),
-        }
-    }
-}
-
 pub fn run(device: &dyn Device, args: &Args) -> Result<()> {
-    if let Some(calls) = args.soak {
-        return soak::run(device, calls, args.seed);
-    }
     let (backend, start) = (device.backend(), Instant::now());
+    let mut ops = if args.op.is_empty() { ops::ALL.iter().collect() } else { args.op.clone() };
+    // A GPU build without the radix kernels serves only top-k.
+    ops.retain(|op| op.name == TopK::NAME || backend == Backend::Cpu || is_built(backend, Algo::Radix));
+    ensure!(!ops.is_empty(), "the {backend} backend was built for top-k alone");
+    if let Some(calls) = args.soak {
+        return soak::run(device, ops, calls, args.seed);
+    }
     let full_size = args.full_size || !device::on_host(backend);
-    let named = |case: &dyn std::fmt::Display| case.to_string().contains(&args.filter);
-    let mut groups = table::groups(backend, args.quick, full_size);
-    groups.retain(|group| group.iter().any(|case| named(case)));
-    // The other ops have only radix kernels.
-    let served = backend == Backend::Cpu || is_built(backend, Algo::Radix);
-    let mut sampling = sampling::cases(args.quick, full_size);
-    sampling.retain(|case| served && named(case));
-    let mut indexer = indexer::cases(backend, args.quick, full_size);
-    indexer.retain(|case| served && named(case));
-    let widest = !args.quick && named(&widest::NAME);
-    let cases = groups.iter().flatten().count() + sampling.len() + indexer.len() + usize::from(widest);
-    ensure!(cases > 0, "no case's name contains `{}`", args.filter);
+    let scope = Scope { backend, quick: args.quick, full_size, card: args.like };
+    let cases = ops.iter().flat_map(|op| (op.cases)(scope));
+    let cases = cases.filter(|case| case.name().contains(&args.filter)).collect_vec();
+    ensure!(!cases.is_empty(), "no case's name contains `{}`", args.filter);
     output::line(format_args!("{backend}: {}", device.describe()?))?;
 
-    let mut tally = Tally { passed: 0, failed: 0, cases, verbose: args.verbose, last_progress: start };
-    for batch in groups.chunks(BATCH) {
-        let prepared: Vec<Vec<_>> =
-            batch.par_iter().map(|group| group.iter().map(Case::prepare).collect()).collect();
-        for group in prepared {
-            let since = Instant::now();
-            for (member, outcome) in group.iter().zip(run_group(device, args.like, &group)) {
-                tally.report(member.case, since, outcome)?;
+    let (mut passed, mut failed, mut skipped) = (0, 0, 0);
+    let mut progress = Progress::new(cases.len(), "cases");
+    for batch in cases.chunks(BATCH) {
+        let runs: Vec<_> = batch.par_iter().map(|case| case.prepare()).collect();
+        for (case, run) in batch.iter().zip(runs) {
+            let (name, since) = (case.name(), Instant::now());
+            if skip(device, &**case)? {
+                skipped += 1;
+            } else if let Err(error) = run(device) {
+                failed += 1;
+                output::line(format_args!("FAILED {name}: {error:#}"))?;
+            } else {
+                passed += 1;
+                if args.verbose {
+                    output::line(format_args!("ok {name} ({:.0?})", since.elapsed()))?;
+                }
             }
+            progress.reach(passed + failed + skipped);
             // A faulting kernel takes the context with it, and every later case would fail for that alone.
-            device
-                .free_bytes()
-                .map_err(|error| anyhow!("the device is lost after {}: {error}", group[0].case))?;
+            device.free_bytes().map_err(|error| anyhow!("the device is lost after {name}: {error}"))?;
         }
     }
-    for case in sampling {
-        tally.report(&case, Instant::now(), case.run(device))?;
-    }
-    for case in indexer {
-        tally.report(&case, Instant::now(), case.run(device))?;
-    }
-    let skipped = usize::from(widest && !widest::fits(device)?);
-    if widest && skipped == 0 {
-        tally.report(&widest::NAME, Instant::now(), widest::run(device))?;
-    }
-
-    let Tally { passed, failed, .. } = tally;
     output::line(format_args!(
         "{passed} passed, {failed} failed, {skipped} skipped in {:.1?}",
         start.elapsed()
@@ -125,18 +122,12 @@ pub fn run(device: &dyn Device, args: &Args) -> Result<()> {
     Ok(())
 }
 
-fn run_group(device: &dyn Device, card: Option<Card>, group: &[Prepared]) -> Vec<Result<()>> {
-    let (backend, start) = (device.backend(), &Barrier::new(group.len()));
-    let on_new_stream = |member: &Prepared| match device::open(backend) {
-        Ok(device) => emulating(card, || member.run(Ok(&*device), start)),
-        Err(error) => member.run(Err(error), start),
-    };
-    std::thread::scope(|scope| {
-        let others: Vec<_> =
-            group[1..].iter().map(|member| scope.spawn(move || on_new_stream(member))).collect();
-        let first = group[0].run(Ok(device), start);
-        let others =
-            others.into_iter().map(|thread| thread.join().unwrap_or_else(|_| Err(anyhow!("a panic"))));
-        std::iter::once(first).chain(others).collect()
-    })
+/// Whether the device is too small for `case`. If so, it prints a line that says so.
+fn skip(device: &dyn Device, case: &dyn Case) -> Result<bool> {
+    let Some(needed) = case.gpu_gibibytes() else { return Ok(false) };
+    let skipped = device.free_bytes()?.is_none_or(|free| free <= needed << 30);
+    if skipped {
+        output::line(format_args!("skipped {}: it needs a GPU with {needed} GiB free", case.name()))?;
+    }
+    Ok(skipped)
 }

@@ -1,4 +1,5 @@
-//! A device whose buffers are cut from one allocation. A GPU's own `free` waits for every stream.
+//! The soak's view of a device. Its buffers are cut from one allocation, because a GPU's own `free` would wait
+//! for every other GPU stream.
 
 use super::{ALIGNMENT, Buffer, Device, Replay, Work};
 use anyhow::{Result, ensure};
@@ -6,7 +7,7 @@ use ggml_topk::Backend;
 use std::cell::Cell;
 use std::ffi::c_void;
 
-/// It starts again from the front whenever no buffer is left.
+/// Allocation starts again from the front whenever no buffer is left.
 pub struct Arena<'d> {
     device: &'d dyn Device,
     memory: Buffer<'d>,
@@ -53,7 +54,8 @@ impl Device for Arena<'_> {
     }
 
     fn record<'a>(&'a self, work: Work<'a>) -> Result<Replay<'a>> {
-        self.device.record(work)
+        // A capture would fail on what the other threads do meanwhile, so each replay queues the work anew.
+        Ok(super::without_graph(work))
     }
 
     unsafe fn fill(&self, to: *mut u8, byte: u8, bytes: usize) -> Result<()> {

@@ -59,27 +59,38 @@ impl Drop for Buffer<'_> {
     }
 }
 
-/// One input several times over, so that calls which take turns at them find none in a cache.
+/// A read-only input, in one copy or several. Calls that take turns at several find none in a cache.
 pub struct Copies<'d> {
     pub count: usize,
-    /// The bytes from one to the next.
-    pub pitch: usize,
-    buffer: Buffer<'d>,
+    /// The bytes of one copy.
+    pub len: usize,
+    start: *const u8,
+    /// `None` if the memory is borrowed.
+    _owned: Option<Buffer<'d>>,
 }
 
 impl<'d> Copies<'d> {
     pub fn new(device: &'d dyn Device, bytes: &[u8], count: usize) -> Result<Self> {
-        let pitch = bytes.len().next_multiple_of(ALIGNMENT);
-        let buffer = Buffer::new(device, count * pitch)?;
+        let (len, pitch) = (bytes.len(), bytes.len().next_multiple_of(ALIGNMENT));
+        let buffer = Buffer::new(device, (count - 1) * pitch + len)?;
         buffer.write(0, bytes)?;
         for copy in 1..count {
             // SAFETY: `at` checks the target, and the source lies before it.
-            unsafe { device.copy(buffer.at(copy * pitch, pitch), buffer.start, bytes.len()) }?;
+            unsafe { device.copy(buffer.at(copy * pitch, len), buffer.start, len) }?;
         }
-        Ok(Self { count, pitch, buffer })
+        Ok(Self { count, len, start: buffer.start, _owned: Some(buffer) })
     }
 
-    pub fn start(&self, copy: usize) -> *const u8 {
-        self.buffer.at(copy * self.pitch, self.pitch)
+    /// The copy that `turn` reads. A single copy serves every turn.
+    pub fn start(&self, turn: usize) -> *const u8 {
+        let copy = if self.count == 1 { 0 } else { turn };
+        assert!(copy < self.count, "there is no copy {copy}");
+        self.start.wrapping_add(copy * self.len.next_multiple_of(ALIGNMENT))
+    }
+}
+
+impl<'d> From<&'d Buffer<'_>> for Copies<'d> {
+    fn from(buffer: &'d Buffer) -> Self {
+        Self { count: 1, len: buffer.len, start: buffer.start, _owned: None }
     }
 }

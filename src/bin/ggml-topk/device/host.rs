@@ -5,7 +5,6 @@ use anyhow::{Result, ensure};
 use ggml_topk::Backend;
 use std::alloc::{Layout, alloc_zeroed, dealloc};
 use std::ffi::c_void;
-use std::time::Instant;
 
 pub struct Host(pub Backend);
 
@@ -34,10 +33,7 @@ impl Device for Host {
     }
 
     fn record<'a>(&'a self, work: Work<'a>) -> Result<Replay<'a>> {
-        Ok(Box::new(move || {
-            let start = Instant::now();
-            work().map(|()| start.elapsed())
-        }))
+        Ok(super::without_graph(work))
     }
 
     fn allocate(&self, bytes: usize) -> Result<*mut u8> {

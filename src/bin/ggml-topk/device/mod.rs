@@ -1,4 +1,4 @@
-//! A backend's memory and one stream of work on it.
+//! A backend's memory, and one queue of work on it. In this module a stream is always such a GPU queue.
 
 pub mod arena;
 mod buffer;
@@ -18,7 +18,7 @@ pub use buffer::{Buffer, Copies};
 use anyhow::{Result, bail};
 use ggml_topk::{Algo, Backend};
 use std::ffi::c_void;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 /// Queues calls on a device's stream.
 pub type Work<'a> = Box<dyn Fn() -> Result<()> + 'a>;
@@ -67,6 +67,14 @@ pub fn open(backend: Backend) -> Result<Box<dyn Device>> {
 pub fn best() -> Result<Box<dyn Device>> {
     let gpu = [Backend::Cuda, Backend::Hip, Backend::Musa].into_iter().find_map(|gpu| open(gpu).ok());
     gpu.map_or_else(|| open(Backend::Cpu), Ok)
+}
+
+/// A replay that does the work again, timed by the host's clock.
+fn without_graph(work: Work<'_>) -> Replay<'_> {
+    Box::new(move || {
+        let start = Instant::now();
+        work().map(|()| start.elapsed())
+    })
 }
 
 pub fn on_host(backend: Backend) -> bool {

@@ -1,10 +1,9 @@
 //! `ggml-topk draft`: the top k of each row of a NumPy file, with log-probabilities.
 
 use super::npy;
-use crate::call::Settings;
-use crate::call::draft::DraftCall;
-use crate::call::logits::{Launch, Logits};
+use crate::call::{Call, Settings};
 use crate::device::Device;
+use crate::ops::draft::DraftCall;
 use crate::output;
 use anyhow::Result;
 use ggml_topk::Normalize;
@@ -36,12 +35,15 @@ pub struct Args {
 pub fn run(device: &dyn Device, args: &Args) -> Result<()> {
     let files = output::create(&[Some(&args.output), Some(&args.logprobs)])?;
     let (matrix, mut shape) = npy::read_scores(&args.input)?;
-    let logits =
-        Logits::new(device, matrix, 1, Settings { threads: crate::all_threads(), ..Settings::default() })?;
-    let call = DraftCall::new(&logits, args.k, args.temperature, args.normalize)?;
+    let logits = matrix.upload(device, 1)?;
+    let settings = Settings { threads: crate::all_threads(), ..Settings::default() };
+    let call = DraftCall::new(&logits, args.k, args.temperature, args.normalize, settings)?;
     call.launch(0)?;
-    let (ids, logprobs) = call.finish()?;
+    let [ids, logprobs] = call.read()?;
 
     shape.push(args.k as u64);
-    output::commit(files, [npy::to_bytes(&shape, ids)?, npy::to_bytes(&shape, logprobs)?])
+    output::commit(
+        files,
+        [npy::to_bytes(&shape, ids)?, npy::to_bytes::<f32>(&shape, bytemuck::cast_vec(logprobs))?],
+    )
 }

@@ -1,10 +1,9 @@
 //! `ggml-topk sample`: a token from each row of a NumPy file.
 
 use super::npy;
-use crate::call::Settings;
-use crate::call::logits::{Launch, Logits};
-use crate::call::sample::{Requests, SampleCall};
+use crate::call::{Call, Settings};
 use crate::device::Device;
+use crate::ops::sample::call::{Requests, SampleCall};
 use crate::output;
 use anyhow::{Context, Result, ensure};
 use ggml_topk::{Bias, Generator, Penalty, SampleParams, SamplePath};
@@ -111,21 +110,21 @@ pub fn run(device: &dyn Device, args: &Args) -> Result<()> {
     let (listed, cols) = (args.n.unwrap_or(0), matrix.layout.cols);
     ensure!(listed <= cols, "n is {listed}, more than the {cols} columns of a row");
     let requests = args.requests(matrix.layout.rows(), cols)?;
-    let logits =
-        Logits::new(device, matrix, 1, Settings { threads: crate::all_threads(), ..Settings::default() })?;
-    let call = SampleCall::new(&logits, &requests, listed, args.path)?;
+    let logits = matrix.upload(device, 1)?;
+    let settings = Settings { threads: crate::all_threads(), ..Settings::default() };
+    let call = SampleCall::new(&logits, &requests, listed, args.path, settings)?;
     call.launch(0)?;
-    let drawn = call.finish()?;
+    let [tokens, counts, ids, logits, probs] = call.read()?;
 
     let list_shape = [&shape[..], &[listed as u64]].concat();
     // A 1-D array is one row, and gets an array of one token.
     let shape = if shape.is_empty() { vec![1] } else { shape };
     let contents = [
-        npy::to_bytes(&shape, drawn.tokens)?,
-        npy::to_bytes(&shape, drawn.counts)?,
-        npy::to_bytes(&list_shape, drawn.ids)?,
-        npy::to_bytes::<f32>(&list_shape, bytemuck::cast_vec(drawn.logits))?,
-        npy::to_bytes::<f32>(&list_shape, bytemuck::cast_vec(drawn.probs))?,
+        npy::to_bytes(&shape, tokens)?,
+        npy::to_bytes(&shape, counts)?,
+        npy::to_bytes(&list_shape, ids)?,
+        npy::to_bytes::<f32>(&list_shape, bytemuck::cast_vec(logits))?,
+        npy::to_bytes::<f32>(&list_shape, bytemuck::cast_vec(probs))?,
     ];
     output::commit(files, contents)
 }

@@ -1,9 +1,9 @@
 //! `ggml-topk select`: the top k along the last axis of a NumPy file.
 
 use super::npy;
-use crate::call::Settings;
-use crate::call::topk::Call;
+use crate::call::{Call, Settings};
 use crate::device::{Buffer, Device};
+use crate::ops::topk::call::TopKCall;
 use crate::output;
 use anyhow::{Result, ensure};
 use ggml_topk::{Algo, Order};
@@ -42,16 +42,13 @@ pub fn run(device: &dyn Device, args: &Args) -> Result<()> {
     let given = lengths.as_ref().map_or(rows, Vec::len);
     ensure!(given == rows, "there are {given} lengths for {rows} rows");
 
-    let input = Buffer::holding(device, &matrix.bytes)?;
+    let input = matrix.upload(device, 1)?;
     let lengths = lengths.map(|lengths| Buffer::holding(device, &lengths)).transpose()?;
-    let mut desc = matrix.desc(args.k, input.at(0, 0));
-    desc.lengths = lengths.as_ref().map_or(std::ptr::null(), |lengths| lengths.at(0, 0).cast());
     let (order, algo, values, threads) = (args.order, args.algo, args.values.is_some(), crate::all_threads());
-    // SAFETY: both buffers outlive the call.
-    let call =
-        unsafe { Call::new(device, desc, Settings { order, algo, values, threads, ..Settings::default() }) }?;
+    let settings = Settings { order, algo, values, threads, ..Settings::default() };
+    let call = TopKCall::new(&input, lengths.as_ref(), args.k, settings)?;
     call.launch(0)?;
-    let winners = call.finish()?;
+    let winners = call.read()?;
 
     shape.push(args.k as u64);
     let indices = npy::to_bytes(&shape, winners.indices)?;

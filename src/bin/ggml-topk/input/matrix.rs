@@ -1,6 +1,7 @@
-//! An input in host memory, byte for byte as a device will hold it.
+//! Rows of scores, laid out the same way on the host and on a device.
 
-use ggml_topk::ffi::ggml_topk_desc;
+use crate::device::{Copies, Device};
+use anyhow::Result;
 use ggml_topk::{Format, bf16, f16};
 use rayon::prelude::*;
 
@@ -49,6 +50,10 @@ impl Layout {
         self.rows().min(1) + self.reaches().iter().map(|reach| reach.unsigned_abs()).sum::<usize>()
     }
 
+    fn cells(&self) -> usize {
+        self.offset + self.slots() * self.pitch()
+    }
+
     fn first_cell(&self, row: usize) -> usize {
         let [a, b, _] = self.extents.map(|extent| extent.max(1));
         let place = [row % a, row / a % b, row / a / b];
@@ -72,7 +77,7 @@ impl Matrix {
         I: Iterator<Item = u32>,
     {
         let size = format.size();
-        let mut bytes = vec![0; (layout.offset + layout.slots() * layout.pitch()) * size];
+        let mut bytes = vec![0; layout.cells() * size];
         let (before, slots) = bytes.split_at_mut(layout.offset * size);
         store(format, before, infinities(format));
         slots.par_chunks_mut(layout.pitch() * size).enumerate().for_each(|(slot, bytes)| {
@@ -106,16 +111,34 @@ impl Matrix {
         store(self.format, beyond, infinities(self.format));
     }
 
-    /// Describes the top `k` of a copy of `bytes` that lies at `address`.
-    pub fn desc(&self, k: usize, address: *const u8) -> ggml_topk_desc {
-        let Self { format, layout, .. } = *self;
-        let k = i64::try_from(k).unwrap_or(i64::MAX);
-        ggml_topk_desc {
-            rows: layout.extents.map(|extent| extent as i64),
-            input: address.wrapping_add(layout.first_cell(0) * format.size()).cast(),
-            input_strides: layout.steps.map(|step| step as i64 * (layout.pitch() * format.size()) as i64),
-            ..ggml_topk_desc::packed(format, 0, layout.cols as i64, k)
-        }
+    pub fn upload<'d>(&self, device: &'d dyn Device, copies: usize) -> Result<DeviceMatrix<'d>> {
+        Ok(DeviceMatrix::new(device, self.format, self.layout, Copies::new(device, &self.bytes, copies)?))
+    }
+}
+
+/// A matrix in a device's memory.
+pub struct DeviceMatrix<'d> {
+    pub device: &'d dyn Device,
+    pub format: Format,
+    pub layout: Layout,
+    pub copies: Copies<'d>,
+    /// The bytes before row 0, worked out once because launches are timed.
+    lead: usize,
+}
+
+impl<'d> DeviceMatrix<'d> {
+    pub fn new(device: &'d dyn Device, format: Format, layout: Layout, copies: Copies<'d>) -> Self {
+        assert!(layout.cells() * format.size() <= copies.len, "the layout leaves its buffer");
+        Self { device, format, layout, copies, lead: layout.first_cell(0) * format.size() }
+    }
+
+    pub fn first_row(&self, turn: usize) -> *const std::ffi::c_void {
+        self.copies.start(turn).wrapping_add(self.lead).cast()
+    }
+
+    /// The bytes from one row to the next along each dimension.
+    pub fn strides(&self) -> [i64; 3] {
+        self.layout.steps.map(|step| step as i64 * (self.layout.pitch() * self.format.size()) as i64)
     }
 }
 

@@ -1,5 +1,4 @@
-//! Inputs in host memory.
+//! Inputs that several ops share.
 
 pub mod data;
-pub mod indexer;
 pub mod matrix;

@@ -1,12 +1,17 @@
-//! Compares results with the contract, exactly.
+//! The right winners of a row, and an exact comparison with them.
 
-use super::guarded::Winners;
 use crate::input::matrix::Matrix;
 use anyhow::{Result, bail, ensure};
 use ggml_topk::Order;
 use rayon::prelude::*;
 
-/// The right slots of one row.
+/// Packed rows of k slots: those of the first set of outputs, then those of the next.
+pub struct Winners {
+    pub indices: Vec<i32>,
+    pub values: Option<Vec<f32>>,
+}
+
+/// The right indices of one row.
 pub struct Answer {
     by_value: Vec<i32>,
     by_index: Vec<i32>,
@@ -83,25 +88,34 @@ fn ascending(indices: &[i32]) -> Vec<i32> {
     sorted
 }
 
-/// Fails with the first wrong row. `winners` may hold several outputs, which must all be right.
-pub fn verify(input: &Matrix, answers: &[&Answer], order: Order, winners: &Winners) -> Result<()> {
-    let Some(k) = answers.first().map(|answer| answer.by_value.len()) else { return Ok(()) };
-    let check_row = |n: usize, indices: &[i32]| {
-        let row = n % answers.len();
-        answers[row].compare(indices, order)?;
-        let values = winners.values.iter().flat_map(|values| &values[n * k..][..k]);
-        for (slot, (&index, &value)) in indices.iter().zip(values).enumerate() {
-            let right = usize::try_from(index).map_or(f32::NEG_INFINITY, |col| input.get(row, col));
-            let same = value.to_bits() == right.to_bits() || value.is_nan() && right.is_nan();
-            ensure!(same, "slot {slot} (index {index}) has the value {value:e}, not {right:e}");
-        }
-        Ok(())
-    };
-    let rows = winners.indices.par_chunks(k).enumerate().with_min_len(4096usize.div_ceil(k));
-    let wrong: Vec<_> = rows.filter_map(|(n, indices)| Some((n, check_row(n, indices).err()?))).collect();
-    let Some((n, error)) = wrong.first() else { return Ok(()) };
-    let (row, output, all) = (n % answers.len(), n / answers.len(), winners.indices.len() / k);
-    bail!("{} of {all} rows are wrong; row {row} of output {output}: {error}", wrong.len())
+/// An input, and the answer for each of its rows.
+pub struct Expected<'a> {
+    pub input: &'a Matrix,
+    pub answers: Vec<&'a Answer>,
+}
+
+impl Expected<'_> {
+    /// Fails with the first wrong row. Every set of outputs in `winners` must be right.
+    pub fn compare(&self, order: Order, winners: &Winners) -> Result<()> {
+        let Self { input, answers } = self;
+        let Some(k) = answers.first().map(|answer| answer.by_value.len()) else { return Ok(()) };
+        let check_row = |n: usize, indices: &[i32]| {
+            let row = n % answers.len();
+            answers[row].compare(indices, order)?;
+            let values = winners.values.iter().flat_map(|values| &values[n * k..][..k]);
+            for (slot, (&index, &value)) in indices.iter().zip(values).enumerate() {
+                let right = usize::try_from(index).map_or(f32::NEG_INFINITY, |col| input.get(row, col));
+                let same = value.to_bits() == right.to_bits() || value.is_nan() && right.is_nan();
+                ensure!(same, "slot {slot} (index {index}) has the value {value:e}, not {right:e}");
+            }
+            Ok(())
+        };
+        let rows = winners.indices.par_chunks(k).enumerate().with_min_len(4096usize.div_ceil(k));
+        let wrong: Vec<_> = rows.filter_map(|(n, indices)| Some((n, check_row(n, indices).err()?))).collect();
+        let Some((n, error)) = wrong.first() else { return Ok(()) };
+        let (row, output, all) = (n % answers.len(), n / answers.len(), winners.indices.len() / k);
+        bail!("{} of {all} rows are wrong; row {row} of output {output}: {error}", wrong.len())
+    }
 }
 
 #[cfg(test)]
@@ -127,7 +141,8 @@ mod tests {
         ] {
             let winners = Winners { indices: indices.into(), values: values.map(Vec::from) };
             for answer in [Answer::by_sorting, Answer::by_partition].map(|make| make(&row[..length], 3)) {
-                match (verify(&input, &[&answer], order, &winners), complaint) {
+                match (Expected { input: &input, answers: vec![&answer] }.compare(order, &winners), complaint)
+                {
                     (Err(error), Some(complaint)) => {
                         assert!(error.to_string().contains(complaint), "{error}")
                     }

@@ -1,7 +1,10 @@
-//! The conformance table. It is the same for every backend, with smaller inputs where there is no GPU.
+//! Top-k's part of the conformance table. It is the same for every backend, with smaller inputs where there is no GPU.
 
-use super::case::Case;
+use super::case::{Together, TopKCase};
+use super::widest::Widest;
 use crate::call::Settings;
+use crate::check::{Case, Scope};
+use crate::device::card::Card;
 use crate::input::data::Data;
 use crate::input::matrix::Layout;
 use clap::ValueEnum;
@@ -11,7 +14,8 @@ use itertools::{Itertools, iproduct};
 /// Rows, columns and k.
 type Shape = (usize, usize, usize);
 
-/// A shape well inside each of the planner's regimes: for a GPU, and scaled down.
+/// A shape well inside each of the planner's regimes: for a GPU, and scaled down for the host.
+/// The names are what `--filter` takes. `stream` there is the kernel that gives each row one block.
 const REGIMES: [(&str, Shape, Shape); 8] = [
     ("warp", (301, 250, 8), (9, 250, 8)),
     ("resident", (37, 3_001, 300), (2, 1_501, 150)),
@@ -23,11 +27,8 @@ const REGIMES: [(&str, Shape, Shape); 8] = [
     ("wide", (3, 90_001, 20_000), (1, 24_001, 20_000)),
 ];
 
-/// Cases in one group run at once, each on a thread and a stream of its own.
-pub type Group = Vec<Case>;
-
-pub fn groups(backend: Backend, quick: bool, full_size: bool) -> Vec<Group> {
-    let mut table = Table { backend, full_size, groups: Vec::new() };
+pub fn cases(Scope { backend, quick, full_size, card }: Scope) -> Vec<Box<dyn Case>> {
+    let mut table = Table { backend, full_size, card, cases: Vec::new() };
     if quick {
         table.quick();
     } else {
@@ -39,12 +40,13 @@ pub fn groups(backend: Backend, quick: bool, full_size: bool) -> Vec<Group> {
         table.lengths();
         table.options();
         table.replay_walks();
+        table.cases.push(Box::new(Widest));
     }
-    table.groups
+    table.cases
 }
 
-fn case(family: &'static str, (rows, cols, k): Shape, format: Format, data: Data) -> Case {
-    Case {
+fn case(family: &'static str, (rows, cols, k): Shape, format: Format, data: Data) -> TopKCase {
+    TopKCase {
         family,
         layout: Layout::packed(rows, cols),
         k,
@@ -58,7 +60,7 @@ fn case(family: &'static str, (rows, cols, k): Shape, format: Format, data: Data
     }
 }
 
-/// The `n`th of an endless repetition.
+/// The `n`th choice, starting again after the last.
 fn turn<T: Copy>(choices: &[T], n: usize) -> T {
     choices[n % choices.len()]
 }
@@ -75,7 +77,8 @@ fn awkward_lengths((rows, cols, k): Shape) -> Vec<Vec<i32>> {
 struct Table {
     backend: Backend,
     full_size: bool,
-    groups: Vec<Group>,
+    card: Option<Card>,
+    cases: Vec<Box<dyn Case>>,
 }
 
 impl Table {
@@ -91,13 +94,13 @@ impl Table {
         [Algo::Argsort, Algo::Cub].into_iter().filter(|&algo| is_built(self.backend, algo)).collect()
     }
 
-    fn add(&mut self, case: Case) {
-        self.groups.push(vec![case]);
+    fn add(&mut self, case: TopKCase) {
+        self.cases.push(Box::new(case));
     }
 
-    /// Adds one of a family's many cases. They take turns at asking for values and at output strides.
-    fn vary(&mut self, mut case: Case) {
-        let n = self.groups.len();
+    /// Adds a case, with values and a gap between output rows that vary from one case to the next.
+    fn vary(&mut self, mut case: TopKCase) {
+        let n = self.cases.len();
         case.settings =
             Settings { values: n.is_multiple_of(2), gap: turn(&[0, 3, 0, 4, 1], n), ..case.settings };
         self.add(case);
@@ -120,7 +123,7 @@ impl Table {
         }
         for algo in self.slow_algos() {
             let settings = Settings { algo, ..Settings::default() };
-            self.vary(Case { settings, ..case("algorithm", (2, 3_001, 70), Format::F32, Data::Few) });
+            self.vary(TopKCase { settings, ..case("algorithm", (2, 3_001, 70), Format::F32, Data::Few) });
         }
     }
 
@@ -129,7 +132,7 @@ impl Table {
         for algo in [Algo::Auto].into_iter().chain(self.slow_algos()) {
             let shape = (self.scaled(501, 5), 2_048, 64);
             let (orders, settings) = (vec![Order::Value], Settings { algo, ..Settings::default() });
-            self.add(Case {
+            self.add(TopKCase {
                 orders,
                 settings,
                 captured: true,
@@ -137,7 +140,7 @@ impl Table {
             });
         }
         for (_, shape) in self.regimes() {
-            self.vary(Case { captured: true, ..case("captured", shape, Format::F32, Data::Normal) });
+            self.vary(TopKCase { captured: true, ..case("captured", shape, Format::F32, Data::Normal) });
         }
     }
 
@@ -148,11 +151,11 @@ impl Table {
         self.add(f32_case("nan-slots", (4, 5_000, 512), Data::Nan));
 
         let steps = vec![vec![-4, 0, 1, 512, 513, i32::MAX, i32::MIN]];
-        self.add(Case { steps, ..f32_case("negative-length", (7, 16_384, 512), Data::Normal) });
+        self.add(TopKCase { steps, ..f32_case("negative-length", (7, 16_384, 512), Data::Normal) });
 
         let mut ties =
             f32_case("repeated-ties", self.scaled((8, 131_072, 2_048), (2, 32_768, 512)), Data::Zeros);
-        ties.settings.outputs = self.scaled(100, 3);
+        ties.settings.sets = self.scaled(100, 3);
         self.add(ties);
 
         let mut padded =
@@ -162,15 +165,16 @@ impl Table {
 
         let vocabulary = self.scaled((4, 248_320, 40), (2, 31_040, 40));
         let filler = self.scaled((300, 50_000, 64), (3, 5_000, 64));
-        let settings = Settings { outputs: self.scaled(200, 2), ..Settings::default() };
+        let settings = Settings { sets: self.scaled(200, 2), ..Settings::default() };
         for stale_scratch in [false, true] {
             let family = if stale_scratch { "streams-stale" } else { "streams" };
             let members = [(vocabulary, Data::Normal), (vocabulary, Data::Clustered), (filler, Data::Normal)];
-            let member = |(shape, data)| Case { settings, stale_scratch, ..f32_case(family, shape, data) };
-            self.groups.push(members.map(member).into());
+            let member =
+                |(shape, data)| TopKCase { settings, stale_scratch, ..f32_case(family, shape, data) };
+            self.cases.push(Box::new(Together(members.map(member).into(), self.card)));
         }
         for (_, shape) in self.regimes() {
-            self.vary(Case { stale_scratch: true, ..f32_case("stale-scratch", shape, Data::Masked) });
+            self.vary(TopKCase { stale_scratch: true, ..f32_case("stale-scratch", shape, Data::Masked) });
         }
     }
 
@@ -240,7 +244,7 @@ impl Table {
                 Layout { extents: [2, 0, 3], steps: [1, 2, 2], ..packed },
             ];
             for (n, layout) in layouts.into_iter().enumerate() {
-                self.vary(Case {
+                self.vary(TopKCase {
                     layout,
                     ..case("layout", (0, 0, k), turn(Format::ALL, n + r), Data::Normal)
                 });
@@ -273,7 +277,7 @@ impl Table {
             let data = turn(&[Data::Normal, Data::Few, Data::Burst, Data::Ascending, Data::Causal], r + n);
             let steps =
                 if settings.flags == Flags::PLAIN_ROUTE { awkward_lengths(shape) } else { Vec::new() };
-            self.vary(Case { settings, steps, ..case("option", shape, turn(Format::ALL, r + n), data) });
+            self.vary(TopKCase { settings, steps, ..case("option", shape, turn(Format::ALL, r + n), data) });
         }
 
         let shapes = [
@@ -286,11 +290,11 @@ impl Table {
         for (algo, (n, shape)) in iproduct!(self.slow_algos(), shapes.into_iter().enumerate()) {
             let settings = Settings { algo, ..default };
             let data = turn(&[Data::Normal, Data::Special, Data::Zeros, Data::Few, Data::Bits], n);
-            self.vary(Case { settings, ..case("algorithm", shape, turn(Format::ALL, n), data) });
+            self.vary(TopKCase { settings, ..case("algorithm", shape, turn(Format::ALL, n), data) });
             let layout =
                 Layout { steps: [-1, 0, 0], padding: 3, offset: 1, ..Layout::packed(shape.0, shape.1) };
             let steps = awkward_lengths(shape);
-            self.vary(Case {
+            self.vary(TopKCase {
                 settings,
                 layout,
                 steps,
@@ -318,7 +322,7 @@ impl Table {
             let up = last_rows.map(|last| (last + 1 - rows..=last).collect_vec()).collect_vec();
             let steps = up.iter().chain(up.iter().rev().skip(1)).cloned().collect();
             let shape = (rows as usize, CAPACITY as usize, k as usize);
-            self.vary(Case { steps, captured: true, ..case("walk", shape, format, data) });
+            self.vary(TopKCase { steps, captured: true, ..case("walk", shape, format, data) });
         }
     }
 }

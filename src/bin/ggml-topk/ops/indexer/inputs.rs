@@ -15,8 +15,14 @@ pub enum Mask {
     Open,
     /// The queries are spread evenly over the context, and none sees past itself
     Causal,
-    /// Runs that no query sees, single cells that one does not, and terms that are not zero
+    /// Runs hidden from every query, random cells hidden from one, and non-zero terms elsewhere
     Patchy,
+}
+
+impl std::fmt::Display for Mask {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -28,7 +34,7 @@ pub struct Spec {
     pub mask_streams: usize,
     pub cols: usize,
     pub mask: Mask,
-    /// Small integers, which no backend rounds, and few distinct keys, which tie.
+    /// Whether to use small integers, which no backend rounds, and few distinct keys, so that scores tie.
     pub integers: bool,
     /// The gap after each head, key, or row of the weights or the mask, in units of its alignment.
     pub padding: usize,
@@ -39,7 +45,7 @@ pub struct Inputs {
     pub q: Vec<f32>,
     pub keys: Vec<u8>,
     pub weights: Vec<f32>,
-    /// The bits of halves.
+    /// The bits of f16 values.
     pub mask: Vec<u16>,
 }
 
@@ -89,7 +95,7 @@ impl Spec {
     }
 }
 
-/// Rows of `pitch` elements, each with a generator of its own.
+/// Rows of `pitch` elements, each filled from its own random generator.
 fn rows<T: Copy + Send>(
     count: usize,
     pitch: usize,
@@ -104,7 +110,7 @@ fn rows<T: Copy + Send>(
 }
 
 impl Inputs {
-    /// Gaps hold NaN.
+    /// The gaps that `padding` leaves hold NaN, which spoils any score that reads one.
     pub fn new(spec: Spec, seed: u64) -> Self {
         let [head, key, weights, mask] = spec.pitches();
         let numbers = |count, width, pitch, seed| {

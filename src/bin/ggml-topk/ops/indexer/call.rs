@@ -1,12 +1,10 @@
-//! A call of the indexer. Its scores are held to a reference, and its picks exactly to its scores.
+//! A call of the indexer. Its scores must be near the reference, and its picks exactly the best of those scores.
 
-use super::guarded::{Outputs, Scratch};
-use super::verify::Answer;
-use super::{Settings, succeed};
+use super::inputs::{Inputs, Mask, Spec};
+use crate::call::{Buffers, Call, Output, Settings, succeed};
 use crate::device::{Buffer, Copies, Device};
-use crate::input::indexer::{Inputs, Mask, Spec};
+use crate::ops::topk::answer::Answer;
 use anyhow::{Context, Result, ensure};
-use ggml_topk::Order;
 use ggml_topk::ffi::{self, ggml_topk_indexer_desc};
 use rayon::prelude::*;
 
@@ -35,9 +33,9 @@ pub struct Request {
 pub struct IndexerCall<'w> {
     workload: &'w Workload<'w>,
     desc: ggml_topk_indexer_desc,
-    order: Order,
-    scratch: Scratch<'w>,
-    outputs: Outputs<'w>,
+    buffers: Buffers<'w>,
+    indices: Output<i32>,
+    values: Option<Output<f32>>,
     tensor_cores: bool,
 }
 
@@ -56,7 +54,7 @@ impl<'d> Workload<'d> {
         Ok(Self { device, inputs, q, keys, weights, mask, lengths: lengths.transpose()? })
     }
 
-    /// Runs `calls` while the device holds other lengths.
+    /// Runs `calls` with every length on the device set to `length`, then restores the lengths.
     pub fn with_lengths<T>(&self, length: i32, calls: impl FnOnce() -> Result<T>) -> Result<T> {
         let Some((lengths, buffer)) = &self.lengths else { return calls() };
         buffer.write(0, &vec![length; lengths.len()])?;
@@ -64,7 +62,7 @@ impl<'d> Workload<'d> {
         buffer.write(0, lengths).and(outcome)
     }
 
-    /// The cells of each row.
+    /// Each row's length, clamped to the columns.
     fn ends(&self) -> Vec<usize> {
         let Spec { cols, .. } = self.inputs.spec;
         let end = |row: usize| {
@@ -96,19 +94,27 @@ impl<'d> Workload<'d> {
         };
         let slots =
             if request.options & ffi::GGML_TOPK_INDEXER_ALL_SCORES == 0 { request.k } else { spec.cols };
-        let mut tensor_cores = false;
-        // SAFETY: references.
-        let scratch = Scratch::new(self.device, settings, |exec, bytes| unsafe {
-            succeed(ffi::ggml_topk_indexer_support(&desc, exec, &mut tensor_cores))?;
-            succeed(ffi::ggml_topk_indexer_scratch_size(&desc, exec, bytes))
-        })?;
-        let (bytes, cap) = (scratch.exec.scratch_size as u64, request.scratch_cap);
+        // SAFETY: all three pointers come from references.
+        let query =
+            |exec: &_, bytes: &mut _| unsafe { ffi::ggml_topk_indexer_scratch_size(&desc, exec, bytes) };
+        let (mut buffers, mut tensor_cores) = (Buffers::new(self.device, settings, query)?, false);
+        // SAFETY: as above.
+        succeed(unsafe { ffi::ggml_topk_indexer_support(&desc, &buffers.exec, &mut tensor_cores) })?;
+        let (bytes, cap) = (buffers.exec.scratch_size as u64, request.scratch_cap);
         ensure!(bytes <= cap, "{bytes} bytes of scratch exceed the cap of {cap}");
-        let outputs = Outputs::new(self.device, spec.rows(), slots, settings)?;
-        Ok(IndexerCall { workload: self, desc, order: settings.order, scratch, outputs, tensor_cores })
+        let indices = buffers.output("indices", spec.rows(), slots)?;
+        let values = settings.values.then(|| buffers.output("values", spec.rows(), slots)).transpose()?;
+        let desc = ggml_topk_indexer_desc {
+            indices: indices.start(0),
+            indices_stride: indices.stride(),
+            values: values.map_or(std::ptr::null_mut(), |values| values.start(0)),
+            values_stride: indices.stride(),
+            ..desc
+        };
+        Ok(IndexerCall { workload: self, desc, buffers, indices, values, tensor_cores })
     }
 
-    /// A call for the matrix that a request selects from.
+    /// A call that gives all the scores which `request` selects from.
     pub fn scoring(&self, request: Request, settings: Settings) -> Result<IndexerCall<'_>> {
         let options = request.options | ffi::GGML_TOPK_INDEXER_ALL_SCORES;
         self.call(Request { options, ..request }, Settings { values: true, ..settings })
@@ -116,30 +122,12 @@ impl<'d> Workload<'d> {
 }
 
 impl IndexerCall<'_> {
-    pub fn scratch_size(&self) -> usize {
-        self.scratch.exec.scratch_size
-    }
-
-    pub fn poison(&self) -> Result<()> {
-        self.outputs.poison()
-    }
-
-    /// Queues the call, on one of the copies of the keys.
-    pub fn launch(&self, copy: usize) -> Result<()> {
-        let (indices, values, stride) = self.outputs.place(0);
-        let keys = self.workload.keys.start(copy).cast();
-        let (indices_stride, values_stride) = (stride, stride);
-        let desc =
-            ggml_topk_indexer_desc { keys, indices, indices_stride, values, values_stride, ..self.desc };
-        // SAFETY: the workload holds the inputs, and the rest is ours.
-        succeed(unsafe { ffi::ggml_topk_indexer(&desc, &self.scratch.exec) })
-    }
-
-    /// Waits for the matrix, and checks it.
+    /// Waits for the scores of a `scoring` call, and compares them with the reference.
     pub fn verified_scores(&self) -> Result<Vec<f32>> {
-        let (inputs, scores) = (&self.workload.inputs, self.outputs.values()?.context("no scores")?);
+        self.buffers.check_guards()?;
+        let (inputs, scores) = (&self.workload.inputs, self.buffers.read(self.values.context("no scores")?)?);
         let (ends, tensor_cores) = (self.workload.ends(), self.tensor_cores);
-        // An odd step meets every place in a tile.
+        // Tiles are powers of two wide, so an odd step visits every position in a tile.
         let step = (scores.len() * inputs.spec.heads / VERIFIED_DOTS) | 1;
         scores.par_iter().enumerate().step_by(step).try_for_each(|(cell, &score)| {
             let (row, col) = (cell / inputs.spec.cols, cell % inputs.spec.cols);
@@ -151,20 +139,34 @@ impl IndexerCall<'_> {
         })?;
         Ok(scores)
     }
+}
 
-    /// Waits for the picks, and checks that they are the top k of `scores`.
-    pub fn verify(&self, scores: &[f32]) -> Result<()> {
-        self.scratch.check()?;
-        let (k, picks) = (self.desc.k as usize, self.outputs.finish()?);
-        let (ends, order) = (self.workload.ends(), self.order);
+impl Call for IndexerCall<'_> {
+    /// The verified scores. The picks must be exactly their top k.
+    type Expected = [f32];
+
+    fn buffers(&self) -> &Buffers<'_> {
+        &self.buffers
+    }
+
+    fn launch(&self, turn: usize) -> Result<()> {
+        let desc = ggml_topk_indexer_desc { keys: self.workload.keys.start(turn).cast(), ..self.desc };
+        // SAFETY: `self` owns or borrows every buffer that the descriptor names.
+        succeed(unsafe { ffi::ggml_topk_indexer(&desc, &self.buffers.exec) })
+    }
+
+    fn compare(&self, scores: &[f32]) -> Result<()> {
+        let (k, indices) = (self.desc.k as usize, self.buffers.read(self.indices)?);
+        let values = self.values.map(|values| self.buffers.read(values)).transpose()?;
+        let (ends, order) = (self.workload.ends(), self.buffers.settings.order);
         let drops = self.desc.options & ffi::GGML_TOPK_INDEXER_DROP_MASKED != 0;
-        let rows = scores.par_chunks(self.workload.inputs.spec.cols).zip(picks.indices.par_chunks(k));
+        let rows = scores.par_chunks(self.workload.inputs.spec.cols).zip(indices.par_chunks(k));
         rows.enumerate().try_for_each(|(row, (scores, given))| {
             let score = |index: i32| usize::try_from(index).map_or(f32::NEG_INFINITY, |col| scores[col]);
             let answer = Answer::by_partition(&scores[..ends[row]], k);
             let kept = |index| !drops || score(index) != f32::NEG_INFINITY;
             answer.compare_kept(given, order, kept).with_context(|| format!("row {row}"))?;
-            let values = picks.values.iter().flat_map(|values| &values[row * k..][..k]);
+            let values = values.iter().flat_map(|values| &values[row * k..][..k]);
             let same =
                 given.iter().zip(values).all(|(&index, value)| score(index).to_bits() == value.to_bits());
             ensure!(same, "row {row}: the values are not the picks' scores");

@@ -1,0 +1,129 @@
+//! The indexer's cases. Each is captured once, and replayed: first with other lengths, if it has any.
+
+use super::call::{Request, Workload};
+use super::inputs::{Inputs, Mask, Spec};
+use crate::call::{Call, Settings};
+use crate::check::{Case, Run, Scope, soak};
+use crate::device::{Device, on_host};
+use anyhow::{Context, Result};
+use ggml_topk::ffi::{GGML_TOPK_INDEXER_DROP_MASKED, GGML_TOPK_INDEXER_PORTABLE};
+use ggml_topk::{Flags, KeyType, Order};
+use itertools::iproduct;
+use rand::Rng;
+
+/// A scratch cap that seldom forces the scores into chunks.
+const ROOMY: u64 = 32_000_000;
+
+/// Heads, queries, streams, columns, k and the scratch cap.
+type Sizes = (usize, usize, usize, usize, usize, u64);
+
+/// These run with every key type. They reach each tensor-core kernel, with whole rows and with chunks.
+const TYPED: [Sizes; 3] =
+    [(64, 2, 1, 700, 64, ROOMY), (32, 3, 2, 1100, 30, 12_000), (4, 19, 1, 1283, 100, 60_000)];
+const SMALL: [Sizes; 14] = [
+    (64, 1, 1, 1, 1, ROOMY),
+    (64, 9, 1, 300, 300, ROOMY),
+    (4, 2, 2, 256, 256, ROOMY),
+    (32, 17, 1, 65, 7, ROOMY),
+    (4, 130, 1, 520, 33, ROOMY),
+    (4, 3, 6, 2304, 20, 30_000),
+    (1, 5, 1, 3000, 700, 30_000),
+    (3, 1, 1, 20_000, 2048, ROOMY),
+    (5, 2, 3, 1025, 200, 16_000),
+    (33, 1, 4, 513, 256, 8000),
+    (4, 40, 1, 2048, 8, 100_000),
+    (2, 1, 1, 9000, 512, 24_000),
+    (4, 0, 2, 100, 10, ROOMY),
+    (64, 1, 1, 4096, 512, ROOMY),
+];
+const LARGE: [Sizes; 8] = [
+    (64, 1, 1, 200_000, 2048, ROOMY),
+    (64, 150, 1, 100_096, 2048, ROOMY),
+    (4, 300, 1, 131_072, 512, ROOMY),
+    (32, 8, 4, 65_537, 2048, 4_000_000),
+    (4, 1, 40, 30_000, 2048, ROOMY),
+    (4, 2, 1, 1_048_576, 2048, 1_000_000),
+    (32, 2100, 1, 4352, 2048, ROOMY),
+    (64, 3, 1, 150_000, 20_000, 1_000_000),
+];
+
+struct IndexerCase {
+    spec: Spec,
+    request: Request,
+    /// Picks the seed, the order, and whether there are lengths and values.
+    variant: usize,
+}
+
+pub fn table(Scope { backend, quick, full_size, .. }: Scope) -> Vec<Box<dyn Case>> {
+    let large = LARGE.iter().filter(|_| !quick && full_size);
+    let others =
+        SMALL.iter().chain(large).flat_map(|sizes| [(sizes, &KeyType::F16), (sizes, &KeyType::Q8_0)]);
+    // A GPU's last round is without tensor cores. On the host, `emu64` covers that code.
+    let rounds = if quick || on_host(backend) { 1 } else { 3 };
+    let all = iproduct!(0..rounds, iproduct!(&TYPED, KeyType::ALL).chain(others)).enumerate();
+    all.map(|(variant, (round, (&sizes, &key_type)))| case(sizes, key_type, variant, round == 2)).collect()
+}
+
+pub fn random(seed: u64) -> Box<dyn Case> {
+    let rng = &mut soak::rng(seed);
+    let [heads, queries, streams, cols] = [64, 20, 3, 5000].map(|most| soak::size(rng, most));
+    let sizes =
+        (heads, queries, streams, cols, soak::size(rng, cols.min(512)), soak::pick(rng, &[ROOMY, 60_000]));
+    case(sizes, soak::pick(rng, KeyType::ALL), rng.random_range(0..100_000), rng.random_ratio(1, 4))
+}
+
+fn case(sizes: Sizes, key_type: KeyType, variant: usize, portable: bool) -> Box<dyn Case> {
+    let (heads, queries, streams, cols, k, scratch_cap) = sizes;
+    // Each choice cycles with its own period, so that the cases cover many combinations.
+    let mask = [Mask::Patchy, Mask::Open, Mask::Causal, Mask::Absent, Mask::Patchy][variant % 5];
+    let mask_streams = [streams, 1, 2 - streams % 2][variant / 3 % 3];
+    let (integers, padding) = (variant % 3 != 1, usize::from(variant % 7 < 2));
+    let dropping = if variant % 11 < 4 { GGML_TOPK_INDEXER_DROP_MASKED } else { 0 };
+    let options = dropping | if portable { GGML_TOPK_INDEXER_PORTABLE } else { 0 };
+    let spec = Spec { key_type, heads, queries, streams, mask_streams, cols, mask, integers, padding };
+    Box::new(IndexerCase { spec, request: Request { k, options, scratch_cap }, variant })
+}
+
+impl Case for IndexerCase {
+    fn name(&self) -> String {
+        let Spec { key_type, heads, queries, streams, cols, mask, integers, .. } = self.spec;
+        let (Request { k, options, .. }, data) = (self.request, if integers { "integers" } else { "normal" });
+        format!(
+            "indexer {streams}x{queries}x{cols} k{k} heads={heads} options={options} {key_type} {data} {mask}"
+        )
+    }
+
+    fn calls(&self) -> usize {
+        2
+    }
+
+    fn prepare(&self) -> Run<'_> {
+        Box::new(|device| self.run(device))
+    }
+}
+
+impl IndexerCase {
+    fn run(&self, device: &dyn Device) -> Result<()> {
+        let Self { spec, request, variant } = *self;
+        let (cols, k) = (spec.cols as i32, request.k as i32);
+        let lengths = [cols - 1, k - 1, cols / 2 + 3, -4, i32::MAX, k + 1, 256, 0, cols / 7, i32::MIN, 1];
+        let lengths = lengths.into_iter().cycle().skip(variant).take(spec.rows());
+        let lengths = (variant % 13 < 5).then(|| lengths.collect());
+        let replays_first = lengths.is_some();
+        let workload = Workload::new(device, Inputs::new(spec, variant as u64), lengths, 1)?;
+
+        let (order, values) = (Order::ALL[variant / 2 % 3], variant % 17 < 9);
+        let settings = Settings { order, values, gap: spec.padding, threads: 2, ..Settings::default() };
+        // One of the two calls does without warpgroups, which must change no bit of a score.
+        let flags = [Flags::NONE, Flags::NO_WARPGROUPS];
+        let scoring = workload.scoring(request, Settings { flags: flags[variant / 3 % 2], ..settings })?;
+        let scores = scoring.launch(0).and_then(|()| scoring.verified_scores()).context("all scores")?;
+
+        let call = workload.call(request, Settings { flags: flags[1 - variant / 3 % 2], ..settings })?;
+        let replay = call.capture(1, 1)?;
+        if replays_first {
+            workload.with_lengths(cols / 3, &replay).and_then(|_| call.poison())?;
+        }
+        replay().and_then(|_| call.verify(&scores)).with_context(|| format!("{order} order"))
+    }
+}

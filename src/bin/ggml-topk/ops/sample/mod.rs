@@ -1,0 +1,94 @@
+//! The sampler.
+
+pub mod call;
+pub mod case;
+
+use super::Op;
+use super::logits::{self, Kind, Logits};
+use crate::bench::{Sweep, Table};
+use crate::call::Call;
+use crate::check::{Case, Scope, soak};
+use crate::input::matrix::Matrix;
+use anyhow::Result;
+use call::{Requests, SampleCall};
+use case::SampleCase;
+use ggml_topk::{Generator, Order, Penalty, SampleParams, SamplePath, reference};
+
+pub struct Sample;
+
+// The defaults are llama.cpp's, with penalties on.
+#[derive(clap::Args)]
+pub struct Options {
+    /// Divides the logits of draft and sample
+    #[arg(long, value_name = "T", default_value_t = 0.8)]
+    temperature: f32,
+    /// 1 is off
+    #[arg(long, value_name = "P", default_value_t = 0.95)]
+    top_p: f32,
+    /// 0 is off
+    #[arg(long, value_name = "P", default_value_t = 0.05)]
+    min_p: f32,
+    /// The penalised tokens of a row, half of them among its best
+    #[arg(long, value_name = "N", default_value_t = 64)]
+    penalties: u16,
+    /// auto, one-block or reference
+    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "auto")]
+    path: Vec<SamplePath>,
+}
+
+impl Op for Sample {
+    const NAME: &str = "sample";
+    const SHAPES: &str = "1x248320x40,8x248320x40,64x248320x40,1x32000x40,1x151936x0";
+    const COLUMNS: &str = logits::COLUMNS;
+    /// Its k is top-k, and 0 turns that stage off.
+    const LEAST_K: usize = 0;
+    type Options = Options;
+
+    fn cases(scope: Scope) -> Vec<Box<dyn Case>> {
+        let case = |(logits, kind)| match kind {
+            Kind::Sample { pairs, listed, replays } => {
+                Some(Box::new(SampleCase { logits, pairs, listed, replays }) as _)
+            }
+            Kind::Draft { .. } => None,
+        };
+        logits::table(scope).into_iter().filter_map(case).collect()
+    }
+
+    fn random_case(seed: u64) -> Box<dyn Case> {
+        let rng = &mut soak::rng(seed);
+        let (pairs, listed) = (soak::size(rng, 100) - 1, soak::size(rng, 100) - 1);
+        Box::new(SampleCase { logits: Logits::random(rng), pairs, listed, replays: 1 })
+    }
+
+    fn bench(options: &Options, sweep: &Sweep, table: &mut Table) -> Result<()> {
+        logits::bench(sweep, table, &options.path, |matrix, input, k, path| {
+            let requests = options.requests(matrix, k)?;
+            let call = SampleCall::new(input, &requests, 0, path, sweep.settings)?;
+            let timing = logits::time(&call, input, call.outputs[0])?;
+            call.verify(&requests.answer(matrix, 0, timing.launches as u64 - 1)).map(|()| timing)
+        })
+    }
+}
+
+impl Options {
+    fn requests(&self, matrix: &Matrix, k: usize) -> Result<Requests> {
+        let mut params = SampleParams::default();
+        (params.top_k, params.top_p, params.min_p) = (k as i32, self.top_p, self.min_p);
+        (params.temperature, params.repeat_penalty) = (self.temperature, 1.1);
+        (params.frequency_penalty, params.presence_penalty) = (0.1, 0.1);
+        params.check()?;
+        let (rows, cols, count) = (matrix.layout.rows(), matrix.layout.cols, usize::from(self.penalties));
+        let penalties = (0..rows).flat_map(|row| {
+            let best = reference::top_k(&matrix.row(row, cols), count, Order::Value).into_iter().step_by(2);
+            let others = (1..).map(move |n| ((row + n * 7919) % cols) as i32);
+            best.chain(others).take(count).map(|id| Penalty { id, count: 1 + id % 3 })
+        });
+        let generators = (0..rows as u64).map(|seed| Generator { seed, step: 0 }).collect();
+        Ok(Requests {
+            params: vec![params; rows],
+            penalties: penalties.collect(),
+            generators,
+            ..Requests::default()
+        })
+    }
+}

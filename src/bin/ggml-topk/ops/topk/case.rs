@@ -1,0 +1,220 @@
+//! A case of top-k: an input, the ways to call on it, and its run.
+
+use super::answer::{Answer, Expected};
+use super::call::TopKCall;
+use crate::call::{Call, Settings};
+use crate::check::soak::{self, pick, size};
+use crate::check::{Case, Run};
+use crate::device::card::{Card, emulating};
+use crate::device::{self, Buffer, Device};
+use crate::input::data::Data;
+use crate::input::matrix::{DeviceMatrix, Layout, Matrix};
+use anyhow::{Context, Result, anyhow, ensure};
+use clap::ValueEnum;
+use ggml_topk::{Algo, Flags, Format, Order};
+use itertools::Itertools;
+use rand::Rng;
+use rand::rngs::SmallRng;
+use rayon::prelude::*;
+use std::collections::HashMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Barrier;
+
+/// Cells made of this byte are finite and above all ordinary data, in every format.
+const HIGH_BYTE: u8 = 0x7B;
+/// The most cells of a random case.
+const MOST_CELLS: usize = 1 << 20;
+
+#[derive(Clone)]
+pub struct TopKCase {
+    pub family: &'static str,
+    pub layout: Layout,
+    pub k: usize,
+    pub format: Format,
+    pub data: Data,
+    pub orders: Vec<Order>,
+    /// `orders` replaces its order. The second of them flips `values`, so both ways are covered.
+    pub settings: Settings,
+    /// The rows' lengths at each step. Without any, there is one step with no lengths.
+    pub steps: Vec<Vec<i32>>,
+    /// Whether the call is captured once, and replayed at each step.
+    pub captured: bool,
+    /// Whether the scratch is left from a call on higher scores.
+    pub stale_scratch: bool,
+}
+
+impl Case for TopKCase {
+    fn name(&self) -> String {
+        let Self { family, layout, k, format, data, settings, .. } = self;
+        let name = format!("{family} {}x{} k{k} {format} {data}", layout.rows(), layout.cols);
+        let Layout { extents, steps, padding, offset, .. } = layout;
+        let details = [
+            (settings.algo != Algo::Auto, settings.algo.to_string()),
+            (settings.flags != Flags::NONE, format!("flags={}", settings.flags.bits())),
+            (settings.threads != 1, format!("threads={}", settings.threads)),
+            (*steps != [1, 0, 0], format!("rows={extents:?} steps={steps:?}")),
+            (*padding != 0, format!("padding={padding}")),
+            (*offset != 0, format!("offset={offset}")),
+        ];
+        details.iter().filter(|detail| detail.0).fold(name, |name, detail| name + " " + &detail.1)
+    }
+
+    fn calls(&self) -> usize {
+        self.orders.len() * self.settings.sets * self.steps.len().max(1)
+    }
+
+    fn prepare(&self) -> Run<'_> {
+        let prepared = self.generate();
+        Box::new(move |device| prepared.run(Ok(device), &Barrier::new(1)))
+    }
+}
+
+/// Cases that run at once, each on its own thread and GPU stream.
+pub struct Together(pub Vec<TopKCase>, pub Option<Card>);
+
+impl Case for Together {
+    fn name(&self) -> String {
+        self.0.iter().map(Case::name).join(" + ")
+    }
+
+    fn prepare(&self) -> Run<'_> {
+        let members = self.0.iter().map(TopKCase::generate).collect_vec();
+        Box::new(move |device| {
+            let (backend, start) = (device.backend(), &Barrier::new(members.len()));
+            let run = |member: &Prepared| match device::open(backend) {
+                Ok(device) => emulating(self.1, || member.run(Ok(&*device), start)),
+                Err(error) => member.run(Err(error), start),
+            };
+            std::thread::scope(|scope| {
+                let threads = members.iter().map(|member| scope.spawn(move || run(member))).collect_vec();
+                threads.into_iter().zip(&self.0).try_for_each(|(thread, case)| {
+                    thread.join().unwrap_or_else(|_| Err(anyhow!("a panic"))).with_context(|| case.name())
+                })
+            })
+        })
+    }
+}
+
+/// A case's input and answers, on the host.
+struct Prepared<'a> {
+    case: &'a TopKCase,
+    matrix: Matrix,
+    /// By row and length.
+    answers: HashMap<(usize, usize), Answer>,
+}
+
+impl TopKCase {
+    fn generate(&self) -> Prepared<'_> {
+        // Seeded by name, so that a case is the same under any filter.
+        let mut seed = DefaultHasher::new();
+        self.name().hash(&mut seed);
+        let row = |slot| self.data.row(self.format, self.layout.cols, self.k, seed.finish() ^ slot as u64);
+        let matrix = Matrix::new(self.format, self.layout, row);
+        let asked = self.lengths().flat_map(|lengths| self.live_cells(lengths)).unique().collect_vec();
+        let answer = |(row, length)| ((row, length), Answer::by_sorting(&matrix.row(row, length), self.k));
+        Prepared { case: self, answers: asked.into_par_iter().map(answer).collect(), matrix }
+    }
+
+    fn lengths(&self) -> impl Iterator<Item = Option<&[i32]>> {
+        self.steps.iter().map(|lengths| Some(&lengths[..])).pad_using(1, |_| None)
+    }
+
+    /// Each row, with its clamped length.
+    fn live_cells(&self, lengths: Option<&[i32]>) -> impl Iterator<Item = (usize, usize)> {
+        let cols = self.layout.cols;
+        (0..self.layout.rows())
+            .map(move |row| (row, lengths.map_or(cols, |all| cols.min(all[row].max(0) as usize))))
+    }
+}
+
+impl Prepared<'_> {
+    /// Waits at `start` once the input is in place, so that cases on other threads overlap with this one.
+    fn run(&self, device: Result<&dyn Device>, start: &Barrier) -> Result<()> {
+        let Self { case, matrix, .. } = self;
+        let staged = device.and_then(|device| {
+            Ok((
+                device,
+                Buffer::holding(device, &matrix.bytes)?,
+                Buffer::new(device, 4 * case.layout.rows())?,
+            ))
+        });
+        start.wait();
+        let (device, input, lengths) = staged?;
+        let scores = DeviceMatrix::new(device, case.format, case.layout, (&input).into());
+        for (n, &order) in case.orders.iter().enumerate() {
+            let settings = Settings { order, values: case.settings.values != (n == 1), ..case.settings };
+            let call =
+                TopKCall::new(&scores, (!case.steps.is_empty()).then_some(&lengths), case.k, settings)?;
+            self.walk(&call, &input, &lengths).with_context(|| format!("{order} order"))?;
+        }
+        if case.steps.is_empty() {
+            ensure!(input.read::<u8>(0, input.len())? == matrix.bytes, "the input was written");
+        }
+        Ok(())
+    }
+
+    /// Launches into every set of outputs at each step, and verifies them all.
+    fn walk<'a>(&'a self, call: &TopKCall<'a>, input: &Buffer, lengths: &Buffer) -> Result<()> {
+        let (Self { case, matrix, answers }, sets) = (self, self.case.settings.sets);
+        let launch = || (0..sets).try_for_each(|set| call.launch(set));
+        let graph = case.captured.then(|| call.capture(sets, sets)).transpose()?;
+        if case.stale_scratch {
+            input.fill(HIGH_BYTE)?;
+            lengths.fill(HIGH_BYTE)?;
+            call.launch(0)?;
+            input.write(0, &matrix.bytes)?;
+        }
+        for step in case.lengths() {
+            if let Some(step) = step {
+                let mut cut = matrix.clone();
+                case.live_cells(Some(step)).for_each(|(row, length)| cut.cut(row, length));
+                input.write(0, &cut.bytes)?;
+                lengths.write(0, step)?;
+            }
+            call.poison()?;
+            graph.as_ref().map_or_else(launch, |replay| replay().map(drop))?;
+            let answers = case.live_cells(step).map(|key| &answers[&key]).collect_vec();
+            let outcome = call.verify(&Expected { input: matrix, answers });
+            match step {
+                Some(step) => outcome.with_context(|| format!("lengths {:?}", &step[..step.len().min(9)]))?,
+                None => outcome?,
+            }
+        }
+        Ok(())
+    }
+}
+
+pub fn random(seed: u64) -> TopKCase {
+    let rng = &mut soak::rng(seed);
+    // The larger of two draws, since long rows have more ways to go wrong.
+    let cols = size(rng, MOST_CELLS).max(size(rng, MOST_CELLS / 4));
+    let rows = size(rng, (MOST_CELLS / cols).min(300));
+    let (rows, cols) = if seed % 1000 == 1 { (66_000, size(rng, 15)) } else { (rows, cols) };
+    let k = if rng.random_ratio(1, 20) { cols.min(20_000) } else { size(rng, cols.min(20_000)) };
+
+    let (packed, inner) = (Layout::packed(rows, cols), rows.div_ceil(4));
+    let (extents, steps) =
+        pick(rng, &[([rows, 1, 1], [1, 0, 0]), ([rows, 1, 1], [-1, 0, 0]), ([inner, 2, 2], [4, -1, 2])]);
+    let (extents, steps) = if rows < 4 { (packed.extents, packed.steps) } else { (extents, steps) };
+    let layout = Layout { cols, extents, steps, padding: size(rng, 9) - 1, offset: size(rng, 9) - 1 };
+    let lengths = |rng: &mut SmallRng| (0..layout.rows()).map(|_| size(rng, 4 * cols) as i32 - 2).collect();
+    let settings = Settings {
+        flags: pick(rng, &[Flags::NONE, Flags::NONE, Flags::NO_DEPENDENT_LAUNCH, Flags::PLAIN_ROUTE]),
+        values: rng.random(),
+        gap: size(rng, 5) - 1,
+        sets: (20_000 / (layout.rows() * k)).clamp(1, 12),
+        ..Settings::default()
+    };
+    TopKCase {
+        family: "soak",
+        layout,
+        k,
+        format: pick(rng, Format::ALL),
+        data: pick(rng, Data::value_variants()),
+        orders: Order::ALL.to_vec(),
+        settings,
+        steps: (0..pick(rng, &[0, 0, 1, 2])).map(|_| lengths(rng)).collect(),
+        captured: false,
+        stale_scratch: rng.random(),
+    }
+}
