@@ -1,7 +1,9 @@
 //! What every entry shares: no panic gets out, errors are kept for the thread, and structs may grow.
 
-use super::{GGML_TOPK_OK, ggml_topk_status};
+use super::{GGML_TOPK_OK, ggml_topk_exec, ggml_topk_status};
 use crate::error::{Error, Result, Status, ensure};
+use crate::exec::Exec;
+use crate::ops::Op;
 use libc::c_char;
 use std::cell::RefCell;
 use std::ffi::CString;
@@ -45,7 +47,11 @@ pub(super) unsafe trait Growable: Sized {
         );
         let size = size();
         let known = (Self::FIRST_SIZE..=MAX_SIZE).contains(&size);
-        ensure!(known, InvalidArgument, "the size of the {name} is {size}: set it to sizeof({name})");
+        ensure!(
+            known,
+            InvalidArgument,
+            "the size of the {name} is {size}: set it to sizeof({name}), or check the status of its init"
+        );
         Ok(size)
     }
 
@@ -85,6 +91,70 @@ pub(super) unsafe trait Growable: Sized {
             pointer.cast::<u32>().write(size as u32);
         }
         Ok(())
+    }
+}
+
+/// An op's arguments, as C states them. Each of its entries is one call of a function here.
+pub(super) trait Descriptor: Growable {
+    type Op: Op;
+
+    fn shape(&self) -> Result<Self::Op>;
+    fn buffers(&self) -> <Self::Op as Op>::Buffers;
+
+    /// Fills a caller's descriptor. A failure sets its size to 0, so that no call runs what it held before.
+    ///
+    /// # Safety
+    /// `desc` is null, misaligned, or writable for `size` bytes.
+    unsafe fn init(desc: *mut Self, size: usize, packed: impl FnOnce() -> Result<Self>) -> ggml_topk_status {
+        // SAFETY: the caller's promise.
+        let status = guard(|| {
+            packed()
+                .and_then(|packed| packed.shape().and(Ok(packed)))
+                .and_then(|packed| unsafe { packed.write(desc, size) })
+        });
+        if status != GGML_TOPK_OK && !desc.is_null() && desc.is_aligned() && size >= size_of::<u32>() {
+            // SAFETY: the caller's promise, and the descriptor starts with its size.
+            unsafe { desc.cast::<u32>().write(0) };
+        }
+        status
+    }
+
+    /// Stores what `question` says of a caller's descriptor.
+    ///
+    /// # Safety
+    /// Each pointer is null, misaligned or valid.
+    unsafe fn query<T>(
+        desc: *const Self,
+        exec: *const ggml_topk_exec,
+        (name, to): (&str, *mut T),
+        question: impl FnOnce(&Self, &Exec) -> Result<T>,
+    ) -> ggml_topk_status {
+        // SAFETY: the caller's promise.
+        guard(|| unsafe {
+            answer(name, to, question(&Self::read(desc)?, &ggml_topk_exec::read(exec)?.parse()?)?)
+        })
+    }
+
+    /// # Safety
+    /// As for `query`.
+    unsafe fn scratch_size(
+        desc: *const Self,
+        exec: *const ggml_topk_exec,
+        bytes: *mut usize,
+    ) -> ggml_topk_status {
+        // SAFETY: the caller's promise.
+        unsafe { Self::query(desc, exec, ("bytes", bytes), |desc, exec| desc.shape()?.scratch_size(exec)) }
+    }
+
+    /// # Safety
+    /// As for `query`, and for `Op::call`.
+    #[inline(always)]
+    unsafe fn call(desc: *const Self, exec: *const ggml_topk_exec) -> ggml_topk_status {
+        // SAFETY: the caller's promise.
+        guard(|| unsafe {
+            let (desc, exec) = (Self::read(desc)?, ggml_topk_exec::read(exec)?.parse()?);
+            desc.shape()?.call(&desc.buffers(), &exec)
+        })
     }
 }
 

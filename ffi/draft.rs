@@ -1,11 +1,11 @@
 //! Top-k with log-probabilities, for speculative decoding.
 
-use super::boundary::{Growable, answer, guard};
+use super::boundary::{Descriptor, Growable};
 use super::{ggml_topk_exec, ggml_topk_status};
+use crate::Format;
 use crate::error::Result;
-use crate::problem::Buffers;
-use crate::sampling::problem::DraftShape;
-use crate::{Format, dispatch};
+use crate::ops::draft::DraftShape;
+use crate::ops::topk::{Buffers, Outputs};
 use libc::{c_void, size_t};
 
 /// Probabilities sum to 1 over the whole row.
@@ -68,6 +68,10 @@ impl ggml_topk_draft_desc {
             ..unsafe { std::mem::zeroed() }
         }
     }
+}
+
+impl Descriptor for ggml_topk_draft_desc {
+    type Op = DraftShape;
 
     fn shape(&self) -> Result<DraftShape> {
         let sizes = [self.rows, self.cols, self.k].map(i128::from);
@@ -75,18 +79,21 @@ impl ggml_topk_draft_desc {
     }
 
     fn buffers(&self) -> Buffers {
-        Buffers {
-            indices: self.ids,
-            indices_stride: self.ids_stride,
-            values: self.logprobs,
-            values_stride: self.logprobs_stride,
-            ..Buffers::reading(self.input.cast(), self.input_stride)
-        }
+        let Self {
+            ids: indices,
+            ids_stride: indices_stride,
+            logprobs: values,
+            logprobs_stride: values_stride,
+            ..
+        } = *self;
+        let outputs = Outputs { indices, indices_stride, values, values_stride };
+        Buffers { outputs, ..Buffers::reading(self.input.cast(), self.input_stride) }
     }
 }
 
 /// Fills `desc`, of `size` bytes, for packed rows, at temperature 1 and over the whole row. The buffers are
 /// left null.
+/// If it fails, it sets `desc->size` to 0, and every call refuses the descriptor.
 ///
 /// # Safety
 /// `desc` is null or writable for `size` bytes.
@@ -99,12 +106,12 @@ pub unsafe extern "C" fn ggml_topk_draft_desc_init(
     cols: i64,
     k: i64,
 ) -> ggml_topk_status {
-    guard(|| {
-        let packed = ggml_topk_draft_desc::packed(input_type.try_into()?, rows, cols, k);
-        packed.shape()?;
-        // SAFETY: the caller's promise.
-        unsafe { packed.write(desc, size) }
-    })
+    // SAFETY: the caller's promise.
+    unsafe {
+        Descriptor::init(desc, size, || {
+            Ok(ggml_topk_draft_desc::packed(input_type.try_into()?, rows, cols, k))
+        })
+    }
 }
 
 /// Stores in `bytes` the scratch that `ggml_topk_draft` needs for the same arguments on the same device. It
@@ -119,10 +126,7 @@ pub unsafe extern "C" fn ggml_topk_draft_scratch_size(
     bytes: *mut size_t,
 ) -> ggml_topk_status {
     // SAFETY: the caller's promise.
-    guard(|| unsafe {
-        let (desc, exec) = (ggml_topk_draft_desc::read(desc)?, ggml_topk_exec::read(exec)?.parse()?);
-        answer("bytes", bytes, dispatch::draft_scratch_size(&desc.shape()?, &exec)?)
-    })
+    unsafe { Descriptor::scratch_size(desc, exec, bytes) }
 }
 
 /// Gives the top k of each row, best first, with their log-probabilities.
@@ -138,8 +142,5 @@ pub unsafe extern "C" fn ggml_topk_draft(
     exec: *const ggml_topk_exec,
 ) -> ggml_topk_status {
     // SAFETY: the caller's promise.
-    guard(|| unsafe {
-        let (desc, exec) = (ggml_topk_draft_desc::read(desc)?, ggml_topk_exec::read(exec)?.parse()?);
-        dispatch::draft(&desc.shape()?, &desc.buffers(), &exec)
-    })
+    unsafe { Descriptor::call(desc, exec) }
 }

@@ -2,7 +2,8 @@
 
 use super::boundary::Growable;
 use crate::error::{Result, ensure};
-use crate::exec::{Barrier, Exec, Threads};
+use crate::exec::Exec;
+use crate::workers::{Barrier, Threads};
 use libc::{c_void, size_t};
 
 /// Where a call runs, and with what. Zero it and set `size`: that alone means the calling CPU thread.
@@ -29,6 +30,7 @@ pub struct ggml_topk_exec {
     /// GPU: a stream of the current device, or null for the default stream.
     pub stream: *mut c_void,
     /// Working memory, aligned to `GGML_TOPK_SCRATCH_ALIGNMENT`. It may hold garbage, and keeps no state.
+    /// From Rust, a host backend's scratch and outputs must be initialised.
     pub scratch: *mut c_void,
     /// The bytes of `scratch`: at least what the scratch query answers.
     pub scratch_size: size_t,

@@ -1,9 +1,10 @@
 //! Top-k from ggml's own tensors.
 
-use super::boundary::{Growable, answer, guard};
+use super::boundary::{Descriptor, Growable, answer, guard};
 use super::{GGML_TOPK_ORDER_INDEX, ggml_topk_desc, ggml_topk_exec, ggml_topk_status};
+use crate::Format;
 use crate::error::{Error, Result, Status, ensure};
-use crate::{Format, dispatch};
+use crate::ops::Op;
 use libc::size_t;
 
 /// cbindgen:ignore
@@ -76,7 +77,7 @@ pub unsafe extern "C" fn ggml_topk_tensor_scratch_size(
     // SAFETY: the caller's promise.
     guard(|| unsafe {
         let (shape, exec) = (describe(dst)?.shape()?, ggml_topk_exec::read(exec)?.parse()?);
-        answer("bytes", bytes, dispatch::scratch_size(&shape, &exec)?)
+        answer("bytes", bytes, shape.scratch_size(&exec)?)
     })
 }
 
@@ -92,6 +93,6 @@ pub unsafe extern "C" fn ggml_backend_topk_tensor(
     // SAFETY: the caller's promise.
     guard(|| unsafe {
         let (desc, exec) = (describe(dst)?, ggml_topk_exec::read(exec)?.parse()?);
-        dispatch::top_k(&desc.shape()?, &desc.buffers(), &exec)
+        desc.shape()?.call(&desc.buffers(), &exec)
     })
 }

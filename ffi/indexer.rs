@@ -1,10 +1,11 @@
 //! Scoring and selection in one call, for sparse attention.
 
-use super::boundary::{Growable, answer, guard};
+use super::boundary::{Descriptor, Growable};
 use super::{ggml_topk_exec, ggml_topk_status};
+use crate::KeyType;
 use crate::error::{Error, Result, Status, ensure};
-use crate::indexer::problem::{DEFAULT_SCRATCH_CAP, HEAD_SIZE, IndexerShape, Operands, Outputs, Picks};
-use crate::{KeyType, dispatch};
+use crate::ops::indexer::{DEFAULT_SCRATCH_CAP, HEAD_SIZE, IndexerBuffers, IndexerShape, Operands, Picks};
+use crate::ops::topk::Outputs;
 use libc::{c_void, size_t};
 
 /// The key types have ggml's numbers, so a tensor's `type` can be passed as it is.
@@ -21,8 +22,12 @@ pub const GGML_TOPK_KEY_Q5_0: u32 = 6;
 pub const GGML_TOPK_KEY_Q5_1: u32 = 7;
 /// ggml's `block_q8_0`.
 pub const GGML_TOPK_KEY_Q8_0: u32 = 8;
+/// ggml's `block_iq4_nl`.
+pub const GGML_TOPK_KEY_IQ4_NL: u32 = 20;
 /// The upper half of a float.
 pub const GGML_TOPK_KEY_BF16: u32 = 30;
+/// Eight-bit floats, with four bits of exponent and no infinity.
+pub const GGML_TOPK_KEY_F8_E4M3: u32 = 43;
 
 /// A pick whose score is -inf gets the index -1, in the slot where it stands.
 pub const GGML_TOPK_INDEXER_DROP_MASKED: u32 = 1;
@@ -121,6 +126,10 @@ impl ggml_topk_indexer_desc {
             ..unsafe { std::mem::zeroed() }
         }
     }
+}
+
+impl Descriptor for ggml_topk_indexer_desc {
+    type Op = IndexerShape;
 
     fn shape(&self) -> Result<IndexerShape> {
         let Self { options, head_size, .. } = *self;
@@ -141,15 +150,22 @@ impl ggml_topk_indexer_desc {
         })
     }
 
-    fn operands(&self) -> Operands {
+    fn buffers(&self) -> IndexerBuffers {
         let Self { q, q_strides, key_strides, weights, weight_strides, mask_strides, lengths, .. } = *self;
         let (keys, mask) = (self.keys.cast(), self.mask.cast());
-        Operands { q, q_strides, keys, key_strides, weights, weight_strides, mask, mask_strides, lengths }
-    }
-
-    fn outputs(&self) -> Outputs {
+        let operands = Operands {
+            q,
+            q_strides,
+            keys,
+            key_strides,
+            weights,
+            weight_strides,
+            mask,
+            mask_strides,
+            lengths,
+        };
         let Self { indices, indices_stride, values, values_stride, .. } = *self;
-        Outputs { indices, indices_stride, values, values_stride }
+        IndexerBuffers { operands, outputs: Outputs { indices, indices_stride, values, values_stride } }
     }
 }
 
@@ -160,6 +176,7 @@ fn key_type(code: u32) -> Result<KeyType> {
 
 /// Fills `desc`, of `size` bytes, for one stream of packed arrays in any order. The strides between streams
 /// are filled too, and the buffers are left null.
+/// If it fails, it sets `desc->size` to 0, and every call refuses the descriptor.
 ///
 /// # Safety
 /// `desc` is null or writable for `size` bytes.
@@ -173,12 +190,12 @@ pub unsafe extern "C" fn ggml_topk_indexer_desc_init(
     cols: i64,
     k: i64,
 ) -> ggml_topk_status {
-    guard(|| {
-        let packed = ggml_topk_indexer_desc::packed(self::key_type(key_type)?, heads, queries, cols, k);
-        packed.shape()?;
-        // SAFETY: the caller's promise.
-        unsafe { packed.write(desc, size) }
-    })
+    // SAFETY: the caller's promise.
+    unsafe {
+        Descriptor::init(desc, size, || {
+            Ok(ggml_topk_indexer_desc::packed(self::key_type(key_type)?, heads, queries, cols, k))
+        })
+    }
 }
 
 /// Succeeds if `ggml_topk_indexer` serves these types, sizes and input strides on this device, and stores in
@@ -194,11 +211,11 @@ pub unsafe extern "C" fn ggml_topk_indexer_support(
     tensor_cores: *mut bool,
 ) -> ggml_topk_status {
     // SAFETY: the caller's promise.
-    guard(|| unsafe {
-        let (desc, exec) = (ggml_topk_indexer_desc::read(desc)?, ggml_topk_exec::read(exec)?.parse()?);
-        let used = dispatch::indexer_support(&desc.shape()?, &desc.operands(), &exec)?;
-        answer("tensor_cores", tensor_cores, used)
-    })
+    unsafe {
+        Descriptor::query(desc, exec, ("tensor_cores", tensor_cores), |desc, exec| {
+            desc.shape()?.support(&desc.buffers().operands, exec)
+        })
+    }
 }
 
 /// Stores in `bytes` the scratch that `ggml_topk_indexer` needs for the same arguments on the same device: at
@@ -213,10 +230,7 @@ pub unsafe extern "C" fn ggml_topk_indexer_scratch_size(
     bytes: *mut size_t,
 ) -> ggml_topk_status {
     // SAFETY: the caller's promise.
-    guard(|| unsafe {
-        let (desc, exec) = (ggml_topk_indexer_desc::read(desc)?, ggml_topk_exec::read(exec)?.parse()?);
-        answer("bytes", bytes, dispatch::indexer_scratch_size(&desc.shape()?, &exec)?)
-    })
+    unsafe { Descriptor::scratch_size(desc, exec, bytes) }
 }
 
 /// Scores each cell as `ggml_lightning_indexer` does, by the sum over heads of weight x max(q . key, 0), plus
@@ -232,8 +246,5 @@ pub unsafe extern "C" fn ggml_topk_indexer(
     exec: *const ggml_topk_exec,
 ) -> ggml_topk_status {
     // SAFETY: the caller's promise.
-    guard(|| unsafe {
-        let (desc, exec) = (ggml_topk_indexer_desc::read(desc)?, ggml_topk_exec::read(exec)?.parse()?);
-        dispatch::indexer(&desc.shape()?, &desc.operands(), &desc.outputs(), &exec)
-    })
+    unsafe { Descriptor::call(desc, exec) }
 }

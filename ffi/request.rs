@@ -1,6 +1,7 @@
 //! What the sampler reads for each row. These lie in the backend's memory, so Rust, C and the kernels share them.
 
-/// One row's settings, with llama.cpp's meanings. If a later version adds fields, the descriptor will say
+/// One row's settings, with llama.cpp's meanings. `ggml_topk_sample_params_init` turns them all off.
+/// If a later version adds fields, the descriptor will say
 /// which are present.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
@@ -16,7 +17,7 @@ pub struct SampleParams {
     pub min_keep: i32,
     /// Divides the logits before the draw. 0 or less is greedy.
     pub temperature: f32,
-    /// Divides a penalised token's positive logit, and multiplies any other. 1 is off.
+    /// Divides a penalised token's positive logit, and multiplies any other. 1 and 0 are off.
     pub repeat_penalty: f32,
     /// Is then subtracted, times the token's count.
     pub frequency_penalty: f32,
@@ -60,12 +61,12 @@ pub struct Penalty {
     pub count: i32,
 }
 
-/// A place in a stream of uniforms. Each call draws from it and adds one to `step`, so a graph does not
+/// A place in a sequence of uniforms. Each call draws from it and adds one to `step`, so a graph does not
 /// repeat its draw.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
 pub struct Generator {
-    /// Names the stream.
+    /// Names the sequence.
     pub seed: u64,
     /// The draws that were made.
     pub step: u64,

@@ -1,10 +1,10 @@
 //! The sampler: bias, penalties, top-k, top-p, min-p, temperature and the draw.
 
-use super::boundary::{Growable, answer, guard};
+use super::boundary::{Descriptor, Growable, answer, guard};
 use super::{Bias, Generator, Penalty, SampleParams, ggml_topk_exec, ggml_topk_status};
+use crate::Format;
 use crate::error::{Result, ensure};
-use crate::sampling::problem::{SampleBuffers, SampleShape};
-use crate::{Format, dispatch};
+use crate::ops::sample::{SampleBuffers, SampleShape};
 use libc::{c_void, size_t};
 
 /// The fastest path.
@@ -37,21 +37,22 @@ pub struct ggml_topk_sample_desc {
     pub input_stride: i64,
     /// Each row's settings, read when the work runs.
     pub params: *const SampleParams,
-    /// From one row's `params` to the next.
+    /// From one row's `params` to the next. With 0, all rows share one.
     pub params_stride: i64,
     /// Each row's biases, applied in their order.
     pub biases: *const Bias,
     /// The length of each row's `biases`: from 0 to 2^30.
     pub bias_count: i64,
-    /// From one row's `biases` to the next.
+    /// From one row's `biases` to the next. With 0, which the init leaves, all rows share one list.
     pub biases_stride: i64,
     /// Each row's tokens to penalise, after the biases and in their order.
     pub penalties: *const Penalty,
     /// The length of each row's `penalties`: from 0 to 2^30.
     pub penalty_count: i64,
-    /// From one row's `penalties` to the next.
+    /// From one row's `penalties` to the next. With 0, which the init leaves, all rows share one list.
     pub penalties_stride: i64,
-    /// A number from 0 to 1 for each row's draw. Set either this or `generators`.
+    /// A number from 0 to 1 for each row's draw; any other counts as the nearer end, and NaN as 0.
+    /// Set either this or `generators`.
     pub uniforms: *const f32,
     /// A generator for each row, which the call advances.
     pub generators: *mut Generator,
@@ -87,6 +88,10 @@ impl ggml_topk_sample_desc {
             ..unsafe { std::mem::zeroed() }
         }
     }
+}
+
+impl Descriptor for ggml_topk_sample_desc {
+    type Op = SampleShape;
 
     fn shape(&self) -> Result<SampleShape> {
         let sizes = [self.rows, self.cols, self.bias_count, self.penalty_count, self.listed.into()];
@@ -116,6 +121,7 @@ impl ggml_topk_sample_desc {
 
 /// Fills `desc`, of `size` bytes, for packed rows with parameters of their own, no biases, no penalties and
 /// no list. The buffers are left null.
+/// If it fails, it sets `desc->size` to 0, and every call refuses the descriptor.
 ///
 /// # Safety
 /// `desc` is null or writable for `size` bytes.
@@ -127,12 +133,21 @@ pub unsafe extern "C" fn ggml_topk_sample_desc_init(
     rows: i64,
     cols: i64,
 ) -> ggml_topk_status {
-    guard(|| {
-        let packed = ggml_topk_sample_desc::packed(input_type.try_into()?, rows, cols);
-        packed.shape()?;
-        // SAFETY: the caller's promise.
-        unsafe { packed.write(desc, size) }
-    })
+    // SAFETY: the caller's promise.
+    unsafe {
+        Descriptor::init(desc, size, || Ok(ggml_topk_sample_desc::packed(input_type.try_into()?, rows, cols)))
+    }
+}
+
+/// Turns every stage off, at temperature 1. Start from this: a `top_p` or a `temperature` left at 0 keeps only the
+/// best token.
+///
+/// # Safety
+/// `params` is null or writable host memory.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ggml_topk_sample_params_init(params: *mut SampleParams) -> ggml_topk_status {
+    // SAFETY: the caller's promise.
+    guard(|| unsafe { answer("params", params, SampleParams::default()) })
 }
 
 /// Refuses settings that hold a NaN, as the CPU backend does. A GPU call cannot see its settings, so check
@@ -161,10 +176,7 @@ pub unsafe extern "C" fn ggml_topk_sample_scratch_size(
     bytes: *mut size_t,
 ) -> ggml_topk_status {
     // SAFETY: the caller's promise.
-    guard(|| unsafe {
-        let (desc, exec) = (ggml_topk_sample_desc::read(desc)?, ggml_topk_exec::read(exec)?.parse()?);
-        answer("bytes", bytes, dispatch::sample_scratch_size(&desc.shape()?, &exec)?)
-    })
+    unsafe { Descriptor::scratch_size(desc, exec, bytes) }
 }
 
 /// Draws a token from each row, as llama.cpp's CPU chain does: biases, penalties, top-k, top-p, min-p,
@@ -181,8 +193,5 @@ pub unsafe extern "C" fn ggml_topk_sample(
     exec: *const ggml_topk_exec,
 ) -> ggml_topk_status {
     // SAFETY: the caller's promise.
-    guard(|| unsafe {
-        let (desc, exec) = (ggml_topk_sample_desc::read(desc)?, ggml_topk_exec::read(exec)?.parse()?);
-        dispatch::sample(&desc.shape()?, &desc.buffers(), &exec)
-    })
+    unsafe { Descriptor::call(desc, exec) }
 }

@@ -1,10 +1,10 @@
 //! Top-k from a plain descriptor.
 
-use super::boundary::{Growable, answer, guard};
+use super::boundary::{Descriptor, Growable};
 use super::{ggml_topk_exec, ggml_topk_status};
+use crate::Format;
 use crate::error::Result;
-use crate::problem::{Buffers, Shape};
-use crate::{Format, dispatch};
+use crate::ops::topk::{Buffers, Outputs, Shape};
 use libc::{c_void, size_t};
 
 /// What to select. `ggml_topk_desc_init` fills it for packed rows; all strides are in bytes.
@@ -71,31 +71,28 @@ impl ggml_topk_desc {
             ..Self::default()
         }
     }
+}
+
+impl Descriptor for ggml_topk_desc {
+    type Op = Shape;
 
     #[inline(always)]
-    pub(super) fn shape(&self) -> Result<Shape> {
+    fn shape(&self) -> Result<Shape> {
         let (format, order, algo) =
             (self.input_type.try_into()?, self.order.try_into()?, self.algo.try_into()?);
         Shape::new(format, self.rows.map(i128::from), self.cols.into(), self.k.into(), order, algo)
     }
 
-    pub(super) fn buffers(&self) -> Buffers {
-        let Self { input, input_strides, lengths, indices, indices_stride, values, values_stride, .. } =
-            *self;
-        Buffers {
-            input: input.cast(),
-            input_strides,
-            lengths,
-            indices,
-            indices_stride,
-            values,
-            values_stride,
-        }
+    fn buffers(&self) -> Buffers {
+        let Self { input_strides, lengths, indices, indices_stride, values, values_stride, .. } = *self;
+        let outputs = Outputs { indices, indices_stride, values, values_stride };
+        Buffers { input: self.input.cast(), input_strides, lengths, outputs }
     }
 }
 
 /// Fills `desc`, of `size` bytes, for a packed matrix and packed outputs in any order. The buffers are left
 /// null.
+/// If it fails, it sets `desc->size` to 0, and every call refuses the descriptor.
 ///
 /// # Safety
 /// `desc` is null or writable for `size` bytes.
@@ -108,12 +105,10 @@ pub unsafe extern "C" fn ggml_topk_desc_init(
     cols: i64,
     k: i64,
 ) -> ggml_topk_status {
-    guard(|| {
-        let packed = ggml_topk_desc::packed(input_type.try_into()?, rows, cols, k);
-        packed.shape()?;
-        // SAFETY: the caller's promise.
-        unsafe { packed.write(desc, size) }
-    })
+    // SAFETY: the caller's promise.
+    unsafe {
+        Descriptor::init(desc, size, || Ok(ggml_topk_desc::packed(input_type.try_into()?, rows, cols, k)))
+    }
 }
 
 /// Stores in `bytes` the scratch that `ggml_backend_topk` needs for the same arguments on the same device.
@@ -128,10 +123,7 @@ pub unsafe extern "C" fn ggml_topk_scratch_size(
     bytes: *mut size_t,
 ) -> ggml_topk_status {
     // SAFETY: the caller's promise.
-    guard(|| unsafe {
-        let (shape, exec) = (ggml_topk_desc::read(desc)?.shape()?, ggml_topk_exec::read(exec)?.parse()?);
-        answer("bytes", bytes, dispatch::scratch_size(&shape, &exec)?)
-    })
+    unsafe { Descriptor::scratch_size(desc, exec, bytes) }
 }
 
 /// Selects the top k of each row: larger values first, equal values by lower index, NaN last.
@@ -147,8 +139,5 @@ pub unsafe extern "C" fn ggml_backend_topk(
     exec: *const ggml_topk_exec,
 ) -> ggml_topk_status {
     // SAFETY: the caller's promise.
-    guard(|| unsafe {
-        let (desc, exec) = (ggml_topk_desc::read(desc)?, ggml_topk_exec::read(exec)?.parse()?);
-        dispatch::top_k(&desc.shape()?, &desc.buffers(), &exec)
-    })
+    unsafe { Descriptor::call(desc, exec) }
 }

@@ -100,8 +100,14 @@ struct ggml_tensor;
 // ggml's `block_q8_0`.
 #define GGML_TOPK_KEY_Q8_0 8
 
+// ggml's `block_iq4_nl`.
+#define GGML_TOPK_KEY_IQ4_NL 20
+
 // The upper half of a float.
 #define GGML_TOPK_KEY_BF16 30
+
+// Eight-bit floats, with four bits of exponent and no infinity.
+#define GGML_TOPK_KEY_F8_E4M3 43
 
 // A pick whose score is -inf gets the index -1, in the slot where it stands.
 #define GGML_TOPK_INDEXER_DROP_MASKED 1
@@ -177,6 +183,7 @@ typedef struct ggml_topk_exec {
     // GPU: a stream of the current device, or null for the default stream.
     void *stream;
     // Working memory, aligned to `GGML_TOPK_SCRATCH_ALIGNMENT`. It may hold garbage, and keeps no state.
+    // From Rust, a host backend's scratch and outputs must be initialised.
     void *scratch;
     // The bytes of `scratch`: at least what the scratch query answers.
     size_t scratch_size;
@@ -238,7 +245,8 @@ typedef struct ggml_topk_indexer_desc {
     int64_t values_stride;
 } ggml_topk_indexer_desc;
 
-// One row's settings, with llama.cpp's meanings. If a later version adds fields, the descriptor will say
+// One row's settings, with llama.cpp's meanings. `ggml_topk_sample_params_init` turns them all off.
+// If a later version adds fields, the descriptor will say
 // which are present.
 typedef struct ggml_topk_sample_params {
     // Keeps the best k tokens. 0 or less is off.
@@ -251,7 +259,7 @@ typedef struct ggml_topk_sample_params {
     int32_t min_keep;
     // Divides the logits before the draw. 0 or less is greedy.
     float temperature;
-    // Divides a penalised token's positive logit, and multiplies any other. 1 is off.
+    // Divides a penalised token's positive logit, and multiplies any other. 1 and 0 are off.
     float repeat_penalty;
     // Is then subtracted, times the token's count.
     float frequency_penalty;
@@ -275,10 +283,10 @@ typedef struct ggml_topk_penalty {
     int32_t count;
 } ggml_topk_penalty;
 
-// A place in a stream of uniforms. Each call draws from it and adds one to `step`, so a graph does not
+// A place in a sequence of uniforms. Each call draws from it and adds one to `step`, so a graph does not
 // repeat its draw.
 typedef struct ggml_topk_generator {
-    // Names the stream.
+    // Names the sequence.
     uint64_t seed;
     // The draws that were made.
     uint64_t step;
@@ -305,21 +313,22 @@ typedef struct ggml_topk_sample_desc {
     int64_t input_stride;
     // Each row's settings, read when the work runs.
     const struct ggml_topk_sample_params *params;
-    // From one row's `params` to the next.
+    // From one row's `params` to the next. With 0, all rows share one.
     int64_t params_stride;
     // Each row's biases, applied in their order.
     const struct ggml_topk_bias *biases;
     // The length of each row's `biases`: from 0 to 2^30.
     int64_t bias_count;
-    // From one row's `biases` to the next.
+    // From one row's `biases` to the next. With 0, which the init leaves, all rows share one list.
     int64_t biases_stride;
     // Each row's tokens to penalise, after the biases and in their order.
     const struct ggml_topk_penalty *penalties;
     // The length of each row's `penalties`: from 0 to 2^30.
     int64_t penalty_count;
-    // From one row's `penalties` to the next.
+    // From one row's `penalties` to the next. With 0, which the init leaves, all rows share one list.
     int64_t penalties_stride;
-    // A number from 0 to 1 for each row's draw. Set either this or `generators`.
+    // A number from 0 to 1 for each row's draw; any other counts as the nearer end, and NaN as 0.
+    // Set either this or `generators`.
     const float *uniforms;
     // A generator for each row, which the call advances.
     struct ggml_topk_generator *generators;
@@ -417,6 +426,7 @@ const char *ggml_topk_status_message(ggml_topk_status status);
 
 // Fills `desc`, of `size` bytes, for packed rows, at temperature 1 and over the whole row. The buffers are
 // left null.
+// If it fails, it sets `desc->size` to 0, and every call refuses the descriptor.
 //
 // # Safety
 // `desc` is null or writable for `size` bytes.
@@ -465,6 +475,7 @@ ggml_topk_status ggml_backend_topk_tensor(struct ggml_tensor *dst, const struct 
 
 // Fills `desc`, of `size` bytes, for one stream of packed arrays in any order. The strides between streams
 // are filled too, and the buffers are left null.
+// If it fails, it sets `desc->size` to 0, and every call refuses the descriptor.
 //
 // # Safety
 // `desc` is null or writable for `size` bytes.
@@ -516,6 +527,7 @@ bool ggml_topk_is_built(uint32_t backend, uint32_t algo);
 
 // Fills `desc`, of `size` bytes, for packed rows with parameters of their own, no biases, no penalties and
 // no list. The buffers are left null.
+// If it fails, it sets `desc->size` to 0, and every call refuses the descriptor.
 //
 // # Safety
 // `desc` is null or writable for `size` bytes.
@@ -524,6 +536,13 @@ ggml_topk_status ggml_topk_sample_desc_init(struct ggml_topk_sample_desc *desc,
                                             uint32_t input_type,
                                             int64_t rows,
                                             int64_t cols);
+
+// Turns every stage off, at temperature 1. Start from this: a `top_p` or a `temperature` left at 0 keeps only the
+// best token.
+//
+// # Safety
+// `params` is null or writable host memory.
+ggml_topk_status ggml_topk_sample_params_init(struct ggml_topk_sample_params *params);
 
 // Refuses settings that hold a NaN, as the CPU backend does. A GPU call cannot see its settings, so check
 // them here before they are copied to the device.
@@ -554,6 +573,7 @@ ggml_topk_status ggml_topk_sample(const struct ggml_topk_sample_desc *desc,
 
 // Fills `desc`, of `size` bytes, for a packed matrix and packed outputs in any order. The buffers are left
 // null.
+// If it fails, it sets `desc->size` to 0, and every call refuses the descriptor.
 //
 // # Safety
 // `desc` is null or writable for `size` bytes.

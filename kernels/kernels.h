@@ -4,70 +4,75 @@
 #include "primitives/row.h"
 
 #if defined(TOPK_RADIX)
+#include "draft/draft.h"
 #include "indexer/carry.h"
 #include "indexer/portable.h"
 #include "indexer/tensor.h"
-#include "sample/draft.h"
 #include "sample/sample.h"
 #include "topk/lanes.h"
 #include "topk/rows.h"
 #include "topk/split.h"
 #include "topk/wide.h"
+#define TOPK_IF_RADIX(...) return use(__VA_ARGS__)
+#else
+#define TOPK_IF_RADIX(...) break
 #endif
 #if defined(TOPK_ARGSORT)
 #include "topk/argsort.h"
+#define TOPK_IF_ARGSORT(...) return use(__VA_ARGS__)
+#else
+#define TOPK_IF_ARGSORT(...) break
 #endif
 
 namespace ggml_topk {
 namespace {
 
-using Entry = void (*)(Call);
+// These switches have no default, so the compiler names each one that a new type or kernel is missing from.
 
-template <class Use> auto with_type(Format format, Use use) {
-    return format == Format::f32 ? use(F32{}) : format == Format::f16 ? use(F16{}) : use(Bf16{});
+// Returns `use(type)`: null, or a message.
+template <class Use> const char* with_type(Format format, Use use) {
+    switch (format) {
+    case Format::f32: return use(F32{});
+    case Format::f16: return use(F16{});
+    case Format::bf16: return use(Bf16{});
+    }
+    return "the type of the cells is unknown";
 }
 
-template <class Type> Entry find_entry(Kernel kernel) {
+// Returns `use(kernel)`: null, or a message.
+template <class Type, class Use> const char* with_kernel(Kernel kernel, [[maybe_unused]] Use use) {
     switch (kernel) {
-#if defined(TOPK_RADIX)
-    case Kernel::lanes: return topk_lanes<Type>;
-    case Kernel::resident: return topk_resident<Type>;
-    case Kernel::rows: return topk_rows<Type>;
-    case Kernel::split: return topk_split<Type>;
-    case Kernel::merge: return topk_merge<Type>;
-    case Kernel::count: return topk_count<Type>;
-    case Kernel::write: return topk_write<Type>;
-    case Kernel::order: return topk_order<Type>;
-    case Kernel::draft_rows: return draft_rows<Type>;
-    case Kernel::draft_split: return draft_split<Type>;
-    case Kernel::draft_merge: return draft_merge<Type>;
-    case Kernel::draft_finish: return draft_finish<Type>;
-    case Kernel::sample_rows: return sample_rows<Type>;
-    case Kernel::sample_merge: return sample_merge<Type>;
-#endif
-#if defined(TOPK_ARGSORT)
-    case Kernel::argsort: return topk_argsort<Type>;
-#endif
-    default: return nullptr;
+    case Kernel::lanes: TOPK_IF_RADIX(topk_lanes<Type>);
+    case Kernel::resident: TOPK_IF_RADIX(topk_resident<Type>);
+    case Kernel::rows: TOPK_IF_RADIX(topk_rows<Type>);
+    case Kernel::split: TOPK_IF_RADIX(topk_split<Type>);
+    case Kernel::merge: TOPK_IF_RADIX(topk_merge<Type>);
+    case Kernel::count: TOPK_IF_RADIX(topk_count<Type>);
+    case Kernel::write: TOPK_IF_RADIX(topk_write<Type>);
+    case Kernel::order: TOPK_IF_RADIX(topk_order<Type>);
+    case Kernel::argsort: TOPK_IF_ARGSORT(topk_argsort<Type>);
+    case Kernel::cub: break; // several launches, which launch.cu makes
+
+    case Kernel::draft_rows: TOPK_IF_RADIX(draft_rows<Type>);
+    case Kernel::draft_split: TOPK_IF_RADIX(draft_split<Type>);
+    case Kernel::draft_merge: TOPK_IF_RADIX(draft_merge<Type>);
+    case Kernel::draft_finish: TOPK_IF_RADIX(draft_finish<Type>);
+
+    case Kernel::sample_rows: TOPK_IF_RADIX(sample_rows<Type>);
+    case Kernel::sample_merge: TOPK_IF_RADIX(sample_merge<Type>);
+
+    case Kernel::score4: TOPK_IF_RADIX(score_tensor<4>);
+    case Kernel::score32: TOPK_IF_RADIX(score_tensor<32>);
+    case Kernel::score64: TOPK_IF_RADIX(score_tensor<64>);
+    case Kernel::score_portable: TOPK_IF_RADIX(score_portable);
+    case Kernel::carry: TOPK_IF_RADIX(carry_picks);
     }
+    return "the kernel was not compiled";
 }
 
-// Calls `use(kernel, argument)`, with the argument as the type that the kernel takes.
-template <class Use> auto with_kernel(const Launch& launch, const void* argument, Use use) {
-#if defined(TOPK_RADIX)
-    const Scoring* scoring = static_cast<const Scoring*>(argument);
-    switch (launch.kernel) {
-    case Kernel::score_4: return use(score_tensor<4>, *scoring);
-    case Kernel::score_32: return use(score_tensor<32>, *scoring);
-    case Kernel::score_64: return use(score_tensor<64>, *scoring);
-    case Kernel::score_portable: return use(score_portable, *scoring);
-    case Kernel::carry: return use(carry_picks, *static_cast<const Carry*>(argument));
-    default: break;
-    }
-#endif
-    const Entry entry =
-        with_type(launch.format, [&](auto type) { return find_entry<decltype(type)>(launch.kernel); });
-    return use(entry, *static_cast<const Call*>(argument));
+template <class Use> const char* with_kernel(const Launch& launch, Use use) {
+    return with_type(launch.format,
+                     [&](auto type) { return with_kernel<decltype(type)>(launch.kernel, use); });
 }
 
 } // namespace

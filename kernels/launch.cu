@@ -29,7 +29,7 @@ extern "C" const char* ggml_topk_gpu_describe(int ordinal, Device* device) {
     if (const char* error = report(GPU(GetDeviceProperties)(&card, ordinal))) return error;
     device->warp = card.warpSize;
     if (device->warp > WIDEST_WARP) return nullptr;
-    device->multiprocessors = card.multiProcessorCount;
+    device->sms = card.multiProcessorCount;
     device->max_threads = std::min(u32(card.maxThreadsPerBlock), BLOCK_LIMIT);
     device->max_blocks = card.maxGridSize[0];
     return report(describe_limits(card, *device));
@@ -39,13 +39,11 @@ extern "C" const char* ggml_topk_gpu_launch(const Launch* launch, const void* ar
 #if defined(TOPK_CUB)
     if (launch->kernel == Kernel::cub) {
         const Call& call = *static_cast<const Call*>(argument);
-        return report(with_type(launch->format,
-                                [&](auto type) { return run_cub<decltype(type)>(*launch, call, stream); }));
+        return with_type(launch->format,
+                         [&](auto type) { return report(run_cub<decltype(type)>(*launch, call, stream)); });
     }
 #endif
-    return report(with_kernel(*launch, argument, [&](auto kernel, const auto& typed) {
-        return run(kernel, *launch, typed, stream);
-    }));
+    return with_kernel(*launch, [&](auto kernel) { return report(run(kernel, *launch, argument, stream)); });
 }
 
 } // namespace ggml_topk

@@ -22,3 +22,19 @@ macro_rules! cell {
     )+};
 }
 cell!(f32: F32, f16: F16, bf16: Bf16);
+
+/// Runs `$body` with `$cell` as the type that `$format` names, compiled for the instruction set of `$level`.
+macro_rules! with_cell {
+    ($level:expr, $format:expr, $simd:pat, $cell:ident => $body:expr) => {
+        with_cell!($level, $format, $simd, $cell => $body, F32: f32, F16: crate::f16, Bf16: crate::bf16)
+    };
+    ($level:expr, $format:expr, $simd:pat, $cell:ident => $body:expr, $($name:ident: $type:ty),+) => {
+        match $format {
+            $(crate::Format::$name => {
+                type $cell = $type;
+                fearless_simd::dispatch!($level, $simd => $body)
+            })+
+        }
+    };
+}
+pub(crate) use with_cell;

@@ -2,6 +2,7 @@
 
 use crate::error::{Result, ensure};
 use crate::span::Span;
+use crate::workers::Threads;
 use crate::{Backend, Flags};
 use libc::c_void;
 use std::ptr::null_mut;
@@ -20,22 +21,6 @@ pub(crate) struct Exec {
     pub threads: Threads,
 }
 
-/// Who does the work of a CPU call.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Threads {
-    /// The calling thread, and threads that it starts: at most this many in all.
-    Own(usize),
-    /// The caller is one of `count` threads that all make the same call.
-    Team { index: usize, count: usize, barrier: Option<Barrier> },
-}
-
-/// Returns once every thread of a team has called it.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Barrier {
-    pub wait: unsafe extern "C" fn(*mut c_void),
-    pub argument: *mut c_void,
-}
-
 impl Exec {
     pub fn new(backend: Backend) -> Self {
         let (stream, scratch) = (null_mut(), null_mut());
@@ -50,6 +35,6 @@ impl Exec {
             ScratchTooSmall,
             "the scratch has {given} bytes, and this call needs {needed}"
         );
-        Span::new("scratch", self.scratch.cast(), SCRATCH_ALIGNMENT, needed as i128, &[])
+        Span::new("scratch", self.scratch, SCRATCH_ALIGNMENT, needed as i128, &[])
     }
 }

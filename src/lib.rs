@@ -8,23 +8,21 @@
 mod api;
 mod built;
 mod cell;
-mod cpu;
-mod dispatch;
 mod error;
 mod exec;
 #[path = "../ffi/mod.rs"]
 pub mod ffi;
 mod gpu;
-mod indexer;
+mod keys;
+mod ops;
 mod options;
-mod plan;
-mod problem;
 #[cfg(test)]
 #[path = "../tests/support/random.rs"]
 mod random;
 pub mod reference;
-mod sampling;
 mod span;
+mod tuning;
+mod workers;
 
 #[cfg(topk_cuda)]
 pub use api::Cuda;
@@ -37,6 +35,6 @@ pub use ffi::{Bias, Generator, Penalty, SampleParams};
 #[cfg(feature = "emu")]
 pub use gpu::emu;
 pub use half::{bf16, f16};
-pub use indexer::problem::HEAD_SIZE;
+pub use ops::indexer::HEAD_SIZE;
+pub use ops::topk::MAX_COLS;
 pub use options::{Algo, Backend, Flags, Format, KeyType, Normalize, Order, SamplePath};
-pub use problem::MAX_COLS;

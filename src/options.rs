@@ -3,16 +3,9 @@
 use crate::error::{Error, Result, Status, ensure};
 use std::{fmt, str::FromStr};
 
-macro_rules! enumeration {
-    ($(#[$doc:meta])* $name:ident, $noun:literal {
-        $($(#[$variant_doc:meta])* $variant:ident = $code:literal, $text:literal;)+
-    }) => {
-        $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-        #[non_exhaustive]
-        #[repr(u32)]
-        pub enum $name { $($(#[$variant_doc])* $variant = $code,)+ }
-
+/// Gives an enumeration its list, its names, and conversions from its numbers and its names.
+macro_rules! names {
+    ($name:ident, $noun:literal: $($variant:ident $text:literal),+) => {
         impl $name {
             /// Every variant.
             pub const ALL: &[Self] = &[$(Self::$variant),+];
@@ -51,105 +44,123 @@ macro_rules! enumeration {
     };
 }
 
-enumeration! {
-    /// Where a call runs.
-    Backend, "backend" {
-        /// The host's processor.
-        Cpu = 0, "cpu";
-        /// The calling thread's current NVIDIA device.
-        Cuda = 1, "cuda";
-        /// The calling thread's current AMD device.
-        Hip = 2, "hip";
-        /// The calling thread's current Moore Threads device.
-        Musa = 3, "musa";
-        /// The GPU kernels on host memory, with 32 lanes a warp.
-        Emu32 = 4, "emu32";
-        /// The GPU kernels on host memory, with 64 lanes a warp.
-        Emu64 = 5, "emu64";
-    }
+/// Where a call runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+#[repr(u32)]
+pub enum Backend {
+    /// The host's processor.
+    Cpu = 0,
+    /// The calling thread's current NVIDIA device.
+    Cuda = 1,
+    /// The calling thread's current AMD device.
+    Hip = 2,
+    /// The calling thread's current Moore Threads device.
+    Musa = 3,
+    /// The GPU kernels on host memory, with 32 lanes a warp.
+    Emu32 = 4,
+    /// The GPU kernels on host memory, with 64 lanes a warp.
+    Emu64 = 5,
 }
+names! { Backend, "backend": Cpu "cpu", Cuda "cuda", Hip "hip", Musa "musa", Emu32 "emu32", Emu64 "emu64" }
 
-enumeration! {
-    /// The type of the input's cells.
-    Format, "type" {
-        /// IEEE single precision.
-        F32 = 0, "f32";
-        /// IEEE half precision.
-        F16 = 1, "f16";
-        /// The upper half of an `f32`.
-        Bf16 = 2, "bf16";
-    }
+/// The type of the input's cells.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+#[repr(u32)]
+pub enum Format {
+    /// IEEE single precision.
+    F32 = 0,
+    /// IEEE half precision.
+    F16 = 1,
+    /// The upper half of an `f32`.
+    Bf16 = 2,
 }
+names! { Format, "type": F32 "f32", F16 "f16", Bf16 "bf16" }
 
-enumeration! {
-    /// The order of a row's winners in the output.
-    Order, "order" {
-        /// Whichever is fastest. It may change from run to run.
-        Any = 0, "any";
-        /// The ranking: best first.
-        Value = 1, "value";
-        /// Ascending index.
-        Index = 2, "index";
-    }
+/// The order of a row's winners in the output.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+#[repr(u32)]
+pub enum Order {
+    /// Whichever is fastest. It may change from run to run.
+    Any = 0,
+    /// The ranking: best first.
+    Value = 1,
+    /// Ascending index.
+    Index = 2,
 }
+names! { Order, "order": Any "any", Value "value", Index "index" }
 
-enumeration! {
-    /// The algorithm of a GPU or emulated call. The CPU backend has only `Auto`.
-    Algo, "algorithm" {
-        /// The fastest that was built.
-        Auto = 0, "auto";
-        /// The tuned selection.
-        Radix = 1, "radix";
-        /// A portable sort.
-        Argsort = 2, "argsort";
-        /// CUB's `DeviceTopK`, a row at a time.
-        Cub = 3, "cub";
-    }
+/// The algorithm of a GPU or emulated call. The CPU backend has only `Auto`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+#[repr(u32)]
+pub enum Algo {
+    /// The fastest that was built.
+    Auto = 0,
+    /// The tuned selection.
+    Radix = 1,
+    /// A portable sort.
+    Argsort = 2,
+    /// CUB's `DeviceTopK`, a row at a time.
+    Cub = 3,
 }
+names! { Algo, "algorithm": Auto "auto", Radix "radix", Argsort "argsort", Cub "cub" }
 
-enumeration! {
-    /// What a draft's probabilities sum to 1 over.
-    Normalize, "normalisation" {
-        /// The whole row.
-        Row = 0, "row";
-        /// The k winners, as in llama.cpp's drafting.
-        Winners = 1, "winners";
-    }
+/// What a draft's probabilities sum to 1 over.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+#[repr(u32)]
+pub enum Normalize {
+    /// The whole row.
+    Row = 0,
+    /// The k winners, as in llama.cpp's drafting.
+    Winners = 1,
 }
+names! { Normalize, "normalisation": Row "row", Winners "winners" }
 
-enumeration! {
-    /// How the sampler runs. Every path gives the same bytes.
-    SamplePath, "path" {
-        /// The fastest.
-        Auto = 0, "auto";
-        /// GPU: a block for each row, with no scratch. CPU: as `Auto`.
-        OneBlock = 1, "one-block";
-        /// No shortcuts and no scratch. GPU: passes over the row by one block. CPU: a sort, which allocates.
-        Reference = 2, "reference";
-    }
+/// How the sampler runs. Every path gives the same bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+#[repr(u32)]
+pub enum SamplePath {
+    /// The fastest.
+    Auto = 0,
+    /// GPU: a block for each row, with no scratch. CPU: as `Auto`.
+    OneBlock = 1,
+    /// No shortcuts and no scratch. GPU: passes over the row by one block. CPU: a sort, which allocates.
+    Reference = 2,
 }
+names! { SamplePath, "path": Auto "auto", OneBlock "one-block", Reference "reference" }
 
-enumeration! {
-    /// How the indexer's keys are stored. The numbers and the layouts are ggml's.
-    KeyType, "key type" {
-        /// IEEE single precision.
-        F32 = 0, "f32";
-        /// IEEE half precision.
-        F16 = 1, "f16";
-        /// Blocks of 32 four-bit levels, with a scale.
-        Q4_0 = 2, "q4_0";
-        /// The same, with a minimum too.
-        Q4_1 = 3, "q4_1";
-        /// Blocks of 32 five-bit levels, with a scale.
-        Q5_0 = 6, "q5_0";
-        /// The same, with a minimum too.
-        Q5_1 = 7, "q5_1";
-        /// Blocks of 32 signed bytes, with a scale.
-        Q8_0 = 8, "q8_0";
-        /// The upper half of an `f32`.
-        Bf16 = 30, "bf16";
-    }
+/// How the rows of a KV cache are stored. The numbers and the layouts are ggml's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+#[repr(u32)]
+pub enum KeyType {
+    /// IEEE single precision.
+    F32 = 0,
+    /// IEEE half precision.
+    F16 = 1,
+    /// Blocks of 32 four-bit levels, with a scale.
+    Q4_0 = 2,
+    /// The same, with a minimum too.
+    Q4_1 = 3,
+    /// Blocks of 32 five-bit levels, with a scale.
+    Q5_0 = 6,
+    /// The same, with a minimum too.
+    Q5_1 = 7,
+    /// Blocks of 32 signed bytes, with a scale.
+    Q8_0 = 8,
+    /// Blocks of 32 four-bit levels that are spaced unevenly, with a scale.
+    Iq4Nl = 20,
+    /// The upper half of an `f32`.
+    Bf16 = 30,
+    /// Eight-bit floats, with four bits of exponent and no infinity.
+    F8E4m3 = 43,
 }
+names! { KeyType, "key type": F32 "f32", F16 "f16", Q4_0 "q4_0", Q4_1 "q4_1", Q5_0 "q5_0", Q5_1 "q5_1", Q8_0 "q8_0", Bf16 "bf16", Iq4Nl "iq4_nl", F8E4m3 "f8_e4m3" }
 
 impl Format {
     /// The bytes of one cell.

@@ -1,23 +1,5 @@
-//! The contract as a sort: too short to be wrong, and what every backend is tested against.
+//! Each op written the plain way: too short to be wrong, and what every backend is tested against.
 
-use crate::{Cell, Order};
-use std::cmp::Ordering;
-
-pub use crate::sampling::reference::{Survivor, draft, sample};
-
-/// The `k` output slots of one row, cut to its length by the caller. `Order::Any` gives index order.
-pub fn top_k<T: Cell>(row: &[T], k: usize, order: Order) -> Vec<i32> {
-    let mut cells: Vec<(f32, i32)> = row.iter().map(|&cell| cell.into()).zip(0..).collect();
-    // The sort is stable, so equal values keep the lower index first.
-    cells.sort_by(|a, b| better_first(a.0, b.0));
-    let mut winners: Vec<i32> = cells.iter().take(k).map(|cell| cell.1).collect();
-    if order != Order::Value {
-        winners.sort_unstable();
-    }
-    winners.resize(k, -1);
-    winners
-}
-
-fn better_first(a: f32, b: f32) -> Ordering {
-    b.partial_cmp(&a).unwrap_or_else(|| a.is_nan().cmp(&b.is_nan()))
-}
+pub use crate::ops::draft::reference::draft;
+pub use crate::ops::sample::reference::{Survivor, sample};
+pub use crate::ops::topk::reference::top_k;

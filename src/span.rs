@@ -1,13 +1,14 @@
 //! Strided buffers: where a row lies, and the bytes that they cover, for checking pointers without following them.
 
 use crate::error::{Result, ensure};
-use libc::c_void;
 use std::ops::Range;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Span {
     name: &'static str,
-    bytes: Range<usize>,
+    #[cfg_attr(not(feature = "emu"), expect(dead_code, reason = "only the emulator follows it"))]
+    start: *const u8,
+    pub bytes: Range<usize>,
 }
 
 impl Span {
@@ -15,13 +16,13 @@ impl Span {
     #[inline(always)]
     pub fn new(
         name: &'static str,
-        start: *const c_void,
+        start: *const u8,
         alignment: usize,
         row_bytes: i128,
         axes: &[(u64, i64)],
     ) -> Result<Self> {
         if row_bytes == 0 || axes.iter().any(|&(count, _)| count == 0) {
-            return Ok(Self { name, bytes: 0..0 });
+            return Ok(Self { name, start, bytes: 0..0 });
         }
         ensure!(!start.is_null(), NullPointer, "{name} is null");
         let address = start.addr();
@@ -41,34 +42,60 @@ impl Span {
         let fits = bytes.start > 0 && bytes.end <= usize::MAX as i128;
         let fits = fits && bytes.end - bytes.start <= isize::MAX as i128;
         ensure!(fits, Overflow, "the sizes and strides of {name} overflow the address space");
-        Ok(Self { name, bytes: bytes.start as usize..bytes.end as usize })
+        Ok(Self { name, start, bytes: bytes.start as usize..bytes.end as usize })
     }
 
-    /// Rows of four-byte slots, which must not meet each other.
+    /// The same for rows of `width` items of one type.
     #[inline(always)]
-    pub fn output(
-        name: &'static str,
-        start: *const c_void,
-        slots: u32,
-        rows: u64,
-        stride: i64,
-    ) -> Result<Self> {
-        let row_bytes = 4 * i128::from(slots);
+    pub fn of<T>(name: &'static str, start: *const T, width: u32, axes: &[(u64, i64)]) -> Result<Self> {
+        Self::new(name, start.cast(), align_of::<T>(), i128::from(width) * size_of::<T>() as i128, axes)
+    }
+
+    /// Packed rows, or nothing if `start` is null.
+    #[inline(always)]
+    pub fn optional<T>(name: &'static str, start: *const T, width: u32, rows: u64) -> Result<Self> {
+        let rows = if start.is_null() { 0 } else { rows };
+        Self::of(name, start, width, &[(rows, i64::from(width) * size_of::<T>() as i64)])
+    }
+
+    /// Rows that are written, and so must not meet each other.
+    #[inline(always)]
+    pub fn output<T>(name: &'static str, start: *mut T, width: u32, rows: u64, stride: i64) -> Result<Self> {
+        let row_bytes = i128::from(width) * size_of::<T>() as i128;
         let apart = rows < 2 || i128::from(stride).abs() >= row_bytes;
         ensure!(apart, Overlap, "the stride of {name} is {stride} bytes, but a row has {row_bytes}");
-        Self::new(name, start, 4, row_bytes, &[(rows, stride)])
+        Self::of(name, start, width, &[(rows, stride)])
     }
 
-    /// Refuses a written span that meets any other.
+    /// Refuses an output or a scratch that meets any other span.
     #[inline(always)]
-    pub fn ensure_apart(written: &[Span], read: &[Span]) -> Result<()> {
-        for (i, a) in written.iter().enumerate() {
-            for b in written[i + 1..].iter().chain(read) {
-                let apart = a.bytes.end <= b.bytes.start || b.bytes.end <= a.bytes.start;
-                ensure!(apart, Overlap, "{} and {} overlap", a.name, b.name);
-            }
+    pub fn ensure_apart(outputs: &[Span], scratch: &Span, inputs: &[Span]) -> Result<()> {
+        let apart = |a: &Span, b: &Span| {
+            let apart = a.bytes.end <= b.bytes.start || b.bytes.end <= a.bytes.start;
+            ensure!(apart, Overlap, "{} and {} overlap", a.name, b.name);
+            Ok(())
+        };
+        for (i, output) in outputs.iter().enumerate() {
+            outputs[i + 1..]
+                .iter()
+                .chain([scratch])
+                .chain(inputs)
+                .try_for_each(|other| apart(output, other))?;
         }
-        Ok(())
+        inputs.iter().try_for_each(|input| apart(scratch, input))
+    }
+
+    /// # Safety
+    /// The span is initialised, writable host memory that nothing else uses during `'a`.
+    #[cfg(feature = "emu")]
+    pub unsafe fn host_bytes<'a>(&self) -> &'a mut [u8] {
+        // SAFETY: the caller's promise. An empty slice may start at any address but 0.
+        unsafe {
+            std::slice::from_raw_parts_mut(
+                self.start.with_addr(self.bytes.start.max(1)).cast_mut(),
+                self.bytes.len(),
+            )
+        }
     }
 }
 

@@ -203,6 +203,57 @@ fn the_structs_and_answers_themselves() {
 }
 
 #[test]
+fn a_failed_init_leaves_a_descriptor_that_every_call_refuses() {
+    macro_rules! check {
+        ($init:ident, $query:ident, $entry:ident, ($($good:expr),+), $(($($bad:expr),+)),+) => {
+            // SAFETY: zeros are a valid descriptor, and a refused call follows no pointer.
+            unsafe {
+                let (mut desc, exec) = (std::mem::zeroed(), ggml_topk_exec::default());
+                let (size, good) = (size_of_val(&desc), |desc: *mut _, size| $init(desc, size, $($good),+));
+                for bad in [&(|desc| good(desc, 8)) as &dyn Fn(_) -> _, $(&|desc| $init(desc, size, $($bad),+)),+] {
+                    assert_eq!((good(&raw mut desc, size), $query(&desc, &exec, &mut 0)), (GGML_TOPK_OK, GGML_TOPK_OK));
+                    assert_ne!(bad(&raw mut desc), GGML_TOPK_OK);
+                    assert_refused($query(&desc, &exec, &mut 0), Status::InvalidArgument, "status of its init");
+                    assert_refused($entry(&desc, &exec), Status::InvalidArgument, "status of its init");
+                }
+            }
+        };
+    }
+    check!(
+        ggml_topk_desc_init,
+        ggml_topk_scratch_size,
+        ggml_backend_topk,
+        (0, 8, 4096, 2048),
+        (0, 1, 1000, 2048),
+        (9, 1, 9, 1)
+    );
+    check!(
+        ggml_topk_draft_desc_init,
+        ggml_topk_draft_scratch_size,
+        ggml_topk_draft,
+        (0, 8, 99, 9),
+        (0, 1, 8, 9),
+        (9, 1, 9, 1)
+    );
+    check!(
+        ggml_topk_sample_desc_init,
+        ggml_topk_sample_scratch_size,
+        ggml_topk_sample,
+        (0, 8, 99),
+        (0, 1, 0),
+        (9, 1, 9)
+    );
+    check!(
+        ggml_topk_indexer_desc_init,
+        ggml_topk_indexer_scratch_size,
+        ggml_topk_indexer,
+        (1, 4, 8, 99, 9),
+        (1, 4, 1, 8, 9),
+        (5, 4, 1, 9, 1)
+    );
+}
+
+#[test]
 fn each_thread_has_its_own_last_error() {
     refuses(Status::InvalidArgument, "k is 0", |desc, _| desc.k = 0);
     assert_eq!(std::thread::spawn(|| text(ggml_topk_last_error())).join().unwrap(), "");

@@ -110,7 +110,7 @@ fn misleading_sample(seed: u64, backend: Backend, skipped_barrier: &Skipped) -> 
     let warp = if backend == Backend::Emu64 { 64 } else { 32 };
     let chunk = 16 * warp;
     for (stratum, cells) in rows[..cols].chunks_mut(chunk * passes).enumerate() {
-        // The first chunk of a `Stream` in kernels/topk/stream.h.
+        // The first chunk of a `Scan` in kernels/topk/scan.h.
         let first = ((stratum as u32).wrapping_mul(0x9e37_79b9) as usize * passes) >> 32;
         for (vector, cell) in cells[chunk * first..][..chunk].iter_mut().step_by(4).enumerate() {
             *cell = (1 + stratum * chunk + vector) as f32;
@@ -187,5 +187,5 @@ fn plans_for_a_large_card_are_exact() {
 #[test]
 fn removing_any_barrier_is_caught() {
     let workload = |skipped: &Skipped| drop(workload(Backend::Emu32, skipped));
-    assert_every_barrier_is_needed(&["primitives", "topk"], 11, workload);
+    assert_every_barrier_is_needed(&["primitives", "topk"], 14, workload);
 }

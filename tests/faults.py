@@ -30,18 +30,28 @@ FAULTS = [
         "return i64(row) * strides[0];",
         "return i64(row) * (PLANTED ? i64(call.cols * sizeof(Cell)) : strides[0]);",
     ),
-    ("the merge takes its parts on trust", "warp_ballot(highest > selection.cut)", "{} && !PLANTED"),
-    ("a cut that was too high is kept", "count >= wanted || cut == EVERY_CELL", "{} || PLANTED"),
+    ("the merge takes its parts on trust", "warp_ballot(highest > selection.threshold)", "{} && !PLANTED"),
+    ("a threshold that was too high is kept", "count >= wanted || threshold == EVERY_CELL", "{} || PLANTED"),
     (
         "the end of a slot keeps the scratch's garbage",
         "place < slot; place += block_size()",
         "place < (PLANTED ? count : slot); place += block_size()",
     ),
+    (
+        "a length is read before the wait",
+        "early ? load_early(lengths + row)",
+        "early && !PLANTED ? load_early(lengths + row)",
+    ),
+    (
+        "a generator is advanced before the wait",
+        "settings.next_step = step + 1;",
+        "{} if (PLANTED) buffers.generators[row].step = step + 1;",
+    ),
     ("draft counts a repeated vector", "terms += i < count ? own : 0", "terms += i < count || PLANTED ? own : 0"),
     (
         "min-p drops the token on its bound",
-        "rank >= settings.min_p_cut(top)",
-        "rank >= settings.min_p_cut(top) + (Rank(PLANTED) << 32)",
+        "rank >= settings.min_p_threshold(top)",
+        "rank >= settings.min_p_threshold(top) + (Rank(PLANTED) << 32)",
     ),
 ]
 SWITCH = '#include <stdlib.h>\nstatic const int planted = atoi(getenv("PLANTED") ? getenv("PLANTED") : "0");\n'

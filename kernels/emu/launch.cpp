@@ -5,8 +5,9 @@
 using namespace ggml_topk;
 
 extern "C" const char* TOPK_EMULATED_LAUNCH(const Launch* launch, const void* argument,
-                                            emu::Settings* settings) {
-    return with_kernel(*launch, argument, [&](auto kernel, const auto& typed) {
-        return emu::run([&] { kernel(typed); }, *launch, WARP, *settings);
+                                            Emulation* emulation) {
+    return with_kernel(*launch, [&]<class Argument>(void (*kernel)(Argument)) {
+        const auto entry = [=](const void* given) { kernel(*static_cast<const Argument*>(given)); };
+        return emu::run({entry, argument, sizeof(Argument)}, *launch, WARP, *emulation);
     });
 }

@@ -1,5 +1,6 @@
 #include "machine.h"
 #include "fiber.h"
+#include "rehearsal.h"
 
 #include <algorithm>
 #include <cstring>
@@ -39,16 +40,22 @@ struct Lane {
 
 constexpr u32 LAST = ~0u;
 
+// Without a barrier a block may never end. Counting its warps' turns tells that from a slow host.
+constexpr u32 MOST_TURNS = 1 << 21;
+
+// A plain pointer needs no guard for its first use.
+thread_local class Machine* machine;
+
 class Machine {
 public:
-    const char* run(const std::function<void()>& entry, const Launch& launch, u32 warp_width,
-                    Settings& chosen) {
+    const char* run(const Program& given, const Launch& launch, u32 warp_width, Emulation& chosen) {
         width = warp_width;
-        kernel = &entry;
-        settings = &chosen;
+        program = &given;
+        emulation = &chosen;
         voting = voted = false;
         failure.clear();
-        random.seed(settings->seed++);
+        random.seed(emulation->seed);
+        if (launch.blocks == 0) return "a grid has no blocks";
         if (launch.threads == 0 || launch.threads % width != 0) return "a block is not made of whole warps";
         if (lanes.size() < launch.threads) lanes.resize(launch.threads);
         warps.resize(launch.threads / width);
@@ -65,12 +72,32 @@ public:
 
         // Exactly as large as the plan says, so the sanitizer sees an access past it.
         const std::unique_ptr<u64[]> shared(new u64[launch.shared_bytes / 8]);
-        for (const u32 block : shuffled(launch.blocks)) {
+        const auto run_with = [&](u32 block, const void* its_argument) {
             std::generate_n(shared.get(), launch.shared_bytes / 8, std::ref(random));
             position = {0, launch.threads, block, reinterpret_cast<char*>(shared.get())};
-            if (!run_block()) return failure.c_str();
-        }
-        return nullptr;
+            argument = its_argument;
+            return run_block();
+        };
+        const std::vector<u32> blocks = shuffled(launch.blocks);
+        on_early_access = [] { machine->fail_early_access(); };
+        bool passed = run_with(blocks[0], spoiled_copy(given.argument, given.argument_bytes, chosen).data());
+        on_early_access = nullptr;
+        for (const u32 block : blocks) passed = passed && run_with(block, given.argument);
+        return passed ? nullptr : failure.c_str();
+    }
+
+    void exit() { stop(Stop::exit, {"", 0}); }
+
+    void await_previous_kernel(Site site) {
+        if (on_early_access && !is_skipped(site)) exit();
+    }
+
+    const void* early(const void* address) {
+        if (!on_early_access) return address;
+        const u64 whole = u64(address) & ~SPOILED;
+        const Region* region = region_of(whole, *emulation);
+        if (!region || !region->settled) fail_early_access();
+        return reinterpret_cast<const void*>(whole);
     }
 
     const u32* exchange(u32 value, Site site) {
@@ -83,13 +110,12 @@ public:
 
     bool barrier(Site site, bool vote) {
         voting |= vote;
-        const bool skipped =
-            site.line == settings->skipped_line && std::string(site.file).ends_with(settings->skipped_file);
-        if (!skipped) stop(Stop::barrier, site);
+        if (!is_skipped(site)) stop(Stop::barrier, site);
         return voted;
     }
 
     void copy_later(const Copy& copy) {
+        if (on_early_access) fail_early_access();
         if ((uintptr_t(copy.to) | uintptr_t(copy.from)) % copy.bytes != 0) failure = "a copy is misaligned";
         std::memset(copy.to, 0x5a, copy.bytes);
         lanes[position.thread].copies.push_back(copy);
@@ -101,11 +127,12 @@ public:
         copies.clear();
     }
 
-    void note(Arm arm) { settings->arms[u32(arm)] += position.thread == 0; }
+    void note(Arm arm) { emulation->arms |= u32(position.thread == 0) << u32(arm); }
 
 private:
-    const std::function<void()>* kernel;
-    Settings* settings;
+    const Program* program;
+    const void* argument;
+    Emulation* emulation;
     u32 width;
     bool voting, voted; // at the next barrier, and at the last
     std::mt19937_64 random;
@@ -115,6 +142,16 @@ private:
     std::string failure;
 
     static void lane_main();
+
+    bool is_skipped(Site site) const {
+        return site.line == emulation->skipped_line &&
+               std::string(site.file).ends_with(emulation->skipped_file);
+    }
+
+    void fail_early_access() {
+        failure = "the kernel touches the call's memory before it has waited for the previous kernel";
+        lanes[position.thread].fiber.switch_to(scheduler);
+    }
 
     void stop(Stop reason, Site site) {
         Lane& lane = lanes[position.thread];
@@ -135,6 +172,7 @@ private:
     bool run_block() {
         for (u32 thread = 0; thread < position.threads; ++thread) lanes[thread].fiber.restart(lane_main);
         const bool interleaved = random() % 2;
+        u32 turns = 0;
         do {
             for (std::vector<u32> ready = shuffled(warps.size()); !ready.empty();) {
                 if (interleaved) std::swap(ready[random() % ready.size()], ready.back());
@@ -143,7 +181,9 @@ private:
                 position.thread = warp.first;
                 scheduler.switch_to(lanes[warp.first].fiber);
                 ++warp.meeting;
-                if (!together(first, first + width, 1)) return false;
+                if (emulation->skipped_line && ++turns > MOST_TURNS)
+                    failure = "the kernel spins without its barrier";
+                if (!failure.empty() || !together(first, first + width, 1)) return false;
                 if (lanes[first].stop != Stop::warp) ready.pop_back();
             }
             if (!together(0, position.threads, width)) return false;
@@ -171,14 +211,11 @@ private:
     }
 };
 
-// A plain pointer needs no guard for its first use.
-thread_local Machine* machine;
-
 void Machine::lane_main() {
     Fiber::arrive();
-    (*machine->kernel)();
+    machine->program->entry(machine->argument);
     if (!machine->lanes[position.thread].copies.empty()) machine->failure = "a copy outlives its thread";
-    machine->stop(Stop::exit, {});
+    machine->exit();
 }
 
 } // namespace
@@ -188,11 +225,15 @@ bool barrier(Site site, bool vote) { return machine->barrier(site, vote); }
 void copy_later(void* to, const void* from, u32 bytes) { machine->copy_later({to, from, bytes}); }
 void finish_copies() { machine->finish_copies(); }
 void note(Arm arm) { machine->note(arm); }
+void await_previous_kernel(Site site) { machine->await_previous_kernel(site); }
+const void* early(const void* address) { return machine->early(address); }
 
-const char* run(const std::function<void()>& kernel, const Launch& launch, u32 warp, Settings& settings) {
+const char* run(const Program& program, const Launch& launch, u32 warp, Emulation& emulation) {
     thread_local Machine own;
     machine = &own;
-    return machine->run(kernel, launch, warp, settings);
+    catch_early_accesses<SIGSEGV>();
+    catch_early_accesses<SIGBUS>();
+    return machine->run(program, launch, warp, emulation);
 }
 
 } // namespace ggml_topk::emu

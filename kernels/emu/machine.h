@@ -4,19 +4,16 @@
 // as they can, so a missing barrier reads that garbage. It cannot see a missing fence or a compiler's fault.
 #pragma once
 
-#include "../launch.h"
+#include "../platform/types.h"
 
 #include <functional>
 
 namespace ggml_topk::emu {
 
-// As `Settings` in src/gpu/emu.rs.
-struct Settings {
-    u64 seed;
-    // A barrier to leave out, for showing that tests would notice: the end of its file's path, and its line.
-    const char* skipped_file;
-    u32 skipped_line;
-    u64 arms[u32(Arm::count)]; // how often each was taken
+struct Program {
+    std::function<void(const void* argument)> entry;
+    const void* argument;
+    size_t argument_bytes;
 };
 
 // Where a kernel calls from. Lanes that meet at different sites have diverged.
@@ -42,8 +39,12 @@ bool barrier(Site site, bool vote = false);
 void copy_later(void* to, const void* from, u32 bytes);
 void finish_copies();
 void note(Arm arm);
+// Ends a lane's rehearsal: see rehearsal.h.
+void await_previous_kernel(Site site);
+// The address to read, for a load that may come before that wait.
+const void* early(const void* address);
 
 // Returns null, or what went wrong.
-const char* run(const std::function<void()>& kernel, const Launch& launch, u32 warp, Settings& settings);
+const char* run(const Program& program, const Launch& launch, u32 warp, Emulation& emulation);
 
 } // namespace ggml_topk::emu

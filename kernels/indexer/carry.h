@@ -2,7 +2,6 @@
 #pragma once
 
 #include "../platform/platform.h"
-#include "call.h"
 
 namespace ggml_topk {
 namespace {
@@ -10,10 +9,9 @@ namespace {
 TOPK_KERNEL carry_picks(const Carry call) {
     const u32 row = block_index();
     const u64 list = u64(row) * call.k;
-    const float* scores = reinterpret_cast<const float*>(call.scores + row * call.scores_stride);
-    i32* indices = reinterpret_cast<i32*>(call.to.indices + row * call.to.indices_stride);
-    float* values =
-        call.to.values ? reinterpret_cast<float*>(call.to.values + row * call.to.values_stride) : nullptr;
+    const float* scores = advance(call.scores, row, call.scores_stride);
+    i32* indices = advance(call.to.indices, row, call.to.indices_stride);
+    float* values = call.to.values ? advance(call.to.values, row, call.to.values_stride) : nullptr;
     const i32 carried = call.earlier ? i32(call.k) : 0;
     await_previous_kernel();
     constexpr u32 BATCH = 4;

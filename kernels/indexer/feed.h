@@ -10,9 +10,7 @@
 namespace ggml_topk {
 namespace {
 
-// The tensor kernel's block.
-constexpr u32 THREADS = 256;
-constexpr u32 ROW_BYTES = 2 * HEAD_SIZE;
+constexpr u32 ROW_BYTES = 2 * KEY_VALUES;
 // A product has eight columns and gives each lane two, so a strip of two products gives it four.
 constexpr u32 STRIP = 16;
 
@@ -27,15 +25,14 @@ public:
     char* terms; // of this tile, with MASKED past each length
     u32 terms_pitch;
 
-    // `src/plan/indexer.rs` adds up the same parts of shared memory.
     TOPK_DEVICE explicit Feed(const Group& group) : group(group), call(group.call), cells(call.tiling.cells) {
-        // The spare vector spreads the queries over the banks.
-        terms_pitch = 2 * cells + sizeof(Quad);
+        const Tiling& tiling = call.tiling;
+        terms_pitch = tiling.terms_pitch;
         keys = shared_memory();
-        landing = keys + cells * ROW_BYTES;
-        terms = landing + cells * call.key_bytes;
-        next_terms = terms + call.tiling.queries * terms_pitch;
-        later_terms = next_terms + call.tiling.queries * terms_pitch;
+        landing = keys + tiling.landing_offset;
+        terms = keys + tiling.terms_offsets[0];
+        next_terms = keys + tiling.terms_offsets[1];
+        later_terms = keys + tiling.terms_offsets[2];
 
         longest = 0;
         whole = call.cols;
@@ -86,7 +83,7 @@ private:
     u32 whole; // the cells for which every query has aligned vectors of the mask
 
     // Sixteen lanes share a key, so a thread has the same row of every strip.
-    static_assert(THREADS == OCTETS * STRIP);
+    static_assert(SCORE_THREADS == OCTETS * STRIP);
     TOPK_DEVICE static u32 own_row() { return thread_index() / OCTETS; }
     TOPK_DEVICE static u32 own_octet() { return thread_index() % OCTETS; }
 
@@ -133,7 +130,7 @@ private:
     // A thread has the same eight cells of every few queries.
     TOPK_DEVICE u32 own_cell() const { return 8 * thread_index() & (cells - 1); }
     TOPK_DEVICE u32 own_query() const { return 8 * thread_index() >> lowest_bit(cells); }
-    TOPK_DEVICE u32 query_step() const { return 8 * THREADS >> lowest_bit(cells); }
+    TOPK_DEVICE u32 query_step() const { return 8 * SCORE_THREADS >> lowest_bit(cells); }
 
     TOPK_DEVICE void fetch_terms(char* tile, u32 first) const {
         const u32 cell = first + own_cell(), step = query_step();

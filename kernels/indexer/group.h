@@ -1,11 +1,12 @@
 // The queries that one block scores, and where their memory lies. Cells count from the piece's first column.
 #pragma once
 
-#include "keys.h"
+#include "../primitives/keys.h"
 
 namespace ggml_topk {
 namespace {
 
+constexpr u32 OCTETS = KEY_VALUES / 8;
 constexpr u16 MASKED = 0xfc00; // -inf
 
 // A masked cell stays masked whatever its key holds.
@@ -43,26 +44,28 @@ struct Group {
 
     TOPK_DEVICE const char* head(u32 query, u32 head) const {
         const i64* strides = call.operands.q_strides;
-        return call.operands.q + head * strides[0] + (first_query + query) * strides[1] + stream * strides[2];
+        return reinterpret_cast<const char*>(call.operands.q) + head * strides[0] +
+               (first_query + query) * strides[1] + stream * strides[2];
     }
 
     TOPK_DEVICE float weight(u32 query, u32 head) const {
         const i64* strides = call.operands.weight_strides;
-        const char* weights =
-            call.operands.weights + (first_query + query) * strides[0] + stream * strides[1];
-        return reinterpret_cast<const float*>(weights)[head];
+        return advance(advance(call.operands.weights, stream, strides[1]), first_query + query,
+                       strides[0])[head];
     }
 
     TOPK_DEVICE const char* key(u32 cell) const {
         const i64* strides = call.operands.key_strides;
-        return call.operands.keys + (call.first_col + cell) * strides[0] + stream * strides[1];
+        return reinterpret_cast<const char*>(call.operands.keys) + (call.first_col + cell) * strides[0] +
+               stream * strides[1];
     }
 
     // Needs a mask.
     TOPK_DEVICE const u16* terms(u32 query) const {
         const i64* strides = call.operands.mask_strides;
-        const char* row = call.operands.mask + (first_query + query) * strides[0] + mask_stream * strides[1];
-        return reinterpret_cast<const u16*>(row) + call.first_col;
+        return advance(advance(call.operands.mask, mask_stream, strides[1]), first_query + query,
+                       strides[0]) +
+               call.first_col;
     }
 
     TOPK_DEVICE u16 term(u32 query, u32 cell, u32 length) const {
@@ -70,7 +73,7 @@ struct Group {
     }
 
     TOPK_DEVICE float* scores(u32 query) const {
-        return reinterpret_cast<float*>(call.scores + (first_row + query) * call.scores_stride);
+        return advance(call.scores, first_row + query, call.scores_stride);
     }
 
 private:

@@ -16,7 +16,7 @@ template <class T, u32 COUNT> struct alignas(COUNT * sizeof(T)) Packed {
 // A query's heads are padded to HEADS, with weights of zero.
 template <u32 HEADS> class Heads {
 public:
-    static constexpr u32 WARP_QUERIES = 64 / HEADS;
+    static constexpr u32 WARP_QUERIES = WARP_HEADS / HEADS;
     // A lane ends with this many neighbouring cells of each strip, from `first_cell`.
     static constexpr u32 CELLS = HEADS == 4 ? 4 : 1;
     // It has them for this many queries, from `first_query`.
@@ -28,7 +28,7 @@ public:
     // The heads come by way of `tile`, so that the block reads each once, in whole lines.
     TOPK_DEVICE Heads(const Group& group, char* tile, u32 warp) : lane(lane_index()) {
         key_offset = opaque(tile_offset(lane / 16 * 8 + lane % 8, lane / 8 % 2));
-        const u32 first_head = 64 * warp + lane / 4 * 8, heads = group.call.heads;
+        const u32 first_head = WARP_HEADS * warp + lane / 4 * 8, heads = group.call.heads;
         first_cell = lane % 4 * 4 + lane / 4 % (4 / CELLS);
         first_query = first_head / HEADS;
         // Padding repeats a real head, so that no load waits for a branch.

@@ -1,4 +1,4 @@
-// Scores on tensor cores. Each warp keeps its heads for the whole launch, and tiles of keys stream past them.
+// Scores on tensor cores. Each warp keeps its heads for the whole launch, and tiles of keys flow past them.
 // When a group has too few queries for the block's warps, they share the cells of a tile as well.
 #pragma once
 
@@ -48,7 +48,7 @@ template <u32 HEADS> TOPK_ROOMY_KERNEL score_tensor(const Scoring call) {
 
     // Four warps with the same keys can multiply as one, four strips at a time.
     const bool grouped = HAS_WARPGROUPS && call.tiling.warpgroups && query_warps >= 4;
-    const u32 width = grouped ? 4 * STRIP : STRIP, step = THREADS / WARP / query_warps * width;
+    const u32 width = grouped ? 4 * STRIP : STRIP, step = SCORE_THREADS / WARP / query_warps * width;
     const u32 own_first = warp / query_warps * width;
     // Copies hold up the warps that start them, so half of the warps start theirs later in a long tile.
     const u32 fetch_at = own_first + (warp < 4 ? 0 : cells / step / 2 * step);

@@ -57,6 +57,13 @@ TOPK_DEVICE u32 lowest_bit(u32 bits) { return __builtin_ctz(bits); }
 TOPK_DEVICE u32 bit_width(u32 bits) { return bits ? 32 - __builtin_clz(bits) : 0; }
 TOPK_DEVICE u32 multiply_high(u32 a, u32 b) { return u32(u64(a) * b >> 32); }
 
+TOPK_DEVICE u32 select_bytes(u32 low, u32 high, u32 places) {
+    u32 word = 0;
+    for (u32 i = 0; i < 4; ++i)
+        word |= u32((u64(high) << 32 | low) >> 8 * (places >> 4 * i & 7) & 255) << 8 * i;
+    return word;
+}
+
 TOPK_DEVICE u32 bits_of(float value) { return __builtin_bit_cast(u32, value); }
 TOPK_DEVICE float float_from(u32 bits) { return __builtin_bit_cast(float, bits); }
 
@@ -74,7 +81,10 @@ TOPK_DEVICE float quick_log2(float value) { return log2f(value); }
 TOPK_DEVICE Quad load_once(const Quad* address) { return *address; }
 TOPK_DEVICE void prefetch(const void*) {}
 TOPK_DEVICE void release_next_kernel() {}
-TOPK_DEVICE void await_previous_kernel() {}
+TOPK_DEVICE void await_previous_kernel(emu::Site site = {}) { emu::await_previous_kernel(site); }
+template <class T> TOPK_DEVICE T load_early(const T* address) {
+    return *static_cast<const T*>(emu::early(address));
+}
 TOPK_DEVICE u32 opaque(u32 value) { return value; }
 TOPK_DEVICE void note(Arm arm) { emu::note(arm); }
 

@@ -107,6 +107,9 @@ TOPK_DEVICE u32 lowest_bit(u32 bits) { return __ffs(bits) - 1; }
 TOPK_DEVICE u32 bit_width(u32 bits) { return 32 - __clz(bits); }
 TOPK_DEVICE u32 multiply_high(u32 a, u32 b) { return __umulhi(a, b); }
 
+// Byte i of the result is the byte of `low` and `high` that nibble i of `places` numbers, from 0 to 7.
+TOPK_DEVICE u32 select_bytes(u32 low, u32 high, u32 places) { return __byte_perm(low, high, places); }
+
 TOPK_DEVICE u32 bits_of(float value) { return __float_as_uint(value); }
 TOPK_DEVICE float float_from(u32 bits) { return __uint_as_float(bits); }
 TOPK_DEVICE float quick_log2(float value) { return __log2f(value); }
@@ -126,7 +129,7 @@ TOPK_DEVICE float quick_exp2(float power) {
     return power;
 }
 
-// Marks the line as the first to evict. Otherwise a long stream flushes the cache of the kernel's own code.
+// Marks the line as the first to evict. Otherwise a long scan flushes the cache of the kernel's own code.
 TOPK_DEVICE Quad load_once(const Quad* address) {
     const uint4 quad = __ldcs(reinterpret_cast<const uint4*>(address));
     return {quad.x, quad.y, quad.z, quad.w};
@@ -162,6 +165,12 @@ TOPK_DEVICE void await_previous_kernel() {
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
     release_next_kernel();
+}
+
+// Reads an input of the call before that wait. Only a call's later launches may: the first launch waited for
+// whatever wrote the inputs before it let them start. The load bypasses this SM's cache, which may be stale.
+template <class T> TOPK_DEVICE T load_early(const T* address) {
+    return *static_cast<const volatile T*>(address);
 }
 
 TOPK_DEVICE void note(Arm) {}

@@ -3,7 +3,7 @@
 // Every lane of a warp takes part in each warp_* call, and every thread of a block in each block_* call.
 #pragma once
 
-#include "../launch.h"
+#include "types.h"
 
 #if defined(TOPK_EMULATED_WARP)
 #include "emu.h"
@@ -18,8 +18,6 @@
 namespace ggml_topk {
 namespace {
 
-constexpr u32 MAX_THREADS = 1024;
-
 template <class T> TOPK_DEVICE T least(T a, T b) { return a < b ? a : b; }
 template <class T> TOPK_DEVICE T most(T a, T b) { return a < b ? b : a; }
 
@@ -27,6 +25,15 @@ template <class T> TOPK_DEVICE void exchange(T& a, T& b) {
     const T first = a;
     a = b;
     b = first;
+}
+
+// `count` strides further on. Strides are in bytes.
+template <class T> TOPK_DEVICE T* advance(T* start, i64 count, i64 stride) {
+    return (T*)((const char*)start + count * stride);
+}
+
+template <class T> TOPK_DEVICE T* shared_at(u32 offset) {
+    return reinterpret_cast<T*>(shared_memory() + offset);
 }
 
 TOPK_DEVICE Quad& quad_at(u32* words) { return *reinterpret_cast<Quad*>(words); }

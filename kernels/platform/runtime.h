@@ -35,10 +35,9 @@ cudaError_t allow_all_shared_memory(const void* kernel) {
 }
 
 template <class Argument>
-cudaError_t run(void (*entry)(Argument), const Launch& launch, const Argument& argument,
-                cudaStream_t stream) {
+cudaError_t run(void (*entry)(Argument), const Launch& launch, const void* argument, cudaStream_t stream) {
     const void* kernel = reinterpret_cast<const void*>(entry);
-    void* arguments[] = {const_cast<Argument*>(&argument)};
+    void* arguments[] = {const_cast<void*>(argument)};
     if (launch.shared_bytes > SHARED_WITHOUT_ASKING) {
         if (const cudaError_t error = allow_all_shared_memory(kernel)) return error;
     }
@@ -66,8 +65,9 @@ GpuError describe_limits(const GpuProperties& card, Device& device) {
 }
 
 template <class Argument>
-GpuError run(void (*kernel)(Argument), const Launch& launch, const Argument& argument, GpuStream stream) {
-    kernel<<<launch.blocks, launch.threads, launch.shared_bytes, stream>>>(argument);
+GpuError run(void (*kernel)(Argument), const Launch& launch, const void* argument, GpuStream stream) {
+    kernel<<<launch.blocks, launch.threads, launch.shared_bytes, stream>>>(
+        *static_cast<const Argument*>(argument));
     return GPU(GetLastError)();
 }
 #endif

@@ -1,4 +1,4 @@
-// The cells that have passed a cut, in a block's registers and in no order.
+// The cells that have passed a threshold, in a block's registers and in no order.
 #pragma once
 
 #include "shortcut.h"
@@ -12,10 +12,10 @@ struct alignas(16) RankPair {
 
 class Candidates {
 public:
-    static constexpr u32 PER_THREAD = 12;
+    static constexpr u32 PER_THREAD = CANDIDATES_PER_THREAD;
 
-    // `count` ranks, with one more readable if that is odd. Taken from the buffer, they were stored before
-    // the last barrier, and it is free after the next.
+    // Loads `count` ranks in pairs, so one more must be readable if `count` is odd. If the source is the
+    // buffer, a barrier must have followed its last store, and it may be reused after the next barrier.
     TOPK_DEVICE Candidates(const Rank* source, u32 count) : count(count) {
         for (u32 i = 4; i < PER_THREAD; i += 4)
             held += i * block_size() + 4 * WARP * warp_index() < count ? 4 : 0;
@@ -45,12 +45,12 @@ public:
         });
     }
 
-    // Makes those that pass `cut` the buffer's contents, and leaves their number in `claimed`.
-    TOPK_DEVICE void put_back(Workspace workspace, Rank cut) const {
-        u32* claimed = &workspace.control().claimed;
+    // Makes those that pass `threshold` the buffer's contents, and leaves their number in `claimed`.
+    TOPK_DEVICE void put_back(BlockMemory memory, Rank threshold) const {
+        u32* claimed = &memory.control().claimed;
         if (thread_index() == 0) *claimed = 0;
         block_sync();
-        gather(*this, cut, claimed, [&](u32 place, Rank rank) { workspace.buffer()[place] = rank; });
+        gather(*this, threshold, claimed, [&](u32 place, Rank rank) { memory.buffer()[place] = rank; });
         block_sync();
     }
 
@@ -71,10 +71,10 @@ private:
     }
 };
 
-// What a selection leaves: the winners are the candidates that pass the cut.
+// What a selection leaves: the winners are the candidates that pass the threshold.
 struct Selection {
     Candidates candidates;
-    Rank cut;
+    Rank threshold;
 };
 
 } // namespace

@@ -4,7 +4,7 @@
 // a cell has the key NO_KEY. Visits avoid branches: each costs as much as a shared access.
 #pragma once
 
-#include "workspace.h"
+#include "block.h"
 
 namespace ggml_topk {
 namespace {
@@ -15,13 +15,14 @@ template <class Cells, class Test> TOPK_DEVICE u32 count_own(const Cells& cells,
     return count;
 }
 
-// Calls `store(place, rank)` for the cells that pass `cut`, in no order, with places taken from `counter`.
+// Calls `store(place, rank)` for the cells that pass `threshold`, in no order, with places taken from
+// `counter`.
 template <class Cells, class Store>
-TOPK_DEVICE void gather(const Cells& cells, Rank cut, u32* counter, Store store) {
-    const u32 own = count_own(cells, [&](Rank rank) { return rank >= cut; });
+TOPK_DEVICE void gather(const Cells& cells, Rank threshold, u32* counter, Store store) {
+    const u32 own = count_own(cells, [&](Rank rank) { return rank >= threshold; });
     u32 place = warp_claim(counter, warp_sum(own)) + warp_sum_below(own);
     cells.each([&](Rank rank) {
-        if (rank >= cut) store(place++, rank);
+        if (rank >= threshold) store(place++, rank);
     });
 }
 

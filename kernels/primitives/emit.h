@@ -1,4 +1,4 @@
-// From the candidates and the final cut to a row's output, in each of the three orders.
+// From the candidates and the final threshold to a row's output, in each of the three orders.
 #pragma once
 
 #include "candidates.h"
@@ -11,28 +11,29 @@ namespace {
 // The bits of a rank that an order compares.
 TOPK_DEVICE Rank order_mask(Order order) { return order == Order::value ? ~Rank(0) : Rank(~0u); }
 
-// Calls `visit(slot, rank & mask)` for the `winners` cells that pass `cut`, with slots in descending order of
-// that. A barrier has followed the workspace's clearing, and the buffer is free and has room for them.
+// Calls `visit(slot, rank & mask)` for the `winners` cells that pass `threshold`, with slots in descending
+// order of `rank & mask`. It needs a barrier since `memory.clear()`, and a free buffer with room for the
+// winners.
 template <class Cells, class Visit>
-TOPK_DEVICE void each_in_order(const Cells& cells, Workspace workspace, Rank cut, u32 winners, Rank mask,
+TOPK_DEVICE void each_in_order(const Cells& cells, BlockMemory memory, Rank threshold, u32 winners, Rank mask,
                                Visit visit) {
-    Control& control = workspace.control();
+    Control& control = memory.control();
     if (winners <= FEW) {
-        list_few(cells, control, &control.emitted, mask, [&](Rank rank) { return rank >= cut; });
+        list_few(cells, control, &control.emitted, mask, [&](Rank rank) { return rank >= threshold; });
         return rank_few(control, winners, visit);
     }
-    Rank* ranks = workspace.buffer();
-    gather(cells, cut, &control.emitted, [&](u32 place, Rank rank) { ranks[place] = rank & mask; });
+    Rank* ranks = memory.buffer();
+    gather(cells, threshold, &control.emitted, [&](u32 place, Rank rank) { ranks[place] = rank & mask; });
     sort_best_first(ranks, winners);
     TOPK_NO_UNROLL
     for (u32 slot = thread_index(); slot < winners; slot += block_size()) visit(slot, ranks[slot]);
 }
 
 template <class Type, class Cells>
-TOPK_DEVICE void emit_by_comparing(const Row<Type>& row, const Cells& cells, Workspace workspace, Rank cut,
-                                   Order order) {
+TOPK_DEVICE void emit_by_comparing(const Row<Type>& row, const Cells& cells, BlockMemory memory,
+                                   Rank threshold, Order order) {
     const auto put = [&](u32 slot, Rank rank) { row.put(slot, index_in(rank)); };
-    each_in_order(cells, workspace, cut, row.winners, order_mask(order), put);
+    each_in_order(cells, memory, threshold, row.winners, order_mask(order), put);
 }
 
 // For winners that `rank_handful` has ranked.
@@ -56,11 +57,11 @@ public:
     // A loser's index, which lies in no window and before none.
     static constexpr u32 NOWHERE = ~0u;
 
-    TOPK_DEVICE Window(Workspace workspace, u32 number)
-        : control(workspace.control()), words(workspace.layout.window_words), begin(number * 32 * words),
-          bitmap(reinterpret_cast<u32*>(workspace.buffer())),
-          marks_before(reinterpret_cast<u16*>(bitmap + words + WARP)),
-          staged(reinterpret_cast<u32*>(marks_before + words + WARP)) {}
+    TOPK_DEVICE Window(BlockMemory memory, u32 number)
+        : control(memory.control()), words(memory.layout.window.words), begin(number * 32 * words),
+          bitmap(reinterpret_cast<u32*>(memory.buffer())),
+          marks_before(reinterpret_cast<u16*>(memory.start + memory.layout.window.counts_offset)),
+          staged(reinterpret_cast<u32*>(memory.start + memory.layout.window.staged_offset)) {}
 
     template <class Type> TOPK_DEVICE void emit(const Row<Type>& row, const Candidates& winners) const {
         TOPK_NO_UNROLL
@@ -102,7 +103,8 @@ private:
         });
     }
 
-    // Fills `marks_before`. Returns the winners before the window and in it: the two halves of one sum.
+    // Fills `marks_before`. Returns the number of winners before the window and in it, which share one 32-bit
+    // sum.
     TOPK_DEVICE Prefix count_marks(u32 earlier) const {
         // An odd number of quads a thread keeps a warp's accesses in different banks.
         const u32 share = 4 * ((((words / 4 - 1) >> bit_width(block_size() - 1)) + 1) | 1);
@@ -130,27 +132,28 @@ private:
 
 // `blocks` blocks, each with the same selection, share the windows of index order. Other orders have one.
 template <class Type>
-TOPK_DEVICE void emit(const Row<Type>& row, Workspace workspace, const Selection& selection, Order order,
+TOPK_DEVICE void emit(const Row<Type>& row, BlockMemory memory, const Selection& selection, Order order,
                       u32 block = 0, u32 blocks = 1) {
     if (order == Order::any) {
         const auto put = [&](u32 slot, Rank rank) { row.indices[slot] = index_in(rank); };
-        u32* emitted = &workspace.control().emitted;
+        u32* emitted = &memory.control().emitted;
         if (row.winners <= FEW) {
-            gather_few(selection.candidates, [&](Rank rank) { return rank >= selection.cut; }, emitted, put);
+            gather_few(
+                selection.candidates, [&](Rank rank) { return rank >= selection.threshold; }, emitted, put);
         } else {
-            gather(selection.candidates, selection.cut, emitted, put);
+            gather(selection.candidates, selection.threshold, emitted, put);
         }
         row.put_values();
-    } else if (const u32 words = workspace.layout.window_words) {
+    } else if (const u32 words = memory.layout.window.words) {
         Candidates winners = selection.candidates;
         winners.each_place([&](Rank& rank, u32) {
-            rank = rank_of(NO_KEY, rank >= selection.cut ? index_in(rank) : Window::NOWHERE);
+            rank = rank_of(NO_KEY, rank >= selection.threshold ? index_in(rank) : Window::NOWHERE);
         });
         TOPK_NO_UNROLL
         for (u32 number = block; number * words <= (row.length - 1) / 32; number += blocks)
-            Window(workspace, number).emit(row, winners);
+            Window(memory, number).emit(row, winners);
     } else {
-        emit_by_comparing(row, selection.candidates, workspace, selection.cut, order);
+        emit_by_comparing(row, selection.candidates, memory, selection.threshold, order);
     }
 }
 

@@ -1,7 +1,7 @@
 // The contract's ranking as unsigned integers.
 //
 // A cell's key orders its value. Its rank is the key above the inverted index, so ranks are distinct and a
-// larger one always wins. A cut is a rank too: the cells at or above it pass.
+// larger one always wins. A threshold is a rank too: the cells at or above it pass.
 #pragma once
 
 #include "../platform/platform.h"

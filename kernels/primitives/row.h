@@ -46,10 +46,10 @@ template <class Type> struct Vector {
     }
 };
 
-// A launch in which `blocks` neighbouring blocks serve each row.
-struct Crew {
-    u32 row, member;
-    TOPK_DEVICE explicit Crew(u32 blocks) : row(block_index() / blocks), member(block_index() % blocks) {}
+// Which row this block serves, and which part of it, when `parts` neighbouring blocks share each row.
+struct Assignment {
+    u32 row, part;
+    TOPK_DEVICE explicit Assignment(u32 parts) : row(block_index() / parts), part(block_index() % parts) {}
 };
 
 template <class Type> struct Row {
@@ -61,21 +61,19 @@ template <class Type> struct Row {
     u32 length;
     u32 winners; // k, or all the cells if they are fewer
 
-    // Waits for the stream's previous kernel, so nothing can reach the row's memory too early. A call's
-    // second launch may read the length first and wait for itself: the first waited before letting it start.
-    TOPK_DEVICE Row(const Call& call, u32 row_in_launch, bool second_launch = false) {
+    // Waits for the stream's previous kernel, so nothing can reach the row's memory too early. With `early`,
+    // a call's later launch reads only the length now, and must wait before it touches the rest.
+    TOPK_DEVICE Row(const Call& call, u32 row_in_launch, bool early = false) {
         const Buffers& buffers = call.buffers;
+        const Outputs& to = buffers.outputs;
         const u64 row = call.first_row + row_in_launch;
         cells = reinterpret_cast<const Cell*>(buffers.input + input_offset(call, row));
-        indices = reinterpret_cast<i32*>(buffers.indices + i64(row) * buffers.indices_stride);
-        values = buffers.values ? reinterpret_cast<float*>(buffers.values + i64(row) * buffers.values_stride)
-                                : nullptr;
-        if (!second_launch) await_previous_kernel();
+        indices = advance(to.indices, row, to.indices_stride);
+        values = to.values ? advance(to.values, row, to.values_stride) : nullptr;
+        if (!early) await_previous_kernel();
         length = call.cols;
         if (const i32* lengths = buffers.lengths) {
-            // Without the wait, this multiprocessor's cache may be stale.
-            const i32 stated =
-                second_launch ? *static_cast<const volatile i32*>(lengths + row) : lengths[row];
+            const i32 stated = early ? load_early(lengths + row) : lengths[row];
             length = least(u32(most(stated, 0)), call.cols);
         }
         winners = least(call.k, length);
@@ -90,7 +88,7 @@ template <class Type> struct Row {
         if (values) values[slot] = value(index);
     }
 
-    // The values for indices that the block has just written on their own.
+    // Writes the values of the indices that the block has just written.
     TOPK_DEVICE void put_values() const {
         if (!values) return;
         block_sync();
@@ -99,7 +97,8 @@ template <class Type> struct Row {
             values[slot] = value(indices[slot]);
     }
 
-    // Fills the slots that a short row leaves over, as worker `first` of `step`.
+    // Fills the slots that a short row leaves over. This thread is number `first` of the `step` that share
+    // the job.
     TOPK_DEVICE void pad(u32 k, u32 first = thread_index(), u32 step = block_size()) const {
         TOPK_NO_UNROLL
         for (u32 slot = winners + first; slot < k; slot += step) {

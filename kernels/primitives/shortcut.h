@@ -4,21 +4,20 @@
 // least n cells and, unless many tie, by few more.
 #pragma once
 
-#include "cut.h"
+#include "threshold.h"
 
 namespace ggml_topk {
 namespace {
 
-constexpr u32 HANDFUL = 16;
-
 TOPK_DEVICE bool is_handful(u32 wanted) { return wanted <= HANDFUL && block_size() <= SMALL_BLOCK; }
 
-// That key, for one barrier; NO_KEY if the shortcut does not apply.
+// Returns a lower bound on the `wanted`-th best key, or NO_KEY if the shortcut does not apply. Costs one
+// barrier.
 template <class Cells> TOPK_DEVICE u32 floor_key(const Cells& cells, Control& control, u32 wanted) {
     if (!is_handful(wanted)) return NO_KEY;
     u32 best = NO_KEY;
     cells.each([&](Rank rank) { best = most(best, key_in(rank)); });
-    // Each warp deals from a different lane on, against cells that lie in a pattern.
+    // Each warp rotates its lanes differently, so that a periodic row does not put its winners in one group.
     control.bests[warp_index() * WARP + (lane_index() + 5 * warp_index()) % WARP] = best;
     if (thread_index() == 0) control.crossing.listed = 0;
     block_sync();

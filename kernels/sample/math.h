@@ -1,4 +1,5 @@
-// Arithmetic that gives the same bits on every machine. `src/sampling/math.rs` is its twin, and explains it.
+// Arithmetic that gives the same bits on every machine. `src/ops/sample/math.rs` is its twin, and explains
+// it.
 //
 // No product here is added to anything except by `fma`, so a compiler finds nothing to contract.
 #pragma once
@@ -43,11 +44,11 @@ TOPK_DEVICE u64 share(u64 total, double fraction) {
 // Turns logits into masses.
 struct Scale {
     float top;
-    double coldness;
+    double inverse_temperature;
     u32 bits; // of the best token's mass
 
     TOPK_DEVICE double weight(float logit) const {
-        return series_exp(logit == top ? 0 : (double(logit) - double(top)) * coldness, bits);
+        return series_exp(logit == top ? 0 : (double(logit) - double(top)) * inverse_temperature, bits);
     }
 
     // The product in `weight` is exact, so it may be contracted.

@@ -1,38 +1,40 @@
-// The sampler's shared memory, after the workspace, and the block-wide sort and scan that live in it.
+// The sampler's shared memory, after that of the selection, and the block-wide sort and prefix sum that live
+// in it.
 #pragma once
 
 #include "../primitives/sort.h"
-#include "../primitives/workspace.h"
+#include "../primitives/block.h"
 #include "math.h"
 
 namespace ggml_topk {
 namespace {
 
-// Two sums that are scanned together.
+// Two sums that share one prefix sum.
 struct alignas(16) Sums {
     u64 first, second;
 
     TOPK_DEVICE Sums operator+(Sums other) const { return {first + other.first, second + other.second}; }
 };
 
-struct Scanned {
+struct PrefixSums {
     Sums through; // this thread
     Sums total;
 };
 
 // A row's settings, in the form that the stages use.
 struct Settings {
-    double coldness, uniform;
-    u32 limit; // the most tokens that top-k leaves
+    double inverse_temperature, uniform;
+    u64 next_step; // of the generator
+    u32 limit;     // the most tokens that top-k leaves
     u32 least_kept, mass_bits;
     float top_p, log_min_p, divisor;
     bool draws_by_id;
 
     TOPK_DEVICE bool has_top_p() const { return top_p < 1; }
     TOPK_DEVICE Scale top_p_scale(float top) const { return {top, 1, mass_bits}; }
-    TOPK_DEVICE Scale draw_scale(float top) const { return {top, coldness, mass_bits}; }
+    TOPK_DEVICE Scale draw_scale(float top) const { return {top, inverse_temperature, mass_bits}; }
     // The lowest rank that min-p keeps.
-    TOPK_DEVICE Rank min_p_cut(float top) const { return Rank(key_of(top + log_min_p)) << 32; }
+    TOPK_DEVICE Rank min_p_threshold(float top) const { return Rank(key_of(top + log_min_p)) << 32; }
 };
 
 // The part of fixed size.
@@ -43,27 +45,25 @@ struct Notes {
     u32 touched, listed, survivors, crossing;
 };
 
-constexpr u32 NOTES_BYTES = 1024;
-static_assert(sizeof(Notes) <= NOTES_BYTES, "see src/plan/sample.rs");
+static_assert(sizeof(Notes) <= NOTES_BYTES);
 
 struct SampleMemory {
     const Sampling& sampling;
-    char* const memory = shared_memory() + sampling.shared_offset;
+    char* const memory = shared_memory();
 
-    TOPK_DEVICE Notes& notes() const { return *reinterpret_cast<Notes*>(memory); }
-    // One of each for a thread.
-    TOPK_DEVICE Rank* sorted() const { return reinterpret_cast<Rank*>(memory + NOTES_BYTES); }
-    TOPK_DEVICE u64* masses() const { return sorted() + block_size(); }
-    TOPK_DEVICE u32* counts() const { return reinterpret_cast<u32*>(masses() + block_size()); }
+    template <class T> TOPK_DEVICE T* at(u32 offset) const { return reinterpret_cast<T*>(memory + offset); }
+    TOPK_DEVICE Notes& notes() const { return *at<Notes>(sampling.offsets.notes); }
+    // These three follow each other, and have an item for each thread.
+    TOPK_DEVICE Rank* sorted() const { return at<Rank>(sampling.offsets.sorted); }
+    TOPK_DEVICE u64* masses() const { return at<u64>(sampling.offsets.masses); }
+    TOPK_DEVICE u32* counts() const { return at<u32>(sampling.offsets.counts); }
     // A bit for each token, and after them a count for each quad of bits.
-    TOPK_DEVICE u32* filter() const { return counts() + block_size(); }
-    TOPK_DEVICE u32* claims() const { return filter() + sampling.filter_words; }
+    TOPK_DEVICE u32* filter() const { return at<u32>(sampling.offsets.filter); }
+    TOPK_DEVICE u32* claims() const { return at<u32>(sampling.offsets.claims); }
     // The `listed` ranks, in no order.
-    TOPK_DEVICE Rank* list() const { return reinterpret_cast<Rank*>(claims() + sampling.filter_words / 4); }
+    TOPK_DEVICE Rank* list() const { return at<Rank>(sampling.offsets.list); }
     // For a shortlist, the `touched` tokens' new ranks.
-    TOPK_DEVICE Rank* touched() const {
-        return list() + block_size() + 2 * (sampling.biases + sampling.penalties);
-    }
+    TOPK_DEVICE Rank* touched() const { return at<Rank>(sampling.offsets.touched); }
 
     TOPK_DEVICE void add_to_list(Rank rank) const { list()[shared_add(&notes().listed, 1)] = rank; }
 
@@ -100,7 +100,7 @@ struct SampleMemory {
     }
 
     // Over the first `threads`; the others must offer zeros. Another barrier must come between two calls.
-    TOPK_DEVICE Scanned scan(Sums own, u32 threads = block_size()) const {
+    TOPK_DEVICE PrefixSums prefix_sum(Sums own, u32 threads = block_size()) const {
         const bool takes_part = warp_index() * WARP < threads;
         if (takes_part) {
             TOPK_UNROLL
@@ -111,13 +111,13 @@ struct SampleMemory {
             if (lane_index() == WARP - 1) notes().warp_sums[warp_index()] = own;
         }
         block_sync();
-        Scanned scanned = {own, {}};
+        PrefixSums sums = {own, {}};
         TOPK_NO_UNROLL
         for (u32 warp = 0; takes_part && warp * WARP < threads; ++warp) {
-            if (warp == warp_index()) scanned.through = own + scanned.total;
-            scanned.total = scanned.total + notes().warp_sums[warp];
+            if (warp == warp_index()) sums.through = own + sums.total;
+            sums.total = sums.total + notes().warp_sums[warp];
         }
-        return scanned;
+        return sums;
     }
 
 private:

@@ -60,7 +60,7 @@ public:
         survey();
         if (highest < lowest) return request.put_nothing();
         const float top = logit_in(highest);
-        Rank cut = settings.min_p_cut(top);
+        Rank threshold = settings.min_p_threshold(top);
         u64 total = 0;
         u32 listed = 0, unlisted = 0;
 
@@ -73,10 +73,10 @@ public:
             } else if (stage == TOP_P) {
                 if (!settings.has_top_p()) continue;
             } else if (stage == MIN_KEEP) {
-                if (settings.least_kept == 1 && key_in(cut) <= key_in(highest)) continue;
+                if (settings.least_kept == 1 && key_in(threshold) <= key_in(highest)) continue;
                 goal.count = settings.least_kept;
             } else if (stage == DRAW) {
-                lowest = most(lowest, cut);
+                lowest = most(lowest, threshold);
                 goal = {0, settings.draw_scale(top), settings.uniform, settings.draws_by_id};
             } else {
                 goal.count = least(unlisted, block_size());
@@ -84,8 +84,8 @@ public:
 
             const Found found = select(goal);
             if (stage == TOP_K) lowest = found.rank;
-            if (stage == TOP_P) cut = most(cut, found.rank);
-            if (stage == MIN_KEEP) cut = least(cut, found.rank);
+            if (stage == TOP_P) threshold = most(threshold, found.rank);
+            if (stage == MIN_KEEP) threshold = least(threshold, found.rank);
             if (stage == DRAW) {
                 const u32 survivors = u32(found.total.second);
                 if (thread_index() == 0) request.put_token(index_in(found.rank), survivors);
@@ -201,7 +201,7 @@ private:
                 own = {goal.weight(turn(memory.sorted()[thread_index()], by_id)), 1};
             }
 
-            const Scanned sums = memory.scan(own);
+            const PrefixSums sums = memory.prefix_sum(own);
             if (need == 0) total = sums.total, need = goal.target(total.first);
             memory.masses()[thread_index()] = sums.through.first;
             memory.counts()[thread_index()] = u32(sums.through.second);

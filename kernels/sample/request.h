@@ -1,4 +1,4 @@
-// One row of the sampler: what its settings mean, and its outputs. `src/sampling/rules.rs` is its twin.
+// One row of the sampler: what its settings mean, and its outputs. `src/ops/sample/rules.rs` is its twin.
 //
 // Each test is written so that a NaN turns its stage off, or makes the draw greedy.
 #pragma once
@@ -13,8 +13,12 @@ constexpr Rank VALID = Rank(MASKED_KEY + 1) << 32;
 
 TOPK_DEVICE float logit_in(Rank rank) { return value_of(key_in(rank)); }
 
-template <class T> TOPK_DEVICE const T* row_of(const T* start, i64 stride, u64 row) {
-    return reinterpret_cast<const T*>(reinterpret_cast<const char*>(start) + i64(row) * stride);
+// Reads an input. `sample_merge` prepares before it waits, and only then is EARLY true.
+template <bool EARLY, class T> TOPK_DEVICE T input_at(const T* address) {
+    if constexpr (EARLY)
+        return load_early(address);
+    else
+        return *address;
 }
 
 struct Request {
@@ -22,12 +26,21 @@ struct Request {
     const u64 row;
     const u32 cols;
 
-    TOPK_DEVICE const SampleParams& params() const {
-        return *row_of(sampling.buffers.params, sampling.buffers.params_stride, row);
+    template <bool EARLY> TOPK_DEVICE SampleParams params() const {
+        const SampleParams* own = advance(sampling.buffers.params, row, sampling.buffers.params_stride);
+        const auto read = [](const auto& field) { return input_at<EARLY>(&field); };
+        const float repeat = read(own->repeat_penalty);
+        return {read(own->top_k),
+                read(own->top_p),
+                read(own->min_p),
+                read(own->min_keep),
+                read(own->temperature),
+                repeat == 0 ? 1 : repeat,
+                read(own->frequency_penalty),
+                read(own->presence_penalty)};
     }
 
-    TOPK_DEVICE float penalised(float logit, i32 count) const {
-        const SampleParams& params = this->params();
+    TOPK_DEVICE static float penalised(const SampleParams& params, float logit, i32 count) {
         // Adding zero rounds each product by itself, as the host does, where a compiler would contract it.
         const float scaled =
             logit <= 0 ? fmaf(logit, params.repeat_penalty, 0) : logit / params.repeat_penalty;
@@ -35,16 +48,18 @@ struct Request {
         return count > 0 ? scaled - term : logit;
     }
 
-    // For one thread, once: it advances the generator. Greedy is top-k 1.
-    TOPK_DEVICE Settings settings() const {
+    // For one thread. Greedy is top-k 1.
+    template <bool EARLY> TOPK_DEVICE Settings settings() const {
         const SampleBuffers& buffers = sampling.buffers;
-        const SampleParams given = params();
+        const SampleParams given = params<EARLY>();
         Settings settings;
         if (buffers.generators) {
-            Generator& generator = buffers.generators[row];
-            settings.uniform = double(mix(mix(generator.seed, 1), generator.step++) >> 11) * 0x1p-53;
+            const Generator* generator = buffers.generators + row;
+            const u64 seed = input_at<EARLY>(&generator->seed), step = input_at<EARLY>(&generator->step);
+            settings.uniform = double(mix(mix(seed, 1), step) >> 11) * 0x1p-53;
+            settings.next_step = step + 1;
         } else {
-            settings.uniform = buffers.uniforms[row];
+            settings.uniform = input_at<EARLY>(buffers.uniforms + row);
         }
         const bool greedy = !(given.temperature > 0);
         settings.limit = greedy ? 1 : given.top_k > 0 ? least(u32(given.top_k), cols) : cols;
@@ -53,19 +68,21 @@ struct Request {
         settings.top_p = given.top_p;
         settings.log_min_p = given.min_p > 0 ? float(series_log(least(given.min_p, 2.0f))) : -INFINITY;
         settings.divisor = greedy ? 1 : least(given.temperature, 3.40282347e38f);
-        settings.coldness = 1 / double(settings.divisor);
+        settings.inverse_temperature = 1 / double(settings.divisor);
         settings.draws_by_id = given.top_k <= 0 && !settings.has_top_p();
         return settings;
     }
 
     TOPK_DEVICE void put_token(u32 token, u32 survivors) const {
         sampling.buffers.tokens[row] = i32(token);
+        if (Generator* generators = sampling.buffers.generators)
+            generators[row].step = SampleMemory{sampling}.notes().settings.next_step;
         if (sampling.buffers.counts) sampling.buffers.counts[row] = i32(survivors);
     }
 
     TOPK_DEVICE void put_survivor(u32 slot, Rank rank, float divisor, double weight, u64 total) const {
         if (slot < sampling.listed)
-            put(slot, index_in(rank), logit_in(rank) / divisor, float(weight / double(total)));
+            put(slot, index_in(rank), logit_in(rank) / divisor + 0.0f, float(weight / double(total)));
     }
 
     TOPK_DEVICE void pad(u32 survivors) const {

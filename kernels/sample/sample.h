@@ -3,7 +3,7 @@
 //  1. Top-k's kernels select from the row as it is, taking one more token for each that a pair touches.
 //  2. The untouched, and the touched ones with their new logits, hold the true best k. They are
 //     sorted into a shortlist.
-//  3. A thread for each listed token does the rest, with one scan of their masses.
+//  3. A thread for each listed token does the rest, with one prefix sum of their masses.
 //
 // With top-k off or too large the shortlist holds the best few, which is enough if top-p or min-p ends within
 // it. Otherwise the block starts again, in `passes.h`.
@@ -33,11 +33,11 @@ TOPK_DEVICE bool draw_from_list(const Request& request, SampleMemory memory, u32
         weight = settings.draw_scale(top).weight(logit_in(rank));
         own = {settings.top_p_scale(top).mass(logit_in(rank)), Scale::round(weight)};
     }
-    const Scanned sums = memory.scan(own, length);
+    const PrefixSums sums = memory.prefix_sum(own, length);
     if (place < length) {
         const u64 nucleus = share(whole ? sums.total.first : row_mass, settings.top_p);
         const bool in_nucleus = !settings.has_top_p() || sums.through.first - own.first < nucleus;
-        if (place < settings.least_kept || (in_nucleus && rank >= settings.min_p_cut(top)))
+        if (place < settings.least_kept || (in_nucleus && rank >= settings.min_p_threshold(top)))
             shared_count(&notes.survivors, true, &notes.survivors);
         memory.masses()[place] = sums.through.second;
     }
@@ -63,18 +63,18 @@ TOPK_DEVICE bool draw_from_list(const Request& request, SampleMemory memory, u32
 }
 
 // Fills the settings and the filter and, for a shortlist, lists the touched tokens. It ends with a barrier.
-template <class Type>
+template <class Type, bool EARLY>
 TOPK_DEVICE void prepare(const Call& call, const Request& request, SampleMemory memory) {
-    const Tokens<Type> tokens(request, memory);
+    const Tokens<Type, EARLY> tokens(request, memory);
     Notes& notes = memory.notes();
     memory.clear();
     block_sync();
     // The last thread seldom has a pair to see to.
-    if (thread_index() == block_size() - 1) notes.settings = request.settings();
+    if (thread_index() == block_size() - 1) notes.settings = request.settings<EARLY>();
     tokens.mark_touched();
     block_sync();
-    if (call.sampling.most_wanted == 0) return;
-    Workspace{call.layout}.clear();
+    if (request.sampling.most_wanted == 0) return;
+    BlockMemory{call.layout}.clear();
     tokens.each_touched([&](Rank rank) { memory.touched()[shared_add(&notes.touched, 1)] = rank; });
     block_sync();
 }
@@ -86,26 +86,26 @@ TOPK_DEVICE u32 shortlist(Row<Type> row, const Request& request, SampleMemory me
     Notes& notes = memory.notes();
     row.winners = least(wanted + notes.touched, row.length);
     Selection selection = select(row);
-    // Enough untouched tokens pass the selection's cut, unless it ran out of row.
-    const Rank cut = row.winners < row.length ? most(selection.cut, VALID) : VALID;
-    Tokens<Type>(request, memory).drop_touched(selection.candidates, cut);
-    gather(selection.candidates, cut, &notes.listed,
+    // Enough untouched tokens pass the selection's threshold, unless it ran out of row.
+    const Rank threshold = row.winners < row.length ? most(selection.threshold, VALID) : VALID;
+    Tokens<Type>(request, memory).drop_touched(selection.candidates, threshold);
+    gather(selection.candidates, threshold, &notes.listed,
            [&](u32 place, Rank rank) { memory.list()[place] = rank; });
     TOPK_NO_UNROLL
     for (u32 i = block_size() - 1 - thread_index(); i < notes.touched; i += block_size()) {
-        if (memory.touched()[i] >= cut) memory.add_to_list(memory.touched()[i]);
+        if (memory.touched()[i] >= threshold) memory.add_to_list(memory.touched()[i]);
     }
     return least(memory.sort_list(), wanted);
 }
 
-template <class Type, class Select> TOPK_DEVICE void sample_row(const Call& call, Select select) {
-    const SampleMemory memory{call.sampling};
-    const Request request{call.sampling, call.first_row + block_index(), call.cols};
-    prepare<Type>(call, request, memory);
+template <class Type, bool EARLY, class Select>
+TOPK_DEVICE void sample_row(const Call& call, const Sampling& sampling, Select select) {
+    const SampleMemory memory{sampling};
+    const Request request{sampling, call.first_row + block_index(), call.cols};
+    prepare<Type, EARLY>(call, request, memory);
 
     const Settings& settings = memory.notes().settings;
-    const u32 wanted =
-        settings.limit <= call.sampling.most_wanted ? settings.limit : call.sampling.few_wanted;
+    const u32 wanted = settings.limit <= sampling.most_wanted ? settings.limit : sampling.few_wanted;
     const Row<Type> row(call, block_index());
     if (wanted > 0) {
         const u32 length = shortlist(row, request, memory, wanted, select);
@@ -120,26 +120,30 @@ template <class Type, class Select> TOPK_DEVICE void sample_row(const Call& call
             Tokens<Type>(request, memory)
                 .each([](Rank rank) { return rank >= VALID; },
                       [&](Rank rank) { row_mass += scale.mass(logit_in(rank)); });
-            row_mass = memory.scan({row_mass, 0}).total.first;
-            block_sync(); // before the next scan
+            row_mass = memory.prefix_sum({row_mass, 0}).total.first;
+            block_sync(); // before the next prefix sum
         }
         if ((!needs_mass || row_mass > 0) && draw_from_list(request, memory, length, whole, row_mass)) return;
     }
     Passes<Type>(request, memory).sample();
 }
 
-template <class Type> TOPK_KERNEL sample_rows(const Call call) {
+template <class Type> TOPK_KERNEL sample_rows(const SampleCall sample) {
+    const Call& call = sample.select;
     await_previous_kernel();
-    sample_row<Type>(call,
-                     [&](const Row<Type>& row) { return select_long_row(row, Workspace{call.layout}); });
+    sample_row<Type, false>(call, sample.sampling, [&](const Row<Type>& row) {
+        return select_long_row(row, BlockMemory{call.layout});
+    });
 }
 
-// Follows `topk_split`, and prepares while that runs. It reads only the caller's inputs until then, and it
-// cannot start before the split has waited for whatever wrote those.
-template <class Type> TOPK_KERNEL sample_merge(const Call call) {
+// Follows `topk_split`, and prepares while that runs. Until it waits, it writes only shared memory, and
+// reads only what the split does not write, with `load_early`.
+template <class Type> TOPK_KERNEL sample_merge(const SampleCall sample) {
+    const Call& call = sample.select;
     const Reports reports(call, block_index());
-    sample_row<Type>(call,
-                     [&](const Row<Type>& row) { return merge_parts(row, Workspace{call.layout}, reports); });
+    sample_row<Type, true>(call, sample.sampling, [&](const Row<Type>& row) {
+        return merge_parts(row, BlockMemory{call.layout}, reports);
+    });
 }
 
 } // namespace

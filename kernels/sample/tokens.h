@@ -12,7 +12,12 @@
 namespace ggml_topk {
 namespace {
 
-template <class Type> class Tokens {
+// A bias or a penalty.
+struct Pair {
+    u32 id, word;
+};
+
+template <class Type, bool EARLY = false> class Tokens {
 public:
     TOPK_DEVICE Tokens(const Request& request, SampleMemory memory) : request(request), memory(memory) {}
 
@@ -25,12 +30,12 @@ public:
         });
     }
 
-    // Removes the touched tokens from the candidates that pass `cut`.
-    TOPK_DEVICE void drop_touched(Candidates& candidates, Rank cut) const {
+    // Removes the touched tokens from the candidates that pass `threshold`.
+    TOPK_DEVICE void drop_touched(Candidates& candidates, Rank threshold) const {
         if (pairs() == 0) return;
         u32 marked = 0, next = 1;
         candidates.each([&](Rank rank) {
-            const bool passes = rank >= cut;
+            const bool passes = rank >= threshold;
             marked |= is_marked(passes ? index_in(rank) : 0) && passes ? next : 0;
             next *= 2;
         });
@@ -40,8 +45,10 @@ public:
 
     // Calls `visit(rank)` once in the block for each touched token.
     template <class Visit> TOPK_DEVICE void each_touched(Visit visit) const {
+        if (thread_index() >= pairs()) return;
+        const SampleParams params = request.params<EARLY>();
         each_pair([&](u32 own, u32 id) {
-            float logit = Type::widen(cells()[id]);
+            float logit = Type::widen(input_at<EARLY>(cells() + id));
             const u32 quad = bit_of(id) / 128;
             const Quad bits = quad_at(memory.filter() + 4 * quad);
             u32 marks = 0;
@@ -55,7 +62,7 @@ public:
                 if (pair.id != id) continue;
                 if (place < own) return;
                 logit = place < request.sampling.biases ? logit + float_from(pair.word)
-                                                        : request.penalised(logit, i32(pair.word));
+                                                        : request.penalised(params, logit, i32(pair.word));
             }
             visit(rank_of(key_of(logit), id));
         });
@@ -94,16 +101,21 @@ private:
 
     TOPK_DEVICE const typename Type::Cell* cells() const {
         const SampleBuffers& buffers = request.sampling.buffers;
-        return row_of(reinterpret_cast<const typename Type::Cell*>(buffers.input), buffers.input_stride,
-                      request.row);
+        return reinterpret_cast<const typename Type::Cell*>(
+            advance(buffers.input, request.row, buffers.input_stride));
     }
 
     TOPK_DEVICE Pair pair_at(u32 place) const {
         const SampleBuffers& buffers = request.sampling.buffers;
         const u32 biases = request.sampling.biases;
-        return *(place < biases
-                     ? row_of(buffers.biases, buffers.biases_stride, request.row) + place
-                     : row_of(buffers.penalties, buffers.penalties_stride, request.row) + (place - biases));
+        const Pair* pair =
+            place < biases
+                ? reinterpret_cast<const Pair*>(advance(buffers.biases, request.row, buffers.biases_stride)) +
+                      place
+                : reinterpret_cast<const Pair*>(
+                      advance(buffers.penalties, request.row, buffers.penalties_stride)) +
+                      (place - biases);
+        return {input_at<EARLY>(&pair->id), input_at<EARLY>(&pair->word)};
     }
 
     // Calls `visit(place, id)` for this thread's pairs that name a token.

@@ -30,10 +30,10 @@ template <class Type> TOPK_KERNEL topk_cub_finish(const Call call, u32 row_in_la
 }
 
 // The scratch holds two arrays of k ranks, which take turns as the carry, and then CUB's own storage.
-template <class Type> cudaError_t run_cub(const Launch& launch, const Call& call, cudaStream_t stream) {
+template <class Type> cudaError_t run_cub(const Launch& launch, const Call& call, cudaStream_t scan) {
     namespace execution = cuda::execution;
     const auto env = cuda::std::execution::env{
-        cuda::stream_ref{stream},
+        cuda::stream_ref{scan},
         execution::require(execution::determinism::not_guaranteed, execution::output_ordering::unsorted)};
     Rank* best = reinterpret_cast<Rank*>(call.scratch);
     Rank* carry = best + call.k;
@@ -53,7 +53,7 @@ template <class Type> cudaError_t run_cub(const Launch& launch, const Call& call
         }
         void* arguments[] = {const_cast<Call*>(&call), &row, &best};
         const cudaError_t error =
-            cudaLaunchKernel(topk_cub_finish<Type>, 1, launch.threads, arguments, 0, stream);
+            cudaLaunchKernel(topk_cub_finish<Type>, 1, launch.threads, arguments, 0, scan);
         if (error != cudaSuccess) return error;
     }
     return cudaSuccess;

@@ -6,8 +6,6 @@
 namespace ggml_topk {
 namespace {
 
-constexpr u32 GUARD_STRIPES = 16, MOST_STRIPES = 24;
-
 // Consecutive cells of a row, as keys. Each warp has a run of them, in stripes of one cell a lane, so the
 // loads are coalesced at any alignment and a ballot lists a stripe in index order.
 template <u32 STRIPES> class Tile {
@@ -31,14 +29,15 @@ public:
         each_stripe([&](u32 i) { visit(rank_of(keys[i], index + i * WARP)); });
     }
 
-    // Writes the indices of the cells that pass `cut`, in order.
-    TOPK_DEVICE void write_passing(Control& control, Rank cut, i32* indices) const {
-        const Prefix prefix = sum_by_warp(control, count_own(*this, [&](Rank rank) { return rank >= cut; }));
+    // Writes the indices of the cells that pass `threshold`, in order.
+    TOPK_DEVICE void write_passing(Control& control, Rank threshold, i32* indices) const {
+        const Prefix prefix =
+            sum_by_warp(control, count_own(*this, [&](Rank rank) { return rank >= threshold; }));
         u32 slot = prefix.before;
         each([&](Rank rank) {
-            const LaneMask lanes = warp_ballot(rank >= cut);
+            const LaneMask lanes = warp_ballot(rank >= threshold);
             const u32 own = opaque(slot + count_bits(lanes & lanes_below()));
-            if (rank >= cut) indices[own] = index_in(rank);
+            if (rank >= threshold) indices[own] = index_in(rank);
             slot += count_bits(lanes);
         });
     }
@@ -57,15 +56,15 @@ private:
     }
 };
 
-// The guard of every kernel that serves a row with more than one arm: short rows go to `select_short_row`,
-// and all others do not.
+// Whether a row goes to `select_short_row`. Every kernel of a plan asks this, so exactly one of them writes
+// the row.
 template <class Type> TOPK_DEVICE bool is_short(const Row<Type>& row, const Call& call) {
     return row.length <= call.layout.resident || (row.length <= call.k && call.order != Order::value);
 }
 
-// A kernel that also streams has the registers for GUARD_STRIPES only, and does without the shortcut.
+// A kernel that also scans has the registers for GUARD_STRIPES only, and does without the shortcut.
 template <u32 STRIPES = GUARD_STRIPES, class Type>
-TOPK_DEVICE void select_short_row(const Row<Type>& row, Workspace workspace, const Call& call) {
+TOPK_DEVICE void select_short_row(const Row<Type>& row, BlockMemory memory, const Call& call) {
     if (row.length <= call.k && call.order != Order::value) {
         note(Arm::whole_row);
         TOPK_NO_UNROLL
@@ -75,23 +74,23 @@ TOPK_DEVICE void select_short_row(const Row<Type>& row, Workspace workspace, con
 
     note(Arm::resident);
     const Tile<STRIPES> tile(row, 0, row.length);
-    if (STRIPES > GUARD_STRIPES && rank_handful(tile, workspace.control(), call.k))
-        return emit_handful(row, workspace.control(), call.order);
-    const Rank cut = find_cut(tile, workspace, call.k);
+    if (STRIPES > GUARD_STRIPES && rank_handful(tile, memory.control(), call.k))
+        return emit_handful(row, memory.control(), call.order);
+    const Rank threshold = find_threshold(tile, memory, call.k);
     if (call.order == Order::value) {
-        emit_by_comparing(row, tile, workspace, cut, call.order);
+        emit_by_comparing(row, tile, memory, threshold, call.order);
     } else {
-        tile.write_passing(workspace.control(), cut, row.indices);
+        tile.write_passing(memory.control(), threshold, row.indices);
         row.put_values();
     }
 }
 
 template <class Type> TOPK_KERNEL topk_resident(const Call call) {
-    const Workspace workspace{call.layout};
-    workspace.clear();
+    const BlockMemory memory{call.layout};
+    memory.clear();
     const Row<Type> row(call, block_index());
     row.pad(call.k);
-    select_short_row<MOST_STRIPES>(row, workspace, call);
+    select_short_row<MOST_STRIPES>(row, memory, call);
 }
 
 } // namespace

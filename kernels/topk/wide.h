@@ -1,6 +1,6 @@
 // A k too large for shared memory: a radix selection over the whole device, a launch for each round.
 //
-//  1. A row is cut into consecutive segments, one a block.
+//  1. A row is divided into consecutive segments, one a block.
 //  2. In each round a block bins its keys that are still in range, and leaves the running counts in a table.
 //     The next launch sums the row's tables to find the bin where the count crosses k.
 //  3. After the last round that bin is one key, and the tables say where each segment's winners start.
@@ -35,15 +35,14 @@ template <class Type> struct Segment {
 // What a row's blocks left in one round. Entry `bin` of a table counts the segment's keys above that bin.
 class Tables {
 public:
-    // A search probes this many entries at once, in each of two levels. The first has a copy of its own.
-    static constexpr u32 PROBES = 64;
-
     // Rounds take turns at two sets of tables.
     TOPK_DEVICE Tables(const Call& call, u32 row, u32 round)
-        : bins(call.layout.bins), parts(call.layout.parts),
-          words(reinterpret_cast<u32*>(call.scratch) + (2 * row + round % 2) * parts * size()) {}
+        : bins(call.layout.bins), parts(call.layout.parts), pitch(call.layout.scratch_pitch / 4),
+          words(reinterpret_cast<u32*>(call.scratch) + (2 * row + round % 2) * parts * pitch) {}
 
-    TOPK_DEVICE u32* entries(u32 part) const { return words + part * size(); }
+    TOPK_DEVICE u32* entries(u32 part) const { return words + part * pitch; }
+    // A search probes PROBES entries at once, in each of two levels. This is a packed copy of the first
+    // level's.
     TOPK_DEVICE u32* first_level(u32 part) const { return entries(part) + bins + 4; }
     // The highest key of the round's range, which a table's spare word holds.
     TOPK_DEVICE u32& highest(u32 part) const { return entries(part)[bins + 1]; }
@@ -59,7 +58,7 @@ public:
             u32 terms[IN_FLIGHT];
             TOPK_UNROLL
             for (u32 i = 0; i < IN_FLIGHT; ++i)
-                terms[i] = part + i * step < count ? word[(part + i * step) * size()] : 0;
+                terms[i] = part + i * step < count ? word[(part + i * step) * pitch] : 0;
             for (const u32 term : terms) own += term;
         }
         shared_sum(sums + probe(), own);
@@ -70,17 +69,13 @@ public:
     TOPK_DEVICE const u32* probed_from(u32 bin) const { return entries(0) + least(bin + probe(), bins); }
 
 private:
-    const u32 bins, parts;
+    const u32 bins, parts, pitch;
     u32* const words;
-
-    TOPK_DEVICE u32 size() const { return bins + 4 + PROBES; }
 };
 
 // The keys that the rounds before this launch have left in the running: the last round's bin where the count
 // crosses k.
 struct Range {
-    static constexpr u32 PROBES = Tables::PROBES;
-
     const Tables earlier;
     u32 bin = 0, highest = ~0u;
     u32 need = 0; // the cells wanted from it
@@ -113,58 +108,58 @@ struct Range {
 };
 
 // Clears the bins, and three sets of sums in the buffer. It ends with a barrier.
-TOPK_DEVICE u32* cleared_sums(Workspace workspace) {
-    u32* sums = reinterpret_cast<u32*>(workspace.buffer());
-    workspace.clear();
-    if (4 * thread_index() < 3 * Tables::PROBES) quad_at(sums + 4 * thread_index()) = {};
+TOPK_DEVICE u32* cleared_sums(BlockMemory memory) {
+    u32* sums = reinterpret_cast<u32*>(memory.buffer());
+    memory.clear();
+    if (4 * thread_index() < 3 * PROBES) quad_at(sums + 4 * thread_index()) = {};
     block_sync();
     return sums;
 }
 
 template <class Type> TOPK_KERNEL topk_count(const Call call) {
     const Layout& layout = call.layout;
-    const Workspace workspace{layout};
-    u32* const sums = cleared_sums(workspace);
-    const Crew crew(layout.parts);
-    const Row<Type> row(call, crew.row);
+    const BlockMemory memory{layout};
+    u32* const sums = cleared_sums(memory);
+    const Assignment block(layout.parts);
+    const Row<Type> row(call, block.row);
     if (row.length <= call.k) return;
 
-    const Range range(call, crew.row, sums);
+    const Range range(call, block.row, sums);
     const u32 shift = Range::shift(layout, layout.round);
-    const u32 above = layout.round > 0 ? range.earlier.entries(crew.member)[range.bin] : 0;
-    Control& control = workspace.control();
-    Segment<Type>(row, crew.member, layout.parts).each_tile([&](const auto& tile) {
+    const u32 above = layout.round > 0 ? range.earlier.entries(block.part)[range.bin] : 0;
+    Control& control = memory.control();
+    Segment<Type>(row, block.part, layout.parts).each_tile([&](const auto& tile) {
         tile.each([&](Rank rank) {
             const u32 bin = (range.highest - key_in(rank)) >> shift;
-            shared_count(workspace.bins() + bin, bin < layout.bins, &control.uncounted);
+            shared_count(memory.bins() + bin, bin < layout.bins, &control.uncounted);
         });
     });
     block_sync();
 
     const u32 first = 4 * thread_index();
-    Quad counts = first < layout.bins ? quad_at(workspace.bins() + first) : Quad{};
+    Quad counts = first < layout.bins ? quad_at(memory.bins() + first) : Quad{};
     const u32 own = counts.word[0] + counts.word[1] + counts.word[2] + counts.word[3];
     u32 running = above + warp_sum_below(own) + sum_by_warp(control, own).before;
     if (first >= layout.bins) return;
 
-    const Tables tables(call, crew.row, layout.round);
-    const u32 stride = layout.bins / Tables::PROBES;
-    if (first % stride == 0) tables.first_level(crew.member)[first / stride] = running;
+    const Tables tables(call, block.row, layout.round);
+    const u32 stride = layout.bins / PROBES;
+    if (first % stride == 0) tables.first_level(block.part)[first / stride] = running;
     for (u32& word : counts.word) running += word, word = running - word;
-    quad_at(tables.entries(crew.member) + first) = counts;
+    quad_at(tables.entries(block.part) + first) = counts;
     if (first + 4 == layout.bins) {
-        tables.entries(crew.member)[layout.bins] = running;
-        tables.highest(crew.member) = range.highest;
+        tables.entries(block.part)[layout.bins] = running;
+        tables.highest(block.part) = range.highest;
     }
 }
 
 template <class Type> TOPK_KERNEL topk_write(const Call call) {
-    const Workspace workspace{call.layout};
-    u32* const sums = cleared_sums(workspace);
-    const Crew crew(call.layout.parts);
-    const Row<Type> row(call, crew.row);
-    const Segment<Type> segment(row, crew.member, call.layout.parts);
-    row.pad(call.k, crew.member * block_size() + thread_index(), call.layout.parts * block_size());
+    const BlockMemory memory{call.layout};
+    u32* const sums = cleared_sums(memory);
+    const Assignment block(call.layout.parts);
+    const Row<Type> row(call, block.row);
+    const Segment<Type> segment(row, block.part, call.layout.parts);
+    row.pad(call.k, block.part * block_size() + thread_index(), call.layout.parts * block_size());
     if (row.length <= call.k) {
         for (u32 index = segment.begin + thread_index(); index < segment.end; index += block_size())
             row.put(index, index);
@@ -172,16 +167,16 @@ template <class Type> TOPK_KERNEL topk_write(const Call call) {
     }
 
     // Cells above the last winner's key all win, and so do the first `need` that tie with it.
-    const Range range(call, crew.row, sums);
-    u32* const before = sums + 2 * Tables::PROBES;
-    range.earlier.sum(range.earlier.probed_from(range.bin), crew.member, before);
+    const Range range(call, block.row, sums);
+    u32* const before = sums + 2 * PROBES;
+    range.earlier.sum(range.earlier.probed_from(range.bin), block.part, before);
     u32 above = before[0], tied = before[1] - above;
     segment.each_tile([&](const auto& tile) {
         u32 own = 0; // both counts, in halves
         tile.each([&](Rank rank) {
             own += key_in(rank) > range.highest ? 1 : key_in(rank) == range.highest ? 1 << 16 : 0;
         });
-        const Prefix prefix = sum_by_warp(workspace.control(), own);
+        const Prefix prefix = sum_by_warp(memory.control(), own);
         const u32 tied_before = tied + (prefix.before >> 16);
         u32 slot = above + u16(prefix.before) + least(tied_before, range.need);
         i32 ties_wanted = i32(range.need - tied_before);

@@ -35,7 +35,7 @@ long_fuzz() {
 miri() {
     rustup -q +nightly component add miri rust-src || fail "Miri needs Rust's nightly: rustup toolchain install nightly"
     GGML_TOPK_TEST_CALLS=40 MIRIFLAGS="-Zmiri-strict-provenance -Zmiri-env-forward=GGML_TOPK_TEST_CALLS" \
-        cargo +nightly miri test --no-default-features --test fuzz
+        cargo +nightly miri test --no-default-features --test fuzz --test safe_api
 }
 
 oldest_rust() {

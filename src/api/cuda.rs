@@ -4,10 +4,11 @@ use super::indexer;
 use super::memory::{Extent, Locate, Memory};
 use crate::error::{Error, Result, Status, ensure};
 use crate::exec::Exec;
-use crate::indexer::problem::IndexerShape;
+use crate::ops::Op;
+use crate::ops::indexer::IndexerShape;
 use crate::{
     Backend, Batch, Bias, Cell, Draft, Generator, Indexer, IndexerInputs, Penalty, SampleParams, Sampler,
-    TopK, dispatch,
+    TopK,
 };
 use cudarc::driver::{CudaSlice, CudaStream, DevicePtr, DevicePtrMut, DeviceRepr, SyncOnDrop};
 
@@ -92,7 +93,7 @@ impl<'a> Locate<'a, Cuda> for Uses<'a> {
 impl TopK {
     /// The bytes of scratch that [`select_cuda`](Self::select_cuda) needs on the stream's device.
     pub fn cuda_scratch_size<T: Cell>(&self, stream: &CudaStream) -> Result<usize> {
-        dispatch::scratch_size(&self.shape::<T>()?, &self.cuda_exec(stream)?)
+        self.shape::<T>()?.scratch_size(&self.cuda_exec(stream)?)
     }
 
     /// Queues the selection on `stream`. It neither allocates nor waits, so it may be captured in a graph.
@@ -115,7 +116,7 @@ impl TopK {
         )?;
         // SAFETY: the buffers are this device's and large enough, and cudarc frees none before its stream's
         // recorded uses are done.
-        unsafe { dispatch::top_k(&shape, &buffers, &uses.exec(self, scratch)?) }
+        unsafe { shape.call(&buffers, &uses.exec(self, scratch)?) }
     }
 
     /// Also makes the stream's device the thread's current one.
@@ -128,7 +129,7 @@ impl TopK {
 impl Draft {
     /// The bytes of scratch that [`select_cuda`](Self::select_cuda) needs on the stream's device.
     pub fn cuda_scratch_size<T: Cell>(&self, stream: &CudaStream) -> Result<usize> {
-        dispatch::draft_scratch_size(&self.shape::<T>()?, &self.top.cuda_exec(stream)?)
+        self.shape::<T>()?.scratch_size(&self.top.cuda_exec(stream)?)
     }
 
     /// Queues the draft on `stream`, without waiting, so it may be captured in a graph.
@@ -147,14 +148,14 @@ impl Draft {
         let logprobs = uses.writing("logprobs", logprobs)?;
         let buffers = self.top.buffers(input, None, ids, Some(logprobs))?;
         // SAFETY: as in `TopK::select_cuda`.
-        unsafe { dispatch::draft(&shape, &buffers, &uses.exec(&self.top, scratch)?) }
+        unsafe { shape.call(&buffers, &uses.exec(&self.top, scratch)?) }
     }
 }
 
 impl Sampler {
     /// The bytes of scratch that [`sample_cuda`](Self::sample_cuda) needs on the stream's device.
     pub fn cuda_scratch_size<T: Cell>(&self, stream: &CudaStream) -> Result<usize> {
-        dispatch::sample_scratch_size(&self.shape::<T>()?, &self.top.cuda_exec(stream)?)
+        self.shape::<T>()?.scratch_size(&self.top.cuda_exec(stream)?)
     }
 
     /// Queues the sampling on `stream`, without waiting, so it may be captured in a graph.
@@ -170,14 +171,14 @@ impl Sampler {
         let input = uses.reading("input", input)?;
         let buffers = self.buffers(input, batch, &mut uses)?;
         // SAFETY: as in `TopK::select_cuda`.
-        unsafe { dispatch::sample(&shape, &buffers, &uses.exec(&self.top, scratch)?) }
+        unsafe { shape.call(&buffers, &uses.exec(&self.top, scratch)?) }
     }
 }
 
 impl Indexer {
     /// The bytes of scratch that [`select_cuda`](Self::select_cuda) needs on the stream's device.
     pub fn cuda_scratch_size(&self, stream: &CudaStream) -> Result<usize> {
-        dispatch::indexer_scratch_size(&self.picking()?, &self.top.cuda_exec(stream)?)
+        self.picking()?.scratch_size(&self.top.cuda_exec(stream)?)
     }
 
     /// Queues [`select`](Self::select) on `stream`, without waiting, so it may be captured in a graph.
@@ -212,8 +213,8 @@ impl Indexer {
         scratch: Option<&'a mut CudaSlice<u8>>,
     ) -> Result<()> {
         let mut uses = Uses::new(stream);
-        let (operands, outputs) = indexer::buffers(shape, inputs, indices, values, &mut uses)?;
+        let buffers = indexer::buffers(shape, inputs, indices, values, &mut uses)?;
         // SAFETY: as in `TopK::select_cuda`.
-        unsafe { dispatch::indexer(shape, &operands, &outputs, &uses.exec(&self.top, scratch)?) }
+        unsafe { shape.call(&buffers, &uses.exec(&self.top, scratch)?) }
     }
 }

@@ -2,8 +2,8 @@
 
 use super::memory::{extent, extent_mut};
 use crate::error::Result;
-use crate::sampling::problem::DraftShape;
-use crate::{Cell, Normalize, TopK, dispatch};
+use crate::ops::draft::DraftShape;
+use crate::{Cell, Normalize, TopK};
 
 /// The top k of each row, best first, with log-probabilities.
 ///
@@ -41,11 +41,8 @@ impl Draft {
     pub fn select<T: Cell>(&self, input: &[T], ids: &mut [i32], logprobs: &mut [f32]) -> Result<()> {
         let shape = self.shape::<T>()?;
         let buffers = self.top.buffers(extent(input), None, extent_mut(ids), Some(extent_mut(logprobs)))?;
-        self.top.on_host(
-            |exec| dispatch::draft_scratch_size(&shape, exec),
-            // SAFETY: `buffers` checked the slices' sizes, and host backends finish before they return.
-            |exec| unsafe { dispatch::draft(&shape, &buffers, exec) },
-        )
+        // SAFETY: `buffers` checked the slices' sizes.
+        unsafe { self.top.on_host(&shape, &buffers) }
     }
 
     pub(super) fn shape<T: Cell>(&self) -> Result<DraftShape> {

@@ -2,8 +2,9 @@
 
 use super::memory::{Host, Locate, Memory, Slices};
 use crate::error::{Result, ensure};
-use crate::indexer::problem::{DEFAULT_SCRATCH_CAP, HEAD_SIZE, IndexerShape, Operands, Outputs, Picks};
-use crate::{KeyType, TopK, dispatch, f16};
+use crate::ops::indexer::{DEFAULT_SCRATCH_CAP, HEAD_SIZE, IndexerBuffers, IndexerShape, Operands, Picks};
+use crate::ops::topk::Outputs;
+use crate::{KeyType, TopK, f16};
 
 /// Scores each cell by the sum over heads of weight x max(q . key, 0), plus a mask, and picks each query's best.
 ///
@@ -119,12 +120,9 @@ impl Indexer {
         indices: Option<&'a mut [i32]>,
         values: Option<&'a mut [f32]>,
     ) -> Result<()> {
-        let (operands, outputs) = buffers(shape, inputs, indices, values, &mut Slices)?;
-        self.top.on_host(
-            |exec| dispatch::indexer_scratch_size(shape, exec),
-            // SAFETY: `buffers` checked the slices' sizes, and host backends finish before they return.
-            |exec| unsafe { dispatch::indexer(shape, &operands, &outputs, exec) },
-        )
+        let buffers = buffers(shape, inputs, indices, values, &mut Slices)?;
+        // SAFETY: `buffers` checked the slices' sizes.
+        unsafe { self.top.on_host(shape, &buffers) }
     }
 
     pub(super) fn scoring(&self) -> Result<IndexerShape> {
@@ -151,7 +149,7 @@ pub(super) fn buffers<'a, M: Memory>(
     indices: Option<&'a mut M::Array<i32>>,
     values: Option<&'a mut M::Array<f32>>,
     memory: &mut impl Locate<'a, M>,
-) -> Result<(Operands, Outputs)> {
+) -> Result<IndexerBuffers> {
     let IndexerShape { top, key_type, heads, queries, streams, mask_streams, .. } = *shape;
     let [rows, cols, k] = [top.rows as usize, top.cols as usize, top.k as usize];
     let (key_bytes, mask_rows) =
@@ -160,11 +158,11 @@ pub(super) fn buffers<'a, M: Memory>(
         q: memory.input("q", Some(inputs.q), [rows, heads as usize * HEAD_SIZE])?,
         keys: memory.input("keys", Some(inputs.keys), [streams as usize, key_bytes])?,
         weights: memory.input("weights", Some(inputs.weights), [rows, heads as usize])?,
-        mask: memory.input("mask", inputs.mask, [mask_rows, cols])?,
+        mask: memory.input("mask", inputs.mask, [mask_rows, cols])?.cast(),
         lengths: memory.input("lengths", inputs.lengths, [rows, 1])?,
         ..Operands::packed(key_type, heads.into(), queries.into(), top.cols.into())
     };
     let indices = memory.output("indices", indices, [rows, k])?;
     let values = memory.output("values", values, [rows, k])?;
-    Ok((operands, Outputs { indices, indices_stride: 4 * k as i64, values, values_stride: 4 * k as i64 }))
+    Ok(IndexerBuffers { operands, outputs: Outputs::packed(indices, values, k) })
 }

@@ -1,7 +1,9 @@
 //! Where a caller's arrays lie, and whether they are long enough.
 
+use crate::SCRATCH_ALIGNMENT;
 use crate::cell::sealed::Sealed;
 use crate::error::{Result, ensure};
+use std::cell::Cell;
 use std::ptr::{null, null_mut};
 
 /// Where a call's arrays lie: in slices, or in a device's buffers.
@@ -75,4 +77,23 @@ pub(super) fn ensure_holds(name: &str, given: usize, rows: usize, width: usize, 
     let needed = rows.checked_sub(1).map_or(0, |last| last as u128 * stride as u128 + width as u128);
     ensure!(given as u128 >= needed, InvalidArgument, "{name} has {given} elements, and needs {needed}");
     Ok(())
+}
+
+/// Calls `call` with `bytes` of aligned, initialised scratch. The thread keeps a small scratch for its next call,
+/// as zeroing it again would take longer than sampling a token.
+pub(super) fn with_scratch<T>(bytes: usize, call: impl FnOnce(*mut u8) -> T) -> T {
+    const MOST_KEPT: usize = 4 << 20;
+    thread_local!(static KEPT: Cell<Vec<u8>> = Cell::default());
+
+    let mut scratch = KEPT.try_with(Cell::take).unwrap_or_default();
+    if scratch.len() < bytes + SCRATCH_ALIGNMENT {
+        scratch = vec![0; bytes + SCRATCH_ALIGNMENT];
+    }
+    let start = scratch.as_mut_ptr();
+    let outcome = call(start.wrapping_add(start.addr().wrapping_neg() % SCRATCH_ALIGNMENT));
+    if scratch.len() <= MOST_KEPT {
+        // A thread that is exiting keeps nothing.
+        let _ = KEPT.try_with(|kept| kept.set(scratch));
+    }
+    outcome
 }

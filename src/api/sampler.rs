@@ -2,8 +2,8 @@
 
 use super::memory::{Extent, Host, Locate, Memory, Slices, ensure_holds, extent};
 use crate::error::{Result, ensure};
-use crate::sampling::problem::{SampleBuffers, SampleShape};
-use crate::{Bias, Cell, Generator, Penalty, SampleParams, SamplePath, TopK, dispatch};
+use crate::ops::sample::{SampleBuffers, SampleShape};
+use crate::{Bias, Cell, Generator, Penalty, SampleParams, SamplePath, TopK};
 
 /// What a [`Sampler`] reads and writes beside the logits. Each array has its rows packed.
 #[non_exhaustive]
@@ -112,11 +112,8 @@ impl Sampler {
     pub fn sample<T: Cell>(&self, input: &[T], batch: Batch) -> Result<()> {
         let shape = self.shape::<T>()?;
         let buffers = self.buffers(extent(input), batch, &mut Slices)?;
-        self.top.on_host(
-            |exec| dispatch::sample_scratch_size(&shape, exec),
-            // SAFETY: `buffers` checked the slices' sizes, and host backends finish before they return.
-            |exec| unsafe { dispatch::sample(&shape, &buffers, exec) },
-        )
+        // SAFETY: `buffers` checked the slices' sizes.
+        unsafe { self.top.on_host(&shape, &buffers) }
     }
 
     pub(super) fn shape<T: Cell>(&self) -> Result<SampleShape> {

@@ -1,10 +1,12 @@
 //! Top-k, and what the other ops' builders take from it.
 
-use super::memory::{Extent, ensure_holds, extent, extent_mut};
+use super::memory::{Extent, ensure_holds, extent, extent_mut, with_scratch};
 use crate::error::{Result, ensure};
-use crate::exec::{Exec, Threads};
-use crate::problem::{Buffers, Shape};
-use crate::{Algo, Backend, Cell, Flags, Order, dispatch};
+use crate::exec::Exec;
+use crate::ops::Op;
+use crate::ops::topk::{Buffers, Outputs, Shape};
+use crate::workers::Threads;
+use crate::{Algo, Backend, Cell, Flags, Order};
 use std::ptr::{null, null_mut};
 
 /// The top `k` of each of `rows` rows. Outputs are packed: `k` slots a row.
@@ -80,30 +82,25 @@ impl TopK {
         let shape = self.shape::<T>()?;
         let buffers =
             self.buffers(extent(input), lengths.map(extent), extent_mut(indices), values.map(extent_mut))?;
-        self.on_host(
-            |exec| dispatch::scratch_size(&shape, exec),
-            // SAFETY: `buffers` checked the slices' sizes, and host backends finish before they return.
-            |exec| unsafe { dispatch::top_k(&shape, &buffers, exec) },
-        )
+        // SAFETY: `buffers` checked the slices' sizes.
+        unsafe { self.on_host(&shape, &buffers) }
     }
 
     /// Runs a call on the CPU or an emulator, with the scratch that it asks for.
-    pub(super) fn on_host(
-        &self,
-        scratch_size: impl FnOnce(&Exec) -> Result<usize>,
-        call: impl FnOnce(&Exec) -> Result<()>,
-    ) -> Result<()> {
+    ///
+    /// # Safety
+    /// The buffers are initialised host memory with the extents that `op` states.
+    pub(super) unsafe fn on_host<O: Op>(&self, op: &O, buffers: &O::Buffers) -> Result<()> {
         let backend = self.backend;
         let on_host = matches!(backend, Backend::Cpu | Backend::Emu32 | Backend::Emu64);
         ensure!(on_host, InvalidArgument, "slices are host memory, which the {backend} backend cannot read");
 
-        #[repr(align(16))]
-        struct Aligned(#[expect(dead_code, reason = "only the backends read it")] [u8; 16]);
-        let mut exec = self.exec(backend);
-        exec.scratch_size = scratch_size(&exec)?;
-        let mut scratch = Vec::<Aligned>::with_capacity(exec.scratch_size.div_ceil(size_of::<Aligned>()));
-        exec.scratch = scratch.as_mut_ptr().cast();
-        call(&exec)
+        let exec = self.exec(backend);
+        let scratch_size = op.scratch_size(&exec)?;
+        // SAFETY: the caller's promise, and host backends finish before they return.
+        with_scratch(scratch_size, |scratch| unsafe {
+            op.call(buffers, &Exec { scratch, scratch_size, ..exec })
+        })
     }
 
     pub(crate) fn shape<T: Cell>(&self) -> Result<Shape> {
@@ -133,10 +130,7 @@ impl TopK {
             // A stride that wraps passed the check above only with one row, which never uses it.
             input_strides: [self.row_stride.wrapping_mul(size_of::<T>()) as i64, 0, 0],
             lengths: lengths.map_or(null(), |lengths| lengths.0),
-            indices: indices.0,
-            indices_stride: 4 * self.k as i64,
-            values: values.map_or(null_mut(), |values| values.0),
-            values_stride: 4 * self.k as i64,
+            outputs: Outputs::packed(indices.0, values.map_or(null_mut(), |values| values.0), self.k),
         })
     }
 }

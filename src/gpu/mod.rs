@@ -1,5 +1,6 @@
-//! Runs plans on a GPU or in the emulator.
+//! A GPU or the emulator, as the planners and their launches see it.
 
+pub(crate) mod abi;
 #[cfg(feature = "emu")]
 pub mod emu;
 #[cfg(topk_gpu)]
@@ -7,32 +8,10 @@ mod runtime;
 
 use crate::error::{Error, Result};
 use crate::exec::Exec;
-use crate::indexer::abi::{Carry, Scoring};
-use crate::plan::Plan;
-use crate::plan::abi::{Call, Device, Extra, Launch};
-use crate::problem::{Buffers, Shape};
-use crate::{Algo, Backend, built};
+use crate::tuning::Tuning;
+use crate::{Algo, Backend, Flags, Format, built};
+use abi::{Device, Kernel, Launch};
 use libc::c_void;
-use std::ptr::from_ref;
-
-/// What a kernel takes.
-#[derive(Clone, Copy)]
-pub(crate) enum Argument<'a> {
-    Call(&'a Call),
-    Scoring(&'a Scoring),
-    Carry(&'a Carry),
-}
-
-impl Argument<'_> {
-    #[cfg_attr(not(any(topk_gpu, feature = "emu")), expect(dead_code, reason = "nothing runs kernels"))]
-    fn address(self) -> *const c_void {
-        match self {
-            Self::Call(call) => from_ref(call).cast(),
-            Self::Scoring(scoring) => from_ref(scoring).cast(),
-            Self::Carry(carry) => from_ref(carry).cast(),
-        }
-    }
-}
 
 /// What runs kernels.
 trait Target {
@@ -40,13 +19,11 @@ trait Target {
 
     /// # Safety
     /// As for the function `launch`.
-    unsafe fn launch(&self, launch: &Launch, argument: Argument, exec: &Exec) -> Result<()>;
+    unsafe fn launch(&self, launch: &Launch, argument: *const c_void, exec: &Exec) -> Result<()>;
 
-    /// Comes before each batch, which must expect garbage in its scratch.
-    ///
     /// # Safety
-    /// The scratch has that many bytes.
-    unsafe fn soil(&self, _scratch: *mut u8, _bytes: usize) {}
+    /// As for the function `discard_scratch`.
+    unsafe fn discard(&self, _scratch: *mut u8, _bytes: usize) {}
 }
 
 /// `backend` was built.
@@ -62,65 +39,62 @@ fn target(backend: Backend) -> &'static dyn Target {
     }
 }
 
-pub(crate) fn plan(shape: &Shape, exec: &Exec) -> Result<Plan> {
-    let algo = built::resolve(exec.backend, shape.algo)?;
-    Ok(Plan::new(shape, algo, exec.flags, &target(exec.backend).device()?))
+/// All that a GPU plan depends on, beside its shape.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Gpu {
+    pub backend: Backend,
+    pub device: Device,
+    pub flags: Flags,
+    pub tuning: &'static Tuning,
 }
 
-/// The device of an op that has only radix kernels.
-pub(crate) fn radix_device(op: &str, exec: &Exec) -> Result<Device> {
-    built::resolve(exec.backend, Algo::Radix)
-        .map_err(|error| Error::new(error.status(), format!("{op} cannot run: {error}")))?;
-    target(exec.backend).device()
-}
-
-/// # Safety
-/// The launch was planned for the backend's device, its kernel takes this argument, and the argument's memory
-/// is the backend's.
-pub(crate) unsafe fn launch(launch: &Launch, argument: Argument, exec: &Exec) -> Result<()> {
-    // SAFETY: the caller's promise.
-    unsafe { target(exec.backend).launch(launch, argument, exec) }
-}
-
-/// # Safety
-/// As for `dispatch::top_k`, with checked buffers and the scratch that `plan` needs.
-pub(crate) unsafe fn run(
-    plan: &Plan,
-    shape: &Shape,
-    buffers: &Buffers,
-    extra: Extra,
-    exec: &Exec,
-) -> Result<()> {
-    let Shape { format, order, extents: [inner, middle, _], cols, k, .. } = *shape;
-    for first_row in (0..shape.rows).step_by(plan.batch as usize) {
-        let rows = plan.batch.min(shape.rows - first_row);
-        // SAFETY: the caller's promise.
-        unsafe { target(exec.backend).soil(exec.scratch, plan.scratch_size) };
-        for step in plan.steps() {
-            let launch = Launch {
-                kernel: step.kernel,
-                format,
-                blocks: plan.blocks(step, rows),
-                threads: step.threads,
-                shared_bytes: step.shared_bytes,
-                dependent: plan.dependent_launch.into(),
-            };
-            let call = Call {
-                buffers: *buffers,
-                extents: [inner, middle],
-                first_row,
-                rows,
-                scratch: exec.scratch,
-                scratch_size: plan.scratch_size as u64,
-                cols,
-                k,
-                order,
-                layout: step.layout,
-                extra,
-            };
-            // SAFETY: the caller's promise.
-            unsafe { self::launch(&launch, Argument::Call(&call), exec)? };
-        }
+impl Gpu {
+    pub fn open(exec: &Exec) -> Result<Self> {
+        let Exec { backend, flags, .. } = *exec;
+        built::resolve(backend, Algo::Auto)?;
+        Ok(Self { backend, device: target(backend).device()?, flags, tuning: Tuning::current() })
     }
-    Ok(())
+
+    /// Every op but top-k is compiled only with the radix kernels.
+    pub fn ensure_radix(&self, op: &str) -> Result<()> {
+        let built = built::resolve(self.backend, Algo::Radix);
+        built.map(drop).map_err(|error| Error::new(error.status(), format!("{op} cannot run: {error}")))
+    }
+
+    /// For a kernel that is not compiled for each type of cell.
+    pub fn launch_of(&self, kernel: Kernel, blocks: u32, threads: u32, shared_bytes: u32) -> Launch {
+        let dependent = self.device.dependent_launch && !self.flags.contains(Flags::NO_DEPENDENT_LAUNCH);
+        Launch { kernel, format: Format::F32, blocks, threads, shared_bytes, dependent }
+    }
+}
+
+/// Lays out a block's shared memory. The planner passes the offsets on, so no kernel adds them up again.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct SharedMemory {
+    pub bytes: u32,
+}
+
+impl SharedMemory {
+    /// The offset of a new array of that many bytes.
+    pub fn add(&mut self, bytes: u32) -> u32 {
+        self.bytes += bytes;
+        self.bytes - bytes
+    }
+}
+
+/// # Safety
+/// The launch was planned for the backend's device, its kernel takes this type of argument, and the argument
+/// points to the backend's memory.
+pub(crate) unsafe fn launch<A>(launch: &Launch, argument: &A, exec: &Exec) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe { target(exec.backend).launch(launch, std::ptr::from_ref(argument).cast(), exec) }
+}
+
+/// Says that the next launch must expect garbage in its scratch. The emulator puts some there.
+///
+/// # Safety
+/// The scratch has that many bytes.
+pub(crate) unsafe fn discard_scratch(exec: &Exec, bytes: usize) {
+    // SAFETY: the caller's promise.
+    unsafe { target(exec.backend).discard(exec.scratch, bytes) }
 }

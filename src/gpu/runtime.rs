@@ -1,9 +1,9 @@
 //! A real GPU, through `kernels/launch.cu`.
 
-use super::{Argument, Target};
+use super::Target;
+use super::abi::{Device, Launch};
 use crate::error::{Error, Result, Status, ensure};
 use crate::exec::Exec;
-use crate::plan::abi::{Device, Launch};
 // It finds and links the runtime that `launch.cu` calls.
 #[cfg(topk_hip)]
 use hip_sys as _;
@@ -54,9 +54,8 @@ impl Target for Runtime {
         Ok(device)
     }
 
-    unsafe fn launch(&self, launch: &Launch, argument: Argument, exec: &Exec) -> Result<()> {
+    unsafe fn launch(&self, launch: &Launch, argument: *const c_void, exec: &Exec) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { ggml_topk_gpu_launch(launch, argument.address(), exec.stream) }
-            .or(Status::Device, "the launch failed")
+        unsafe { ggml_topk_gpu_launch(launch, argument, exec.stream) }.or(Status::Device, "the launch failed")
     }
 }

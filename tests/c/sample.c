@@ -7,9 +7,13 @@
 int main(void) {
     const float logits[5] = {0.0f, 9.0f, 8.0f, -3.0f, 1.0f};
     const ggml_topk_penalty seen[1] = {{.id = 1, .count = 2}};
-    // Zero is not "off" for top_p, temperature or repeat_penalty.
-    const ggml_topk_sample_params params = {
-        .top_k = 40, .top_p = 0.95f, .min_p = 0.05f, .temperature = 0.8f, .repeat_penalty = 3.0f};
+    ggml_topk_sample_params params;
+    if (ggml_topk_sample_params_init(&params) != GGML_TOPK_OK) return 1;
+    params.top_k = 40;
+    params.top_p = 0.95f;
+    params.min_p = 0.05f;
+    params.temperature = 0.8f;
+    params.repeat_penalty = 3.0f;
     ggml_topk_generator generator = {.seed = 42};
     int32_t token;
 

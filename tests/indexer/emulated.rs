@@ -33,5 +33,5 @@ fn random_calls_are_exact_at_width_64() {
 
 #[test]
 fn removing_any_barrier_is_caught() {
-    assert_every_barrier_is_needed(&["indexer"], 5, |skipped| drop(workload(Backend::Emu32, skipped)));
+    assert_every_barrier_is_needed(&["indexer"], 7, |skipped| drop(workload(Backend::Emu32, skipped)));
 }

@@ -23,6 +23,8 @@ fn keys_have_ggmls_layouts() {
         (KeyType::Q5_0, [scale, fifths, nibbles].concat(), [-7.5, 1.5, -7.0, 0.0]),
         (KeyType::Q5_1, [scale, minimum, fifths, nibbles].concat(), [3.5, 12.5, 4.0, 11.0]),
         (KeyType::Q8_0, [scale, bytes].concat(), [0.5, -64.0, 63.5, 0.0]),
+        (KeyType::Iq4Nl, [scale, &[0x91, 0x4f], &[0; 14]].concat(), [-52.0, 56.5, 6.5, -63.5]),
+        (KeyType::F8E4m3, [&[1, 0xfe][..], &[0x38; 29], &[0xc4]].concat(), [0.001953125, -448.0, 1.0, -3.0]),
     ];
     // Each query reads one value out, with a head for each sign.
     let head = |at: usize, sign: f32| (0..HEAD_SIZE).map(move |i| if i == at { sign } else { 0.0 });
@@ -173,5 +175,23 @@ fn support_says_whether_tensor_cores_are_used() {
         // SAFETY: three references.
         assert_eq!(unsafe { ffi::ggml_topk_indexer_support(&desc, &exec, &mut used) }, ffi::GGML_TOPK_OK);
         assert_eq!(used, expected, "{backend}");
+    }
+}
+
+#[test]
+fn masks_need_not_divide_the_streams() {
+    let (queries, streams, cols, k) = (2, 3, 70, 9);
+    for (backend, masks) in backends().flat_map(|backend| [(backend, 2), (backend, 5)]) {
+        let mut problem = Problem::new(3, [4, queries, streams, cols]);
+        let given = problem.mask.clone().unwrap()[..masks.min(streams) * queries * cols].to_vec();
+        problem.mask = Some(given.iter().copied().cycle().take(streams * queries * cols).collect());
+        let (mut inputs, mut indices) = (problem.inputs(), vec![-7; problem.rows() * k]);
+        inputs.mask = Some(&given);
+        problem
+            .indexer(k, Order::Index, backend)
+            .mask_streams(masks)
+            .select(&inputs, &mut indices, None)
+            .unwrap();
+        assert_eq!(indices, problem.answer(k, Order::Index, false).0, "{backend}");
     }
 }

@@ -11,14 +11,14 @@ type Spoil = fn(&mut ggml_topk_indexer_desc, &mut ggml_topk_exec);
 
 /// The support query sees these too.
 const DECLINED: [(Status, &str, Spoil); 15] = [
-    (Unsupported, "unknown key type 20", |desc, _| desc.key_type = 20),
+    (Unsupported, "unknown key type 12", |desc, _| desc.key_type = 12),
     (Unsupported, "head_size is 64", |desc, _| desc.head_size = 64),
     (Unsupported, "heads is 65", |desc, _| desc.heads = 65),
     (Unsupported, "cap of 100 bytes is too small", |desc, _| desc.scratch_cap = 100),
     (InvalidArgument, "heads is 0", |desc, _| desc.heads = 0),
     (InvalidArgument, "queries is -1", |desc, _| desc.queries = -1),
     (InvalidArgument, "streams is 4294967296", |desc, _| desc.streams = 1 << 32),
-    (InvalidArgument, "mask_streams is 3", |desc, _| desc.mask_streams = 3),
+    (InvalidArgument, "mask_streams is -1", |desc, _| desc.mask_streams = -1),
     (InvalidArgument, "k is 0", |desc, _| desc.k = 0),
     (InvalidArgument, "k is 41", |desc, _| desc.k = 41),
     (InvalidArgument, "cols is 2147483648", |desc, _| desc.cols = 1 << 31),

@@ -47,5 +47,7 @@ fn real_vocabularies_are_exact_on_large_and_small_cards() {
 
 #[test]
 fn removing_any_barrier_is_caught() {
-    assert_every_barrier_is_needed(&["sample"], 11, |skipped| drop(workload(Backend::Emu32, skipped)));
+    assert_every_barrier_is_needed(&["draft", "sample"], 12, |skipped| {
+        drop(workload(Backend::Emu32, skipped))
+    });
 }

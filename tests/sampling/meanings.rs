@@ -185,3 +185,31 @@ fn a_callers_workers_share_the_rows() {
         assert_eq!((tokens, generators.map(|generator| generator.step)), ([1, 0, 1], [1; 3]));
     }
 }
+
+#[test]
+fn a_uniform_outside_its_range_counts_as_the_nearer_end() {
+    for uniform in [1.0, 1.5, INF, 0.0, -2.0, -INF, NAN] {
+        assert_samples(&[0.0, -38.5], draw(uniform, |_| ()), 0, &[(0, 1.0), (1, 0.0)]);
+        assert_samples(&[0.0, 0.0], draw(uniform, |_| ()), (uniform >= 1.0).into(), &[(0, 0.5), (1, 0.5)]);
+    }
+}
+
+#[test]
+fn a_repeat_penalty_of_zero_is_off() {
+    for zero in [0.0, -0.0] {
+        let penalties = vec![Penalty { id: 0, count: 1 }, Penalty { id: 2, count: 1 }];
+        let request = Request { penalties, ..draw(0.5, |p| (p.top_k, p.repeat_penalty) = (2, zero)) };
+        assert_samples(&[1.0, 40.0, -1.0, 0.5], request, 1, &[(1, 1.0), (0, 0.0)]);
+    }
+}
+
+#[test]
+fn a_logit_that_underflows_is_listed_as_positive_zero() {
+    for (backend, row) in backends().flat_map(|backend| widths(&[-1e-30]).map(|row| (backend, row))) {
+        for &path in SamplePath::ALL {
+            let sampler = Sampler::new(1, row.len()).backend(backend).path(path);
+            let list = sample(sampler, &row, &[draw(0.5, |p| p.temperature = 1e30)], 1).remove(0).2;
+            assert_eq!(list[0].1, 0, "{sampler:?}");
+        }
+    }
+}

@@ -3,9 +3,8 @@
 use ggml_topk::emu::Machine;
 use std::collections::BTreeSet;
 use std::ffi::CString;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
-use std::process::{Command, Stdio};
-use std::time::{Duration, Instant};
 
 /// The file and the line of a barrier that the emulator leaves out.
 pub type Skipped = Option<(CString, u32)>;
@@ -25,44 +24,37 @@ pub fn assert_reached(reached: &BTreeSet<String>, names: &[&str]) {
     assert!(missed.is_empty(), "no call reached {missed:?}");
 }
 
-/// Every barrier that a result depends on, as `file:line`.
-fn barriers(folders: &[&str]) -> Vec<String> {
+/// Every barrier that a result depends on, and every wait for the previous kernel.
+fn barriers(folders: &[&str]) -> Vec<(CString, u32)> {
     let kernels = Path::new(env!("CARGO_MANIFEST_DIR")).join("kernels");
     let mut sites = Vec::new();
     for entry in folders.iter().flat_map(|folder| kernels.join(folder).read_dir().unwrap()) {
         let (name, path) = entry.map(|entry| (entry.file_name(), entry.path())).unwrap();
         let text = std::fs::read_to_string(path).unwrap();
         let needed = |text: &str| {
-            (text.contains("block_sync(") || text.contains("block_any(")) && !text.contains("harmless race")
+            ["block_sync(", "block_any(", "await_previous_kernel("].iter().any(|call| text.contains(call))
+                && !text.contains("harmless race")
         };
         let lines = text.lines().zip(1..).filter(|(text, _)| needed(text));
-        sites.extend(lines.map(|(_, line)| format!("/{}:{line}", name.display())));
+        sites.extend(lines.map(|(_, line)| (CString::new(format!("/{}", name.display())).unwrap(), line)));
     }
     sites
 }
 
-/// `workload`, which another test shows to pass, must fail without each barrier of `folders`, which have at
-/// least `fewest`. It may crash or spin then, so each try is a child process that runs the calling test again.
+/// `workload` must fail without each barrier of `folders`, which have at least `fewest`.
 pub fn assert_every_barrier_is_needed(folders: &[&str], fewest: usize, workload: impl Fn(&Skipped)) {
-    const SITE: &str = "GGML_TOPK_TEST_SKIPPED_BARRIER";
-    if let Ok(site) = std::env::var(SITE) {
-        let (file, line) = site.split_once(':').unwrap();
-        return workload(&Some((CString::new(file).unwrap(), line.parse().unwrap())));
-    }
-
-    let test = std::thread::current().name().unwrap().to_owned();
-    let mut sites = barriers(folders);
+    let sites = barriers(folders);
     assert!(sites.len() >= fewest, "found only {sites:?}");
-    sites.retain(|site| {
-        let mut child = Command::new(std::env::current_exe().unwrap());
-        child.args(["--exact", &test]).env(SITE, site);
-        let mut child = child.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
-        let deadline = Instant::now() + Duration::from_secs(120);
-        while child.try_wait().unwrap().is_none() && Instant::now() < deadline {
-            std::thread::sleep(Duration::from_millis(10));
-        }
-        let _ = child.kill();
-        child.wait().unwrap().success()
-    });
-    assert_eq!(sites, [""; 0], "nothing needs these barriers");
+    // The control runs in the same sandbox, but its line has no barrier.
+    workload(&Some((sites[0].0.clone(), 1)));
+
+    let is_caught = |site: &(CString, u32)| {
+        let Err(panic) = catch_unwind(AssertUnwindSafe(|| workload(&Some(site.clone())))) else {
+            return false;
+        };
+        // A timeout shows nothing about the barrier.
+        !panic.downcast_ref::<String>().is_some_and(|message| message.contains("the sandbox"))
+    };
+    let missed: Vec<_> = sites.iter().filter(|site| !is_caught(site)).collect();
+    assert!(missed.is_empty(), "no test needs the barriers at {missed:?}");
 }

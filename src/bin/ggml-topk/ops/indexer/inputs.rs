@@ -72,6 +72,11 @@ impl Spec {
             KeyType::Bf16 => {
                 bytes.as_chunks_mut().0.fill_with(|| bf16::from_f32(self.number(rng)).to_le_bytes())
             }
+            // 0x38 is 1 and 0x40 is 2.
+            KeyType::F8E4m3 if self.integers => {
+                bytes.fill_with(|| [0, 0x38, 0x40, 0xb8, 0xc0][rng.random_range(0..5)])
+            }
+            KeyType::F8E4m3 => bytes.fill_with(|| rng.random_range(0..0x48) | rng.random::<u8>() & 0x80),
             quantised => {
                 rng.fill(bytes);
                 let factors = if matches!(quantised, KeyType::Q4_1 | KeyType::Q5_1) { 2 } else { 1 };

@@ -1,0 +1,461 @@
+// What Rust and the kernels share.
+// Generated from each abi.rs by scripts/header: do not edit.
+
+#pragma once
+
+#include <stdint.h>
+
+namespace ggml_topk {
+
+/// The largest block of any device.
+constexpr static const uint32_t MAX_THREADS = 1024;
+
+/// The values of a head, and of a key.
+constexpr static const uint32_t KEY_VALUES = 128;
+
+/// The block of the tensor kernel.
+constexpr static const uint32_t SCORE_THREADS = 256;
+
+/// The heads that each of its warps keeps in registers.
+constexpr static const uint32_t WARP_HEADS = 64;
+
+/// Room for the kernels' `Notes`.
+constexpr static const uint32_t NOTES_BYTES = 1024;
+
+/// The ranks that are quicker to compare pairwise than to bin or sort.
+constexpr static const uint32_t FEW = 64;
+
+/// The most winners that the shortcut finds without a histogram.
+constexpr static const uint32_t HANDFUL = 16;
+
+/// The largest block that takes the shortcut.
+constexpr static const uint32_t SMALL_BLOCK = 256;
+
+/// The most cells that a lane of `Lanes` holds.
+constexpr static const uint32_t LANE_CELLS = 16;
+
+/// The most cells that a thread of `Resident` holds.
+constexpr static const uint32_t MOST_STRIPES = 24;
+
+/// The same for a kernel that also scans, and so has fewer registers to spare.
+constexpr static const uint32_t GUARD_STRIPES = 16;
+
+/// The vectors that a lane of a scan has in flight.
+constexpr static const uint32_t DEPTH = 4;
+
+/// The most cells of a row that lie outside its aligned vectors.
+constexpr static const uint32_t EDGES = 16;
+
+constexpr static const uint32_t CANDIDATES_PER_THREAD = 12;
+
+/// The most blocks that share a row in `Split`.
+constexpr static const uint32_t MAX_PARTS = 128;
+
+/// The entries of a table that the wide path probes at once, in each of its two levels.
+constexpr static const uint32_t PROBES = 64;
+
+/// Room for the kernels' `Control`, which starts a block's shared memory. The histogram follows it.
+constexpr static const uint32_t CONTROL_BYTES = 2304;
+
+/// A kernel, which `kernels/kernels.h` finds by this name.
+enum class Kernel : uint32_t {
+    lanes,
+    resident,
+    rows,
+    split,
+    merge,
+    count,
+    write,
+    order,
+    argsort,
+    cub,
+    draft_rows,
+    draft_split,
+    draft_merge,
+    draft_finish,
+    sample_rows,
+    sample_merge,
+    score4,
+    score32,
+    score64,
+    score_portable,
+    carry,
+};
+
+/// The type of the input's cells.
+enum class Format : uint32_t {
+    /// IEEE single precision.
+    f32 = 0,
+    /// IEEE half precision.
+    f16 = 1,
+    /// The upper half of an `f32`.
+    bf16 = 2,
+};
+
+/// A branch of a kernel that depends on the data. The emulator notes each, so tests can show that it ran.
+enum class Arm : uint32_t {
+    whole_row,
+    resident,
+    scan,
+    merge,
+    refill,
+    retry,
+    trim,
+    repair,
+    below_window,
+    tied_keys,
+    direct_count,
+    shortcut,
+};
+
+/// The order of a row's winners in the output.
+enum class Order : uint32_t {
+    /// Whichever is fastest. It may change from run to run.
+    any = 0,
+    /// The ranking: best first.
+    value = 1,
+    /// Ascending index.
+    index = 2,
+};
+
+/// How the rows of a KV cache are stored. The numbers and the layouts are ggml's.
+enum class KeyType : uint32_t {
+    /// IEEE single precision.
+    f32 = 0,
+    /// IEEE half precision.
+    f16 = 1,
+    /// Blocks of 32 four-bit levels, with a scale.
+    q4_0 = 2,
+    /// The same, with a minimum too.
+    q4_1 = 3,
+    /// Blocks of 32 five-bit levels, with a scale.
+    q5_0 = 6,
+    /// The same, with a minimum too.
+    q5_1 = 7,
+    /// Blocks of 32 signed bytes, with a scale.
+    q8_0 = 8,
+    /// Blocks of 32 four-bit levels that are spaced unevenly, with a scale.
+    iq4_nl = 20,
+    /// The upper half of an `f32`.
+    bf16 = 30,
+    /// Eight-bit floats, with four bits of exponent and no infinity.
+    f8e4m3 = 43,
+};
+
+struct Launch {
+    Kernel kernel;
+    /// The type of the cells, for a kernel that is compiled for each.
+    Format format;
+    uint32_t blocks;
+    uint32_t threads;
+    uint32_t shared_bytes;
+    /// Whether it may start before the stream's previous kernel ends.
+    bool dependent;
+};
+
+/// What the planners know of a device.
+struct Device {
+    /// The lanes of a warp.
+    uint32_t warp;
+    uint32_t sms;
+    uint32_t max_threads;
+    uint32_t max_blocks;
+    uint32_t shared_per_block;
+    bool dependent_launch;
+    bool tensor_cores;
+};
+
+/// One buffer of the call that a launch belongs to.
+struct Region {
+    uintptr_t start;
+    uintptr_t end;
+    /// Whether the kernel may read it before its wait: an earlier launch of the call has waited, and it is
+    /// not the scratch, through which launches pass their results on.
+    bool settled;
+};
+
+/// What one emulated launch is told, and what it reports.
+struct Emulation {
+    uint64_t seed;
+    const Region *regions;
+    uintptr_t region_count;
+    /// A barrier to leave out: the end of its file's path, and its line.
+    const char *skipped_file;
+    uint32_t skipped_line;
+    /// Receives a bit for each `Arm` that was taken.
+    uint32_t arms;
+};
+
+/// A sum of e^(logit / T), as `sum` times the term of the logit `base`.
+struct alignas(8) Partial {
+    float base;
+    float sum;
+};
+
+/// Where each row's winners go. Strides are in bytes, and `values` may be null.
+struct Outputs {
+    int32_t *indices;
+    int64_t indices_stride;
+    float *values;
+    int64_t values_stride;
+};
+
+/// The caller's memory. Strides are in bytes; `lengths` and `values` may be null.
+struct Buffers {
+    const uint8_t *input;
+    int64_t input_strides[3];
+    const int32_t *lengths;
+    Outputs outputs;
+};
+
+/// The bitmap that puts winners in index order. It starts where the buffer does.
+struct WindowLayout {
+    /// 0 if the winners are sorted instead.
+    uint32_t words;
+    /// Where the count of marks before each word starts in shared memory.
+    uint32_t counts_offset;
+    /// Where the winners wait, in order, to be written.
+    uint32_t staged_offset;
+};
+
+/// How one launch divides its work and its memory. A kernel ignores the fields that it has no use for.
+struct Layout {
+    /// The longest row that is held in registers.
+    uint32_t resident;
+    /// The bins of the histogram: a power of two, and at most four a thread.
+    uint32_t bins;
+    /// The candidates that the buffer holds.
+    uint32_t capacity;
+    /// Where the buffer starts in shared memory.
+    uint32_t buffer_offset;
+    WindowLayout window;
+    /// The blocks that merge a row.
+    uint32_t mergers;
+    /// The blocks that share a row.
+    uint32_t parts;
+    /// 2^32 / parts, rounded up.
+    uint32_t parts_reciprocal;
+    /// The parts are dealt pieces of 2^piece_shift vectors.
+    uint32_t piece_shift;
+    /// The candidates that a part looks for.
+    uint32_t keep;
+    /// The most candidates that a part may report.
+    uint32_t slot;
+    /// The ranks that a row's parts report in all. Their thresholds follow in scratch.
+    uint32_t reported;
+    /// The bytes of scratch of one row in `Split`, or of one table in the wide path.
+    uint32_t scratch_pitch;
+    /// Which round of the wide path this launch is.
+    uint32_t round;
+};
+
+/// The argument of top-k's kernels.
+struct Call {
+    Buffers buffers;
+    /// The two inner dimensions of the rows.
+    uint64_t extents[2];
+    /// The batch of rows that this launch serves.
+    uint64_t first_row;
+    uint64_t rows;
+    uint8_t *scratch;
+    uint64_t scratch_size;
+    uint32_t cols;
+    uint32_t k;
+    Order order;
+    Layout layout;
+};
+
+/// The argument of draft's kernels.
+struct DraftCall {
+    /// The selection, whose values become log-probabilities.
+    Call select;
+    /// In scratch: one for each part of each row.
+    Partial *partials;
+    float two_over_temperature;
+    /// Whether probabilities sum to 1 over the row, and not over the winners.
+    bool whole_row;
+};
+
+/// What is read. `ggml_topk_indexer_desc` explains the fields.
+struct Operands {
+    const float *q;
+    int64_t q_strides[3];
+    const uint8_t *keys;
+    int64_t key_strides[2];
+    const float *weights;
+    int64_t weight_strides[2];
+    const uint16_t *mask;
+    int64_t mask_strides[2];
+    const int32_t *lengths;
+};
+
+/// How the blocks of a launch share a piece, and how each lays out its shared memory.
+struct Tiling {
+    /// The queries of one block.
+    uint32_t queries;
+    /// The groups of that many queries in a stream.
+    uint32_t groups;
+    /// The cells of one tile: a power of two.
+    uint32_t cells;
+    /// The blocks that take a group's tiles in turn.
+    uint32_t parts;
+    /// Where the next tile's keys land. This tile's come first.
+    uint32_t landing_offset;
+    /// Where the mask's terms lie for this tile and the next two.
+    uint32_t terms_offsets[3];
+    /// The bytes from one query's terms to the next's.
+    uint32_t terms_pitch;
+    /// Whether Hopper's warpgroup products may be used.
+    bool warpgroups;
+};
+
+/// Scores a piece: `cols` columns from `first_col`, for `queries` queries in each of `streams` streams.
+struct Scoring {
+    /// All but the keys start at the piece's first query.
+    Operands operands;
+    /// Receives the piece's scores.
+    float *scores;
+    int64_t scores_stride;
+    KeyType key_type;
+    uint32_t key_bytes;
+    uint32_t heads;
+    uint32_t queries;
+    uint32_t streams;
+    uint32_t first_stream;
+    uint32_t mask_streams;
+    uint32_t first_col;
+    uint32_t cols;
+    Tiling tiling;
+};
+
+/// Passes on what was selected from the columns before `next_col`. Lists have k slots a row.
+struct Carry {
+    /// The winners' positions among the earlier picks, which the columns from `first_col` follow.
+    const int32_t *positions;
+    /// The scores at those positions.
+    const float *scores;
+    int64_t scores_stride;
+    /// The indices of the earlier picks; null in the first chunk.
+    const int32_t *earlier;
+    const int32_t *lengths;
+    /// If there are lengths, receives the length of each row in the next selection.
+    int32_t *next_lengths;
+    Outputs to;
+    uint32_t rows;
+    uint32_t k;
+    uint32_t first_col;
+    uint32_t next_col;
+    bool drop_masked;
+};
+
+/// One row's settings, with llama.cpp's meanings. `ggml_topk_sample_params_init` turns them all off.
+/// If a later version adds fields, the descriptor will say
+/// which are present.
+struct SampleParams {
+    /// Keeps the best k tokens. 0 or less is off.
+    int32_t top_k;
+    /// Keeps the fewest tokens whose probability, at temperature 1, reaches p. 1 or more is off.
+    float top_p;
+    /// Keeps the tokens that are at least p times as likely as the best, at temperature 1. 0 or less is off.
+    float min_p;
+    /// Top-p and min-p keep at least this many tokens, and always one.
+    int32_t min_keep;
+    /// Divides the logits before the draw. 0 or less is greedy.
+    float temperature;
+    /// Divides a penalised token's positive logit, and multiplies any other. 1 and 0 are off.
+    float repeat_penalty;
+    /// Is then subtracted, times the token's count.
+    float frequency_penalty;
+    /// Is then subtracted once.
+    float presence_penalty;
+};
+
+/// A term to add to a logit; `llama_logit_bias` has the same layout.
+struct Bias {
+    /// Ignored if it is not a token of the row, so -1 pads a list.
+    int32_t id;
+    /// -inf bans the token.
+    float bias;
+};
+
+/// A token to penalise.
+struct Penalty {
+    /// Ignored if it is not a token of the row, so -1 pads a list.
+    int32_t id;
+    /// How often it has appeared. Ignored unless it is positive.
+    int32_t count;
+};
+
+/// A place in a sequence of uniforms. Each call draws from it and adds one to `step`, so a graph does not
+/// repeat its draw.
+struct Generator {
+    /// Names the sequence.
+    uint64_t seed;
+    /// The draws that were made.
+    uint64_t step;
+};
+
+/// The caller's memory, as `ggml_topk_sample_desc` explains it.
+struct SampleBuffers {
+    const uint8_t *input;
+    int64_t input_stride;
+    const SampleParams *params;
+    int64_t params_stride;
+    const Bias *biases;
+    int64_t biases_stride;
+    const Penalty *penalties;
+    int64_t penalties_stride;
+    const float *uniforms;
+    Generator *generators;
+    int32_t *tokens;
+    int32_t *counts;
+    int32_t *ids;
+    float *logits;
+    float *probs;
+};
+
+/// Where each array of the kernels' `SampleMemory` starts in shared memory.
+struct SampleOffsets {
+    uint32_t notes;
+    uint32_t sorted;
+    uint32_t masses;
+    uint32_t counts;
+    uint32_t filter;
+    uint32_t claims;
+    uint32_t list;
+    uint32_t touched;
+};
+
+struct Sampling {
+    SampleBuffers buffers;
+    /// The lengths of each row's lists.
+    uint32_t biases;
+    uint32_t penalties;
+    uint32_t listed;
+    /// The largest top-k that a shortlist serves; 0 if there is no shortlist.
+    uint32_t most_wanted;
+    /// The length of the shortlist for any other row.
+    uint32_t few_wanted;
+    /// The words of the filter that marks the tokens which a bias or a penalty names.
+    uint32_t filter_words;
+    SampleOffsets offsets;
+};
+
+/// The argument of the sampler's kernels.
+struct SampleCall {
+    /// The selection of the shortlist.
+    Call select;
+    Sampling sampling;
+};
+
+
+
+
+
+
+
+
+
+
+
+}  // namespace ggml_topk

@@ -1,0 +1,60 @@
+//! What every launch shares with the kernels. `scripts/header` writes `kernels/abi.h` from each `abi.rs`.
+
+use crate::Format;
+
+/// The largest block of any device.
+pub const MAX_THREADS: u32 = 1024;
+
+/// A kernel, which `kernels/kernels.h` finds by this name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
+pub enum Kernel {
+    Lanes,
+    Resident,
+    Rows,
+    Split,
+    Merge,
+    Count,
+    Write,
+    Order,
+    Argsort,
+    Cub,
+    DraftRows,
+    DraftSplit,
+    DraftMerge,
+    DraftFinish,
+    SampleRows,
+    SampleMerge,
+    Score4,
+    Score32,
+    Score64,
+    ScorePortable,
+    Carry,
+}
+
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Launch {
+    pub kernel: Kernel,
+    /// The type of the cells, for a kernel that is compiled for each.
+    pub format: Format,
+    pub blocks: u32,
+    pub threads: u32,
+    pub shared_bytes: u32,
+    /// Whether it may start before the stream's previous kernel ends.
+    pub dependent: bool,
+}
+
+/// What the planners know of a device.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Device {
+    /// The lanes of a warp.
+    pub warp: u32,
+    pub sms: u32,
+    pub max_threads: u32,
+    pub max_blocks: u32,
+    pub shared_per_block: u32,
+    pub dependent_launch: bool,
+    pub tensor_cores: bool,
+}

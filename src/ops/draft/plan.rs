@@ -1,0 +1,73 @@
+//! Draft on a GPU: top-k's scan, inside kernels that sum the row as they read it.
+
+use super::DraftShape;
+use super::abi::{DraftCall, Partial};
+use crate::error::Result;
+use crate::exec::Exec;
+use crate::gpu::abi::Kernel::{DraftFinish, DraftMerge, DraftRows, DraftSplit};
+use crate::gpu::{self, Gpu};
+use crate::ops::Plan;
+use crate::ops::topk::abi::{Buffers, CONTROL_BYTES};
+use crate::ops::topk::plan::{GpuPlan, ScanRequest, Step};
+use crate::{Algo, Normalize};
+use std::fmt;
+
+pub(crate) struct DraftPlan {
+    shape: DraftShape,
+    pub launches: GpuPlan,
+    partials_offset: usize,
+}
+
+impl DraftPlan {
+    pub fn new(shape: &DraftShape, gpu: Gpu) -> Self {
+        let (logits, k, device) = (shape.logits, shape.top.k, gpu.device);
+        let request = ScanRequest {
+            logits,
+            usual_k: k,
+            most_k: k,
+            shared_bytes: device.shared_per_block / 8 * 5,
+            whole: DraftRows,
+            split: Some([DraftSplit, DraftMerge]),
+        };
+        let Some(mut launches) = GpuPlan::scan(&request, gpu) else {
+            // Short rows or a huge k: any kernels of top-k, and then a launch that reads the row again.
+            let mut launches = GpuPlan::new(&shape.top, Algo::Radix, gpu);
+            let threads = logits.cols.min(device.max_threads).next_multiple_of(device.warp);
+            launches.steps.push(Step::new(DraftFinish, threads, CONTROL_BYTES));
+            return Self { shape: *shape, launches, partials_offset: 0 };
+        };
+        let partials_offset = launches.scratch_size;
+        launches.scratch_size +=
+            logits.rows as usize * launches.steps[0].layout.parts as usize * size_of::<Partial>();
+        Self { shape: *shape, launches, partials_offset }
+    }
+}
+
+impl Plan<Buffers> for DraftPlan {
+    fn scratch_size(&self) -> usize {
+        self.launches.scratch_size
+    }
+
+    unsafe fn run(&self, buffers: &Buffers, exec: &Exec) -> Result<()> {
+        let partials = exec.scratch.wrapping_add(self.partials_offset).cast();
+        let two_over_temperature = 2.0 / self.shape.temperature;
+        let whole_row = self.shape.normalize == Normalize::Row;
+        // SAFETY: the caller's promise, and each kernel gets its own op's argument.
+        unsafe {
+            self.launches.each_launch(buffers, exec, |launch, select| match launch.kernel {
+                DraftRows | DraftSplit | DraftMerge | DraftFinish => gpu::launch(
+                    launch,
+                    &DraftCall { select, partials, two_over_temperature, whole_row },
+                    exec,
+                ),
+                _ => gpu::launch(launch, &select, exec),
+            })
+        }
+    }
+}
+
+impl fmt::Display for DraftPlan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.launches.fmt(f)
+    }
+}

@@ -1,0 +1,95 @@
+//! The ops, and the one way into them: plan the call, check its buffers, then run the plan.
+
+pub(crate) mod draft;
+pub(crate) mod indexer;
+pub(crate) mod sample;
+#[cfg(test)]
+mod tests;
+pub(crate) mod topk;
+
+use crate::Backend;
+use crate::error::Result;
+use crate::exec::Exec;
+use crate::gpu::Gpu;
+use crate::span::Span;
+use crate::workers::Threads;
+use once_cell::sync::Lazy;
+use std::fmt::Display;
+use std::io::Write;
+
+/// The shape of one call: its checked sizes, types and options. A plan follows from the shape alone, so a
+/// scratch query and the call agree.
+pub(crate) trait Op: Display {
+    /// The caller's pointers and strides.
+    type Buffers;
+
+    fn plan_cpu(&self, threads: Threads) -> Result<impl Plan<Self::Buffers>>;
+    fn plan_gpu(&self, gpu: Gpu) -> Result<impl Plan<Self::Buffers>>;
+
+    /// The bytes that the call writes, and those that it reads. Refuses null, misaligned and overflowing buffers.
+    fn spans(
+        &self,
+        buffers: &Self::Buffers,
+        backend: Backend,
+    ) -> Result<(impl AsRef<[Span]>, impl AsRef<[Span]>)>;
+
+    fn scratch_size(&self, exec: &Exec) -> Result<usize> {
+        Ok(match exec.backend {
+            Backend::Cpu => self.plan_cpu(exec.threads)?.scratch_size(),
+            _ => self.plan_gpu(Gpu::open(exec)?)?.scratch_size(),
+        })
+    }
+
+    /// # Safety
+    /// The buffers and the scratch are initialised memory of `exec.backend` with the stated extents, and stay so
+    /// until the work is done.
+    unsafe fn call(&self, buffers: &Self::Buffers, exec: &Exec) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match exec.backend {
+                Backend::Cpu => check_and_run(self, &self.plan_cpu(exec.threads)?, buffers, exec),
+                _ => check_and_run(self, &self.plan_gpu(Gpu::open(exec)?)?, buffers, exec),
+            }
+        }
+    }
+}
+
+/// How one call will run on one backend.
+pub(crate) trait Plan<Buffers>: Display {
+    fn scratch_size(&self) -> usize;
+
+    /// # Safety
+    /// As for `Op::call`, with buffers that were checked and at least `scratch_size` bytes of scratch.
+    unsafe fn run(&self, buffers: &Buffers, exec: &Exec) -> Result<()>;
+}
+
+/// With `GGML_TOPK_LOG=1` each call prints a line, which shows a host's users that they reach the library.
+static LOGGING: Lazy<bool> =
+    Lazy::new(|| std::env::var_os("GGML_TOPK_LOG").is_some_and(|value| value != "0"));
+
+/// # Safety
+/// As for `Op::call`.
+#[inline(always)]
+unsafe fn check_and_run<O: Op + ?Sized>(
+    op: &O,
+    plan: &impl Plan<O::Buffers>,
+    buffers: &O::Buffers,
+    exec: &Exec,
+) -> Result<()> {
+    let scratch = exec.scratch_span(plan.scratch_size())?;
+    let (written, read) = op.spans(buffers, exec.backend)?;
+    let (written, read) = (written.as_ref(), read.as_ref());
+    Span::ensure_apart(written, &scratch, read)?;
+    if *LOGGING && exec.threads.leads() {
+        // A closed stderr must not fail the call.
+        let _ = std::io::stderr().write_all(format!("ggml-topk: {} {op} {plan}\n", exec.backend).as_bytes());
+    }
+    // SAFETY: the caller's promise, and the buffers were just checked.
+    let run = || unsafe { plan.run(buffers, exec) };
+    #[cfg(feature = "emu")]
+    if matches!(exec.backend, Backend::Emu32 | Backend::Emu64) {
+        // SAFETY: the caller's promise; an emulator's memory is the host's.
+        return unsafe { crate::emu::watch(written, &scratch, read, &run) };
+    }
+    run()
+}

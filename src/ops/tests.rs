@@ -1,0 +1,140 @@
+//! Plans for many shapes on many devices, most of them too large to run. `tests/fuzz.rs` runs small ones.
+
+use super::draft::{DraftShape, plan::DraftPlan};
+use super::sample::{SampleShape, plan::SamplePlan};
+use super::topk::{Shape, plan::GpuPlan};
+use crate::gpu::Gpu;
+use crate::gpu::abi::{Device, Kernel};
+use crate::random::{Random, seeds};
+use crate::tuning::Tuning;
+use crate::{Algo, Backend, Flags, Format, MAX_COLS, Normalize, Order, SamplePath};
+
+fn gpu(device: Device, flags: Flags) -> Gpu {
+    Gpu { backend: Backend::Cuda, device, flags, tuning: &Tuning::H100 }
+}
+
+fn card(warp: u32, sms: u32, shared_kb: u32) -> Device {
+    let (max_threads, max_blocks, shared_per_block) = (1024, i32::MAX as u32, shared_kb << 10);
+    Device { warp, sms, max_threads, max_blocks, shared_per_block, ..Device::default() }
+}
+
+/// From 1 to `most`, and often beside a power of two.
+fn size(random: &mut Random, most: usize) -> i128 {
+    let any = random.size(most);
+    let beside = (1 << any.ilog2()) + random.below(3) - 1;
+    random.pick(&[any, beside]).clamp(1, most) as i128
+}
+
+fn device(random: &mut Random) -> Device {
+    let sms = size(random, 512) as u32;
+    Device {
+        warp: random.pick(&[32, 64]),
+        sms,
+        max_threads: 64 << random.below(5),
+        max_blocks: random.pick(&[4 * sms, 65_535, i32::MAX as u32]),
+        shared_per_block: (16 + random.below(212) as u32) << 10,
+        ..Device::default()
+    }
+}
+
+#[track_caller]
+fn assert_fits(plan: &GpuPlan, rows: u64, device: &Device, scratch_cap: usize, case: impl std::fmt::Debug) {
+    let fits = plan.steps.iter().all(|step| {
+        (1..=device.max_threads).contains(&step.threads)
+            && step.threads.is_multiple_of(device.warp)
+            && step.shared_bytes <= device.shared_per_block
+            && (1..=device.max_blocks).contains(&plan.launch(step, rows).blocks)
+            && step.layout.slot >= step.layout.keep
+    });
+    assert!(fits && plan.scratch_size <= scratch_cap, "{case:?}: {plan} for {rows} rows on {device:?}");
+}
+
+#[test]
+fn every_plan_fits_its_device_and_its_scratch_limit() {
+    for seed in seeds(200_000) {
+        let random = &mut Random::new(seed);
+        let (device, format) = (device(random), random.pick(Format::ALL));
+        let most_rows = random.pick(&[600, 1 << 40]);
+        let (rows, cols) = (size(random, most_rows), size(random, MAX_COLS));
+        let (k, order) = (size(random, cols as usize), random.pick(Order::ALL));
+        let gpu = gpu(device, random.pick(&[Flags::NONE, Flags::PLAIN_ROUTE]));
+        let check = |plan, scratch_cap| assert_fits(&plan, rows as u64, &device, scratch_cap, ("seed", seed));
+
+        let top = Shape::new(format, [rows, 1, 1], cols, k, order, Algo::Auto).unwrap();
+        check(GpuPlan::new(&top, Algo::Radix, gpu), 4_000_000);
+        check(GpuPlan::new(&top, Algo::Argsort, gpu), (32 << 20).max(16 * k as usize));
+
+        let draft = DraftShape::new(format, [rows, cols, k], 1.0, Normalize::Row).unwrap();
+        // It adds a sum for each of the device's warps.
+        let sums = 8 * device.sms * device.max_threads / device.warp;
+        check(DraftPlan::new(&draft, gpu).launches, 4_000_000 + sums as usize);
+
+        let [biases, penalties] = [0; 2].map(|_| size(random, 1 << 30) - 1);
+        let path = random.pick(SamplePath::ALL);
+        let sampled = SampleShape::new(format, [rows, cols, biases, penalties, k], path).unwrap();
+        check(SamplePlan::new(&sampled, gpu).launches, 4_000_000);
+    }
+}
+
+#[test]
+fn radix_plans_beside_every_power_of_two_fit() {
+    let sizes: Vec<i128> = (0..=31).flat_map(|bits| [(1 << bits) - 1, 1 << bits, 3 << bits >> 1]).collect();
+    let sizes = || sizes.iter().copied().filter(|size| (1..=MAX_COLS as i128).contains(size));
+    let kinds = [(Format::F32, Order::Index), (Format::F16, Order::Value), (Format::Bf16, Order::Any)];
+
+    for device in [card(32, 132, 227), card(32, 1, 48), card(64, 304, 64), card(32, 32, 28)] {
+        for (cols, k) in sizes().flat_map(|cols| sizes().filter(move |&k| k <= cols).map(move |k| (cols, k)))
+        {
+            for rows in [0, 1, 2, 8, 31, 56, 130, 133, 1 << 33] {
+                for (format, order) in kinds {
+                    let shape = Shape::new(format, [rows, 1, 1], cols, k, order, Algo::Radix).unwrap();
+                    let plan = GpuPlan::new(&shape, Algo::Radix, gpu(device, Flags::NONE));
+                    assert_fits(&plan, shape.rows.max(1), &device, 4_000_000, shape);
+                }
+            }
+        }
+    }
+}
+
+/// A change to `Tuning` that moves one of these needs a new sweep.
+#[test]
+fn each_regime_of_an_h100_gets_its_kernels() {
+    use Kernel::*;
+    let h100 = gpu(card(32, 132, 227), Flags::NONE);
+    let kernels = |plan: GpuPlan| plan.steps.iter().map(|step| step.kernel).collect::<Vec<_>>();
+    let wide = [Count, Count, Count, Write];
+    let regimes: [([i128; 3], &[Kernel]); 17] = [
+        ([4096, 512, 8], &[Lanes]),
+        ([1, 256, 8], &[Lanes]),
+        ([1, 512, 8], &[Resident]),
+        ([1, 4096, 512], &[Resident]),
+        ([1, 20_000, 2048], &[Resident]),
+        ([1, 200_000, 200_000], &[Resident]),
+        ([512, 6000, 512], &[Resident]),
+        ([512, 8192, 512], &[Rows]),
+        ([128, 200_000, 2048], &[Rows]),
+        ([60, 200_000, 2048], &[Rows]),
+        ([64, 248_320, 64], &[Rows]),
+        ([1, 24_576, 512], &[Split, Merge]),
+        ([40, 200_000, 2048], &[Split, Merge]),
+        ([64, 151_936, 8], &[Split, Merge]),
+        ([1, 200_000, 6000], &[Split, Merge]),
+        ([1, 200_000, 8192], &wide),
+        ([128, 200_000, 20_000], &wide),
+    ];
+    for ([rows, cols, k], right) in regimes {
+        let shape = Shape::new(Format::F32, [rows, 1, 1], cols, k, crate::Order::Index, Algo::Auto).unwrap();
+        assert_eq!(kernels(GpuPlan::new(&shape, Algo::Radix, h100)), right, "{shape}");
+    }
+
+    let draft = |sizes| DraftShape::new(Format::F32, sizes, 1.0, Normalize::Row).unwrap();
+    let draft = |sizes| kernels(DraftPlan::new(&draft(sizes), h100).launches);
+    assert_eq!(draft([15, 151_936, 8]), [DraftSplit, DraftMerge]);
+    assert_eq!(draft([128, 151_936, 8]), [DraftRows]);
+    assert_eq!(draft([1, 20, 8]), [Lanes, DraftFinish]);
+
+    let sample = |rows| SampleShape::new(Format::F32, [rows, 151_936, 0, 64, 0], SamplePath::Auto).unwrap();
+    let sample = |rows| kernels(SamplePlan::new(&sample(rows), h100).launches);
+    assert_eq!(sample(1), [Split, SampleMerge]);
+    assert_eq!(sample(128), [SampleRows]);
+}

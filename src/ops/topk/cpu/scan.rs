@@ -1,0 +1,281 @@
+//! One read of a row, under a rising threshold.
+//!
+//! 1. `guess` finds a threshold that a little over k cells pass.
+//! 2. Vector compares of the raw bits find the passing cells, without a branch.
+//! 3. Those join the pool: a vector at a time if they are many, else by a tile's masks. A full pool keeps its
+//!    best k, which raises the threshold.
+//! 4. If fewer than k cells passed, the guess was too high, and the scan runs again without one.
+
+use super::filter::{Bits, Filter, WORD, list_bits, set_bits, widen};
+use super::guess::guess;
+use super::key::Keyed;
+use super::pool::Pool;
+use fearless_simd::prelude::*;
+use std::ops::Range;
+
+/// The words that are marked at a time. Their cells are still in the nearest cache when they join the pool.
+const TILE_WORDS: usize = u64::BITS as usize;
+const TILE: usize = TILE_WORDS * WORD;
+/// With one winner in this many cells or fewer, most words hold none, and it pays to ask that first.
+const RARE: usize = 128;
+/// With one in this many or fewer, few words have more than four passing cells.
+const SPARSE: usize = 32;
+/// With a winner in every this many vectors, it pays to pack each vector's passing cells at once.
+const DENSE: usize = 3;
+const NO_GUESS: i32 = i32::MIN;
+const CACHE_LINE: usize = 64;
+const PAGE: usize = 4096;
+/// The bytes of the longest row that fits a core's own cache beside its successor.
+const CACHED_ROW: usize = 128 << 10;
+
+/// The selection of `k` cells from a row.
+pub struct Scan<'a, 'p, S, T: Keyed> {
+    simd: S,
+    row: &'a [T::Bits],
+    k: usize,
+    pool: &'a mut Pool<'p>,
+    /// Below `T::NAN` if there is none: then every cell passes.
+    guess: i32,
+    /// Whether k cells are known to pass the guess.
+    certain: bool,
+    /// How many bytes ahead to prefetch.
+    ahead: isize,
+    /// The pool counts as full at this length.
+    limit: usize,
+}
+
+/// All of a paused scan that is not in its pool's slots.
+#[derive(Clone, Copy)]
+pub struct Paused {
+    len: usize,
+    guess: i32,
+}
+
+impl<'a, 'p, S: Simd, T: Keyed> Scan<'a, 'p, S, T> {
+    /// `next_row` is the distance in bytes to the row that this thread reads next.
+    #[inline(always)]
+    pub fn new(
+        simd: S,
+        row: &'a [T::Bits],
+        k: usize,
+        pool: &'a mut Pool<'p>,
+        next_row: Option<isize>,
+    ) -> Self {
+        // A dense sample from memory costs as much as the whole read, so the next row is fetched early.
+        let ahead =
+            next_row.filter(|_| (PAGE..=CACHED_ROW).contains(&size_of_val(row))).unwrap_or(PAGE as isize);
+        Self { simd, row, k, limit: pool.capacity(), pool, guess: NO_GUESS, certain: false, ahead }
+    }
+
+    /// The guess is the same for every thread that shares the row.
+    #[inline(always)]
+    pub fn guess(&mut self) {
+        if let Some(guess) = guess::<S, T>(self.simd, self.row, self.k, self.pool) {
+            (self.guess, self.limit, self.certain) = (guess.threshold, guess.limit, guess.certain);
+        }
+    }
+
+    /// Pools the cells of `part` that may win, if the guess holds.
+    #[inline(always)]
+    pub fn read(&mut self, part: Range<usize>) {
+        let simd = self.simd;
+        simd.vectorize(
+            #[inline(always)]
+            || {
+                self.pool.len = 0;
+                let mut threshold = self.guess;
+                let mut at = if threshold < T::NAN { self.take_all(part.clone()) } else { part.start };
+                while at < part.end {
+                    if self.pool.len >= self.limit {
+                        threshold = threshold.max(self.pool.keep_best(simd, self.k));
+                    }
+                    let (filter, listed, rest) =
+                        (Filter::new::<T::Bits>(threshold), self.pool.len, part.end - at);
+                    let unaligned =
+                        self.row[at..].as_ptr().addr().wrapping_neg() % CACHE_LINE / size_of::<T>();
+                    if rest >= WORD && self.row.len() <= DENSE * S::i32s::LEN * self.k {
+                        at = self.pack(at..part.end, filter);
+                        self.make_keys(listed);
+                        continue;
+                    }
+                    at = match rest {
+                        ..WORD => self.list_few(at..part.end, filter),
+                        TILE.. if unaligned > 0 => self.list_few(at..at + unaligned, filter),
+                        _ => self.list_tile(at..at + rest.min(TILE), filter),
+                    };
+                    self.fetch_keys(listed);
+                }
+            },
+        )
+    }
+
+    /// Leaves no more than k cells for the merge.
+    #[inline(always)]
+    pub fn pause(mut self) -> Paused {
+        self.keep_best();
+        Paused { len: self.pool.len, guess: self.guess }
+    }
+
+    #[inline(always)]
+    pub fn resume(&mut self, paused: Paused) {
+        (self.pool.len, self.guess) = (paused.len, paused.guess);
+    }
+
+    /// Adds what another thread pooled from the next part of the row.
+    #[inline(always)]
+    pub fn absorb(&mut self, other: &Pool, Paused { len, .. }: Paused) {
+        if self.pool.len + len > self.pool.capacity() {
+            self.keep_best();
+        }
+        self.pool.keys[self.pool.len..][..len].copy_from_slice(&other.keys[..len]);
+        self.pool.indices[self.pool.len..][..len].copy_from_slice(&other.indices[..len]);
+        self.pool.len += len;
+    }
+
+    /// Leaves the winners in the pool, once every part of the row has been read or absorbed.
+    #[inline(always)]
+    pub fn finish(mut self) {
+        if !self.certain && self.guess >= T::NAN && self.pool.count_above(self.simd, self.guess) < self.k {
+            self.guess = NO_GUESS;
+            self.read(0..self.row.len());
+        }
+        self.keep_best();
+    }
+
+    #[inline(always)]
+    fn keep_best(&mut self) {
+        if self.pool.len > self.k {
+            self.pool.keep_best(self.simd, self.k);
+        }
+    }
+
+    /// Fills the pool from the start of `part`, and returns where it stopped.
+    #[inline(always)]
+    fn take_all(&mut self, part: Range<usize>) -> usize {
+        let cells = &self.row[part.start..part.end.min(part.start + self.pool.capacity())];
+        let slots = self.pool.keys.iter_mut().zip(self.pool.indices.iter_mut());
+        for (n, ((key, index), &bits)) in slots.zip(cells).enumerate() {
+            (*key, *index) = (bits.into(), (part.start as i32).wrapping_add(n as i32));
+        }
+        self.pool.len = cells.len();
+        self.make_keys(0);
+        part.start + cells.len()
+    }
+
+    /// Adds the bits and indices that pass in the whole words of `cells`, until the pool is full. Returns where
+    /// it stopped.
+    #[inline(always)]
+    fn pack(&mut self, cells: Range<usize>, filter: Filter) -> usize {
+        let (simd, lanes) = (self.simd, S::i32s::LEN);
+        let (mut at, mut len) = (cells.start, self.pool.len);
+        let mut places = S::i32s::from_fn(simd, |lane| (at + lane) as i32);
+        for word in self.row[cells].as_chunks::<WORD>().0 {
+            prefetch(word, self.ahead);
+            let (keys, indices) =
+                (&mut self.pool.keys[len..][..2 * WORD], &mut self.pool.indices[len..][..2 * WORD]);
+            let mut packed = 0;
+            for cells in word.chunks_exact(lanes) {
+                let bits: S::i32s = widen(simd, cells);
+                let passing = filter.passing(bits);
+                bits.compress(passing).store_slice(&mut keys[packed..][..lanes]);
+                places.compress(passing).store_slice(&mut indices[packed..][..lanes]);
+                packed += passing.to_bitmask().count_ones() as usize;
+                places += lanes as i32;
+            }
+            (at, len) = (at + WORD, len + packed);
+            if len >= self.limit {
+                break;
+            }
+        }
+        self.pool.len = len;
+        at
+    }
+
+    /// Adds the indices that pass in the whole words of `tile`, until the pool is full. Returns where it stopped.
+    #[inline(always)]
+    fn list_tile(&mut self, tile: Range<usize>, filter: Filter) -> usize {
+        let (simd, (words, _)) = (self.simd, self.row[tile.clone()].as_chunks::<WORD>());
+        // Listing has a loop of its own: some CPUs hold a load back until they know where earlier stores go.
+        let (mut masks, mut marked) = ([0; TILE_WORDS], 0u64);
+        let rare = self.row.len() >= RARE * self.k;
+        for (mask, word) in masks.iter_mut().zip(words) {
+            prefetch(word, self.ahead);
+            let any = if rare {
+                T::Bits::any_passing(simd, word, filter)
+            } else {
+                *mask = filter.mask(simd, word);
+                *mask != 0
+            };
+            marked = marked >> 1 | u64::from(any) << (TILE_WORDS - 1);
+        }
+        marked >>= TILE_WORDS - words.len();
+        for place in set_bits(if rare { marked } else { 0 }) {
+            masks[place] = filter.mask(simd, &words[place]);
+        }
+
+        let (mut len, limit, mut taken) = (self.pool.len, self.limit, words.len());
+        let indices = &mut *self.pool.indices;
+        let sparse = self.row.len() >= SPARSE * self.k;
+        for place in set_bits(marked) {
+            len += list_bits(
+                simd,
+                masks[place],
+                (tile.start + place * WORD) as i32,
+                &mut indices[len..],
+                sparse,
+            );
+            if len >= limit {
+                taken = place + 1;
+                break;
+            }
+        }
+        self.pool.len = len;
+        tile.start + taken * WORD
+    }
+
+    /// The same for less than a word, by way of a whole word round it. A row with a threshold has at least
+    /// a word of cells, so that load is in bounds.
+    #[inline(always)]
+    fn list_few(&mut self, cells: Range<usize>, filter: Filter) -> usize {
+        let first = cells.start.min(self.row.len() - WORD);
+        let mask = filter.mask(self.simd, &self.row[first..].as_chunks().0[0]) >> (cells.start - first);
+        let slots = &mut self.pool.indices[self.pool.len..];
+        self.pool.len +=
+            list_bits(self.simd, mask & ((1 << cells.len()) - 1), cells.start as i32, slots, false);
+        cells.end
+    }
+
+    /// Gives keys to the pool's indices from `first` on.
+    #[inline(always)]
+    fn fetch_keys(&mut self, first: usize) {
+        let (row, new) = (self.row, first..self.pool.len);
+        for (key, &index) in self.pool.keys[new.clone()].iter_mut().zip(&self.pool.indices[new]) {
+            // SAFETY: a listed index is that of a cell which was just compared.
+            *key = (*unsafe { row.get_unchecked(index as u32 as usize) }).into();
+        }
+        self.make_keys(first);
+    }
+
+    /// Turns bits into keys, from `first` on.
+    #[inline(always)]
+    fn make_keys(&mut self, first: usize) {
+        let count = (self.pool.len - first).next_multiple_of(S::i32s::LEN);
+        for bits in self.pool.keys[first..][..count].chunks_exact_mut(S::i32s::LEN) {
+            T::keys(S::i32s::from_slice(self.simd, bits)).store_slice(bits);
+        }
+    }
+}
+
+/// Asks for the memory that lies `ahead` bytes after `word`. AArch64 has no stable way to.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+fn prefetch<B>(word: &[B; WORD], ahead: isize) {
+    #[cfg(target_arch = "x86_64")]
+    for line in (0..size_of_val(word)).step_by(CACHE_LINE) {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        // SAFETY: a prefetch is only a hint, and any address will do.
+        unsafe {
+            _mm_prefetch::<_MM_HINT_T1>(word.as_ptr().cast::<i8>().wrapping_offset(ahead).wrapping_add(line))
+        };
+    }
+}

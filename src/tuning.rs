@@ -1,0 +1,140 @@
+//! Every number of the planners that was fitted by timing. None changes a result.
+//!
+//! They are fits to an H100, stated in the device's own terms so that they scale to other cards. `bench/sweep.py`
+//! times each one against its neighbours. A *thread* here is one of the largest block that the device allows.
+
+macro_rules! tuning {
+    ($($(#[$doc:meta])* $name:ident: $type:ty = $value:expr,)+) => {
+        #[derive(Clone, Copy, Debug)]
+        pub(crate) struct Tuning { $($(#[$doc])* pub $name: $type,)+ }
+
+        impl Tuning {
+            pub const H100: Self = Self { $($name: $value,)+ };
+
+            /// For the sweep: the variable `GGML_TOPK_TUNE_name` replaces that number.
+            #[cfg(feature = "tuning")]
+            fn from_environment() -> Self {
+                Self { $($name: std::env::var(concat!("GGML_TOPK_TUNE_", stringify!($name)))
+                    .map_or($value, |text| text.parse().expect(stringify!($name))),)+ }
+            }
+        }
+    };
+}
+
+tuning! {
+    /// `Lanes`: the most cells a lane, for a handful of winners when every row could have an SM.
+    lanes_cells_when_idle: u32 = 8,
+    /// `Lanes`: the rows of a block.
+    lanes_rows: u32 = 4,
+
+    /// `Resident`: the most cells a thread, with a row for most SMs. Longer rows are scanned.
+    resident_cells: u32 = 13,
+    /// The same when SMs are idle, and a split is the rival.
+    resident_cells_when_idle: u32 = 11,
+    /// The same when rows share an SM.
+    resident_cells_when_crowded: u32 = 4,
+    /// The same for a handful of winners, when SMs are idle.
+    resident_handful_cells_when_idle: u32 = 7,
+    /// The same for a handful of winners, when rows share an SM.
+    resident_handful_cells_when_crowded: u32 = 6,
+    /// `Resident`: the further cells that each winner allows, since winners cost a scan more.
+    resident_cells_per_winner: u32 = 6,
+    /// The same when rows share an SM.
+    resident_cells_per_winner_when_crowded: u32 = 5,
+    /// `Resident`: up to this many cells a thread, a row with its own SM is spread over twice the warps.
+    resident_spread_cells: u32 = 4,
+
+    /// `Rows`: the most blocks that share an SM.
+    rows_blocks_per_sm: u32 = 4,
+    /// `Rows`: the cells that pay for one more thread. It is twice this when blocks share an SM.
+    rows_cells_per_thread: u32 = 48,
+    /// `Rows`: the winners that pay for one more thread.
+    rows_winners_per_thread: u32 = 4,
+    /// `Rows`: the buffer's size, over the candidates that are expected.
+    rows_buffer_margin: f64 = 1.5,
+
+    /// `Split`: with a handful of winners, it pays while rows are under this share of the SMs.
+    split_handful_share: f64 = 0.5,
+    /// The same for more winners, in the longest rows.
+    split_most_share: f64 = 0.43,
+    /// The same in rows of middling length.
+    split_share: f64 = 0.28,
+    /// The same when a merge has many winners to go through.
+    split_share_many_winners: f64 = 0.19,
+    /// `Split`: the winners that count as many.
+    split_many_winners: u32 = 1024,
+    /// `Split`: the cells a thread over which the middling share would grow by all the SMs.
+    split_share_growth_cells: f64 = 1000.0,
+    /// `Split`: in short rows the share is the cells a thread over this.
+    split_short_cells: f64 = 80.0,
+    /// The same for a few winners.
+    split_short_cells_few: f64 = 96.0,
+    /// The same for a handful.
+    split_short_cells_handful: f64 = 32.0,
+    /// `Split`: over this many winners a thread, the wide path is a rival.
+    wide_winners: u32 = 2,
+    /// `Split`: the fewest cells a winner, against the wide path.
+    split_cells_per_winner: u32 = 9,
+    /// `Split`: the most passes, against the wide path, if the parts leave most SMs idle.
+    split_idle_passes: u32 = 8,
+    /// `Split`: they do if there are this many SMs for each part.
+    split_idle_sms: u32 = 5,
+    /// `Split`: the most parts in the smallest blocks. Blocks of twice the size may be twice as many.
+    split_small_parts: u32 = 32,
+    /// `Split`: over this many winners, blocks of half size are at most half as many.
+    split_halving_winners: u32 = 512,
+    /// `Split`: the standard deviations that a part keeps beyond its share of k.
+    split_deviations: f64 = 4.0,
+    /// `Split`: the cells that it keeps on top, for a small share.
+    split_spare_cells: u32 = 12,
+    /// `Split`: the reported cells a thread that the merge can take without slowing.
+    merge_affordable_cells: u32 = 4,
+    /// `Merge`: the reported cells that pay for one more thread.
+    merge_cells_per_thread: u32 = 6,
+    /// `Merge`: the columns a thread that pay for one more block to write index order.
+    merge_window_cells: u32 = 64,
+
+    /// `Count` and `Write` against `Rows`, in cells scanned: what a winner costs a scan.
+    scan_winner_cost: f64 = 40.0,
+    /// The same when winners are too dense for the scan's sample.
+    scan_dense_winner_cost: f64 = 70.0,
+    /// They are that dense under this many cells a winner.
+    scan_dense_cells: f64 = 4.5,
+    /// What the wide path's launches cost, for each thread.
+    wide_launch_cost: f64 = 150.0,
+    /// What it pays for each cell of an SM's share.
+    wide_cell_cost: f64 = 15.0,
+    /// The wide path: the cells a thread that pay for a part.
+    wide_part_cells: u32 = 4,
+    /// The wide path: past this many parts it takes twice the cells, as every block reads every table.
+    wide_cheap_parts: u32 = 64,
+
+    /// Draft and sample: up to this many cells a thread, one block is done before a second launch could be.
+    logits_unsplit_cells: u32 = 11,
+    /// Sample: the top-k that the split is sized for, as the host cannot see a row's own.
+    sample_usual_k: u32 = 64,
+    /// Sample: the shortlist of a row whose top-k is off.
+    sample_open_shortlist: u32 = 128,
+
+    /// Indexer: the most waves of scoring blocks.
+    indexer_waves: u32 = 8,
+    /// Indexer: each further wave counts as one part in this quicker, since masks make blocks uneven.
+    indexer_wave_bonus: u32 = 128,
+    /// Indexer: the blocks of the portable kernel that share an SM.
+    indexer_portable_blocks: u32 = 16,
+    /// Indexer: long tiles are slow to start, so each SM must get this many of them.
+    indexer_long_tiles: u32 = 4,
+}
+
+impl Tuning {
+    pub fn current() -> &'static Self {
+        #[cfg(feature = "tuning")]
+        {
+            static SWEPT: once_cell::sync::Lazy<Tuning> =
+                once_cell::sync::Lazy::new(Tuning::from_environment);
+            &SWEPT
+        }
+        #[cfg(not(feature = "tuning"))]
+        &Self::H100
+    }
+}
