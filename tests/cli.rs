@@ -2,11 +2,16 @@
 
 #![cfg(feature = "cli")]
 
-use ggml_topk::f16;
+use ggml_topk::{bf16, f16};
+use std::collections::BTreeMap;
 use std::fs;
-use std::process::Command;
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::{Child, Command, Output, Stdio};
 use tempfile::TempDir;
+use zip::CompressionMethod::{self, Deflated, Stored};
 
+const PROGRAM: &str = env!("CARGO_BIN_EXE_ggml-topk");
 const SCORES: [f32; 8] = [0.5, 2.0, -1.0, 2.0, f32::NAN, -0.0, f32::NEG_INFINITY, 0.0];
 /// The best three of each half of `SCORES`.
 const BY_VALUE: [i32; 6] = [1, 3, 0, 1, 3, 2];
@@ -26,6 +31,32 @@ fn scores(shape: &str) -> Vec<u8> {
     npy("'<f4'", false, shape, SCORES.into_iter().flat_map(f32::to_le_bytes))
 }
 
+/// An archive as `numpy.savez` and `numpy.savez_compressed` write it.
+fn npz(method: CompressionMethod, arrays: &[(&str, &[u8])]) -> Vec<u8> {
+    let mut archive = zip::ZipWriter::new(std::io::Cursor::new(Vec::new()));
+    let options = zip::write::SimpleFileOptions::default().compression_method(method).large_file(true);
+    for (name, bytes) in arrays {
+        archive.start_file(format!("{name}.npy"), options).unwrap();
+        archive.write_all(bytes).unwrap();
+    }
+    archive.finish().unwrap().into_inner()
+}
+
+fn outcome(output: Output) -> (Option<i32>, String, String) {
+    let text = |bytes: Vec<u8>| String::from_utf8_lossy(&bytes).into_owned();
+    (output.status.code(), text(output.stdout), text(output.stderr))
+}
+
+/// Each command that reads and writes files. The last has no use for a second output.
+fn commands(input: &str, first: &str, second: &str) -> [String; 4] {
+    [
+        format!("select {input} -k 3 -o {first} --values {second}"),
+        format!("draft {input} -k 3 -o {first} --logprobs {second}"),
+        format!("sample {input} --seed 1 -o {first} --counts {second}"),
+        format!("bench --shape 2x100x3 --data {input} --csv {first}"),
+    ]
+}
+
 impl Folder {
     fn new() -> Self {
         Self(TempDir::new().unwrap())
@@ -36,14 +67,33 @@ impl Folder {
         self
     }
 
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    fn command(&self, line: &str) -> Command {
+        let mut command = Command::new(PROGRAM);
+        command.args(line.split_whitespace()).current_dir(&self.0);
+        command
+    }
+
     fn run(&self, line: &str) -> (Option<i32>, String, String) {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_ggml-topk"));
-        let output = command.args(line.split_whitespace()).current_dir(&self.0).output().unwrap();
-        (
-            output.status.code(),
-            String::from_utf8(output.stdout).unwrap(),
-            String::from_utf8(output.stderr).unwrap(),
-        )
+        outcome(self.command(line).output().unwrap())
+    }
+
+    /// Starts the command, and returns once most of `bytes` have gone into its standard input.
+    fn feed(&self, line: &str, bytes: &[u8]) -> Child {
+        let mut command = self.command(line);
+        let mut child =
+            command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+        child.stdin.as_mut().unwrap().write_all(bytes).unwrap();
+        child
+    }
+
+    /// Every name in the folder, with its contents if it is a file.
+    fn contents(&self) -> BTreeMap<PathBuf, Option<Vec<u8>>> {
+        let paths = fs::read_dir(&self.0).unwrap().map(|entry| entry.unwrap().path());
+        paths.map(|path| (path.clone(), fs::read(path).ok())).collect()
     }
 
     #[track_caller]
@@ -56,14 +106,10 @@ impl Folder {
     /// An error that names `cause`, and no file made or changed.
     #[track_caller]
     fn refuses(&self, line: &str, cause: &str) {
-        let files = || {
-            let paths = fs::read_dir(&self.0).unwrap().map(|entry| entry.unwrap().path());
-            paths.map(|path| (fs::read(&path).unwrap(), path)).collect::<std::collections::BTreeSet<_>>()
-        };
-        let (before, (code, _, stderr)) = (files(), self.run(line));
+        let (before, (code, _, stderr)) = (self.contents(), self.run(line));
         assert!(matches!(code, Some(1 | 2)), "{line}: exit {code:?}: {stderr}");
         assert!(stderr.contains(cause), "{line}: `{cause}` is not in: {stderr}");
-        assert!(files() == before, "{line} changed the folder");
+        assert!(self.contents() == before, "{line} changed the folder");
     }
 
     fn load<T: npyz::Deserialize>(&self, name: &str) -> (Vec<u64>, Vec<T>) {
@@ -194,10 +240,11 @@ fn select_names_what_is_wrong_with_a_file() {
     let close = [1.0, 1.0 + 1e-12].into_iter().flat_map(f64::to_le_bytes);
     let good = scores("(2, 4)");
     for (file, cause) in [
-        (npy("'<f8'", false, "(2,)", close), "float64"),
-        (npy("'<i4'", false, "(2,)", [0; 8]), "astype(numpy.float32)"),
+        (npy("'<f8'", false, "(2,)", close), "add --convert"),
+        (npy("'<i4'", false, "(2,)", [0; 8]), "add --convert"),
+        (npy("'<i2'", false, "(2,)", [0; 4]), "add --bf16"),
         (npy("'<c8'", false, "(2,)", [0; 16]), "astype(numpy.float32)"),
-        (npy("'|V2'", false, "(2,)", [0; 4]), "astype(numpy.float32)"),
+        (npy("'|V3'", false, "(2,)", [0; 6]), "astype(numpy.float32)"),
         (npy("'|O'", false, "(2,)", [0; 16]), "Python objects"),
         (npy("[('a', '<f4')]", false, "(2,)", [0; 8]), "records"),
         (scores("()"), "scalar"),
@@ -211,7 +258,9 @@ fn select_names_what_is_wrong_with_a_file() {
         (good[..good.len() - 1].to_vec(), "truncated"),
         (good[..40].to_vec(), "damaged"),
         (b"\x93NUMPY\x02\x00\xff\xff\xff\xff{".to_vec(), "damaged"),
-        (b"PK\x03\x04 an .npz archive".to_vec(), "not a .npy file"),
+        (b"PK\x03\x04 an .npz archive".to_vec(), "damaged .npz"),
+        (npz(Stored, &[]), "empty archive"),
+        (npz(Deflated, &[("a", &scores("(2, 5)"))]), "truncated"),
         (b"0.5,2.0\n".to_vec(), "not a .npy file"),
         (Vec::new(), "not a .npy file"),
     ] {
@@ -232,6 +281,8 @@ fn select_refuses_bad_options_and_keeps_old_outputs() {
         ("-k 1 --lengths absent.npy", "cannot read absent.npy"),
         ("-k 1 --values absent/v.npy", "cannot write absent/v.npy"),
         ("-k 1 --values .", "not a regular file"),
+        ("-k 1 --array a", "in.npy is none"),
+        ("-k 1 --bf16", "is for 16-bit integers"),
         ("-k 1 --values ./ids.npy", "cannot both"),
         ("-k 1 --order best", "unknown order `best`"),
         ("-k 1 --backend tpu", "unknown backend `tpu`"),
@@ -256,7 +307,7 @@ fn draft_gives_ids_and_log_probabilities() {
 }
 
 #[test]
-fn sample_gives_each_row_its_own_stream() {
+fn sample_gives_each_row_its_own_random_numbers() {
     let folder = Folder::new()
         .with("in.npy", scores("(2, 4)"))
         .with("flat.npy", npy("'<f4'", false, "(4, 1000)", [0; 16_000]));
@@ -293,5 +344,281 @@ fn bench_times_the_other_ops() {
             table.starts_with("contender,rows,cols,k,us,") && table.contains("\nggml-topk,2,5000,8,"),
             "{table}"
         );
+    }
+}
+
+#[test]
+fn every_command_reads_bfloat16_and_converts_on_request() {
+    let brain = || SCORES.map(bf16::from_f32).into_iter();
+    // These rank as `SCORES` do, as unsigned integers and with 100 taken off.
+    let ranks = [101u8, 102, 99, 102, 0, 100, 1, 100];
+    let signed = || ranks.into_iter().map(|rank| i64::from(rank) - 100);
+    let file = |descr, bytes: Vec<u8>| npy(descr, false, "(2, 4)", bytes);
+    for (file, flag) in [
+        (file("'<V2'", brain().flat_map(bf16::to_le_bytes).collect()), ""),
+        (file("'|V2'", brain().flat_map(bf16::to_le_bytes).collect()), ""),
+        (file("'<i2'", brain().flat_map(bf16::to_le_bytes).collect()), "--bf16"),
+        (file("'>u2'", brain().flat_map(bf16::to_be_bytes).collect()), "--bf16"),
+        (file("'|u1'", ranks.map(|rank| rank + 27).into()), "--convert"),
+        (file("'<i2'", signed().flat_map(|n| (n as i16).to_le_bytes()).collect()), "--convert"),
+        (file("'>i8'", signed().flat_map(i64::to_be_bytes).collect()), "--convert"),
+        (file("'>f8'", signed().flat_map(|n| (n as f64 / 3.0).to_be_bytes()).collect()), "--convert"),
+    ] {
+        assert_eq!(select(file.clone(), &format!("-k 3 {flag}")).1, BY_VALUE);
+        let folder = Folder::new().with("in.npy", file);
+        for line in commands("in.npy", "a", "b") {
+            if !flag.is_empty() {
+                folder.refuses(&line, if flag == "--bf16" { "add --bf16" } else { flag });
+            }
+            folder.succeeds(&format!("{line} {flag}"));
+        }
+    }
+    let folder =
+        Folder::new().with("in.npy", npy("'<V2'", false, "(8,)", brain().flat_map(bf16::to_le_bytes)));
+    folder.succeeds("select in.npy -k 3 -o ids.npy --values v.npy");
+    assert_eq!(folder.load::<f32>("v.npy").1, [2.0, 2.0, 0.5]);
+}
+
+#[test]
+fn every_command_reads_archives() {
+    let (good, lengths) = (scores("(2, 4)"), npy("'|u1'", false, "(2,)", [2, 4]));
+    for method in [Stored, Deflated] {
+        assert_eq!(select(npz(method, &[("arr_0", &good)]), "-k 3").1, BY_VALUE);
+        let folder = Folder::new().with("in.npz", npz(method, &[("ends", &lengths), ("logits", &good)]));
+        for line in commands("in.npz", "a", "b") {
+            folder.refuses(&line, "--array NAME. It holds: ends, logits");
+            folder.refuses(&format!("{line} --array other"), "It holds: ends, logits");
+            folder.succeeds(&format!("{line} --array logits"));
+        }
+        let line = "select in.npz --array logits -k 3 -o ids.npy --lengths in.npz";
+        folder.refuses(line, "--lengths-array NAME");
+        folder.succeeds(&format!("{line} --lengths-array ends"));
+        assert_eq!(folder.load::<i32>("ids.npy").1, [1, 0, -1, 1, 3, 2]);
+    }
+    let mut flipped = npz(Stored, &[("a", &good)]);
+    let first_cell = flipped.windows(good.len()).position(|bytes| bytes == good).unwrap() + 192;
+    flipped[first_cell] ^= 1;
+    Folder::new().with("in.npz", flipped).refuses("select in.npz -k 3 -o ids.npy", "checksum");
+}
+
+#[test]
+fn every_command_reads_standard_input() {
+    let columns = [0, 4, 1, 5, 2, 6, 3, 7].into_iter().flat_map(|n| SCORES[n].to_le_bytes());
+    let (good, fortran) = (scores("(2, 4)"), npy("'<f4'", true, "(2, 4)", columns));
+    let folder = Folder::new();
+    let piped = |line: &str, bytes: &[u8]| outcome(folder.feed(line, bytes).wait_with_output().unwrap());
+    for file in [npz(Deflated, &[("a", &fortran)]), fortran.clone(), good.clone()] {
+        for line in commands("-", "a", "b").iter().rev() {
+            assert_eq!(piped(line, &file).0, Some(0), "{line}");
+        }
+        assert_eq!(folder.load::<i32>("a").1, BY_VALUE);
+    }
+    let before = folder.contents();
+    for file in [&good[..200], &fortran[..200], &scores("(1000000000000, 1000)")] {
+        let (code, _, stderr) = piped("select - -k 3 -o a", file);
+        assert!(code == Some(1) && stderr.contains("standard input: it is truncated"), "{stderr}");
+    }
+    assert!(folder.contents() == before);
+}
+
+/// More rows than one batch has. Row n peaks at column n % 3, and its length is 3 or, every fifth row, 0.
+#[test]
+fn batches_join_up() {
+    const ROWS: usize = 70_000;
+    let cell = |row: usize, col: usize| f32::from(row % 3 == col).to_le_bytes();
+    let by_rows = npy("'<f4'", false, "(700, 100, 3)", (0..3 * ROWS).flat_map(|n| cell(n / 3, n % 3)));
+    let by_columns = (0..3 * ROWS).flat_map(|n| cell(n % 700 * 100 + n / 700 % 100, n / ROWS));
+    let lengths = npy("'|u1'", false, "(70000,)", (0..ROWS).map(|row| if row % 5 == 0 { 0 } else { 3 }));
+    let right: Vec<i32> = (0..ROWS as i32).map(|row| if row % 5 == 0 { -1 } else { row % 3 }).collect();
+    for file in [npz(Deflated, &[("a", &by_rows)]), npy("'<f4'", true, "(700, 100, 3)", by_columns), by_rows]
+    {
+        let folder = Folder::new().with("in", file).with("l", lengths.clone());
+        folder.succeeds("select in -k 1 -o ids --lengths l");
+        assert!(folder.load("ids") == (vec![700, 100, 1], right.clone()));
+    }
+
+    // A row's random numbers depend on its place in the file, not on its place in its batch.
+    let folder = Folder::new().with("in", npy("'<f4'", false, "(70000, 4)", vec![0; 16 * ROWS]));
+    folder.succeeds("sample in -o t --seed 7");
+    let uniform = |row: usize| ggml_topk::Generator { seed: 7, step: (row as u64) << 32 }.uniform();
+    assert!(folder.load::<i32>("t").1.into_iter().eq((0..ROWS).map(|row| (4.0 * uniform(row)) as i32)));
+}
+
+#[cfg(target_os = "linux")]
+mod on_linux {
+    use super::*;
+    use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
+    use std::os::unix::process::ExitStatusExt;
+
+    /// Its first half is more than a pipe holds, so a command that has taken that half is at work.
+    fn long_input() -> Vec<u8> {
+        npy("'<f4'", false, "(200000, 4)", vec![0; 3_200_000])
+    }
+
+    #[test]
+    fn no_output_may_be_an_input_or_another_output() {
+        let folder = Folder::new().with("in.npy", scores("(2, 4)")).with("old", b"old".into());
+        let folder = folder.with("l.npy", npy("'|u1'", false, "(2,)", [2, 4]));
+        fs::create_dir(folder.path("sub")).unwrap();
+        for (target, link) in [("in.npy", "soft"), (".", "here"), ("old", "soft-old"), ("new", "soft-new")] {
+            symlink(target, folder.path(link)).unwrap();
+        }
+        fs::hard_link(folder.path("in.npy"), folder.path("hard")).unwrap();
+        fs::hard_link(folder.path("old"), folder.path("hard-old")).unwrap();
+        for alias in ["in.npy", "sub/../in.npy", "soft", "hard", "here/in.npy"] {
+            let lines = commands("in.npy", alias, "b").into_iter();
+            lines
+                .chain(commands("in.npy", "a", alias).into_iter().take(3))
+                .for_each(|line| folder.refuses(&line, "is an input"));
+        }
+        folder.refuses("select in.npy -k 1 --lengths l.npy -o here/l.npy", "is an input");
+        for line in commands("-", "hard", "b") {
+            let redirected =
+                folder.command(&line).stdin(fs::File::open(folder.path("in.npy")).unwrap()).output();
+            assert!(outcome(redirected.unwrap()).2.contains("is an input"), "{line}");
+        }
+        for (first, second) in [
+            ("new", "sub/../new"),
+            ("new", "here/new"),
+            ("soft-new", "new"),
+            ("old", "soft-old"),
+            ("old", "hard-old"),
+        ] {
+            commands("in.npy", first, second)[..3]
+                .iter()
+                .for_each(|line| folder.refuses(line, "cannot both"));
+        }
+    }
+
+    #[test]
+    fn outputs_are_replaced_together_or_not_at_all() {
+        let folder = Folder::new().with("in.npy", scores("(2, 4)")).with("old", b"old".into());
+        for bad in ["newdir/", "newdir/.", "old/", "absent/v", "/dev/full"] {
+            let lines = commands("in.npy", bad, "old").into_iter();
+            lines
+                .chain(commands("in.npy", "old", bad).into_iter().take(3))
+                .for_each(|line| folder.refuses(&line, &format!("cannot write {bad}")));
+        }
+
+        // The second output turns into a folder during the work, so only its final rename fails.
+        let (input, before) = (long_input(), folder.contents());
+        for line in
+            ["old", "new"].into_iter().flat_map(|first| commands("-", first, "late").into_iter().take(3))
+        {
+            let mut child = folder.feed(&line, &input[..1_600_000]);
+            fs::create_dir(folder.path("late")).unwrap();
+            child.stdin.as_mut().unwrap().write_all(&input[1_600_000..]).unwrap();
+            let (code, _, stderr) = outcome(child.wait_with_output().unwrap());
+            fs::remove_dir(folder.path("late")).unwrap();
+            assert!(code == Some(1) && stderr.contains("cannot write late"), "{line}: {stderr}");
+            assert!(folder.contents() == before, "{line} changed the folder");
+        }
+    }
+
+    #[test]
+    fn a_replaced_output_keeps_its_mode_and_its_link() {
+        for line in commands("in.npy", "link", "b") {
+            let folder = Folder::new().with("in.npy", scores("(2, 4)")).with("a", vec![]).with("b", vec![]);
+            symlink("a", folder.path("link")).unwrap();
+            let modes = [("a", 0o600), ("b", 0o664)];
+            for (name, mode) in modes {
+                fs::set_permissions(folder.path(name), PermissionsExt::from_mode(mode)).unwrap();
+            }
+            folder.succeeds(&line);
+            let found = |name| fs::metadata(folder.path(name)).unwrap();
+            assert!(modes.iter().all(|&(name, mode)| found(name).mode() & 0o777 == mode), "{line}");
+            assert!(folder.path("link").is_symlink() && found("a").len() > 0, "{line}");
+            assert_eq!(folder.contents().len(), 4, "{line}");
+        }
+    }
+
+    #[test]
+    fn nothing_stays_after_an_interrupt() {
+        let folder = Folder::new().with("old", b"old".into());
+        let before = folder.contents();
+        // A shell starts background jobs with SIGINT ignored, and the command would inherit that.
+        // SAFETY: the default action is no handler.
+        unsafe { libc::signal(libc::SIGINT, libc::SIG_DFL) };
+        for signal in [libc::SIGINT, libc::SIGKILL] {
+            for line in commands("-", "old", "new") {
+                let mut child = folder.feed(&line, &long_input()[..1_600_000]);
+                // SAFETY: the child has not been waited for, so the id is still its own.
+                unsafe { libc::kill(child.id() as i32, signal) };
+                assert_eq!(child.wait().unwrap().signal(), Some(signal), "{line}");
+                assert!(folder.contents() == before, "{line} changed the folder");
+            }
+        }
+    }
+
+    #[test]
+    fn devices_and_pipes_are_written_in_place() {
+        let folder = Folder::new().with("in.npy", scores("(2, 4)"));
+        commands("in.npy", "/dev/null", "/dev/null").iter().for_each(|line| drop(folder.succeeds(line)));
+        assert!(!std::path::Path::new("/dev/null").is_file() && folder.contents().len() == 1);
+        let piped = folder.command("select in.npy -k 3 -o /dev/stdout").output().unwrap().stdout;
+        assert_eq!(folder.with("ids", piped).load::<i32>("ids").1, BY_VALUE);
+    }
+
+    #[test]
+    fn long_work_shows_progress() {
+        let (folder, input) = (Folder::new(), long_input());
+        let mut child = folder.feed("select - -k 1 -o ids", &input[..1_600_000]);
+        std::thread::sleep(std::time::Duration::from_millis(2100));
+        child.stdin.as_mut().unwrap().write_all(&input[1_600_000..]).unwrap();
+        let (code, _, stderr) = outcome(child.wait_with_output().unwrap());
+        assert!(code == Some(0) && stderr.contains(" of 200000 rows"), "{stderr}");
+    }
+
+    #[test]
+    fn a_header_that_claims_gigabytes_is_refused_under_a_memory_cap() {
+        let (header, row) = (b"\x93NUMPY\x02\x00\xff\xff\xff\xff{", scores("(2000000000,)"));
+        for (file, cause) in [
+            (header.to_vec(), "claims 4294967295 bytes"),
+            (npz(Deflated, &[("a", header)]), "claims 4294967295 bytes"),
+            (row, "truncated"),
+        ] {
+            let folder = Folder::new().with("in.npy", file);
+            for line in commands("in.npy", "a", "b") {
+                let script = format!("ulimit -v 3000000 && exec \"$0\" {line} --backend cpu");
+                let output =
+                    Command::new("sh").args(["-c", &script, PROGRAM]).current_dir(&folder.0).output();
+                let (code, _, stderr) = outcome(output.unwrap());
+                assert!(code == Some(1) && stderr.contains(cause), "{line}: {code:?}: {stderr}");
+            }
+        }
+    }
+
+    /// The command's peak resident memory, in bytes. It is read while the command waits to write to a pipe.
+    fn peak_memory(folder: &Folder, line: &str) -> u64 {
+        let mut child = folder.command(line).stdout(Stdio::piped()).spawn().unwrap();
+        std::io::Read::read_exact(child.stdout.as_mut().unwrap(), &mut [0]).unwrap();
+        let status = fs::read_to_string(format!("/proc/{}/status", child.id())).unwrap();
+        assert!(child.wait_with_output().unwrap().status.success(), "{line}");
+        let kilobytes = status.split_whitespace().skip_while(|&word| word != "VmHWM:").nth(1).unwrap();
+        1024 * kilobytes.parse::<u64>().unwrap()
+    }
+
+    #[test]
+    fn memory_stays_near_the_size_of_the_file() {
+        const BYTES: u64 = 256 << 20;
+        for (descr, fortran, shape, k) in [
+            ("'<f4'", false, "(256, 262144)", 128),
+            ("'<f4'", true, "(256, 262144)", 128),
+            ("'<f4'", true, "(2, 33554432)", 16_384),
+            ("'<f4'", false, "(67108864,)", 32_768),
+            ("'>f4'", false, "(67108864,)", 32_768),
+            ("'<f8'", false, "(33554432,)", 32_768),
+        ] {
+            // The cells are a hole in the file, which reads as zeros.
+            let folder = Folder::new().with("in.npy", npy(descr, fortran, shape, []));
+            fs::File::options()
+                .write(true)
+                .open(folder.path("in.npy"))
+                .unwrap()
+                .set_len(192 + BYTES)
+                .unwrap();
+            let peak = peak_memory(&folder, &format!("select in.npy -k {k} -o /dev/stdout --backend cpu"));
+            assert!(peak < BYTES * 6 / 5, "{descr} {fortran} {shape}: {peak} bytes");
+        }
     }
 }

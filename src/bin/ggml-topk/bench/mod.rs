@@ -8,14 +8,16 @@ pub use table::Table;
 
 use crate::call::Settings;
 use crate::device::{Buffer, Device};
+use crate::files::{replace, scores::Reading};
 use crate::input::matrix::{Layout, Matrix};
 use crate::ops::{self, AnyOp};
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::{ArgMatches, Command};
 use ggml_topk::{Algo, Flags, Format, MAX_COLS, Order};
 use itertools::{Itertools, iproduct};
 use source::Source;
-use std::path::PathBuf;
+use std::io::Write;
+use std::path::{Path, PathBuf};
 
 #[derive(clap::Args)]
 #[command(
@@ -36,7 +38,7 @@ pub struct Args {
     #[arg(long = "type", value_name = "LIST", value_delimiter = ',', default_value = "f32")]
     format: Vec<Format>,
     /// normal, equal, few, narrow, ascending, descending, periodic, clustered, masked, causal, burst, bits,
-    /// subnormal, special, crowded, nan, zeros, or a .npy file to tile
+    /// subnormal, special, crowded, nan, zeros, or a .npy or .npz file to tile
     #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "normal")]
     data: Vec<String>,
     /// auto, radix, argsort or cub
@@ -62,6 +64,8 @@ pub struct Args {
     /// Also write the table here
     #[arg(long, value_name = "FILE")]
     csv: Option<PathBuf>,
+    #[command(flatten)]
+    reading: Reading,
 }
 
 /// Adds every op's own options. Where two have the same name, the op that `--op` names decides its meaning.
@@ -136,7 +140,7 @@ pub struct Sweep<'a> {
     pub lengths: Vec<Option<u32>>,
     pub orders: &'a [Order],
     pub algos: &'a [Algo],
-    sources: Vec<(&'a String, Source)>,
+    sources: Vec<(&'a str, Source)>,
     args: &'a Args,
 }
 
@@ -161,21 +165,24 @@ impl Sweep<'_> {
 
 /// `matches` holds the op's own options.
 pub fn run(device: &dyn Device, args: &Args, matches: &ArgMatches) -> Result<()> {
+    let inputs = args.data.iter().filter(|name| source::is_file(name)).map(Path::new).collect_vec();
+    let csv = replace::begin(&args.csv, &inputs)?;
+    let shapes = args.shapes()?;
+    let largest = shapes.iter().fold((0, 0), |(rows, cols), shape| (shape.0.max(rows), shape.1.max(cols)));
+    let open = |name| Source::open(name, &args.reading, largest).map(|source| (name, source));
     let sweep = Sweep {
         device,
         settings: args.settings(),
-        shapes: args.shapes()?,
+        shapes,
         lengths: args.length.iter().copied().map(Some).pad_using(1, |_| None).collect(),
         orders: &args.order,
         algos: &args.algo,
-        sources: args
-            .data
-            .iter()
-            .map(|name| Source::open(name).map(|source| (name, source)))
-            .try_collect()?,
+        sources: args.data.iter().map(String::as_str).map(open).try_collect()?,
         args,
     };
-    let mut table = Table::new(device, args.csv.as_ref(), args.op.columns)?;
+    let mut table = Table::new(device, args.op.columns)?;
     (args.op.bench)(matches, &sweep, &mut table)?;
-    table.finish()
+    let text = table.finish()?;
+    csv.iter().try_for_each(|file| (&file.contents).write_all(&text).with_context(|| file.failure()))?;
+    replace::commit(&csv)
 }

@@ -1,22 +1,19 @@
 //! The figures: printed as they come, and written as CSV once all are there.
 
 use crate::device::Device;
-use crate::output::{self, Pending};
+use crate::output;
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 use std::fmt::Display;
-use std::path::PathBuf;
 
 pub struct Table {
-    file: Vec<Option<Pending>>,
     csv: csv::Writer<Vec<u8>>,
     failures: usize,
 }
 
 impl Table {
-    pub fn new(device: &dyn Device, path: Option<&PathBuf>, columns: &str) -> Result<Self> {
-        let mut table =
-            Self { file: output::create(&[path])?, csv: csv::Writer::from_writer(Vec::new()), failures: 0 };
+    pub fn new(device: &dyn Device, columns: &str) -> Result<Self> {
+        let mut table = Self { csv: csv::Writer::from_writer(Vec::new()), failures: 0 };
         output::line(format_args!("{}: {}", device.backend(), device.describe()?))?;
         table.add("contender", columns.split(' ').map(String::from).collect()).map(|()| table)
     }
@@ -38,8 +35,9 @@ impl Table {
         Ok(self.csv.write_record(cells)?)
     }
 
-    pub fn finish(self) -> Result<()> {
+    /// The table as CSV, unless a row failed.
+    pub fn finish(self) -> Result<Vec<u8>> {
         ensure!(self.failures == 0, "{} of the table's rows failed", self.failures);
-        output::commit(self.file, [self.csv.into_inner()?])
+        Ok(self.csv.into_inner()?)
     }
 }

@@ -81,6 +81,14 @@ impl<'d> Copies<'d> {
         Ok(Self { count, len, start: buffer.start, _owned: Some(buffer) })
     }
 
+    /// One copy for a GPU. A host backend reads `bytes` where they lie, if they have the `alignment`.
+    pub fn lend(device: &'d dyn Device, bytes: &'d [u8], alignment: usize) -> Result<Self> {
+        if super::on_host(device.backend()) && bytes.as_ptr().addr().is_multiple_of(alignment) {
+            return Ok(Self { count: 1, len: bytes.len(), start: bytes.as_ptr(), _owned: None });
+        }
+        Self::new(device, bytes, 1)
+    }
+
     /// The copy that `turn` reads. A single copy serves every turn.
     pub fn start(&self, turn: usize) -> *const u8 {
         let copy = if self.count == 1 { 0 } else { turn };

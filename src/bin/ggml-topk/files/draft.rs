@@ -1,10 +1,9 @@
 //! `ggml-topk draft`: the top k of each row of a NumPy file, with log-probabilities.
 
-use super::npy;
-use crate::call::{Call, Settings};
+use super::{FLOAT32, INT32, Input, Output};
+use crate::call::Call;
 use crate::device::Device;
 use crate::ops::draft::DraftCall;
-use crate::output;
 use anyhow::Result;
 use ggml_topk::Normalize;
 use std::path::PathBuf;
@@ -12,9 +11,8 @@ use std::path::PathBuf;
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
 pub struct Args {
-    /// Logits, as float32 or float16. The last axis is the row
-    #[arg(value_name = "IN.npy")]
-    input: PathBuf,
+    #[command(flatten)]
+    input: Input,
     /// The winners of each row
     #[arg(short)]
     k: usize,
@@ -33,17 +31,10 @@ pub struct Args {
 }
 
 pub fn run(device: &dyn Device, args: &Args) -> Result<()> {
-    let files = output::create(&[Some(&args.output), Some(&args.logprobs)])?;
-    let (matrix, mut shape) = npy::read_scores(&args.input)?;
-    let logits = matrix.upload(device, 1)?;
-    let settings = Settings { threads: crate::all_threads(), ..Settings::default() };
-    let call = DraftCall::new(&logits, args.k, args.temperature, args.normalize, settings)?;
-    call.launch(0)?;
-    let [ids, logprobs] = call.read()?;
-
-    shape.push(args.k as u64);
-    output::commit(
-        files,
-        [npy::to_bytes(&shape, ids)?, npy::to_bytes::<f32>(&shape, bytemuck::cast_vec(logprobs))?],
-    )
+    let output = |path, cell| Output { path: Some(path), cell, width: Some(args.k) };
+    args.input.run(device, None, [output(&args.output, INT32), output(&args.logprobs, FLOAT32)], |batch| {
+        let call = DraftCall::new(&batch.input, args.k, args.temperature, args.normalize, super::settings())?;
+        call.launch(0).and_then(|()| call.buffers().check_guards())?;
+        call.read()
+    })
 }

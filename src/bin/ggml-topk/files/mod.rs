@@ -1,6 +1,96 @@
 //! The commands that read and write NumPy files.
 
+mod array;
 pub mod draft;
-pub mod npy;
+pub mod replace;
 pub mod sample;
+pub mod scores;
 pub mod select;
+
+use crate::call::Settings;
+use crate::device::{Copies, Device};
+use crate::input::matrix::{DeviceMatrix, Layout};
+use anyhow::{Context, Result};
+use itertools::Itertools;
+use npyz::{DType, WriteOptions, WriterBuilder};
+use std::io::Write;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+const INT32: &str = "<i4";
+const FLOAT32: &str = "<f4";
+
+#[derive(clap::Args)]
+pub struct Input {
+    /// Scores or logits: a .npy file, a .npz archive, or - for standard input. The last axis is the row
+    #[arg(value_name = "IN.npy")]
+    input: PathBuf,
+    #[command(flatten)]
+    reading: scores::Reading,
+}
+
+/// An array that a command can give.
+struct Output<'a> {
+    /// `None` if the user did not ask for it.
+    path: Option<&'a PathBuf>,
+    /// `INT32` or `FLOAT32`.
+    cell: &'static str,
+    /// The extent of its last axis, or `None` if it has one value a row.
+    width: Option<usize>,
+}
+
+/// Some rows of the input, on the device.
+struct Batch<'a> {
+    input: DeviceMatrix<'a>,
+    rows: Range<usize>,
+    all_rows: usize,
+}
+
+fn settings() -> Settings {
+    Settings { threads: crate::all_threads(), ..Settings::default() }
+}
+
+impl Input {
+    /// Runs `op` on each batch. It returns that batch's part of each of `outputs`, with floats as their bits.
+    fn run<const N: usize>(
+        &self,
+        device: &dyn Device,
+        other_input: Option<&Path>,
+        outputs: [Output; N],
+        op: impl Fn(&Batch) -> Result<[Vec<i32>; N]>,
+    ) -> Result<()> {
+        let wanted = outputs.iter().positions(|output| output.path.is_some()).collect_vec();
+        let inputs = other_input.into_iter().chain([&*self.input]).collect_vec();
+        let files = replace::begin(outputs.iter().filter_map(|output| output.path), &inputs)?;
+        self.reading.with(&self.input, |scores| {
+            for (&n, file) in wanted.iter().zip(&files) {
+                (&file.contents)
+                    .write_all(&outputs[n].header(scores.outer_shape())?)
+                    .with_context(|| file.failure())?;
+            }
+            let (format, all_rows, cols) = (scores.format, scores.rows, scores.cols);
+            scores.for_each_batch(|cells, rows| {
+                let copies = Copies::lend(device, cells, format.size())?;
+                let input = DeviceMatrix::new(device, format, Layout::packed(rows.len(), cols), copies);
+                let results = op(&Batch { input, rows, all_rows })?;
+                wanted.iter().zip(&files).try_for_each(|(&n, file)| {
+                    (&file.contents)
+                        .write_all(bytemuck::cast_slice(&results[n]))
+                        .with_context(|| file.failure())
+                })
+            })
+        })?;
+        replace::commit(&files)
+    }
+}
+
+impl Output<'_> {
+    fn header(&self, outer_shape: &[u64]) -> Result<Vec<u8>> {
+        // A 1-D input is one row, so one value a row makes an array of one element, not a scalar.
+        let shape =
+            outer_shape.iter().copied().chain(self.width.map(|width| width as u64)).pad_using(1, |_| 1);
+        let (mut header, shape, cell) = (Vec::new(), shape.collect_vec(), DType::Plain(self.cell.parse()?));
+        WriteOptions::new_header_only().dtype(cell).shape(&shape).writer(&mut header).write_header_only()?;
+        Ok(header)
+    }
+}

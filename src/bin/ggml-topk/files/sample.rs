@@ -1,26 +1,25 @@
 //! `ggml-topk sample`: a token from each row of a NumPy file.
 
-use super::npy;
-use crate::call::{Call, Settings};
+use super::{FLOAT32, INT32, Input, Output};
+use crate::call::Call;
 use crate::device::Device;
 use crate::ops::sample::call::{Requests, SampleCall};
-use crate::output;
 use anyhow::{Context, Result, ensure};
 use ggml_topk::{Bias, Generator, Penalty, SampleParams, SamplePath};
 use itertools::Itertools;
+use std::ops::Range;
 use std::path::PathBuf;
 
 /// The stages run in the order of their options, and each is off unless it is named.
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
 pub struct Args {
-    /// Logits, as float32 or float16. The last axis is the row
-    #[arg(value_name = "IN.npy")]
-    input: PathBuf,
+    #[command(flatten)]
+    input: Input,
     /// Receives each row's token, as int32; -1 if no logit is above -inf
     #[arg(short, long, value_name = "TOKENS.npy")]
     output: PathBuf,
-    /// Each row gets its own stream of this seed
+    /// Each row draws its own random numbers from this seed
     #[arg(long, value_name = "S")]
     seed: u64,
     /// Add to a token's logit; -inf bans it. May be repeated or take commas
@@ -79,7 +78,7 @@ fn pair<T: std::str::FromStr>(text: &str) -> Result<(i32, T)> {
 }
 
 impl Args {
-    fn requests(&self, rows: usize, cols: usize) -> Result<Requests> {
+    fn requests(&self, rows: Range<usize>, cols: usize) -> Result<Requests> {
         let mut params = SampleParams::default();
         (params.top_k, params.top_p, params.min_p) = (self.top_k, self.top_p, self.min_p);
         (params.min_keep, params.temperature) = (self.min_keep, self.temperature);
@@ -93,38 +92,37 @@ impl Args {
             ensure!(!bias.is_nan(), "the bias of token {id} is NaN");
         }
         Ok(Requests {
-            params: vec![params; rows],
-            biases: self.bias.iter().map(|&(id, bias)| Bias { id, bias }).collect_vec().repeat(rows),
-            penalties: self.seen.iter().map(|&(id, count)| Penalty { id, count }).collect_vec().repeat(rows),
+            params: vec![params; rows.len()],
+            biases: self.bias.iter().map(|&(id, bias)| Bias { id, bias }).collect_vec().repeat(rows.len()),
+            penalties: self
+                .seen
+                .iter()
+                .map(|&(id, count)| Penalty { id, count })
+                .collect_vec()
+                .repeat(rows.len()),
             uniforms: Vec::new(),
-            generators: (0..rows as u64).map(|row| Generator { seed: self.seed, step: row << 32 }).collect(),
+            generators: rows.map(|row| Generator { seed: self.seed, step: (row as u64) << 32 }).collect(),
         })
     }
 }
 
 pub fn run(device: &dyn Device, args: &Args) -> Result<()> {
-    let Args { output, counts, ids, logits, probs, .. } = args;
-    let files =
-        output::create(&[Some(output), counts.as_ref(), ids.as_ref(), logits.as_ref(), probs.as_ref()])?;
-    let (matrix, shape) = npy::read_scores(&args.input)?;
-    let (listed, cols) = (args.n.unwrap_or(0), matrix.layout.cols);
-    ensure!(listed <= cols, "n is {listed}, more than the {cols} columns of a row");
-    let requests = args.requests(matrix.layout.rows(), cols)?;
-    let logits = matrix.upload(device, 1)?;
-    let settings = Settings { threads: crate::all_threads(), ..Settings::default() };
-    let call = SampleCall::new(&logits, &requests, listed, args.path, settings)?;
-    call.launch(0)?;
-    let [tokens, counts, ids, logits, probs] = call.read()?;
-
-    let list_shape = [&shape[..], &[listed as u64]].concat();
-    // A 1-D array is one row, and gets an array of one token.
-    let shape = if shape.is_empty() { vec![1] } else { shape };
-    let contents = [
-        npy::to_bytes(&shape, tokens)?,
-        npy::to_bytes(&shape, counts)?,
-        npy::to_bytes(&list_shape, ids)?,
-        npy::to_bytes::<f32>(&list_shape, bytemuck::cast_vec(logits))?,
-        npy::to_bytes::<f32>(&list_shape, bytemuck::cast_vec(probs))?,
+    let listed = args.n.unwrap_or(0);
+    let one = |path| Output { path, cell: INT32, width: None };
+    let list = |path, cell| Output { path, cell, width: Some(listed) };
+    let outputs = [
+        one(Some(&args.output)),
+        one(args.counts.as_ref()),
+        list(args.ids.as_ref(), INT32),
+        list(args.logits.as_ref(), FLOAT32),
+        list(args.probs.as_ref(), FLOAT32),
     ];
-    output::commit(files, contents)
+    args.input.run(device, None, outputs, |batch| {
+        let cols = batch.input.layout.cols;
+        ensure!(listed <= cols, "n is {listed}, more than the {cols} columns of a row");
+        let requests = args.requests(batch.rows.clone(), cols)?;
+        let call = SampleCall::new(&batch.input, &requests, listed, args.path, super::settings())?;
+        call.launch(0).and_then(|()| call.buffers().check_guards())?;
+        call.read()
+    })
 }

@@ -1,19 +1,17 @@
 //! `ggml-topk select`: the top k along the last axis of a NumPy file.
 
-use super::npy;
+use super::{FLOAT32, INT32, Input, Output, scores};
 use crate::call::{Call, Settings};
 use crate::device::{Buffer, Device};
 use crate::ops::topk::call::TopKCall;
-use crate::output;
 use anyhow::{Result, ensure};
 use ggml_topk::{Algo, Order};
 use std::path::PathBuf;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Scores, as float32 or float16. The last axis is the row
-    #[arg(value_name = "IN.npy")]
-    input: PathBuf,
+    #[command(flatten)]
+    input: Input,
     /// The winners of each row
     #[arg(short)]
     k: usize,
@@ -26,6 +24,9 @@ pub struct Args {
     /// One integer a row: cells at or past it are ignored
     #[arg(long, value_name = "L.npy")]
     lengths: Option<PathBuf>,
+    /// The array of lengths, in a .npz archive that holds several
+    #[arg(long, value_name = "NAME", requires = "lengths")]
+    lengths_array: Option<String>,
     /// any, value or index
     #[arg(long, default_value = "value")]
     order: Order,
@@ -35,23 +36,20 @@ pub struct Args {
 }
 
 pub fn run(device: &dyn Device, args: &Args) -> Result<()> {
-    let files = output::create(&[Some(&args.output), args.values.as_ref()])?;
-    let (matrix, mut shape) = npy::read_scores(&args.input)?;
-    let lengths = args.lengths.as_deref().map(npy::read_lengths).transpose()?;
-    let rows = matrix.layout.rows();
-    let given = lengths.as_ref().map_or(rows, Vec::len);
-    ensure!(given == rows, "there are {given} lengths for {rows} rows");
-
-    let input = matrix.upload(device, 1)?;
-    let lengths = lengths.map(|lengths| Buffer::holding(device, &lengths)).transpose()?;
-    let (order, algo, values, threads) = (args.order, args.algo, args.values.is_some(), crate::all_threads());
-    let settings = Settings { order, algo, values, threads, ..Settings::default() };
-    let call = TopKCall::new(&input, lengths.as_ref(), args.k, settings)?;
-    call.launch(0)?;
-    let winners = call.read()?;
-
-    shape.push(args.k as u64);
-    let indices = npy::to_bytes(&shape, winners.indices)?;
-    let values = winners.values.map(|values| npy::to_bytes(&shape, values)).transpose()?;
-    output::commit(files, std::iter::once(indices).chain(values))
+    let read_lengths = |path| scores::read_lengths(path, args.lengths_array.as_deref());
+    let lengths = args.lengths.as_deref().map(read_lengths).transpose()?;
+    let settings =
+        Settings { order: args.order, algo: args.algo, values: args.values.is_some(), ..super::settings() };
+    let output = |path, cell| Output { path, cell, width: Some(args.k) };
+    let outputs = [output(Some(&args.output), INT32), output(args.values.as_ref(), FLOAT32)];
+    args.input.run(device, args.lengths.as_deref(), outputs, |batch| {
+        let (given, rows) = (lengths.as_ref().map_or(batch.all_rows, Vec::len), batch.all_rows);
+        ensure!(given == rows, "there are {given} lengths for {rows} rows");
+        let lengths =
+            lengths.as_ref().map(|all| Buffer::holding(device, &all[batch.rows.clone()])).transpose()?;
+        let call = TopKCall::new(&batch.input, lengths.as_ref(), args.k, settings)?;
+        call.launch(0).and_then(|()| call.buffers().check_guards())?;
+        let winners = call.read()?;
+        Ok([winners.indices, bytemuck::cast_vec(winners.values.unwrap_or_default())])
+    })
 }
