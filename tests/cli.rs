@@ -63,7 +63,7 @@ impl Folder {
     }
 
     fn with(self, name: &str, bytes: Vec<u8>) -> Self {
-        fs::write(self.0.path().join(name), bytes).unwrap();
+        fs::write(self.path(name), bytes).unwrap();
         self
     }
 
@@ -113,7 +113,7 @@ impl Folder {
     }
 
     fn load<T: npyz::Deserialize>(&self, name: &str) -> (Vec<u64>, Vec<T>) {
-        let file = npyz::NpyFile::new(fs::File::open(self.0.path().join(name)).unwrap()).unwrap();
+        let file = npyz::NpyFile::new(fs::File::open(self.path(name)).unwrap()).unwrap();
         (file.shape().to_vec(), file.into_vec().unwrap())
     }
 }
@@ -166,7 +166,7 @@ fn bench_sweeps_the_product_of_its_lists() {
     folder.succeeds(
         "bench --shape 3x100,2x50x7 -k 5 --order any,value --data few,real.npy --length 40 --csv t.csv",
     );
-    let table = fs::read_to_string(folder.0.path().join("t.csv")).unwrap();
+    let table = fs::read_to_string(folder.path("t.csv")).unwrap();
     let rows: Vec<Vec<&str>> = table.lines().map(|line| line.split(',').collect()).collect();
     assert_eq!(rows[0][..5], ["contender", "rows", "cols", "k", "us"]);
     assert_eq!(rows.len(), 1 + 8);
@@ -339,7 +339,7 @@ fn bench_times_the_other_ops() {
     let folder = Folder::new();
     for op in ["draft", "sample", "indexer"] {
         folder.succeeds(&format!("bench --op {op} --shape 2x5000 -k 8 --heads 2 --csv {op}.csv"));
-        let table = fs::read_to_string(folder.0.path().join(format!("{op}.csv"))).unwrap();
+        let table = fs::read_to_string(folder.path(&format!("{op}.csv"))).unwrap();
         assert!(
             table.starts_with("contender,rows,cols,k,us,") && table.contains("\nggml-topk,2,5000,8,"),
             "{table}"

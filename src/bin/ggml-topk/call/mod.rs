@@ -25,6 +25,12 @@ pub trait Call {
         self.buffers().poison()
     }
 
+    /// Launches once and waits. Fails if anything was written around the outputs.
+    fn run(&self) -> Result<()> {
+        self.launch(0)?;
+        self.buffers().check_guards()
+    }
+
     /// Waits for the device. Fails if the outputs are wrong, or if anything was written around them.
     fn verify(&self, expected: &Self::Expected) -> Result<()> {
         self.buffers().check_guards()?;

@@ -34,7 +34,7 @@ pub fn run(device: &dyn Device, args: &Args) -> Result<()> {
     let output = |path, cell| Output { path: Some(path), cell, width: Some(args.k) };
     args.input.run(device, None, [output(&args.output, INT32), output(&args.logprobs, FLOAT32)], |batch| {
         let call = DraftCall::new(&batch.input, args.k, args.temperature, args.normalize, super::settings())?;
-        call.launch(0).and_then(|()| call.buffers().check_guards())?;
+        call.run()?;
         call.read()
     })
 }

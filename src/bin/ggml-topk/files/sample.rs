@@ -122,7 +122,7 @@ pub fn run(device: &dyn Device, args: &Args) -> Result<()> {
         ensure!(listed <= cols, "n is {listed}, more than the {cols} columns of a row");
         let requests = args.requests(batch.rows.clone(), cols)?;
         let call = SampleCall::new(&batch.input, &requests, listed, args.path, super::settings())?;
-        call.launch(0).and_then(|()| call.buffers().check_guards())?;
+        call.run()?;
         call.read()
     })
 }

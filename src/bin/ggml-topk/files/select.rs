@@ -48,7 +48,7 @@ pub fn run(device: &dyn Device, args: &Args) -> Result<()> {
         let lengths =
             lengths.as_ref().map(|all| Buffer::holding(device, &all[batch.rows.clone()])).transpose()?;
         let call = TopKCall::new(&batch.input, lengths.as_ref(), args.k, settings)?;
-        call.launch(0).and_then(|()| call.buffers().check_guards())?;
+        call.run()?;
         let winners = call.read()?;
         Ok([winners.indices, bytemuck::cast_vec(winners.values.unwrap_or_default())])
     })

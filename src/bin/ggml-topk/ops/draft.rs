@@ -146,8 +146,7 @@ impl Case for DraftCase {
                 call.capture(1, 1)?()?;
                 call.verify(&matrix).with_context(|| format!("over the {normalize}"))?;
                 let first = call.read()?;
-                call.poison().and_then(|()| call.launch(0))?;
-                call.buffers.check_guards()?;
+                call.poison().and_then(|()| call.run())?;
                 ensure!(call.read()? == first, "a second run differs");
             }
             Ok(())

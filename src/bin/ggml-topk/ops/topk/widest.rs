@@ -33,7 +33,7 @@ fn run(device: &dyn Device) -> Result<()> {
     let input = DeviceMatrix::new(device, Format::F16, Layout::packed(ROWS, MAX_COLS), (&cells).into());
     for (order, right) in [(Order::Value, [i32::MAX - 1, 0]), (Order::Index, [0, i32::MAX - 1])] {
         let call = TopKCall::new(&input, None, 2, Settings { order, ..Settings::default() })?;
-        call.launch(0).and_then(|()| call.buffers().check_guards())?;
+        call.run()?;
         let given = call.read()?.indices;
         ensure!(given == right.repeat(ROWS), "{order} order: the rows hold {given:?}, not {right:?} each");
     }
