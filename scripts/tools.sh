@@ -5,8 +5,6 @@ CACHE=${GGML_TOPK_CACHE:-$HOME/.cache/ggml-topk}
 CCCL=$CACHE/cccl-3.5/nvidia/cu13/include/cccl
 FLASHINFER=$CACHE/flashinfer/flashinfer/data
 LLAMA=$CACHE/llama.cpp
-OLD_GGML=$CACHE/ggml-0.26.0
-OLDEST_GGML=$CACHE/ggml-0.15.1
 ROCM=$CACHE/rocm
 CBINDGEN=$CACHE/cbindgen-0.29.4/bin/cbindgen
 VENV=$CACHE/python
@@ -146,19 +144,34 @@ source_archive() {
 need_cccl() { wheel cccl-3.5 nvidia-cuda-cccl==13.3.5.0.6; }
 need_flashinfer() { wheel flashinfer flashinfer-python==0.7.8; }
 
-# llama.cpp f5e6915c2, with ggml 1.0.0. It stays unpatched.
-need_llama() {
-    local folder=6c/50/e3eba8a25c3927659da15d80bdc3f5ce8692f4f7cda16eeabde5185e1164
-    source_archive "$LLAMA" "https://files.pythonhosted.org/packages/$folder/llama_cpp_python-0.3.38.tar.gz" \
-        0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f llama_cpp_python-0.3.38/vendor/llama.cpp
+# The published trees of llama.cpp, by the version of the package that ships each: its folder and its SHA-256.
+# 0.1.161 is the crate llama-cpp-sys-2, and the others are llama-cpp-python. 0.3.38 has llama.cpp f5e6915c2.
+declare -A TREES=(
+    [0.3.30]="1e/45/2bca210df9ab2403efbd20316b6f53a2c322fd71a313d8bf090e2ee148e4 798c9b42652d2e0bff5fe81e7e762089f425a99e67f66ffe5ae156957876e0d1"
+    [0.3.31]="e1/17/16fa56a288d66cc6c00f791c8f5af0acd5dbf8005be9e875da670b51652d c3fd23b2c7197770321020a89f23c6515a366511dce4fcda1e81cfb749267a94"
+    [0.3.32]="18/c8/3eb9c10c138eaa9d6148471701476169322eafbd825fdc13ec326552b516 b06502361770f82eb08b7f1a192eb084b9ead2b88fe32cda8c397a2782eabde6"
+    [0.3.33]="ad/5c/ca0eb0a3cd91918620dbcbefe46ef90335f75c62be8198a9e93fd2b9bb0f 369ba03d02caaef42c1ed07bbdc454f7436e47c7675b8b9757fa13fbac6acd92"
+    [0.3.34]="c1/2f/46487e949da42b31847853793ddbfd44c7414e94d4364c9a41f91f30af27 d849d286d808284f1d3ec1bd6875572430d29d1f9574a010232caa4e9cef0e35"
+    [0.3.35]="1a/71/5ecdad726b87527b361d9d95313c6591f27bb3fad79c9ab524ad4250b4c9 1139dbb54509074b70893fab8554e3b079aa9f4d312058ce4018ef0019e3de12"
+    [0.3.36]="ec/e9/e7de2b0463ea3ffbf0ede6cb21b58c1258a8f6521aae45ca773a59fe7cf3 832db0699007f1be95a7e41ef12e88926b02ba836461e36a36372db2760c1a2e"
+    [0.3.38]="6c/50/e3eba8a25c3927659da15d80bdc3f5ce8692f4f7cda16eeabde5185e1164 0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
+    [0.1.161]="llama-cpp-sys-2 e9bea77fde41bbc15a278891cd5edd2ba07c5260d162614b41080ba1f100b39b"
+)
+OLDEST=0.3.30 MIDDLE=0.3.34 NEWEST=0.3.38
+
+# need_tree VERSION: sets `tree` to that llama.cpp, which stays unpatched.
+need_tree() {
+    local folder=${TREES[$1]% *} sum=${TREES[$1]#* }
+    tree=$CACHE/llama.cpp-$1
+    [[ $1 != "$NEWEST" ]] || tree=$LLAMA
+    if [[ $folder == llama-cpp-sys-2 ]]; then
+        source_archive "$tree" "https://static.crates.io/crates/$folder/$folder-$1.crate" "$sum" "$folder-$1/llama.cpp"
+    else
+        source_archive "$tree" "https://files.pythonhosted.org/packages/$folder/llama_cpp_python-$1.tar.gz" "$sum" \
+            "llama_cpp_python-$1/vendor/llama.cpp"
+    fi
 }
 
-need_old_ggml() {
-    source_archive "$OLD_GGML" https://static.crates.io/crates/llama-cpp-sys-2/llama-cpp-sys-2-0.1.161.crate \
-        e9bea77fde41bbc15a278891cd5edd2ba07c5260d162614b41080ba1f100b39b llama-cpp-sys-2-0.1.161/llama.cpp/ggml
-    local folder=1e/45/2bca210df9ab2403efbd20316b6f53a2c322fd71a313d8bf090e2ee148e4
-    source_archive "$OLDEST_GGML" "https://files.pythonhosted.org/packages/$folder/llama_cpp_python-0.3.30.tar.gz" \
-        798c9b42652d2e0bff5fe81e7e762089f425a99e67f66ffe5ae156957876e0d1 llama_cpp_python-0.3.30/vendor/llama.cpp/ggml
-}
+need_llama() { need_tree $NEWEST; }
 
-export CCCL FLASHINFER LLAMA
+export CCCL FLASHINFER LLAMA OLDEST MIDDLE

@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <cstddef>
 #include <optional>
-#include <string_view>
 
 // Descriptors are also made before the tensors have data, for the scratch queries.
 template <typename T>
@@ -129,7 +128,7 @@ static inline std::optional<ggml_topk_indexer_desc> ggml_topk_describe_indexer(c
 
     if (node->op == GGML_OP_CUSTOM) {
         desc.options        = (uint32_t) node->op_params[GGML_TOPK_NODE_OPTIONS];
-        desc.scratch_cap    = (uint64_t) std::max(ggml_topk_setting("GGML_TOPK_INDEXER_MB"), 0)*1000*1000;
+        desc.scratch_cap    = (uint64_t) ggml_topk_setting_indexer_mb.get()*1000*1000;
         desc.order          = GGML_TOPK_ORDER_INDEX;
         desc.k              = node->ne[0];
         desc.indices        = ggml_topk_data<int32_t>(node);
@@ -150,12 +149,11 @@ static bool ggml_topk_preferred(const Desc &, const ggml_topk_exec &) {
 
 static inline bool ggml_topk_preferred(const ggml_topk_indexer_desc & desc, const ggml_topk_exec & exec) {
     // GGML_TOPK_INDEXER=always also takes the GPUs that would get the portable kernel
-    const char *           setting = getenv("GGML_TOPK_INDEXER");
-    const std::string_view when    = setting ? setting : "auto";
+    const int when = ggml_topk_setting_indexer.get();
 
     bool tensor_cores = false;
-    return when != "never" && ggml_topk_indexer_support(&desc, &exec, &tensor_cores) == GGML_TOPK_OK &&
-           (tensor_cores || exec.backend == GGML_TOPK_BACKEND_CPU || when == "always");
+    return when != GGML_TOPK_SCORE_NEVER && ggml_topk_indexer_support(&desc, &exec, &tensor_cores) == GGML_TOPK_OK &&
+           (tensor_cores || exec.backend == GGML_TOPK_BACKEND_CPU || when == GGML_TOPK_SCORE_ALWAYS);
 }
 
 // Returns use(descriptor, scratch query, entry), or false for a node that is not the library's.
@@ -169,11 +167,9 @@ static bool ggml_topk_visit(const ggml_tensor * node, Use use) {
         const auto desc = ggml_topk_describe_top_k(node->src[0], node, GGML_TOPK_ORDER_INDEX);
         return desc && use(*desc, ggml_topk_scratch_size, ggml_backend_topk);
     }
-#if __has_include("ggml-cuda/lightning-indexer.cuh") // an older ggml has no such op
-    if (node->op == GGML_OP_LIGHTNING_INDEXER) {
+    if (ggml_topk_is_indexer(node)) {
         return ggml_topk_enabled() && indexer();
     }
-#endif
     if (node->op == GGML_OP_CUSTOM) {
         switch ((ggml_topk_node) node->op_params[GGML_TOPK_NODE_TAG]) {
             case ggml_topk_node::sample:

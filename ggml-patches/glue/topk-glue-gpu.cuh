@@ -18,7 +18,7 @@
 
 static ggml_topk_exec ggml_topk_gpu_exec() {
     ggml_topk_exec exec = ggml_topk_exec_on(GGML_TOPK_BACKEND_GPU);
-    exec.flags = (uint32_t) ggml_topk_setting("GGML_TOPK_FLAGS");
+    exec.flags = (uint32_t) ggml_topk_setting_flags.get();
 #if defined(USE_CUDA_GRAPH) && !defined(USE_CUDA_GRAPH_CLUSTER_CHECK)
     // this ggml updates its graphs in place, which leaves cluster sizes stale
     exec.flags |= GGML_TOPK_FLAG_NO_CLUSTERS;
@@ -33,9 +33,18 @@ static ggml_topk_exec ggml_topk_gpu_exec() {
 }
 
 // Beyond the fused nodes, this admits the long rows that ggml before 1.0.0 declines on MUSA and on CUDA without CUB.
-static bool ggml_topk_gpu_supports(int device, const ggml_tensor * node) {
+static bool ggml_topk_gpu_supports(ggml_backend_dev_t device, int ordinal, const ggml_tensor * node) {
+    // as in ggml's own check, a source that lies on another of this backend's GPUs rules the node out
+    const auto is_elsewhere = [&](const ggml_tensor * source) {
+        ggml_backend_buffer_type_t buft = source && source->buffer ? ggml_backend_buffer_get_type(source->buffer) : nullptr;
+        ggml_backend_dev_t         home = buft && !ggml_backend_buft_is_host(buft) ? ggml_backend_buft_get_device(buft) : nullptr;
+        return home && home != device && ggml_backend_dev_backend_reg(home) == ggml_backend_dev_backend_reg(device);
+    };
     return ggml_topk_visit(node, [&](const auto & desc, auto scratch_size, auto) {
-        ggml_cuda_set_device(device);
+        if (std::any_of(std::begin(node->src), std::end(node->src), is_elsewhere)) {
+            return false;
+        }
+        ggml_cuda_set_device(ordinal);
         ggml_topk_exec exec = ggml_topk_gpu_exec();
         return ggml_topk_preferred(desc, exec) && scratch_size(&desc, &exec, &exec.scratch_size) == GGML_TOPK_OK;
     });
@@ -63,7 +72,7 @@ static bool ggml_topk_gpu_compute(ggml_backend_cuda_context & ctx, const ggml_te
 
 // ggml_argsort_top_k is a descending argsort and a view of its first k columns. If nodes i and i + 1 are that, and
 // nothing else reads the sort, computes just those columns and returns true.
-static bool ggml_topk_gpu_argsort_top_k(ggml_backend_cuda_context & ctx, const ggml_cgraph * cgraph, int i) {
+static inline bool ggml_topk_gpu_argsort_top_k(ggml_backend_cuda_context & ctx, const ggml_cgraph * cgraph, int i) {
     const ggml_op ops[]  = { GGML_OP_ARGSORT, GGML_OP_VIEW };
     const int     output = i + 1;
     if (cgraph->nodes[i]->op != GGML_OP_ARGSORT || !ggml_can_fuse_subgraph(cgraph, i, 2, ops, &output, 1)) {

@@ -3,18 +3,28 @@
 
 #include "ggml-impl.h"
 #include "ggml-topk.h"
+#include "topk-settings.h"
 
 #include <atomic>
-#include <cstdlib>
-
-static inline int ggml_topk_setting(const char * name) {
-    const char * value = getenv(name);
-    return value ? atoi(value) : 0;
-}
+#include <cstring>
 
 // GGML_TOPK_DISABLE=1 restores ggml's own code.
 static inline bool ggml_topk_enabled() {
-    return ggml_topk_setting("GGML_TOPK_DISABLE") == 0;
+    return !ggml_topk_setting_disable.get();
+}
+
+// Releases differ in their ops. One that this ggml lacks is GGML_OP_COUNT, which no node has.
+static inline ggml_op ggml_topk_op_named(const char * name) {
+    int op = 0;
+    while (op < GGML_OP_COUNT && strcmp(ggml_op_name((ggml_op) op), name) != 0) {
+        op++;
+    }
+    return (ggml_op) op;
+}
+
+static inline bool ggml_topk_is_indexer(const ggml_tensor * node) {
+    static const ggml_op indexer = ggml_topk_op_named("LIGHTNING_INDEXER");
+    return node->op == indexer;
 }
 
 static inline ggml_topk_exec ggml_topk_exec_on(uint32_t backend) {

@@ -1,25 +1,38 @@
-# -DGGML_TOPK=ON in llama.cpp: links the library into libllama, and turns on
-# the hooks of sampling.patch and indexer.patch.
-# Included from llama.cpp's top CMakeLists.txt, once all of its targets exist.
+# -DGGML_TOPK=ON in llama.cpp: links the library into libllama, and turns on the hooks of the features that are in.
+# Included at the end of llama.cpp's top CMakeLists.txt, where all of its targets exist.
 
-if (TARGET ggml-topk-cpu)
-    target_link_libraries(llama PRIVATE ggml-topk-cpu)
-else()
-    # A static program holds one archive, which ggml's CPU backend has chosen.
-    get_target_property(topk_archive ggml-cpu LINK_LIBRARIES)
-    list(FILTER topk_archive INCLUDE REGEX "^ggml-topk-")
-    target_link_libraries(llama PRIVATE ${topk_archive})
+set(topk_glue "${CMAKE_CURRENT_LIST_DIR}")
+include("${topk_glue}/../../features.cmake")
+
+if (TARGET ggml-rpc AND NOT "rpc" IN_LIST GGML_TOPK_FEATURES)
+    message(FATAL_ERROR "ggml-topk's RPC hook does not fit this tree, so its nodes could be sent to a server: "
+                        "configure with -DGGML_RPC=OFF or -DGGML_TOPK=OFF")
 endif()
+get_directory_property(topk_archive DIRECTORY "${PROJECT_SOURCE_DIR}/ggml/src" DEFINITION topk_cpu_archive)
+target_link_libraries(llama PRIVATE ${topk_archive})
 
-function(ggml_topk_hook_llama target)
-    if (TARGET ${target})
-        list(TRANSFORM ARGN PREPEND "${PROJECT_SOURCE_DIR}/")
-        set_property(SOURCE ${ARGN} TARGET_DIRECTORY ${target} APPEND PROPERTY COMPILE_DEFINITIONS GGML_USE_TOPK)
-        set_property(SOURCE ${ARGN} TARGET_DIRECTORY ${target} APPEND PROPERTY INCLUDE_DIRECTORIES
-                     "${CMAKE_CURRENT_LIST_DIR}" "${CMAKE_CURRENT_LIST_DIR}/../../include" "${PROJECT_SOURCE_DIR}/ggml/src")
+# If `feature` is in, turns on its hooks in the HOOKED files of `target`, and adds its GLUE sources to that target.
+function(ggml_topk_llama_feature feature target)
+    cmake_parse_arguments(PARSE_ARGV 2 arg "" "" "HOOKED;GLUE")
+    if (NOT feature IN_LIST GGML_TOPK_FEATURES OR NOT TARGET ${target})
+        return()
     endif()
+    list(TRANSFORM arg_HOOKED PREPEND "${PROJECT_SOURCE_DIR}/")
+    list(TRANSFORM arg_GLUE PREPEND "${topk_glue}/")
+    if (arg_GLUE)
+        target_sources(${target} PRIVATE ${arg_GLUE})
+    endif()
+    set(sources SOURCE ${arg_HOOKED} ${arg_GLUE} TARGET_DIRECTORY ${target})
+    set_property(${sources} APPEND PROPERTY COMPILE_DEFINITIONS GGML_USE_TOPK)
+    set_property(${sources} APPEND PROPERTY INCLUDE_DIRECTORIES
+                 "${topk_glue}" "${topk_glue}/../../include" "${PROJECT_SOURCE_DIR}/ggml/src")
 endfunction()
 
-ggml_topk_hook_llama(llama src/llama-sampler.cpp src/llama-context.cpp src/llama-graph.cpp)
-ggml_topk_hook_llama(llama-common common/sampling.cpp)
-ggml_topk_hook_llama(server-context tools/server/server-context.cpp)
+ggml_topk_llama_feature(llama            llama          GLUE topk-llama.cpp)
+ggml_topk_llama_feature(sparse-attention llama          HOOKED src/llama-model.cpp GLUE topk-graph.cpp)
+ggml_topk_llama_feature(sampler          llama          HOOKED src/llama-sampler.cpp GLUE topk-chain.cpp topk-sampling-host.cpp)
+ggml_topk_llama_feature(backend-sampler  llama          HOOKED src/llama-context.cpp GLUE topk-sampling-backend.cpp)
+ggml_topk_llama_feature(report           llama          HOOKED src/llama.cpp)
+ggml_topk_llama_feature(tools-sampler    llama-common   HOOKED common/sampling.cpp)
+ggml_topk_llama_feature(tools-log        llama-common   HOOKED common/log.cpp)
+ggml_topk_llama_feature(n-probs          server-context HOOKED tools/server/server-context.cpp)

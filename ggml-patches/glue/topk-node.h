@@ -32,6 +32,10 @@ struct ggml_topk_node_settings {
 #define GGML_TOPK_NODE_PROC "ggml_backend_topk_runs_node"
 using ggml_topk_runs_node_t = bool (*)(ggml_backend_dev_t device, const ggml_tensor * node);
 
+static inline void * ggml_topk_proc_address(const char * name, ggml_topk_runs_node_t runs_node) {
+    return strcmp(name, GGML_TOPK_NODE_PROC) == 0 ? (void *) runs_node : nullptr;
+}
+
 // supports_op cannot be asked instead: the CPU and an unpatched RPC client say yes to everything.
 static inline bool ggml_topk_runs_on(ggml_backend_dev_t device, const ggml_tensor * node) {
     ggml_backend_reg_t reg = device ? ggml_backend_dev_backend_reg(device) : nullptr;

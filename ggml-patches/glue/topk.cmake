@@ -5,6 +5,20 @@ if (CMAKE_VERSION VERSION_LESS 3.18)
     message(FATAL_ERROR "GGML_TOPK needs CMake 3.18 or later")
 endif()
 
+set(topk_glue "${CMAKE_CURRENT_LIST_DIR}")
+get_filename_component(topk_crate "${topk_glue}/../.." ABSOLUTE)
+
+# `apply` writes this file into its copy of the crate. Version 0.1.0 made no copy, and had other hooks.
+include("${topk_crate}/features.cmake" OPTIONAL RESULT_VARIABLE topk_found)
+if (NOT topk_found)
+    get_filename_component(topk_checkout "${PROJECT_SOURCE_DIR}" DIRECTORY)
+    if (NOT EXISTS "${topk_checkout}/include/llama.h")
+        set(topk_checkout "${PROJECT_SOURCE_DIR}")
+    endif()
+    message(FATAL_ERROR "An earlier ggml-topk patched this tree. Update it with:\n"
+                        "  \"${topk_crate}/ggml-patches/apply\" \"${topk_checkout}\"")
+endif()
+
 find_program(GGML_TOPK_CARGO cargo HINTS "$ENV{CARGO_HOME}/bin" "$ENV{HOME}/.cargo/bin" "$ENV{USERPROFILE}/.cargo/bin"
              NO_CMAKE_FIND_ROOT_PATH REQUIRED)
 set(GGML_TOPK_SELECT "auto" CACHE STRING "ggml-topk: the algorithms to compile (auto, cub, radix, argsort, ggml)")
@@ -12,9 +26,6 @@ set(GGML_TOPK_RUST_TARGET "" CACHE STRING "ggml-topk: cargo's --target, for a cr
 if (CMAKE_CROSSCOMPILING AND NOT GGML_TOPK_RUST_TARGET)
     message(FATAL_ERROR "GGML_TOPK in a cross build needs GGML_TOPK_RUST_TARGET: see `rustup target list`")
 endif()
-
-set(topk_glue "${CMAKE_CURRENT_LIST_DIR}")
-get_filename_component(topk_crate "${topk_glue}/../.." ABSOLUTE)
 
 # What Rust's standard library needs.
 if (WIN32)
@@ -77,9 +88,10 @@ function(ggml_topk_hook backend archive)
     set_property(SOURCE ${ARGN} TARGET_DIRECTORY ${backend} APPEND PROPERTY
                  INCLUDE_DIRECTORIES "${topk_glue}" "${topk_crate}/include")
     target_link_libraries(${backend} PRIVATE ${archive})
+    set(topk_backends ${topk_backends} ${backend} PARENT_SCOPE)
 endfunction()
 
-if (TARGET ggml-cuda)
+if (TARGET ggml-cuda AND "gpu" IN_LIST GGML_TOPK_FEATURES)
     find_package(CUDAToolkit REQUIRED)
     get_target_property(topk_architectures ggml-cuda CUDA_ARCHITECTURES)
     string(REPLACE ";" "$<SEMICOLON>" topk_architectures "${topk_architectures}")
@@ -105,7 +117,7 @@ if (TARGET ggml-cuda)
     ggml_topk_hook(ggml-cuda ggml-topk-cuda ggml-cuda/ggml-cuda.cu)
 endif()
 
-if (TARGET ggml-hip)
+if (TARGET ggml-hip AND "gpu" IN_LIST GGML_TOPK_FEATURES)
     get_directory_property(topk_is_hipcc DIRECTORY ggml-hip DEFINITION CXX_IS_HIPCC)
     if (topk_is_hipcc)
         set(topk_clang "${CMAKE_CXX_COMPILER}")
@@ -124,7 +136,7 @@ if (TARGET ggml-hip)
     ggml_topk_hook(ggml-hip ggml-topk-hip ggml-cuda/ggml-cuda.cu)
 endif()
 
-if (TARGET ggml-musa)
+if (TARGET ggml-musa AND "gpu" IN_LIST GGML_TOPK_FEATURES)
     get_directory_property(topk_musa DIRECTORY ggml-musa DEFINITION MUSA_PATH)
     get_directory_property(topk_architectures DIRECTORY ggml-musa DEFINITION MUSA_ARCHITECTURES)
     list(FILTER topk_architectures EXCLUDE REGEX "^[12].$")
@@ -153,12 +165,18 @@ if (topk_cpu_archive STREQUAL "ggml-topk-cpu")
     ggml_topk_add_archive(ggml-topk-cpu)
 endif()
 foreach (topk_backend IN LISTS GGML_AVAILABLE_BACKENDS)
-    if (topk_backend MATCHES "^ggml-cpu" AND TARGET ${topk_backend})
+    if (topk_backend MATCHES "^ggml-cpu" AND TARGET ${topk_backend} AND "cpu" IN_LIST GGML_TOPK_FEATURES)
         ggml_topk_hook(${topk_backend} ${topk_cpu_archive} ggml-cpu/traits.cpp ggml-cpu/ggml-cpu.cpp)
     endif()
 endforeach()
 
-# The RPC client needs no library: it only keeps the fused nodes off the wire.
 if (TARGET ggml-rpc)
-    set_property(SOURCE ggml-rpc/ggml-rpc.cpp TARGET_DIRECTORY ggml-rpc APPEND PROPERTY COMPILE_DEFINITIONS GGML_USE_TOPK)
+    ggml_topk_hook(ggml-rpc "" ggml-rpc/ggml-rpc.cpp)
 endif()
+
+file(STRINGS "${topk_crate}/Cargo.toml" topk_version REGEX "^version = " LIMIT_COUNT 1)
+string(REGEX MATCH "[0-9.]+" topk_version "${topk_version}")
+list(JOIN topk_backends ", " topk_backends)
+list(JOIN GGML_TOPK_FEATURES ", " topk_features)
+message(STATUS "ggml-topk ${topk_version} is on in: ${topk_backends}")
+message(STATUS "ggml-topk features: ${topk_features}")

@@ -1,8 +1,6 @@
 # shellcheck shell=bash disable=SC2154  # scripts/test sets the folders
-# The patches and their CMake glue, on copies of upstream. These steps share those copies, so they share a lane.
+# The glue in ggml, and its CMake, on copies of upstream. These steps share those copies, so they share a lane.
 
-declare -A upstream=([0.15.1]=$OLDEST_GGML [0.26.0]=$OLD_GGML [1.0.0]=$LLAMA/ggml [llama]=$LLAMA)
-VERSIONS=(0.15.1 0.26.0 1.0.0)
 SHAPES=$'1 200000 2048\n5 4097 512\n300 128 8\n2 64 64'
 CUDA=(-DGGML_CUDA=ON -DBUILD_SHARED_LIBS=ON -DCMAKE_CUDA_ARCHITECTURES=90-virtual
     -DCMAKE_CUDA_COMPILER="$CACHE/cuda-13.0/bin/nvcc" -DCUDAToolkit_ROOT="$CACHE/cuda-13.0/targets/x86_64-linux")
@@ -12,15 +10,20 @@ ON_CARD=(-DGGML_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES=native -DGGML_CUDA_FA=OFF -DG
 # use_upstream [OPT_LEVEL]: the level is the library's. Few steps do enough work to need it optimised.
 use_upstream() {
     need_llama
-    need_old_ggml
     work=$logs/patches
     mkdir -p "$work"
     export CARGO_PROFILE_RELEASE_OPT_LEVEL=${1:-0}
 }
 
-# copy FROM NAME: a copy in $work/NAME. Times are kept, so a second run compiles little.
+# copy FROM NAME: a copy in $work/NAME.
 copy() { rm -rf "${work:?}/$2" && cp -a "$1" "$work/$2"; }
-patched() { copy "${upstream[$1]}" "$1" && ggml-patches/apply "$work/$1" >/dev/null; }
+
+# patched VERSION: that tree in $work/VERSION, with every feature in.
+patched() {
+    need_tree "$1"
+    [[ -d $work/$1 ]] || copy "$tree" "$1"
+    ggml-patches/apply --strict "$work/$1" >/dev/null
+}
 
 # configure GGML FOLDER OPTIONS...: tests/ggml, in $work/FOLDER.
 configure() {
@@ -45,42 +48,10 @@ compile() {
 # keeps_contract COMMAND...: a topk-graph and its device.
 keeps_contract() { "$@" repeat <<<"$SHAPES"; }
 
-apply() {
-    use_upstream
-    local name tree="$work/a checkout"
-    # twice_and_undone PRISTINE
-    twice_and_undone() {
-        copy "$1" "a checkout"
-        for _ in 1 2; do
-            [[ $(ggml-patches/apply "$tree" 2>&1) == "$tree is patched: configure"* ]] || fail "$1 does not fit"
-        done
-        for _ in 1 2; do ggml-patches/apply --undo "$tree" >/dev/null; done
-        diff -r "${@:2}" "$1" "$tree"
-    }
-    for name in "${!upstream[@]}"; do twice_and_undone "${upstream[$name]}"; done
-
-    # As git on Windows checks it out.
-    copy "$OLD_GGML" crlf
-    find "$work/crlf" -type f -exec sed -i 's/$/\r/' {} +
-    twice_and_undone "$work/crlf" --strip-trailing-cr
-
-    # The last file of a patch does not fit, so every other would have been changed by then.
-    copy "$LLAMA" misfit
-    echo >"$work/misfit/src/models/qwen4exp.cpp"
-    ggml-patches/apply "$work/misfit" 2>&1 | grep "only ggml is patched" >/dev/null
-    diff -r --exclude ggml --exclude qwen4exp.cpp "$LLAMA" "$work/misfit"
-    copy "$LLAMA" misfit
-    echo >"$work/misfit/ggml/src/ggml-rpc/ggml-rpc.cpp"
-    expect_failure "Nothing was changed. The patches fit ggml ${VERSIONS[0]}, ${VERSIONS[1]} and ${VERSIONS[2]}" ggml-patches/apply "$work/misfit"
-    diff -r --exclude ggml-rpc.cpp "$LLAMA" "$work/misfit"
-    expect_failure "holds neither llama.cpp nor ggml" ggml-patches/apply "$work/misfit/src"
-    expect_failure "usage:" ggml-patches/apply --undo "$work/misfit" --build
-}
-
 ggml_cpu() {
     use_upstream 3
-    patched llama
-    configure "$work/llama/ggml" cpu -DGGML_RPC=ON
+    patched "$NEWEST"
+    configure "$work/$NEWEST/ggml" cpu -DGGML_RPC=ON
     ninja -C "$work/cpu" --quiet topk-graph topk-indexer ggml-rpc-server
     keeps_contract "$work/cpu/bin/topk-graph" CPU
     # ggml's own op has no order, so this shows both that the switch works and that the check can fail.
@@ -91,54 +62,27 @@ ggml_cpu() {
     "$work/cpu/bin/topk-graph" "$address" local <<<"1 8 1"
 }
 
-ggml_versions() {
-    use_upstream
-    for version in "${VERSIONS[@]}"; do
-        patched "$version"
-        configure "$work/$version" "cpu-$version" -DGGML_RPC=ON
-        compile "cpu-$version" ggml-cpu/traits.cpp:ggml_backend_topk ggml-cpu/ggml-cpu.cpp:ggml_topk_scratch_size
-        ninja -C "$work/cpu-$version" --quiet ggml/src/ggml-rpc/CMakeFiles/ggml-rpc.dir/ggml-rpc.cpp.o
-    done
-}
-
-ggml_cuda() {
+# cuda_hooks VERSION...
+cuda_hooks() {
     use_upstream
     need_ggml_cuda
-    for version in "${VERSIONS[@]}"; do
+    for version; do
         patched "$version"
-        configure "$work/$version" "cuda-$version" "${CUDA[@]}"
+        configure "$work/$version/ggml" "cuda-$version" "${CUDA[@]}"
         compile "cuda-$version" ggml-cuda.cu:ggml_backend_topk
     done
 }
 
-# Only the patched files are compiled: the steps of a kit run them.
-llama_hooks() {
-    use_upstream
-    patched llama
-    cmake -S "$work/llama" -B "$work/llama-build" -G Ninja --log-level=ERROR -DGGML_TOPK=ON -DGGML_CCACHE=OFF \
-        -DCMAKE_BUILD_TYPE=None -DLLAMA_FATAL_WARNINGS=ON -DLLAMA_OPENSSL=OFF >/dev/null
-    compile llama-build server-context.cpp:llama_topk_probabilities llama-common.dir/sampling.cpp:llama_topk_shortlist \
-        llama-sampler.cpp:ggml_topk_draft llama-context.cpp:llama_topk_replace_padding llama-graph.cpp:ggml_topk_new_indexer
-    sed -n "s|^+++ b/\(src/models/\)|$work/llama/\1|p" ggml-patches/indexer.patch |
-        xargs -d '\n' -P "$(nproc)" -n 1 c++ -std=c++17 -fsyntax-only -I"$work"/llama/{src,include,ggml/include}
-}
-
-# The one command, on a whole llama.cpp.
-apply_build() {
-    use_upstream
-    copy "$LLAMA" whole
-    ggml-patches/apply "$work/whole" --build -G Ninja --log-level=ERROR -DCMAKE_BUILD_TYPE=None -DGGML_CCACHE=OFF \
-        -DLLAMA_BUILD_{COMMON,TESTS,TOOLS,EXAMPLES,SERVER,APP}=OFF -DBUILD_SHARED_LIBS=OFF | tail -n 1
-    nm "$work/whole/build/src/libllama.a" | grep ggml_topk_new_indexer >/dev/null || fail "libllama has no hooks"
-}
+ggml_cuda() { cuda_hooks "$OLDEST" "$NEWEST"; }
+ggml_cuda_between() { cuda_hooks "$MIDDLE" 0.3.35 0.1.161; }
 
 # installed_ggml DEVICE OPTION...: a static install, which is moved before an outside project links it.
 installed_ggml() {
     use_upstream
-    patched 1.0.0
+    patched "$NEWEST"
     local build=static-$1
     rm -rf "$work"/{prefix,moved,user}
-    configure "$work/1.0.0" "$build" -DCMAKE_INSTALL_PREFIX="$work/prefix" "${@:2}"
+    configure "$work/$NEWEST/ggml" "$build" -DCMAKE_INSTALL_PREFIX="$work/prefix" "${@:2}"
     ninja -C "$work/$build" --quiet install >/dev/null
     mv "$work/prefix" "$work/moved"
     ! grep -r -F -e "$work/$build" -e "$work/prefix" "$work"/moved/lib*/cmake || fail "the installed package refers to its build"
@@ -160,8 +104,8 @@ cuda_install() {
 cuda_module() {
     need_card
     use_upstream
-    patched 1.0.0
-    configure "$work/1.0.0" cuda-module "${ON_CARD[@]}" -DBUILD_SHARED_LIBS=ON -DGGML_BACKEND_DL=ON
+    patched "$NEWEST"
+    configure "$work/$NEWEST/ggml" cuda-module "${ON_CARD[@]}" -DBUILD_SHARED_LIBS=ON -DGGML_BACKEND_DL=ON
     ninja -C "$work/cuda-module" --quiet topk-graph
     keeps_contract "$work/cuda-module/bin/topk-graph" CUDA0
     keeps_contract "$work/cuda-module/bin/topk-graph" CPU
@@ -171,11 +115,11 @@ cuda_module() {
 ggml_modules() {
     use_upstream
     need_ggml_cuda
-    patched 1.0.0
-    configure "$work/1.0.0" modules "${CUDA[@]}" -DGGML_BACKEND_DL=ON -DGGML_CPU_ALL_VARIANTS=ON
+    patched "$NEWEST"
+    configure "$work/$NEWEST/ggml" modules "${CUDA[@]}" -DGGML_BACKEND_DL=ON -DGGML_CPU_ALL_VARIANTS=ON
     # ggml waits for all of its modules, so the program is linked by hand.
     ninja -C "$work/modules" --quiet ggml-cpu-x64 ggml-cpu-sse42
-    c++ -std=c++17 -DGGML_BACKEND_DL -I"$work"/1.0.0/{include,src} tests/ggml/graph.cpp "$work"/1.0.0/src/ggml-backend-{reg,dl}.cpp \
+    c++ -std=c++17 -DGGML_BACKEND_DL -I"$work/$NEWEST"/ggml/{include,src} tests/ggml/graph.cpp "$work/$NEWEST"/ggml/src/ggml-backend-{reg,dl}.cpp \
         "$(find "$work/modules" -name libggml-base.so)" -Wl,-rpath,"$work/modules/ggml/src" -o "$work/modules/bin/topk-graph"
     for module in "$work"/modules/bin/libggml-cpu-*.so; do
         ! readelf -d "$module" | grep -i 'NEEDED.*cu' || fail "$module needs a GPU runtime"
@@ -206,33 +150,18 @@ ggml_rpc() {
 ggml_windows() {
     use_upstream
     need_wine
-    patched 1.0.0
+    patched "$NEWEST"
     local mingw=x86_64-w64-mingw32 shared
     local cross=(-DCMAKE_SYSTEM_NAME=Windows -DCMAKE_SYSTEM_PROCESSOR=AMD64 -DCMAKE_{C_COMPILER=$mingw-gcc,CXX_COMPILER=$mingw-g++}-posix
         -DGGML_FATAL_WARNINGS=OFF -DCMAKE_C_FLAGS=-D_WIN32_WINNT=0x0601) # MinGW 10 lacks what ggml uses of later Windows
     rm -rf "$work/no-target"
-    expect_failure "needs GGML_TOPK_RUST_TARGET" configure "$work/1.0.0" no-target "${cross[@]}"
+    expect_failure "needs GGML_TOPK_RUST_TARGET" configure "$work/$NEWEST/ggml" no-target "${cross[@]}"
     WINEPATH=$(dirname "$($mingw-g++-posix -print-file-name=libstdc++-6.dll)")\;/usr/$mingw/lib\;$work
     $mingw-gcc-posix -shared tests/install/bcryptprimitives.c -o "$work/bcryptprimitives.dll"
     export WINEPATH WINEPREFIX=$work/wine WINEDEBUG=-all
     for shared in OFF ON; do
-        configure "$work/1.0.0" windows-$shared "${cross[@]}" -DGGML_TOPK_RUST_TARGET=x86_64-pc-windows-gnu -DBUILD_SHARED_LIBS=$shared
+        configure "$work/$NEWEST/ggml" windows-$shared "${cross[@]}" -DGGML_TOPK_RUST_TARGET=x86_64-pc-windows-gnu -DBUILD_SHARED_LIBS=$shared
         ninja -C "$work/windows-$shared" --quiet topk-graph
         keeps_contract wine "$work/windows-$shared/bin/topk-graph.exe" CPU
     done
-}
-
-# A whole patched llama.cpp, with real models, on the CPU. It downloads GPT-2 and distilgpt2.
-whole_llama() {
-    need_llama
-    VENV=$CACHE/models
-    need_python torch==2.13.0 transformers==5.27.1 sentencepiece==0.2.3
-    cargo build --release
-    export PYTHON=$VENV/bin/python PATH=$VENV/bin:$CARGO_TARGET_DIR/release:$PATH
-    copy "$LLAMA" whole
-    ggml-patches/apply "$work/whole"
-    cmake -S "$work/whole" -B "$work/whole-build" -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
-        -DGGML_TOPK=ON -DGGML_RPC=ON -DLLAMA_{OPENSSL,BUILD_UI,USE_PREBUILT_UI}=OFF
-    tests/llama/prepare "$work/whole" "$work/whole-build" "$work/kit"
-    STEP_SECONDS=600 scripts/test --kit "$work/kit" CPU
 }

@@ -55,7 +55,7 @@ logits() { counted "" python3 "$here/agree.py" ggml-topk "$backend" "$kit/logits
 chain() { GGML_TOPK_DISABLE=1 limited topk-chain "$kit/logits.npy"; }
 indexer() { counted "indexer(" topk-indexer "$device" exact <"$here/../ggml/indexer-shapes.txt"; }
 
-# Every architecture that indexer.patch changes. On a GPU, also DeepSeek V3.2 with its real top-k.
+# Every architecture with a lightning indexer. On a GPU, also DeepSeek V3.2 with its real top-k.
 sparse() {
     local name status=0
     for name in deepseek32 deepseek4 deepseek41 dots3note glm-dsa glm5-next hy_v4 kimi-k31 mistral-large4 qwen4exp; do
@@ -115,15 +115,15 @@ sampling_speed() { sampling_model; quietly topk-sampling "$device" "$model" time
 
 # Speculative decoding in ABBA order: every run writes the same text, and accepts as many drafted tokens.
 drafting() {
-    local disable names=(ours upstream) outcome first=""
+    local disable names=(ours upstream) outcome first="" DRAFTED="^ggml-topk: cpu .* k=10 "
     sampling_model
     local command=(llama-speculative-simple -m "$model" -md "$draft" --spec-type draft-simple -dev "$offload"
         -devd "$offload" -t 1 -td 1 -c 512 -s 1 -n 96 -p "The lighthouse keeper")
     for disable in 0 1 1 0; do
         GGML_TOPK_DISABLE=$disable GGML_TOPK_LOG=1 quietly "${command[@]}" >"$log.text"
         outcome=$(grep -o -E 'n_(drafted|accept) .*' "$log.stderr" | xargs)
-        echo "${names[disable]}: $outcome, $(grep -o 'decoded.*' "$log.stderr"), $(grep -c ' draft$' "$log.stderr") draft calls"
-        ((disable)) || grep -q '^ggml-topk: .* draft$' "$log.stderr" || fail "no draft reached the library"
+        echo "${names[disable]}: $outcome, $(grep -o 'decoded.*' "$log.stderr"), $(grep -c -E "$DRAFTED" "$log.stderr") calls for drafts"
+        ((disable)) || grep -q -E "$DRAFTED" "$log.stderr" || fail "no draft reached the library"
         outcome+=$(<"$log.text")
         [[ $outcome == *n_accept* && $outcome == "${first:=$outcome}" ]] || fail "the runs differ"
     done

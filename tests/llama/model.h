@@ -13,8 +13,20 @@ inline bool is_fused(const ggml_tensor * node) {
     return true;
 }
 
-// What each context starts from.
-inline llama_context_params context_params = llama_context_default_params();
+// Runs `tokens` after those that the context has seen. The last gives logits. Every release has this older entry.
+inline void decode(llama_context * context, std::vector<llama_token> tokens) {
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+    require(llama_decode(context, llama_batch_get_one(tokens.data(), tokens.size())) == 0, "the batch runs");
+#pragma GCC diagnostic pop
+}
+
+// What each context starts from. ggml's threads spin at each barrier, so several take minutes on a busy machine.
+inline llama_context_params context_params = [] {
+    llama_context_params params = llama_context_default_params();
+    params.n_threads = params.n_threads_batch = 1;
+    return params;
+}();
 
 // Loads a model onto `device` alone. From then on llama.cpp prints only warnings and errors.
 inline llama_model_ptr load_model(ggml_backend_dev_t device, const char * path,

@@ -4,6 +4,7 @@
 //   topk-sparse DEVICE MODEL ARCHITECTURE TOP_K CONTEXT buffer    llama.cpp's compute buffer, patched and not
 #include "../ggml/winners.h"
 #include "model.h"
+#include "topk-glue.h"
 
 #include <functional>
 #include <string>
@@ -29,19 +30,16 @@ static std::vector<float> run(llama_model * model, int length, Watcher watch) {
     require(context != nullptr, "the context starts");
 
     const int vocabulary = llama_vocab_n_tokens(llama_model_get_vocab(model));
-    const llama_batch_ext_ptr batch(llama_batch_ext_init(context.get()));
+    std::vector<llama_token> batch;
     std::vector<float> logits;
     Random random;
     for (llama_pos position = 0; position < length; position++) {
-        const int32_t slot = llama_batch_ext_add_token(batch.get(), 0, random.between(0, vocabulary - 1));
-        const llama_pos positions[] = {position, position, position, 0};
-        llama_batch_ext_set_pos(batch.get(), slot, positions);
+        batch.push_back(random.between(0, vocabulary - 1));
         if (position + 1 + SINGLE_STEPS < length) continue;
-        llama_batch_ext_set_output_logits(batch.get(), slot, true);
-        require(llama_process(context.get(), LLAMA_PROCESS_TYPE_DECODE, batch.get()) == 0, "the batch runs");
+        decode(context.get(), batch);
         const float * row = llama_get_logits_ith(context.get(), -1);
         logits.insert(logits.end(), row, row + vocabulary);
-        llama_batch_ext_clear(batch.get());
+        batch.clear();
     }
     return logits;
 }
@@ -139,5 +137,6 @@ int main(int argc, char ** argv) {
 
     const int length = atoi(argv[5]);
     printf("%-15s ", argv[3]);
-    return !(strcmp(argv[6], "buffer") == 0 ? buffer(model.get(), length, device) : picks(model.get(), length, !is_remote(device)));
+    const bool fuses = !is_remote(device) && ggml_topk_op_named("LIGHTNING_INDEXER") != GGML_OP_COUNT;
+    return !(strcmp(argv[6], "buffer") == 0 ? buffer(model.get(), length, device) : picks(model.get(), length, fuses));
 }

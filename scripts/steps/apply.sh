@@ -1,0 +1,155 @@
+# shellcheck shell=bash disable=SC2154  # scripts/test sets the folders
+# ggml-patches/apply, on published trees and on trees that have changed since.
+
+# The last commit whose `apply` used patch files.
+RELEASED=e0721d9
+
+# sources FROM NAME: the parts of a tree that have hooks, in $work/NAME. They are quick to copy and to compare.
+sources() {
+    rm -rf "${work:?}/$2" && mkdir -p "$work/$2"
+    (cd "$1" && cp -a --parents -t "$work/$2" CMakeLists.txt cmake common/*.* include src tools/server/*.* \
+        ggml/{CMakeLists.txt,cmake,include} ggml/src/{*.*,ggml-{cpu,cuda,rpc}/*.*})
+}
+
+# fresh: sets `pristine` and `changed` to two copies of the newest tree.
+fresh() {
+    pristine=$work/pristine changed="$work/a checkout"
+    sources "$LLAMA" pristine
+    copy "$pristine" "a checkout"
+}
+
+# round_trip TREE: every feature goes in, a second run changes nothing, and undoing restores each byte.
+round_trip() {
+    copy "$1" before
+    ggml-patches/apply --check "$1" >/dev/null
+    diff -r "$work/before" "$1"
+    [[ $(ggml-patches/apply --strict "$1") == "$1 is patched: configure"* ]]
+    touch "$work/stamp"
+    ggml-patches/apply "$1" >/dev/null
+    [[ ! $(find "$1" -type f -newer "$work/stamp") ]] || fail "a second run touched files"
+    for _ in 1 2; do ggml-patches/apply --undo "$1" >/dev/null; done
+    diff -r "$work/before" "$1"
+}
+
+applies_to_releases() {
+    for version in "${!TREES[@]}"; do
+        need_tree "$version"
+        ggml-patches/apply --check "$tree" >"$work/table"
+        # All that a release may lack is the indexer's op, or the server.
+        ! grep -v -E ' in$|^  sparse-attention .* no GGML_OP_LIGHTNING|^  n-probs .* no tools/server' "$work/table" ||
+            fail "$version lacks a feature"
+    done
+    fresh
+    round_trip "$changed"
+    round_trip "$changed/ggml"
+    # As git on Windows checks it out, and with no newline at the end of a file.
+    find "$changed" -type f -exec sed -i 's/$/\r/' {} +
+    truncate -s -2 "$changed/CMakeLists.txt"
+    round_trip "$changed"
+    ggml-patches/apply "$changed" >/dev/null
+    ! grep -v $'\r$' "$changed/src/llama-sampler.cpp" || fail "a hook has other line endings than its file"
+}
+
+applies_after_edits() {
+    fresh
+    sed -i '1a #include <mutex>' "$changed/tools/server/server-context.cpp"
+    sed -i 's/n_top_k/n_picks/g' "$changed/src/models/hy-v4.cpp"
+    echo "# a comment" >>"$changed/ggml/src/CMakeLists.txt"
+    sed -i 's/^bool ggml_cpu_extra_compute_forward(.*/bool\nggml_cpu_extra_compute_forward(\n    ggml_tensor * node, \/\/ (new)\n    ggml_compute_params * job)\n{/' \
+        "$changed/ggml/src/ggml-cpu/traits.cpp"
+    round_trip "$changed"
+    ggml-patches/apply "$changed" >/dev/null
+    grep -q 'ggml_topk_cpu_compute(job, node)' "$changed/ggml/src/ggml-cpu/traits.cpp"
+}
+
+# left_out FEATURE FILE SCRIPT REASON: after that edit by sed, this feature alone is left out, and has no hooks.
+left_out() {
+    fresh
+    sed -i "$3" "$changed/$2" "$pristine/$2"
+    expect_failure "left out: $2 $4" ggml-patches/apply --check "$changed"
+    expect_failure "Nothing was changed" ggml-patches/apply --strict "$changed"
+    diff -r "$pristine" "$changed"
+    [[ $(ggml-patches/apply "$changed" | awk '!/ in$/ { print $1 }' | tail -n +2) == "$1" ]] || fail "not only $1 was left out"
+    diff "$pristine/$2" "$changed/$2"
+}
+
+leaves_out_what_does_not_fit() {
+    left_out n-probs tools/server/server-context.cpp s/populate_token_probs/fill_probs/ "has no function populate_token_probs"
+    left_out backend-sampler src/llama-context.cpp s/candidates_count/n_candidates/g "has no sampling.candidates_count"
+    ! grep llama_topk_backend "$changed/src/llama-sampler.cpp" || fail "half of a feature went in"
+    left_out tools-sampler common/sampling.cpp 's/llama_sampler_apply(rbudget/llama_sampler_apply(other/' "has a new llama_sampler_apply"
+
+    sed -i '/^#endif .. ggml-topk: end/d' "$changed/src/llama-model.cpp"
+    expect_failure "src/llama-model.cpp holds a hook that was edited" ggml-patches/apply --undo "$changed"
+    expect_failure "holds neither llama.cpp nor ggml" ggml-patches/apply "$changed/src"
+    expect_failure "usage:" ggml-patches/apply --undo "$changed" --build
+}
+
+# pull_over PATCHER SCRIPT FILE: patches a clone, pulls that edit by sed over the hooks, then updates and undoes it.
+pull_over() {
+    local git=(git -c user.name=test -c user.email=test@localhost -c advice.mergeConflict=false)
+    fresh
+    "${git[@]}" -C "$pristine" init -q
+    "${git[@]}" -C "$pristine" add .
+    "${git[@]}" -C "$pristine" commit -qm first
+    rm -r "$changed"
+    git clone -q "$pristine" "$changed"
+    "$1" "$changed" >/dev/null
+    sed -i "$2" "$pristine/$3"
+    "${git[@]}" -C "$pristine" commit -qam second
+    "${git[@]}" -C "$changed" pull -q --autostash &>"$work/pull.log"
+
+    copy "$changed" undone
+    ggml-patches/apply --undo "$work/undone" >/dev/null
+    [[ ! $(git -C "$work/undone" status --porcelain) ]] || fail "undoing left changes"
+    ggml-patches/apply --strict "$changed" >/dev/null
+    ggml-patches/apply "$pristine" >/dev/null
+    diff -r -x .git "$pristine" "$changed"
+    [[ ! $(git -C "$changed" ls-files --unmerged) ]] || fail "a conflict is left"
+}
+
+updates() {
+    pull_over ggml-patches/apply '1i // a comment' tools/server/server-context.cpp
+    pull_over ggml-patches/apply '/^llama_token llama_sampler_sample(/a // a comment' src/llama-sampler.cpp
+    grep -q conflict "$work/pull.log" || fail "that pull should have met a hook"
+}
+
+upgrades() {
+    local old=$work/released
+    rm -rf "$old" && mkdir "$old"
+    git archive "$RELEASED" ggml-patches | tar -x -C "$old" || skip "the history lacks commit $RELEASED"
+    pull_over "$old/ggml-patches/apply" '1i // a comment' tools/server/server-context.cpp
+    pull_over "$old/ggml-patches/apply" '1a #include <mutex>' tools/server/server-context.cpp
+    grep -q conflict "$work/pull.log" || fail "that pull should have met a hook"
+
+    # In an older tree it patched ggml alone. Once its own folder is updated, CMake must say what to do.
+    need_tree "$OLDEST"
+    copy "$tree/ggml" old-ggml
+    "$old/ggml-patches/apply" "$work/old-ggml" >/dev/null
+    cp -a ggml-patches "$old"
+    rm -rf "$work/old-build"
+    expect_failure "An earlier ggml-topk patched this tree" configure "$work/old-ggml" old-build
+    ggml-patches/apply --undo "$work/old-ggml" >/dev/null
+    diff -r "$tree/ggml" "$work/old-ggml"
+}
+
+apply() {
+    use_upstream
+    for part in applies_to_releases applies_after_edits leaves_out_what_does_not_fit updates upgrades; do
+        echo "$part"
+        $part
+    done
+}
+
+# The one command, on a tree that is then moved away from a library that is gone.
+apply_build() {
+    use_upstream
+    copy_checkout "$work/gone"
+    copy "$LLAMA" whole
+    "$work/gone/ggml-patches/apply" "$work/whole" >/dev/null
+    rm -rf "$work"/{gone,moved}
+    mv "$work/whole" "$work/moved"
+    "$work/moved/ggml/src/ggml-topk/ggml-patches/apply" "$work/moved" --build -G Ninja -DCMAKE_BUILD_TYPE=None \
+        -DLLAMA_BUILD_{COMMON,TESTS,TOOLS,EXAMPLES,SERVER,APP}=OFF -DBUILD_SHARED_LIBS=OFF | grep 'ggml-topk [0-9f]\|is patched'
+    nm "$work/moved/build/src/libllama.a" | grep 'U .*llama_topk_rewrite_graph' || fail "libllama has no hooks"
+}

@@ -1,0 +1,87 @@
+# shellcheck shell=bash disable=SC2154  # scripts/test sets the folders
+# The glue in llama.cpp, on the CPU.
+
+# configure_llama VERSION: tests/llama, in the folder that it sets as `build`.
+configure_llama() {
+    patched "$1"
+    build=llama-$1
+    cmake -S tests/llama -B "$work/$build" -G Ninja --log-level=ERROR -DLLAMA_DIR="$work/$1" -DGGML_TOPK=ON \
+        -DCMAKE_BUILD_TYPE=None -DLLAMA_FATAL_WARNINGS=ON >/dev/null
+}
+
+# run_llama VERSION ARCHITECTURE...: builds that tree, and runs the samplers and those sparse models in it.
+# The newest tree generates the models.
+run_llama() {
+    use_upstream 1
+    local name models=$work/models
+    mkdir -p "$models"
+    configure_llama "$NEWEST"
+    ninja -C "$work/$build" --quiet test-llama-archs topk-tiny
+    "$work/$build/bin/topk-tiny" "$LLAMA/models/ggml-vocab-qwen2.gguf" "$models/tiny.gguf"
+    for name in "${@:2}"; do "$work/$build/bin/test-llama-archs" -a "^$name\$" -s 1 -o "$models" &>"$models/log"; done
+
+    configure_llama "$1"
+    ninja -C "$work/$build" --quiet
+    PATH=$work/$build/bin:$PATH
+    topk-sampling CPU "$models/tiny.gguf" same
+    for name in "${@:2}"; do topk-sparse CPU "$models/$name-moe.gguf" "$name" 32 96 picks; done
+}
+
+# One of each way to read the scores: by top-k alone, to drop masked picks, and for more in some layers.
+llama() {
+    run_llama "$NEWEST" deepseek32 qwen4exp deepseek41
+    compile "$build" server-context.cpp:llama_topk_probabilities
+    topk-report 2>&1 | tee "$work/report"
+    grep -q "ggml-topk [0-9.]*: runs on CPU" "$work/report"
+    ! grep hidden "$work/report" || fail "the tools show more than ggml-topk's lines"
+}
+
+llama_oldest() { run_llama "$OLDEST" deepseek32; }
+llama_middle() { run_llama "$MIDDLE" deepseek32; }
+
+# In every tree, the hooked files and the glue compile.
+llama_hooks() {
+    use_upstream
+    local version hooks
+    for version in "${!TREES[@]}"; do
+        echo "$version"
+        configure_llama "$version"
+        hooks=(ggml-cpu/traits.cpp:ggml_backend_topk ggml-cpu/ggml-cpu.cpp:ggml_topk_scratch_size
+            ggml-rpc.cpp:ggml_topk_must_stay_local llama.dir/llama.cpp:llama_topk_report_start
+            llama-sampler.cpp:llama_topk_read_chain llama-context.cpp:llama_topk_replace_padding
+            topk-{llama,sampling-host,sampling-backend,chain}.cpp:llama_topk_
+            llama-common.dir/{sampling,log}.cpp:llama_topk_)
+        ! grep -q sparse-attention "$work/$version/ggml/src/ggml-topk/features.cmake" ||
+            hooks+=({llama-model,topk-graph}.cpp:llama_topk_rewrite_graph)
+        [[ ! -e $tree/tools/server/server-context.cpp ]] || hooks+=(server-context.cpp:llama_topk_probabilities)
+        compile "$build" "${hooks[@]}"
+    done
+}
+
+# The recipe of docs/llama-cpp.md, with a quicker build.
+pip_recipe() {
+    use_upstream
+    rm -rf "$work/pip" && mkdir "$work/pip"
+    cd "$work/pip" || exit
+    python3 -m venv .
+    bin/pip download -q --no-deps --no-binary llama-cpp-python "llama-cpp-python==$NEWEST"
+    tar -xzf llama_cpp_python-*.tar.gz
+    "$root/ggml-patches/apply" --strict llama_cpp_python-*/vendor/llama.cpp
+    CMAKE_ARGS="-DGGML_TOPK=ON -DLLAVA_BUILD=OFF -DCMAKE_C_FLAGS_RELEASE=-O0 -DCMAKE_CXX_FLAGS_RELEASE=-O0" bin/pip install -q ./llama_cpp_python-*/
+    bin/python -c 'import llama_cpp; print(llama_cpp.llama_print_system_info())' | grep -o 'GGML_TOPK : .*BACKENDS = CPU'
+}
+
+# A whole patched llama.cpp, with real models. It downloads GPT-2, distilgpt2 and SmolLM2.
+whole_llama() {
+    need_llama
+    VENV=$CACHE/models
+    need_python torch==2.13.0 transformers==5.27.1 sentencepiece==0.2.3
+    cargo build --release
+    export PYTHON=$VENV/bin/python PATH=$VENV/bin:$CARGO_TARGET_DIR/release:$PATH
+    copy "$LLAMA" whole
+    ggml-patches/apply "$work/whole"
+    cmake -S "$work/whole" -B "$work/whole-build" -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
+        -DGGML_TOPK=ON -DGGML_RPC=ON -DLLAMA_{OPENSSL,BUILD_UI,USE_PREBUILT_UI}=OFF
+    tests/llama/prepare "$work/whole" "$work/whole-build" "$work/kit"
+    STEP_SECONDS=600 scripts/test --kit "$work/kit" CPU
+}

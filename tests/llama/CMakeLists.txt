@@ -1,0 +1,35 @@
+# As little of a patched llama.cpp from -DLLAMA_DIR=<its folder> as runs a model and its samplers, and our programs.
+cmake_minimum_required(VERSION 3.18)
+project(ggml-topk-llama-tests C CXX)
+
+foreach (wanted BUILD_SHARED_LIBS LLAMA_BUILD_COMMON GGML_RPC)
+    option(${wanted} "" ON)
+endforeach()
+if (EXISTS "${LLAMA_DIR}/tools/server/server-context.cpp")
+    option(LLAMA_BUILD_TOOLS "" ON)
+    option(LLAMA_BUILD_SERVER "" ON)
+endif()
+foreach (extra GGML_OPENMP GGML_CPU_REPACK LLAMA_OPENSSL LLAMA_BUILD_UI LLAMA_USE_PREBUILT_UI)
+    option(${extra} "" OFF)
+endforeach()
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${CMAKE_BINARY_DIR}/bin")
+add_subdirectory("${LLAMA_DIR}" llama.cpp EXCLUDE_FROM_ALL)
+
+# The rest of llama-common takes longer to compile than libllama, and is never called here.
+set(common common.cpp log.cpp reasoning-budget.cpp sampling.cpp unicode.cpp)
+list(TRANSFORM common PREPEND "${LLAMA_DIR}/common/")
+set_property(TARGET llama-common PROPERTY SOURCES ${common})
+add_link_options(LINKER:--allow-shlib-undefined)
+
+foreach (name report sampling sparse tiny)
+    add_executable(topk-${name} ${name}.cpp)
+    target_compile_options(topk-${name} PRIVATE -Wall -Wextra -Werror)
+    target_include_directories(topk-${name} PRIVATE ../../ggml-patches/glue ../../include)
+    target_include_directories(topk-${name} SYSTEM PRIVATE "${LLAMA_DIR}/ggml/src" "${LLAMA_DIR}/common")
+    target_link_libraries(topk-${name} PRIVATE llama-common llama)
+endforeach()
+
+# llama.cpp's generator of tiny models.
+add_executable(test-llama-archs EXCLUDE_FROM_ALL "${LLAMA_DIR}/tests/test-llama-archs.cpp")
+target_link_libraries(test-llama-archs PRIVATE llama-common llama)
