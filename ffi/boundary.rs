@@ -106,11 +106,11 @@ pub(super) trait Descriptor: Growable {
     /// # Safety
     /// `desc` is null, misaligned, or writable for `size` bytes.
     unsafe fn init(desc: *mut Self, size: usize, packed: impl FnOnce() -> Result<Self>) -> ggml_topk_status {
-        // SAFETY: the caller's promise.
         let status = guard(|| {
-            packed()
-                .and_then(|packed| packed.shape().and(Ok(packed)))
-                .and_then(|packed| unsafe { packed.write(desc, size) })
+            let packed = packed()?;
+            packed.shape()?;
+            // SAFETY: the caller's promise.
+            unsafe { packed.write(desc, size) }
         });
         if status != GGML_TOPK_OK && !desc.is_null() && desc.is_aligned() && size >= size_of::<u32>() {
             // SAFETY: the caller's promise, and the descriptor starts with its size.

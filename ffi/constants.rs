@@ -72,6 +72,8 @@ pub const GGML_TOPK_FLAG_NO_DEPENDENT_LAUNCH: u32 = 2;
 pub const GGML_TOPK_FLAG_PLAIN_ROUTE: u32 = 4;
 /// Never use Hopper's warpgroup products.
 pub const GGML_TOPK_FLAG_NO_WARPGROUPS: u32 = 8;
+/// Use at most 99 KB of shared memory a block, as a consumer card has.
+pub const GGML_TOPK_FLAG_SMALL_SHARED_MEMORY: u32 = 16;
 
 /// The alignment that scratch must have.
 pub const GGML_TOPK_SCRATCH_ALIGNMENT: u32 = 16;

@@ -170,7 +170,7 @@ impl Descriptor for ggml_topk_indexer_desc {
 }
 
 /// ggml has more types, so an unknown one is declined and not called invalid.
-fn key_type(code: u32) -> Result<KeyType> {
+pub(super) fn key_type(code: u32) -> Result<KeyType> {
     KeyType::try_from(code).map_err(|error| Error::new(Status::Unsupported, error.to_string()))
 }
 

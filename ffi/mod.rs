@@ -2,10 +2,13 @@
 
 #![allow(non_camel_case_types)]
 
+mod attend;
 mod boundary;
+mod cells;
 mod constants;
 mod draft;
 mod exec;
+mod gather;
 #[cfg(feature = "ggml")]
 mod ggml;
 mod indexer;
@@ -14,10 +17,13 @@ mod request;
 mod sample;
 mod topk;
 
+pub use attend::*;
 pub use boundary::{ggml_topk_last_error, ggml_topk_status_message};
+pub use cells::*;
 pub use constants::*;
 pub use draft::*;
 pub use exec::ggml_topk_exec;
+pub use gather::*;
 #[cfg(feature = "ggml")]
 pub use ggml::*;
 pub use indexer::*;

@@ -10,6 +10,14 @@
 
 struct ggml_tensor;
 
+// For `ggml_topk_cells`: each value is the first `value_size` numbers of its key, as in latent attention.
+// `value_type` is ignored, and `values` is null.
+#define GGML_TOPK_CELLS_VALUES_IN_KEYS 1
+
+// For `ggml_topk_list`: the picks are 0, 1, 2 and so on, and `picks` is null. The masks then decide alone, as
+// for a recent window.
+#define GGML_TOPK_LIST_EVERY_CELL 1
+
 // The host's processor.
 #define GGML_TOPK_BACKEND_CPU 0
 
@@ -69,6 +77,9 @@ struct ggml_tensor;
 
 // Never use Hopper's warpgroup products.
 #define GGML_TOPK_FLAG_NO_WARPGROUPS 8
+
+// Use at most 99 KB of shared memory a block, as a consumer card has.
+#define GGML_TOPK_FLAG_SMALL_SHARED_MEMORY 16
 
 // The alignment that scratch must have.
 #define GGML_TOPK_SCRATCH_ALIGNMENT 16
@@ -131,6 +142,125 @@ struct ggml_tensor;
 // `GGML_TOPK_OK` or a `GGML_TOPK_ERROR_*`.
 typedef int32_t ggml_topk_status;
 
+// A list of picks for each query, and the cache that they point into. All strides are in bytes.
+//
+// A pick or a cell that is out of range names nothing, so -1 may stand anywhere. A cell that is named twice counts
+// twice. Only the rows of cells that are named and visible are read.
+typedef struct ggml_topk_list {
+    // Any of `GGML_TOPK_LIST_*`.
+    uint64_t options;
+    // The picks of each query. With 0, the list is unused.
+    int64_t k;
+    // The first pick.
+    const int32_t *picks;
+    // Between KV heads, queries and streams. With 0 first, a query's KV heads share one list.
+    int64_t pick_strides[3];
+    // Optional: for each query of each stream, the picks to use, read when the work runs and clamped to 0..k.
+    const int32_t *lengths;
+    // The cells that a pick stands for: those from pick x `block_size` on, unless there is a table. 0 means 1.
+    int64_t block_size;
+    // The rows of the table, or 0 without one.
+    int64_t blocks;
+    // The table: `block_size` cells for each block, packed. All streams share it.
+    const int32_t *block_cells;
+    // The cells of each stream's cache: at most 2^31 - 1.
+    int64_t cols;
+    // The first key. On a GPU, it and its strides are multiples of 16; of 8 for `f8_e4m3`; of 4 if it is quantised.
+    const void *keys;
+    // Between cells, KV heads and streams; ggml's `nb[1]`, `nb[2]` and `nb[3]` in `ggml_flash_attn_ext`.
+    int64_t key_strides[3];
+    // The first value, aligned as the keys are.
+    const void *values;
+    // As `key_strides`.
+    int64_t value_strides[3];
+    // Optional: a half-precision term for each cell, which is added to its logit. -inf hides the cell.
+    const void *mask;
+    // Between queries and streams.
+    int64_t mask_strides[2];
+    // Optional: a bit for each cell, from the lowest of each word. 0 hides the cell.
+    const uint32_t *visible;
+    // Between queries and streams.
+    int64_t visible_strides[2];
+} ggml_topk_list;
+
+// The cells that each query reads: those of both its lists.
+typedef struct ggml_topk_cells {
+    // Any of `GGML_TOPK_CELLS_*`.
+    uint64_t options;
+    // A `GGML_TOPK_KEY_*`: what the keys of both lists hold.
+    uint32_t key_type;
+    // The same for the values.
+    uint32_t value_type;
+    // The adjacent numbers of a key: a multiple of 32, up to 1,024.
+    int64_t key_size;
+    // The same for a value.
+    int64_t value_size;
+    // The keys and values of each cell.
+    int64_t kv_heads;
+    // The queries of each stream.
+    int64_t queries;
+    // Each has its own queries and caches.
+    int64_t streams;
+    // Stream s uses the `mask` and `visible` of stream s modulo this. 0 means `streams`.
+    int64_t mask_streams;
+    // The second may name cells of another cache, or more of the same.
+    struct ggml_topk_list lists[2];
+} ggml_topk_cells;
+
+// What to attend to. `ggml_topk_attend_desc_init` fills it for packed arrays; all strides are in bytes.
+typedef struct ggml_topk_attend_desc {
+    // `sizeof(ggml_topk_attend_desc)`. Later versions add fields at the end, with zero as their default.
+    uint32_t size;
+    // A `GGML_TOPK_TYPE_*`: what `q` holds.
+    uint32_t q_type;
+    // The same for `result`.
+    uint32_t result_type;
+    // Multiplies each product of a head and a key: a normal number, so not 0.
+    float scale;
+    // The heads of each query: a multiple of `cells.kv_heads`. Neighbouring heads share a KV head.
+    int64_t heads;
+    // The first head, of `cells.key_size` numbers. On a GPU, it and its strides are multiples of 16.
+    const void *q;
+    // Between heads, queries and streams.
+    int64_t q_strides[3];
+    // Optional: a logit for each head, which joins the softmax and has no value.
+    const float *sinks;
+    // Receives `cells.value_size` numbers for each head, aligned as `q` is.
+    void *result;
+    // Between heads, queries and streams.
+    int64_t result_strides[3];
+    // The lists and their caches.
+    struct ggml_topk_cells cells;
+} ggml_topk_attend_desc;
+
+// Where a call runs, and with what. Zero it and set `size`: that alone means the calling CPU thread.
+typedef struct ggml_topk_exec {
+    // `sizeof(ggml_topk_exec)`. Later versions add fields at the end, with zero as their default.
+    uint32_t size;
+    // A `GGML_TOPK_BACKEND_*`. Every buffer of the call is that backend's memory.
+    uint32_t backend;
+    // Any of `GGML_TOPK_FLAG_*`.
+    uint32_t flags;
+    // CPU, without workers: the most threads that the call may use. 0 means 1.
+    uint32_t threads;
+    // CPU: which of the `workers` is calling; ggml's `ith`.
+    uint32_t worker;
+    // CPU: if not 0, this many threads of the caller's make the same call, and share its work and its
+    // scratch; ggml's `nth`. The output is whole when all have returned.
+    uint32_t workers;
+    // CPU, optional: returns once all workers have called it. With it, they can share a single row.
+    void (*barrier)(void *argument);
+    // What `barrier` is given.
+    void *barrier_argument;
+    // GPU: a stream of the current device, or null for the default stream.
+    void *stream;
+    // Working memory, aligned to `GGML_TOPK_SCRATCH_ALIGNMENT`. It may hold garbage, and keeps no state.
+    // From Rust, a host backend's scratch and outputs must be initialised.
+    void *scratch;
+    // The bytes of `scratch`: at least what the scratch query answers.
+    size_t scratch_size;
+} ggml_topk_exec;
+
 // What to draft. `ggml_topk_draft_desc_init` fills it for packed rows; all strides are in bytes.
 typedef struct ggml_topk_draft_desc {
     // `sizeof(ggml_topk_draft_desc)`. Later versions add fields at the end, with zero as their default.
@@ -161,33 +291,22 @@ typedef struct ggml_topk_draft_desc {
     int64_t logprobs_stride;
 } ggml_topk_draft_desc;
 
-// Where a call runs, and with what. Zero it and set `size`: that alone means the calling CPU thread.
-typedef struct ggml_topk_exec {
-    // `sizeof(ggml_topk_exec)`. Later versions add fields at the end, with zero as their default.
+// What to gather. The outputs are packed in half precision: for each stream, for each query, for each KV head,
+// `slots` rows. The first list's slots come first, in its order, then the second's, and then empty ones.
+typedef struct ggml_topk_gather_desc {
+    // `sizeof(ggml_topk_gather_desc)`. Later versions add fields at the end, with zero as their default.
     uint32_t size;
-    // A `GGML_TOPK_BACKEND_*`. Every buffer of the call is that backend's memory.
-    uint32_t backend;
-    // Any of `GGML_TOPK_FLAG_*`.
-    uint32_t flags;
-    // CPU, without workers: the most threads that the call may use. 0 means 1.
-    uint32_t threads;
-    // CPU: which of the `workers` is calling; ggml's `ith`.
-    uint32_t worker;
-    // CPU: if not 0, this many threads of the caller's make the same call, and share its work and its
-    // scratch; ggml's `nth`. The output is whole when all have returned.
-    uint32_t workers;
-    // CPU, optional: returns once all workers have called it. With it, they can share a single row.
-    void (*barrier)(void *argument);
-    // What `barrier` is given.
-    void *barrier_argument;
-    // GPU: a stream of the current device, or null for the default stream.
-    void *stream;
-    // Working memory, aligned to `GGML_TOPK_SCRATCH_ALIGNMENT`. It may hold garbage, and keeps no state.
-    // From Rust, a host backend's scratch and outputs must be initialised.
-    void *scratch;
-    // The bytes of `scratch`: at least what the scratch query answers.
-    size_t scratch_size;
-} ggml_topk_exec;
+    // At least the sum of k x `block_size` over the lists.
+    int32_t slots;
+    // Receives each slot's key, or zeros if it names no visible cell. On a GPU, it is a multiple of 16.
+    void *gathered_keys;
+    // The same for values. It is null if they are in the keys.
+    void *gathered_values;
+    // Receives one number a slot: its cell's mask term, 0 without a mask, or -inf if it names no visible cell.
+    void *gathered_mask;
+    // The lists and their caches.
+    struct ggml_topk_cells cells;
+} ggml_topk_gather_desc;
 
 // What to score and select. `ggml_topk_indexer_desc_init` fills it for packed arrays; all strides are in
 // bytes. There is a row for each query of each stream, queries innermost.
@@ -417,6 +536,53 @@ typedef struct ggml_topk_desc {
 extern "C" {
 #endif // __cplusplus
 
+// Fills `desc`, of `size` bytes, for one stream and one list of packed arrays, with `f32` heads and results. Values
+// that are shorter than their keys are taken to be the start of them. The strides between streams are filled too,
+// and the buffers are left null.
+//
+// If it fails, it sets `desc->size` to 0, and every call refuses the descriptor.
+//
+// # Safety
+// `desc` is null or writable for `size` bytes.
+ggml_topk_status ggml_topk_attend_desc_init(struct ggml_topk_attend_desc *desc,
+                                            size_t size,
+                                            uint32_t key_type,
+                                            int64_t key_size,
+                                            int64_t value_size,
+                                            int64_t heads,
+                                            int64_t kv_heads,
+                                            int64_t queries,
+                                            int64_t cols,
+                                            int64_t k,
+                                            float scale);
+
+// Succeeds if `ggml_topk_attend` serves these types, sizes and strides on this device. Where it does not,
+// `ggml_topk_gather` may. It ignores the buffers of `desc`, and the stream and scratch of `exec`.
+//
+// # Safety
+// Each pointer is null or valid.
+ggml_topk_status ggml_topk_attend_support(const struct ggml_topk_attend_desc *desc,
+                                          const struct ggml_topk_exec *exec);
+
+// Stores in `bytes` the scratch that `ggml_topk_attend` needs for the same arguments on the same device: at most
+// 32 MB. It ignores the buffers and strides of `desc`, and the stream and scratch of `exec`.
+//
+// # Safety
+// Each pointer is null or valid.
+ggml_topk_status ggml_topk_attend_scratch_size(const struct ggml_topk_attend_desc *desc,
+                                               const struct ggml_topk_exec *exec,
+                                               size_t *bytes);
+
+// For each head of each query: the softmax of scale x (q . key) + mask over the cells that its lists name, and
+// the sum of their values with those weights. A query with no cell gets zeros.
+//
+// It runs and fails as `ggml_backend_topk` does, and gives the same bytes on every run.
+//
+// # Safety
+// The buffers and the scratch have the stated extents, in the backend's memory, until the work is done.
+ggml_topk_status ggml_topk_attend(const struct ggml_topk_attend_desc *desc,
+                                  const struct ggml_topk_exec *exec);
+
 // Names the cause of this thread's last failed call; empty if none has failed. The string lives until the
 // thread's next failure.
 const char *ggml_topk_last_error(void);
@@ -454,6 +620,40 @@ ggml_topk_status ggml_topk_draft_scratch_size(const struct ggml_topk_draft_desc 
 // # Safety
 // The buffers and the scratch have the stated extents, in the backend's memory, until the work is done.
 ggml_topk_status ggml_topk_draft(const struct ggml_topk_draft_desc *desc, const struct ggml_topk_exec *exec);
+
+// Fills `desc`, of `size` bytes, with k slots, and with cells as `ggml_topk_attend_desc_init` does.
+//
+// If it fails, it sets `desc->size` to 0, and every call refuses the descriptor.
+//
+// # Safety
+// `desc` is null or writable for `size` bytes.
+ggml_topk_status ggml_topk_gather_desc_init(struct ggml_topk_gather_desc *desc,
+                                            size_t size,
+                                            uint32_t key_type,
+                                            int64_t key_size,
+                                            int64_t value_size,
+                                            int64_t kv_heads,
+                                            int64_t queries,
+                                            int64_t cols,
+                                            int64_t k);
+
+// Stores in `bytes` the scratch that `ggml_topk_gather` needs, which today is none, or says why it cannot run. It
+// ignores the buffers and strides of `desc`, and the stream and scratch of `exec`.
+//
+// # Safety
+// Each pointer is null or valid.
+ggml_topk_status ggml_topk_gather_scratch_size(const struct ggml_topk_gather_desc *desc,
+                                               const struct ggml_topk_exec *exec,
+                                               size_t *bytes);
+
+// Copies the rows that each query's lists name, with a mask, so that a host's own attention can finish on them.
+//
+// It runs and fails as `ggml_backend_topk` does.
+//
+// # Safety
+// The buffers have the stated extents, in the backend's memory, until the work is done.
+ggml_topk_status ggml_topk_gather(const struct ggml_topk_gather_desc *desc,
+                                  const struct ggml_topk_exec *exec);
 
 #if defined(GGML_TOPK_FEATURE_GGML)
 // `ggml_topk_scratch_size` for `ggml_backend_topk_tensor`. The tensors need no data yet.

@@ -10,6 +10,33 @@ namespace ggml_topk {
 /// The largest block of any device.
 constexpr static const uint32_t MAX_THREADS = 1024;
 
+/// The lists that a query may have.
+constexpr static const uintptr_t LISTS = 2;
+
+/// The block of `AttendWide`, and the largest of any other kernel that attends with single warps.
+constexpr static const uint32_t ATTEND_THREADS = 256;
+
+/// The cells of a tile in those kernels.
+constexpr static const uint32_t WARP_TILE_CELLS = 32;
+
+/// The block of `AttendHopper`: a warpgroup that scores, and two that load and sum the values.
+constexpr static const uint32_t HOPPER_THREADS = 384;
+
+/// The cells of its tiles.
+constexpr static const uint32_t HOPPER_TILE_CELLS = 48;
+
+/// The most parts that a query's lists are split into.
+constexpr static const uint32_t ATTEND_PARTS = 32;
+
+/// The most tiles whose loads are in flight.
+constexpr static const uint32_t MOST_AHEAD = 4;
+
+/// Room for the kernels' `Census`.
+constexpr static const uint32_t CENSUS_BYTES = 96;
+
+/// The lanes that copy one slot's rows.
+constexpr static const uint32_t GATHER_LANES = 8;
+
 /// The values of a head, and of a key.
 constexpr static const uint32_t KEY_VALUES = 128;
 
@@ -80,6 +107,13 @@ enum class Kernel : uint32_t {
     score64,
     score_portable,
     carry,
+    attend_hopper,
+    attend_wide,
+    attend512,
+    attend256,
+    attend128,
+    combine,
+    gather,
 };
 
 /// The type of the input's cells.
@@ -108,16 +142,6 @@ enum class Arm : uint32_t {
     shortcut,
 };
 
-/// The order of a row's winners in the output.
-enum class Order : uint32_t {
-    /// Whichever is fastest. It may change from run to run.
-    any = 0,
-    /// The ranking: best first.
-    value = 1,
-    /// Ascending index.
-    index = 2,
-};
-
 /// How the rows of a KV cache are stored. The numbers and the layouts are ggml's.
 enum class KeyType : uint32_t {
     /// IEEE single precision.
@@ -142,6 +166,16 @@ enum class KeyType : uint32_t {
     f8e4m3 = 43,
 };
 
+/// The order of a row's winners in the output.
+enum class Order : uint32_t {
+    /// Whichever is fastest. It may change from run to run.
+    any = 0,
+    /// The ranking: best first.
+    value = 1,
+    /// Ascending index.
+    index = 2,
+};
+
 struct Launch {
     Kernel kernel;
     /// The type of the cells, for a kernel that is compiled for each.
@@ -163,6 +197,8 @@ struct Device {
     uint32_t shared_per_block;
     bool dependent_launch;
     bool tensor_cores;
+    /// Whether its code has Hopper's warpgroup products.
+    bool warpgroups;
 };
 
 /// One buffer of the call that a launch belongs to.
@@ -184,6 +220,138 @@ struct Emulation {
     uint32_t skipped_line;
     /// Receives a bit for each `Arm` that was taken.
     uint32_t arms;
+};
+
+/// The keys or the values of a cache.
+struct CacheRows {
+    const uint8_t *start;
+    /// Between cells, KV heads and streams.
+    int64_t strides[3];
+};
+
+/// The memory of one list and its cache. `ggml_topk_list` explains the fields.
+struct ListBuffers {
+    /// Null if the list names every cell in turn.
+    const int32_t *picks;
+    int64_t pick_strides[3];
+    const int32_t *lengths;
+    const int32_t *block_cells;
+    /// The keys, and then the values.
+    CacheRows rows[2];
+    const uint16_t *mask;
+    int64_t mask_strides[2];
+    const uint32_t *visible;
+    int64_t visible_strides[2];
+};
+
+/// The sizes of one list. It has `k` times `block_size` slots, and each slot names a cell or none.
+struct ListShape {
+    uint32_t k;
+    uint32_t block_size;
+    /// The picks below this name a block.
+    uint32_t blocks;
+    uint32_t cols;
+    bool every_cell;
+    bool has_table;
+};
+
+/// How the keys or the values are stored.
+struct RowFormat {
+    KeyType kind;
+    /// The numbers in a row.
+    uint32_t size;
+    uint32_t bytes;
+};
+
+/// The sizes of the lists and their caches.
+struct CellsShape {
+    ListShape lists[LISTS];
+    /// The keys, and then the values.
+    RowFormat formats[2];
+    /// 1 if the values are the start of the keys, and else 2.
+    uint32_t sides;
+    uint32_t kv_heads;
+    uint32_t queries;
+    uint32_t streams;
+    uint32_t mask_streams;
+};
+
+/// The cells that each query reads.
+struct PickedCells {
+    CellsShape shape;
+    ListBuffers lists[LISTS];
+};
+
+/// What attention reads and writes beside the lists. `ggml_topk_attend_desc` explains the fields.
+struct HeadBuffers {
+    const uint8_t *q;
+    int64_t q_strides[3];
+    const float *sinks;
+    uint8_t *result;
+    int64_t result_strides[3];
+};
+
+/// Buffers in shared memory that tiles take in turn.
+struct Ring {
+    uint32_t count;
+    /// 2^32 / count, rounded up.
+    uint32_t reciprocal;
+    /// The bytes from one buffer to the next, or 0 if there is only one.
+    uint32_t pitch;
+    /// Where the first buffer has its keys and its values, or its cells and their terms.
+    uint32_t offsets[2];
+};
+
+/// How a block lays out its shared memory, and how far its loads run ahead.
+struct Staging {
+    /// Tiles of rows in half precision, as the tensor cores read them.
+    Ring tiles;
+    /// Where rows of another type land before they are converted.
+    Ring landings;
+    /// The bytes from one landed row of keys to the next, and the same for values.
+    uint32_t landed_pitches[2];
+    /// Whether rows are converted. If not, they land in the tiles.
+    bool converts;
+    /// The tiles whose loads are in flight.
+    uint32_t ahead;
+    /// If not 0, each load also asks L2 for the rows of the tile that is this much later.
+    uint32_t prefetch;
+    /// The live cells of the next tiles, and if `masked` their terms.
+    Ring roster;
+    bool masked;
+    /// Where warps pass each other partial products, or factors.
+    uint32_t exchange_offset;
+    uint32_t census_offset;
+    /// Where `AttendHopper` keeps the last 64 numbers of each head.
+    uint32_t tails_offset;
+};
+
+/// The softmax of one head over one part of its lists.
+struct alignas(8) PartSum {
+    /// The logit, in bits, whose weight is 1.
+    float base;
+    float sum;
+};
+
+/// The argument of attention's kernels.
+struct AttendCall {
+    PickedCells cells;
+    HeadBuffers buffers;
+    Format q_format;
+    Format result_format;
+    /// The heads that share a KV head, and the blocks that it takes to hold them.
+    uint32_t group_heads;
+    uint32_t head_blocks;
+    /// What turns a product into a logit in bits.
+    float scale;
+    /// The blocks that share a head's lists. If over 1, they write to scratch and `Combine` follows.
+    uint32_t parts;
+    /// In scratch, for each part of each head: its weighted values, and the sum of its weights.
+    float *part_values;
+    PartSum *part_sums;
+    /// The blocks of the launches before this one.
+    uint32_t first_block;
+    Staging staging;
 };
 
 /// A sum of e^(logit / T), as `sum` times the term of the logit `base`.
@@ -274,6 +442,24 @@ struct DraftCall {
     float two_over_temperature;
     /// Whether probabilities sum to 1 over the row, and not over the winners.
     bool whole_row;
+};
+
+/// What gather writes, in half precision. `ggml_topk_gather_desc` explains the fields.
+struct Gathered {
+    /// The keys, and then the values.
+    uint16_t *rows[2];
+    uint16_t *mask;
+};
+
+/// The argument of gather's kernel.
+struct GatherCall {
+    PickedCells cells;
+    Gathered to;
+    /// The slots that are written for each KV head of each query, and the blocks that write them.
+    uint32_t slots;
+    uint32_t slot_blocks;
+    /// The blocks of the launches before this one.
+    uint64_t first_block;
 };
 
 /// What is read. `ggml_topk_indexer_desc` explains the fields.
@@ -447,6 +633,8 @@ struct SampleCall {
     Call select;
     Sampling sampling;
 };
+
+
 
 
 

@@ -4,7 +4,9 @@
 #include "primitives/row.h"
 
 #if defined(TOPK_RADIX)
+#include "attend/attend.h"
 #include "draft/draft.h"
+#include "gather/gather.h"
 #include "indexer/carry.h"
 #include "indexer/portable.h"
 #include "indexer/tensor.h"
@@ -66,6 +68,14 @@ template <class Type, class Use> const char* with_kernel(Kernel kernel, [[maybe_
     case Kernel::score64: TOPK_IF_RADIX(score_tensor<64>);
     case Kernel::score_portable: TOPK_IF_RADIX(score_portable);
     case Kernel::carry: TOPK_IF_RADIX(carry_picks);
+
+    case Kernel::attend_hopper: TOPK_IF_RADIX(attend_hopper);
+    case Kernel::attend_wide: TOPK_IF_RADIX(attend_warps<576, 512, 4, 2>);
+    case Kernel::attend512: TOPK_IF_RADIX(attend_warps<576, 512, 1, 4>);
+    case Kernel::attend256: TOPK_IF_RADIX(attend_warps<256, 256, 1, 4>);
+    case Kernel::attend128: TOPK_IF_RADIX(attend_warps<128, 128, 1, 2>);
+    case Kernel::combine: TOPK_IF_RADIX(attend_combine);
+    case Kernel::gather: TOPK_IF_RADIX(gather_rows);
     }
     return "the kernel was not compiled";
 }

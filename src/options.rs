@@ -172,7 +172,7 @@ impl Format {
     }
 }
 
-/// Restrictions on how a GPU call runs. None changes its result.
+/// Restrictions on how a GPU call runs. None changes its result, beyond attention's rounding.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Flags(u32);
 
@@ -187,6 +187,9 @@ impl Flags {
     pub const PLAIN_ROUTE: Self = Self(4);
     /// Never use Hopper's warpgroup products.
     pub const NO_WARPGROUPS: Self = Self(8);
+
+    /// Use at most 99 KB of shared memory a block, as a consumer card has.
+    pub const SMALL_SHARED_MEMORY: Self = Self(16);
 
     /// The number that the C API takes.
     pub const fn bits(self) -> u32 {
@@ -212,7 +215,12 @@ impl TryFrom<u32> for Flags {
 
     fn try_from(bits: u32) -> Result<Self> {
         let unknown = bits
-            & !(Self::NO_CLUSTERS | Self::NO_DEPENDENT_LAUNCH | Self::PLAIN_ROUTE | Self::NO_WARPGROUPS).0;
+            & !(Self::NO_CLUSTERS
+                | Self::NO_DEPENDENT_LAUNCH
+                | Self::PLAIN_ROUTE
+                | Self::NO_WARPGROUPS
+                | Self::SMALL_SHARED_MEMORY)
+                .0;
         ensure!(unknown == 0, InvalidArgument, "unknown flags {unknown:#x}");
         Ok(Self(bits))
     }

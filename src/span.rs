@@ -67,6 +67,22 @@ impl Span {
         Self::of(name, start, width, &[(rows, stride)])
     }
 
+    /// Refuses an output whose rows might meet: each axis must step over all that the shorter strides cover.
+    pub fn ensure_distinct_rows(name: &str, row_bytes: i128, mut axes: [(u64, i64); 3]) -> Result<()> {
+        axes.sort_unstable_by_key(|axis| axis.1.unsigned_abs());
+        let mut covered = if axes.iter().any(|axis| axis.0 == 0) { 0 } else { row_bytes };
+        for (count, stride) in axes.into_iter().filter(move |axis| axis.0 > 1 && covered > 0) {
+            let step = i128::from(stride).abs();
+            ensure!(
+                step >= covered,
+                Overlap,
+                "a stride of {name} is {stride} bytes, but what it repeats has {covered}"
+            );
+            covered += i128::from(count - 1) * step;
+        }
+        Ok(())
+    }
+
     /// Refuses an output or a scratch that meets any other span.
     #[inline(always)]
     pub fn ensure_apart(outputs: &[Span], scratch: &Span, inputs: &[Span]) -> Result<()> {

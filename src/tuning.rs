@@ -109,6 +109,29 @@ tuning! {
     /// The wide path: past this many parts it takes twice the cells, as every block reads every table.
     wide_cheap_parts: u32 = 64,
 
+    /// Attention: what a cell with a key of 576 costs a block of `AttendHopper`.
+    attend_hopper_cell_ns: f64 = 27.0,
+    /// The same for `AttendWide`.
+    attend_wide_cell_ns: f64 = 60.0,
+    /// The same for a kernel that holds 16 heads.
+    attend_narrow_cell_ns: f64 = 22.0,
+    /// Attention: what a block of 64 heads costs before its first cell and after its last.
+    attend_wide_block_ns: f64 = 8000.0,
+    /// The same for a block of 16 heads.
+    attend_narrow_block_ns: f64 = 3000.0,
+    /// Attention: what the launch that combines the parts costs.
+    attend_combine_ns: f64 = 2000.0,
+    /// Attention: how fast the parts' results pass through scratch.
+    attend_part_bytes_per_ns: f64 = 2000.0,
+    /// Attention: blocks of 16 heads share an SM until their key sizes add up to this.
+    attend_sharing: u32 = 1152,
+    /// Attention: the most tiles whose loads are in flight.
+    attend_tiles_ahead: u32 = 4,
+    /// Attention: L2 is asked for rows this many tiles early, if shared memory holds fewer.
+    attend_prefetch_tiles: u32 = 2,
+    /// Attention: the most live cells that a block lists at once.
+    attend_roster_cells: u32 = 1152,
+
     /// Draft and sample: up to this many cells a thread, one block is done before a second launch could be.
     logits_unsplit_cells: u32 = 11,
     /// Sample: the top-k that the split is sized for, as the host cannot see a row's own.

@@ -13,19 +13,21 @@
 namespace ggml_topk::emu {
 namespace {
 
-enum class Stop { warp, barrier, exit };
+enum class Stop { warp, group, barrier, exit };
 
 struct Warp {
     u32 first; // the thread that runs first
     // Lanes read one meeting's values while they write the next one's.
     u32 values[2][64];
     u32 meeting;
+    u32 group, group_threads; // the numbered barrier that it waits at
 };
 
 struct Copy {
     void* to;
     const void* from;
     u32 bytes;
+    u32 group;
 };
 
 struct Lane {
@@ -36,6 +38,7 @@ struct Lane {
     u32 place; // in its warp
     u32 next;  // the thread that runs after it, or LAST
     std::vector<Copy> copies;
+    u32 copy_groups;
 };
 
 constexpr u32 LAST = ~0u;
@@ -60,12 +63,13 @@ public:
         if (lanes.size() < launch.threads) lanes.resize(launch.threads);
         warps.resize(launch.threads / width);
         for (u32 n = 0; n < warps.size(); ++n) {
-            Warp& warp = warps[n] = {LAST, {}, 0};
+            Warp& warp = warps[n] = {LAST, {}, 0, 0, 0};
             for (const u32 place : shuffled(width)) {
                 Lane& lane = lanes[n * width + place];
                 lane.warp = &warp;
                 lane.place = place;
                 lane.copies.clear();
+                lane.copy_groups = 0;
                 lane.next = std::exchange(warp.first, n * width + place);
             }
         }
@@ -114,17 +118,31 @@ public:
         return voted;
     }
 
-    void copy_later(const Copy& copy) {
+    void copy_later(Copy copy) {
         if (on_early_access) fail_early_access();
         if ((uintptr_t(copy.to) | uintptr_t(copy.from)) % copy.bytes != 0) failure = "a copy is misaligned";
         std::memset(copy.to, 0x5a, copy.bytes);
+        copy.group = lanes[position.thread].copy_groups;
         lanes[position.thread].copies.push_back(copy);
     }
 
-    void finish_copies() {
-        std::vector<Copy>& copies = lanes[position.thread].copies;
-        for (const Copy& copy : copies) std::memcpy(copy.to, copy.from, copy.bytes);
-        copies.clear();
+    void end_copy_group() { ++lanes[position.thread].copy_groups; }
+
+    void finish_copies(u32 groups_left) {
+        Lane& lane = lanes[position.thread];
+        std::erase_if(lane.copies, [&](const Copy& copy) {
+            return copy.group + groups_left < lane.copy_groups && std::memcpy(copy.to, copy.from, copy.bytes);
+        });
+    }
+
+    void group_barrier(u32 number, u32 threads, Site site) {
+        Warp& warp = *lanes[position.thread].warp;
+        warp.group = number, warp.group_threads = threads;
+        if (!is_skipped(site)) stop(Stop::group, site);
+    }
+
+    void warp_barrier(Site site) {
+        if (!is_skipped(site)) stop(Stop::warp, site);
     }
 
     void note(Arm arm) { emulation->arms |= u32(position.thread == 0) << u32(arm); }
@@ -170,7 +188,8 @@ private:
     }
 
     bool run_block() {
-        for (u32 thread = 0; thread < position.threads; ++thread) lanes[thread].fiber.restart(lane_main);
+        for (u32 thread = 0; thread < position.threads; ++thread)
+            lanes[thread].fiber.restart(lane_main), lanes[thread].stop = Stop::warp;
         const bool interleaved = random() % 2;
         u32 turns = 0;
         do {
@@ -185,11 +204,24 @@ private:
                     failure = "the kernel spins without its barrier";
                 if (!failure.empty() || !together(first, first + width, 1)) return false;
                 if (lanes[first].stop != Stop::warp) ready.pop_back();
+                if (lanes[first].stop == Stop::group) release_group(warp, ready);
             }
             if (!together(0, position.threads, width)) return false;
+            if (lanes[0].stop == Stop::group)
+                return failure = "the block waits for more threads than it has", false;
             voted = std::exchange(voting, false);
         } while (lanes[0].stop == Stop::barrier);
         return failure.empty();
+    }
+
+    // Makes the warps at the same numbered barrier as `last` ready, if all have come.
+    void release_group(const Warp& last, std::vector<u32>& ready) {
+        std::vector<u32> waiting = shuffled(warps.size());
+        std::erase_if(waiting, [&](u32 n) {
+            return lanes[n * width].stop != Stop::group || warps[n].group != last.group;
+        });
+        if (waiting.size() * width != last.group_threads) return;
+        for (const u32 n : waiting) lanes[n * width].stop = Stop::warp, ready.push_back(n);
     }
 
     // Whether these threads all stopped at one place.
@@ -222,8 +254,11 @@ void Machine::lane_main() {
 
 const u32* exchange(u32 value, Site site) { return machine->exchange(value, site); }
 bool barrier(Site site, bool vote) { return machine->barrier(site, vote); }
-void copy_later(void* to, const void* from, u32 bytes) { machine->copy_later({to, from, bytes}); }
-void finish_copies() { machine->finish_copies(); }
+void copy_later(void* to, const void* from, u32 bytes) { machine->copy_later({to, from, bytes, 0}); }
+void end_copy_group() { machine->end_copy_group(); }
+void finish_copies(u32 groups_left) { machine->finish_copies(groups_left); }
+void group_barrier(u32 number, u32 threads, Site site) { machine->group_barrier(number, threads, site); }
+void warp_barrier(Site site) { machine->warp_barrier(site); }
 void note(Arm arm) { machine->note(arm); }
 void await_previous_kernel(Site site) { machine->await_previous_kernel(site); }
 const void* early(const void* address) { return machine->early(address); }

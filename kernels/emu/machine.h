@@ -35,9 +35,13 @@ inline thread_local Position position;
 const u32* exchange(u32 value, Site site);
 // Meets the block, and returns whether any thread voted yes.
 bool barrier(Site site, bool vote = false);
+// Meets the first `threads` threads that come to this numbered barrier.
+void group_barrier(u32 number, u32 threads, Site site);
+void warp_barrier(Site site);
 // The target holds garbage until this lane finishes its copies.
 void copy_later(void* to, const void* from, u32 bytes);
-void finish_copies();
+void end_copy_group();
+void finish_copies(u32 groups_left);
 void note(Arm arm);
 // Ends a lane's rehearsal: see rehearsal.h.
 void await_previous_kernel(Site site);

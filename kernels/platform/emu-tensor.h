@@ -36,6 +36,7 @@ TOPK_DEVICE Quad warp_load_matrices(const char* row, emu::Site site = {}) {
     return quad;
 }
 
+#define TOPK_HAS_WARPGROUPS
 constexpr bool HAS_WARPGROUPS = true;
 
 // Comes between a thread's writes to a tile and the barrier before `warpgroup_multiply` reads it.
@@ -59,7 +60,7 @@ template <u32 BYTES> TOPK_DEVICE void copy_async(void* shared, const void* globa
     emu::copy_later(shared, global, BYTES);
 }
 
-TOPK_DEVICE void await_copies() { emu::finish_copies(); }
+TOPK_DEVICE void await_copies() { emu::end_copy_group(), emu::finish_copies(0); }
 
 // A barrier that tells whether any thread voted yes.
 TOPK_DEVICE bool block_any(bool vote, emu::Site site = {}) { return emu::barrier(site, vote); }
@@ -68,16 +69,6 @@ TOPK_DEVICE float warp_read_across(float value, u32 distance, emu::Site site = {
     return float_from(warp_read(bits_of(value), thread_index() % WARP ^ distance, site));
 }
 
-// Rounds to the nearest half, or the even one of two.
-TOPK_DEVICE u32 pack_halves(float low, float high) {
-    const auto round = [](float value) -> u32 {
-        const u32 sign = bits_of(value) >> 16 & 0x8000;
-        if (!(fabsf(value) < 65520)) return sign | (value == value ? 0x7c00 : 0x7e00);
-        const int exponent = ilogbf(fmaxf(fabsf(value), 0x1p-14f));
-        return sign | (((exponent + 14) << 10) + lrintf(ldexpf(fabsf(value), 10 - exponent)));
-    };
-    return round(low) | round(high) << 16;
-}
 #endif
 
 } // namespace

@@ -10,6 +10,7 @@
 #define TOPK_DEVICE [[maybe_unused]] inline
 #define TOPK_KERNEL void
 #define TOPK_ROOMY_KERNEL void
+#define TOPK_SIZED_KERNEL(threads, blocks) void
 #define TOPK_UNROLL
 #define TOPK_NO_UNROLL
 
@@ -71,6 +72,17 @@ TOPK_DEVICE float float_from_half(u16 bits) {
     const u32 sign = u32(bits & 0x8000) << 16, rest = u32(bits & 0x7fff) << 13;
     // Scaling moves the exponent to its new bias, and normalises a subnormal.
     return rest >= 0x0f800000 ? float_from(sign | rest | 0x7f800000) : float_from(sign | rest) * 0x1p112f;
+}
+
+// Rounds to the nearest half, or the even one of two.
+TOPK_DEVICE u32 pack_halves(float low, float high) {
+    const auto round = [](float value) -> u32 {
+        const u32 sign = bits_of(value) >> 16 & 0x8000;
+        if (!(fabsf(value) < 65520)) return sign | (value == value ? 0x7c00 : 0x7e00);
+        const int exponent = ilogbf(fmaxf(fabsf(value), 0x1p-14f));
+        return sign | (((exponent + 14) << 10) + lrintf(ldexpf(fabsf(value), 10 - exponent)));
+    };
+    return round(low) | round(high) << 16;
 }
 
 TOPK_DEVICE void set_if_at_least(u32& bits, u32 bit, float value, float threshold) {

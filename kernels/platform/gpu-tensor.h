@@ -28,12 +28,6 @@ TOPK_DEVICE float warp_read_across(float value, u32 distance) {
     return __shfl_xor_sync(ALL_LANES, value, distance);
 }
 
-TOPK_DEVICE u32 pack_halves(float low, float high) {
-    u32 pair;
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    return pair;
-}
-
 #define TOPK_FOUR(kind, array) kind(array[0]), kind(array[1]), kind(array[2]), kind(array[3])
 
 TOPK_DEVICE Quad warp_load_matrices(const char* row) {
@@ -53,6 +47,7 @@ TOPK_DEVICE void warp_multiply(float (&sums)[4], const Quad& left, u32 right_low
 
 // Only code that was compiled for sm_90a has these.
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
+#define TOPK_HAS_WARPGROUPS
 constexpr bool HAS_WARPGROUPS = true;
 
 TOPK_DEVICE void publish_tile() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

@@ -7,6 +7,8 @@
 #define TOPK_KERNEL __global__ __launch_bounds__(BLOCK_LIMIT, 1) void
 // Its blocks are small enough for a thread to have every register that it can name.
 #define TOPK_ROOMY_KERNEL __global__ __launch_bounds__(256, 1) void
+// Its registers let that many blocks of that many threads share an SM.
+#define TOPK_SIZED_KERNEL(threads, blocks) __global__ __launch_bounds__(threads, blocks) void
 #define TOPK_UNROLL _Pragma("unroll")
 #define TOPK_NO_UNROLL _Pragma("unroll 1")
 
@@ -114,6 +116,24 @@ TOPK_DEVICE u32 bits_of(float value) { return __float_as_uint(value); }
 TOPK_DEVICE float float_from(u32 bits) { return __uint_as_float(bits); }
 TOPK_DEVICE float quick_log2(float value) { return __log2f(value); }
 TOPK_DEVICE float float_from_half(u16 bits) { return __half2float(__ushort_as_half(bits)); }
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+#define TOPK_HAS_HALF_PAIRS
+TOPK_DEVICE u32 pack_halves(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+TOPK_DEVICE u32 fma_halves(u32 a, u32 b, u32 c) {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
+}
+#else
+TOPK_DEVICE u32 pack_halves(float low, float high) {
+    return __half_as_ushort(__float2half(low)) | u32(__half_as_ushort(__float2half(high))) << 16;
+}
+#endif
 
 #if defined(TOPK_CUDA)
 // In two instructions, where the compiler would take three.

@@ -32,6 +32,25 @@ template <class T> TOPK_DEVICE T* advance(T* start, i64 count, i64 stride) {
     return (T*)((const char*)start + count * stride);
 }
 
+// The item at these coordinates of a strided array.
+template <class T, u32 AXES, class... Place>
+TOPK_DEVICE T* item_at(T* start, const i64 (&strides)[AXES], Place... place) {
+    u32 axis = 0;
+    ((start = advance(start, place, strides[axis++])), ...);
+    return start;
+}
+
+#if !defined(TOPK_HAS_HALF_PAIRS)
+// a x b + c, for each half of a word.
+TOPK_DEVICE u32 fma_halves(u32 a, u32 b, u32 c) {
+    const auto half = [&](u32 shift) {
+        return fmaf(float_from_half(u16(a >> shift)), float_from_half(u16(b >> shift)),
+                    float_from_half(u16(c >> shift)));
+    };
+    return pack_halves(half(0), half(16));
+}
+#endif
+
 template <class T> TOPK_DEVICE T* shared_at(u32 offset) {
     return reinterpret_cast<T*>(shared_memory() + offset);
 }

@@ -8,8 +8,14 @@
 namespace ggml_topk {
 namespace {
 
-// Compiled like the others, so it tells which architecture's code the driver picks, if there is any.
-__global__ void topk_probe() {}
+// Compiled like the others, so it tells which architecture's code the driver picks, if there is any. Only its
+// largest block can tell sm_90a from sm_90.
+constexpr int WARPGROUP_PROBE = 256;
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
+__global__ __launch_bounds__(WARPGROUP_PROBE) void topk_probe() {}
+#else
+__global__ __launch_bounds__(WARPGROUP_PROBE / 2) void topk_probe() {}
+#endif
 
 #if defined(TOPK_CUDA)
 constexpr u32 SHARED_WITHOUT_ASKING = 48 << 10;
@@ -21,6 +27,7 @@ cudaError_t describe_limits(const GpuProperties& card, Device& device) {
     // The code decides, not the card: older PTX runs on a new card, but does not wait.
     device.dependent_launch = code.ptxVersion >= 90;
     device.tensor_cores = code.ptxVersion >= 80;
+    device.warpgroups = code.maxThreadsPerBlock == WARPGROUP_PROBE;
     return cudaSuccess;
 }
 

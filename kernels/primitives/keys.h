@@ -1,4 +1,5 @@
-// Reads rows of a KV cache of any type, eight values at a time.
+// Reads rows of a KV cache of any type, eight numbers at a time: `at` gives floats, and `halves` gives what
+// tensor cores take. A type's CHUNK_BYTES hold 64 numbers.
 #pragma once
 
 #include "row.h"
@@ -8,9 +9,19 @@ namespace {
 
 struct Octet {
     float value[8];
+
+    TOPK_DEVICE Quad halves() const {
+        return {pack_halves(value[0], value[1]), pack_halves(value[2], value[3]),
+                pack_halves(value[4], value[5]), pack_halves(value[6], value[7])};
+    }
 };
 
+// The same half twice.
+constexpr u32 TWICE = 0x10001, MINUS_ZEROS = 0x8000 * TWICE;
+
 template <class Type> struct Plain {
+    static constexpr u32 CHUNK_BYTES = 64 * sizeof(typename Type::Cell);
+
     TOPK_DEVICE static Octet at(const char* values, u32 octet) {
         constexpr u32 CELLS = Vector<Type>::CELLS;
         const Vector<Type>* vectors = reinterpret_cast<const Vector<Type>*>(values) + octet * (8 / CELLS);
@@ -20,78 +31,112 @@ template <class Type> struct Plain {
         for (u32 i = 0; i < 8; ++i) result.value[i] = both[i / CELLS][i % CELLS];
         return result;
     }
+
+    TOPK_DEVICE static Quad halves(const char* values, u32 octet) { return at(values, octet).halves(); }
 };
 
+template <> TOPK_DEVICE Quad Plain<F16>::halves(const char* values, u32 octet) {
+    return reinterpret_cast<const Quad*>(values)[octet];
+}
+
+// In the same places of a half, its bits mean 1 / 256 of its value, subnormals included.
 struct F8E4m3 {
+    static constexpr u32 CHUNK_BYTES = 64;
+
     TOPK_DEVICE static Octet at(const char* values, u32 octet) {
         const u64 bytes = reinterpret_cast<const u64*>(values)[octet];
         Octet result;
         TOPK_UNROLL
-        for (u32 i = 0; i < 8; ++i) {
-            // In the same places of a half, the bits mean 1 / 256 of the value, subnormals included.
-            const u32 sign = u32(bytes >> 8 * i) & 128, magnitude = u32(bytes >> 8 * i) & 127;
-            result.value[i] = 256 * float_from_half(magnitude == 127 ? 0x7fff : sign << 8 | magnitude << 7);
-        }
+        for (u32 i = 0; i < 8; ++i)
+            result.value[i] = 256 * float_from_half(u16(shrunk(bytes, i / 2) >> i % 2 * 16));
         return result;
+    }
+
+    TOPK_DEVICE static Quad halves(const char* values, u32 octet) {
+        const u64 bytes = reinterpret_cast<const u64*>(values)[octet];
+        Quad result;
+        TOPK_UNROLL
+        for (u32 pair = 0; pair < 4; ++pair)
+            result.word[pair] = fma_halves(shrunk(bytes, pair), 0x5c00 * TWICE, MINUS_ZEROS);
+        return result;
+    }
+
+private:
+    TOPK_DEVICE static u32 shrunk(u64 bytes, u32 pair) {
+        const u32 both = select_bytes(u32(bytes >> pair / 2 * 32), 0, pair % 2 ? 0x3424 : 0x1404),
+                  magnitudes = both >> 1 & 0x3f80 * TWICE;
+        // Only the largest magnitude, which means NaN, carries into the exponent's top bit.
+        return (both & MINUS_ZEROS) | magnitudes | ((magnitudes + 0x80 * TWICE) & 0x4000 * TWICE);
     }
 };
 
-// A block of 32 values has a scale, perhaps a minimum, perhaps a word of fifth bits, and then its levels: a
-// byte each, or the low and then the high nibbles of 16 bytes. It is aligned to two bytes only.
-template <u32 BITS, bool HAS_MINIMUM> struct Quantised {
+// A block of 32 numbers has a scale, perhaps a minimum, perhaps a word of fifth bits, and then its levels: a
+// byte each, or the low and then the high nibbles of 16 bytes. It is aligned to two bytes only. If UNEVEN,
+// each nibble stands for a level of `iq4_nl`.
+template <u32 BITS, bool HAS_MINIMUM, bool UNEVEN = false> struct Quantised {
     static constexpr u32 FIFTHS = HAS_MINIMUM ? 4 : 2, LEVELS = FIFTHS + (BITS == 5 ? 4 : 0);
-    static constexpr u32 BYTES = FIFTHS + 4 * BITS;
+    static constexpr u32 BYTES = FIFTHS + 4 * BITS, CHUNK_BYTES = 2 * BYTES;
+    // The level that means zero.
+    static constexpr u32 ZERO = HAS_MINIMUM ? 0 : UNEVEN ? 128 : 1 << (BITS - 1);
 
     TOPK_DEVICE static Octet at(const char* key, u32 octet) {
-        const auto half = [&](u32 at) { return *reinterpret_cast<const u16*>(key + octet / 4 * BYTES + at); };
-        const float scale = float_from_half(half(0));
-        const float minimum = HAS_MINIMUM ? float_from_half(half(2)) : scale * -float(1 << (BITS - 1));
+        const float scale = float_from_half(half(key, octet, 0));
+        const float minimum = HAS_MINIMUM ? float_from_half(half(key, octet, 2)) : scale * -float(ZERO);
         Octet result;
         TOPK_UNROLL
         for (u32 four = 0; four < 2; ++four) {
-            const u32 first = octet % 4 * 8 + 4 * four, place = LEVELS + (BITS == 8 ? first : first % 16);
-            u32 levels = half(place) | u32(half(place + 2)) << 16;
-            levels = BITS == 8 ? levels ^ 0x80808080 : levels >> first / 16 * 4 & 0x0f0f0f0f;
-            // The product moves each of four bits to a byte of its own.
-            if (BITS == 5)
-                levels |= (half(FIFTHS + first / 16 * 2) >> first % 16 & 15) * 0x02040810u & 0x10101010;
+            const u32 bytes = levels(key, octet, four);
             TOPK_UNROLL
             for (u32 i = 0; i < 4; ++i) {
                 // A GPU converts an integer far more slowly than it subtracts.
-                const float level = float_from(bits_of(0x1p23f) | (levels >> 8 * i & 255)) - 0x1p23f;
+                const float level = float_from(bits_of(0x1p23f) | (bytes >> 8 * i & 255)) - 0x1p23f;
                 result.value[4 * four + i] = fmaf(scale, level, minimum);
             }
         }
         return result;
     }
-};
 
-// A block has a scale and 16 bytes of nibbles, which stand for unevenly spaced levels.
-struct Iq4Nl {
-    static constexpr u32 BYTES = 18;
+    // A byte under 0x64 is the half 1024 + that byte.
+    TOPK_DEVICE static Quad halves(const char* key, u32 octet) {
+        const u32 scales = half(key, octet, 0) * TWICE,
+                  minimums = HAS_MINIMUM ? half(key, octet, 2) * TWICE : MINUS_ZEROS;
+        const u32 bytes[2] = {levels(key, octet, 0), levels(key, octet, 1)};
+        Quad result;
+        TOPK_UNROLL
+        for (u32 pair = 0; pair < 4; ++pair) {
+            const u32 raised = select_bytes(bytes[pair / 2], 0x64, pair % 2 ? 0x4342 : 0x4140);
+            result.word[pair] =
+                fma_halves(fma_halves(raised, 0x3c00 * TWICE, (0xe400 + ZERO) * TWICE), scales, minimums);
+        }
+        return result;
+    }
 
-    // Four nibbles, one in each byte, as their levels plus 128.
-    TOPK_DEVICE static u32 levels_of(u32 nibbles) {
+private:
+    TOPK_DEVICE static u32 half(const char* key, u32 octet, u32 at) {
+        return *reinterpret_cast<const u16*>(key + octet / 4 * BYTES + at);
+    }
+
+    // The first or last four levels of an octet, as unsigned bytes.
+    TOPK_DEVICE static u32 levels(const char* key, u32 octet, u32 four) {
+        const u32 first = octet % 4 * 8 + 4 * four,
+                  place = LEVELS + (BITS == 8 ? octet % 4 : octet % 2) * 8 + 4 * four;
+        const u32 bytes = half(key, octet, place) | half(key, octet, place + 2) << 16;
+        if (BITS == 8) return bytes ^ 0x80808080;
+        const u32 nibbles = bytes >> octet % 4 / 2 * 4 & 0x0f0f0f0f;
+        if (UNEVEN) return uneven_levels(nibbles);
+        // The product moves each of four bits to a byte of its own.
+        return BITS == 4
+                   ? nibbles
+                   : nibbles | ((half(key, octet, FIFTHS + first / 16 * 2) >> first % 16 & 15) * 0x02040810u &
+                                0x10101010);
+    }
+
+    TOPK_DEVICE static u32 uneven_levels(u32 nibbles) {
         const u32 pairs = (nibbles | nibbles >> 4) & 0x00770077, places = pairs | pairs >> 8;
         const u32 low = select_bytes(0x3f2d1801, 0x766a5d4f, places),
                   high = select_bytes(0xa6998d81, 0xf1d9c5b5, places);
         const u32 is_high = (nibbles >> 3 & 0x01010101) * 255;
         return (low & ~is_high) | (high & is_high);
-    }
-
-    TOPK_DEVICE static Octet at(const char* key, u32 octet) {
-        const u16* block = reinterpret_cast<const u16*>(key + octet / 4 * BYTES);
-        const float scale = float_from_half(block[0]);
-        Octet result;
-        TOPK_UNROLL
-        for (u32 four = 0; four < 2; ++four) {
-            const u16* bytes = block + 1 + octet % 2 * 4 + 2 * four;
-            const u32 levels = levels_of((bytes[0] | u32(bytes[1]) << 16) >> octet % 4 / 2 * 4 & 0x0f0f0f0f);
-            TOPK_UNROLL
-            for (u32 i = 0; i < 4; ++i)
-                result.value[4 * four + i] = scale * (float(levels >> 8 * i & 255) - 128);
-        }
-        return result;
     }
 };
 
@@ -106,7 +151,7 @@ template <class Use> TOPK_DEVICE void with_key_type(KeyType type, Use use) {
     case KeyType::q5_0: return use(Quantised<5, false>{});
     case KeyType::q5_1: return use(Quantised<5, true>{});
     case KeyType::q8_0: return use(Quantised<8, false>{});
-    case KeyType::iq4_nl: return use(Iq4Nl{});
+    case KeyType::iq4_nl: return use(Quantised<4, false, true>{});
     }
 }
 

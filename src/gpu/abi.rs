@@ -3,6 +3,7 @@
 use crate::Format;
 
 /// The largest block of any device.
+#[cfg_attr(not(feature = "emu"), expect(dead_code, reason = "then only the kernels use it"))]
 pub const MAX_THREADS: u32 = 1024;
 
 /// A kernel, which `kernels/kernels.h` finds by this name.
@@ -30,6 +31,13 @@ pub enum Kernel {
     Score64,
     ScorePortable,
     Carry,
+    AttendHopper,
+    AttendWide,
+    Attend512,
+    Attend256,
+    Attend128,
+    Combine,
+    Gather,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -57,4 +65,6 @@ pub struct Device {
     pub shared_per_block: u32,
     pub dependent_launch: bool,
     pub tensor_cores: bool,
+    /// Whether its code has Hopper's warpgroup products.
+    pub warpgroups: bool,
 }

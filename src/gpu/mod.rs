@@ -52,7 +52,11 @@ impl Gpu {
     pub fn open(exec: &Exec) -> Result<Self> {
         let Exec { backend, flags, .. } = *exec;
         built::resolve(backend, Algo::Auto)?;
-        Ok(Self { backend, device: target(backend).device()?, flags, tuning: Tuning::current() })
+        let mut device = target(backend).device()?;
+        if flags.contains(Flags::SMALL_SHARED_MEMORY) {
+            device.shared_per_block = device.shared_per_block.min(99 << 10);
+        }
+        Ok(Self { backend, device, flags, tuning: Tuning::current() })
     }
 
     /// Every op but top-k is compiled only with the radix kernels.
@@ -65,6 +69,13 @@ impl Gpu {
     pub fn launch_of(&self, kernel: Kernel, blocks: u32, threads: u32, shared_bytes: u32) -> Launch {
         let dependent = self.device.dependent_launch && !self.flags.contains(Flags::NO_DEPENDENT_LAUNCH);
         Launch { kernel, format: Format::F32, blocks, threads, shared_bytes, dependent }
+    }
+
+    /// Launches for that many blocks in all, each with the number of its first block.
+    pub fn grids(&self, launch: Launch, blocks: u64) -> impl Iterator<Item = (Launch, u64)> {
+        let most = u64::from(self.device.max_blocks);
+        let grid = move |first: u64| (Launch { blocks: most.min(blocks - first) as u32, ..launch }, first);
+        (0..blocks).step_by(most as usize).map(grid)
     }
 }
 

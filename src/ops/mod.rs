@@ -1,6 +1,8 @@
 //! The ops, and the one way into them: plan the call, check its buffers, then run the plan.
 
+pub(crate) mod attend;
 pub(crate) mod draft;
+pub(crate) mod gather;
 pub(crate) mod indexer;
 pub(crate) mod sample;
 #[cfg(test)]

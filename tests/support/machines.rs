@@ -32,7 +32,9 @@ fn barriers(folders: &[&str]) -> Vec<(CString, u32)> {
         let (name, path) = entry.map(|entry| (entry.file_name(), entry.path())).unwrap();
         let text = std::fs::read_to_string(path).unwrap();
         let needed = |text: &str| {
-            ["block_sync(", "block_any(", "await_previous_kernel("].iter().any(|call| text.contains(call))
+            ["block_sync(", "block_any(", "group_sync(", "warp_sync(", "await_previous_kernel("]
+                .iter()
+                .any(|call| text.contains(call))
                 && !text.contains("harmless race")
         };
         let lines = text.lines().zip(1..).filter(|(text, _)| needed(text));

@@ -141,6 +141,7 @@ impl Target for Width {
             shared_per_block: shared_bytes,
             dependent_launch: false,
             tensor_cores: self.warp == 32,
+            warpgroups: self.warp == 32,
         })
     }
 

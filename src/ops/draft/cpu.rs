@@ -119,7 +119,7 @@ impl Softmax {
 
 /// For x up to 0, to three parts in a million, and exact at 0. NaN and whatever is lower count as -120.
 #[inline(always)]
-fn exp2<S: Simd>(x: f32x16<S>) -> f32x16<S> {
+pub(crate) fn exp2<S: Simd>(x: f32x16<S>) -> f32x16<S> {
     // Adding this leaves the nearest integer in the low bits.
     const ROUNDER: f32 = (3 << 22) as f32;
     // The quartic with the least relative error from -1/2 to 1/2.

@@ -5,6 +5,8 @@ mod cpu;
 pub(crate) mod plan;
 pub(crate) mod reference;
 
+pub(crate) use cpu::exp2;
+
 use super::topk::{Buffers, Logits, Shape};
 use super::{Op, Plan};
 use crate::error::{Result, ensure};

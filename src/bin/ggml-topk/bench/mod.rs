@@ -53,6 +53,9 @@ pub struct Args {
     /// Use no clusters, dependent launch or warpgroup products
     #[arg(long)]
     portable: bool,
+    /// Use at most 99 KB of shared memory, as a consumer card has
+    #[arg(long)]
+    small_shared_memory: bool,
     /// Run the code for the capacity, however short the length is
     #[arg(long)]
     plain_route: bool,
@@ -102,7 +105,9 @@ impl Args {
     fn settings(&self) -> Settings {
         let flag = |set, flags| if set { flags } else { Flags::NONE };
         let before_hopper = Flags::NO_CLUSTERS | Flags::NO_DEPENDENT_LAUNCH | Flags::NO_WARPGROUPS;
-        let flags = flag(self.portable, before_hopper) | flag(self.plain_route, Flags::PLAIN_ROUTE);
+        let flags = flag(self.portable, before_hopper)
+            | flag(self.plain_route, Flags::PLAIN_ROUTE)
+            | flag(self.small_shared_memory, Flags::SMALL_SHARED_MEMORY);
         Settings { flags, threads: self.threads, ..Settings::default() }
     }
 }

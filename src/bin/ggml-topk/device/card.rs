@@ -53,11 +53,31 @@ impl Card {
 pub fn emulating<T>(card: Option<Card>, calls: impl FnOnce() -> T) -> T {
     match card {
         #[cfg(feature = "emu")]
-        Some(card) => {
-            let mut outcome = None;
-            card.machine().run(|| outcome = Some(calls()));
-            outcome.expect("the calls ran")
+        Some(card) => run_on(card.machine(), calls),
+        _ => calls(),
+    }
+}
+
+/// Runs `calls`. The emulator that has tensor cores gets an H100's blocks meanwhile, which attention's tiles need.
+pub fn with_room<T>(
+    device: &dyn super::Device,
+    #[allow(unused_variables)] sms: u32,
+    calls: impl FnOnce() -> T,
+) -> T {
+    match device.backend() {
+        #[cfg(feature = "emu")]
+        Backend::Emu32 => {
+            let mut machine = ggml_topk::emu::Machine::default();
+            (machine.multiprocessors, machine.max_threads, machine.shared_bytes) = (sms, 1024, 227 << 10);
+            run_on(machine, calls)
         }
         _ => calls(),
     }
+}
+
+#[cfg(feature = "emu")]
+fn run_on<T>(machine: ggml_topk::emu::Machine, calls: impl FnOnce() -> T) -> T {
+    let mut outcome = None;
+    machine.run(|| outcome = Some(calls()));
+    outcome.expect("the calls ran")
 }

@@ -1,5 +1,6 @@
 //! The ops, as `check`, `bench` and the soak see them. To add one, implement `Op` and list it in `ALL`.
 
+mod attend;
 pub mod draft;
 mod indexer;
 mod logits;
@@ -17,6 +18,8 @@ pub const ALL: &[AnyOp] = &[
     AnyOp::of::<draft::Draft>(),
     AnyOp::of::<sample::Sample>(),
     AnyOp::of::<indexer::Indexer>(),
+    AnyOp::of::<attend::Picked<true>>(),
+    AnyOp::of::<attend::Picked<false>>(),
 ];
 
 /// An op's cases and its benchmark. Both run it through its own implementation of `call::Call`.

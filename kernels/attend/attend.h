@@ -1,0 +1,38 @@
+// Attention's kernels. Host code needs their names even where they have no body, and no plan launches them
+// there.
+#pragma once
+
+#include "../platform/tensor.h"
+#if defined(TOPK_HAS_TENSOR_CORES)
+#include "warps.h"
+#endif
+#if defined(TOPK_HAS_WARPGROUPS)
+#include "hopper.h"
+#endif
+
+namespace ggml_topk {
+namespace {
+
+TOPK_SIZED_KERNEL(HOPPER_THREADS, 1) attend_hopper([[maybe_unused]] const AttendCall call) {
+#if defined(TOPK_HAS_WARPGROUPS)
+    HopperAttention(call).run();
+#endif
+}
+
+// Keys of 256 and less leave room for more blocks on an SM, if each takes half the registers.
+template <u32 KEY, u32 VALUE, u32 GROUPS, u32 SLICES>
+TOPK_SIZED_KERNEL(ATTEND_THREADS, KEY <= 256 ? 2 : 1)
+attend_warps([[maybe_unused]] const AttendCall call) {
+#if defined(TOPK_HAS_TENSOR_CORES)
+    WarpAttention<KEY, VALUE, GROUPS, SLICES>(call).run();
+#endif
+}
+
+TOPK_ROOMY_KERNEL attend_combine([[maybe_unused]] const AttendCall call) {
+#if defined(TOPK_HAS_TENSOR_CORES)
+    combine_parts(call);
+#endif
+}
+
+} // namespace
+} // namespace ggml_topk

@@ -1,0 +1,281 @@
+//! Seeded lists and caches, on the host and on a device.
+
+use crate::device::{Buffer, Device};
+use crate::input::cache;
+use anyhow::Result;
+use ggml_topk::ffi::{
+    GGML_TOPK_CELLS_VALUES_IN_KEYS, GGML_TOPK_LIST_EVERY_CELL, ggml_topk_cells, ggml_topk_list,
+};
+use ggml_topk::{KeyType, f16};
+use itertools::{Itertools, iproduct};
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
+use rayon::prelude::*;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ListSpec {
+    pub k: usize,
+    pub cols: usize,
+    /// The cells of a pick, if it stands for more than one.
+    pub block: Option<usize>,
+    pub table: bool,
+    pub every_cell: bool,
+    /// Whether each KV head has its own picks.
+    pub by_head: bool,
+    pub lengths: bool,
+    pub mask: bool,
+    pub visible: bool,
+    /// Whether some picks are out of range, and the masks hide cells.
+    pub holes: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct CellsSpec {
+    pub key_type: KeyType,
+    /// `None` if the values are the start of the keys.
+    pub value_type: Option<KeyType>,
+    pub sizes: [usize; 2],
+    pub kv_heads: usize,
+    pub queries: usize,
+    pub streams: usize,
+    pub mask_streams: usize,
+    pub lists: [ListSpec; 2],
+    /// Whether the cache has gaps between its rows, and NaNs wherever no query should read.
+    pub guarded: bool,
+}
+
+impl ListSpec {
+    fn block_size(&self) -> usize {
+        self.block.unwrap_or(1)
+    }
+
+    fn blocks(&self) -> usize {
+        self.cols.div_ceil(self.block_size())
+    }
+}
+
+impl CellsSpec {
+    pub fn rows(&self) -> usize {
+        self.queries * self.streams
+    }
+
+    pub fn slots(&self) -> usize {
+        self.lists.iter().map(|list| list.k * list.block_size()).sum()
+    }
+
+    /// The type and the size of the keys, and of the values if they are apart.
+    pub fn sides(&self) -> impl Iterator<Item = (KeyType, usize)> + use<> {
+        [Some(self.key_type), self.value_type].into_iter().flatten().zip(self.sizes)
+    }
+
+    fn pitch(&self, (kind, size): (KeyType, usize)) -> usize {
+        kind.row_size(size) + if self.guarded { 16 } else { 0 }
+    }
+}
+
+/// One list's arrays. Those that it lacks are empty.
+#[derive(Default)]
+struct List {
+    picks: Vec<i32>,
+    lengths: Vec<i32>,
+    table: Vec<i32>,
+    mask: Vec<u16>,
+    visible: Vec<u32>,
+    rows: Vec<Vec<u8>>,
+}
+
+pub struct Cells {
+    pub spec: CellsSpec,
+    lists: [List; 2],
+}
+
+/// What a slot names: its list, its row among those of that list's cache, and its mask term.
+#[derive(Clone, Copy)]
+pub struct Live {
+    list: usize,
+    row: usize,
+    pub term: f16,
+}
+
+impl Cells {
+    pub fn new(spec: CellsSpec, seed: u64) -> Self {
+        let rng = &mut SmallRng::seed_from_u64(seed);
+        let mut cells = Self { spec, lists: spec.lists.map(|list| List::new(&spec, list, rng)) };
+        if spec.guarded {
+            let groups = iproduct!(0..spec.rows(), 0..spec.kv_heads);
+            let live = groups.flat_map(|(row, kv_head)| cells.slots(row, kv_head)).flatten();
+            let read: std::collections::HashSet<_> = live.map(|cell| (cell.list, cell.row)).collect();
+            for (number, list) in cells.lists.iter_mut().enumerate() {
+                for (rows, side) in list.rows.iter_mut().zip(spec.sides()) {
+                    for (row, bytes) in rows.chunks_mut(spec.pitch(side)).enumerate() {
+                        bytes[if read.contains(&(number, row)) { side.0.row_size(side.1) } else { 0 }..]
+                            .fill(0xff);
+                    }
+                }
+            }
+        }
+        cells
+    }
+
+    /// What each slot of a row's lists names.
+    pub fn slots(&self, row: usize, kv_head: usize) -> Vec<Option<Live>> {
+        let CellsSpec { queries, kv_heads, mask_streams, .. } = self.spec;
+        let (stream, mask_row) = (row / queries, row / queries % mask_streams * queries + row % queries);
+        let named = |(number, place, within): (usize, usize, usize)| {
+            let (spec, list) = (&self.spec.lists[number], &self.lists[number]);
+            let picks = if spec.by_head { row * kv_heads + kv_head } else { row };
+            let pick = if spec.every_cell {
+                place
+            } else {
+                usize::try_from(list.picks[picks * spec.k + place]).ok()?
+            };
+            let member = pick * spec.block_size() + within;
+            let cell = if spec.table { usize::try_from(*list.table.get(member)?).ok()? } else { member };
+            (cell < spec.cols && list.lengths.get(row).is_none_or(|&length| (place as i32) < length))
+                .then_some(())?;
+            let seen = !spec.visible
+                || list.visible[mask_row * spec.cols.div_ceil(32) + cell / 32] >> (cell % 32) & 1 == 1;
+            let term =
+                if spec.mask { f16::from_bits(list.mask[mask_row * spec.cols + cell]) } else { f16::ZERO };
+            let row = (stream * spec.cols + cell) * kv_heads + kv_head;
+            (seen && term != f16::NEG_INFINITY).then_some(Live { list: number, row, term })
+        };
+        let lists = self.spec.lists.iter().enumerate();
+        lists
+            .flat_map(|(number, list)| iproduct!([number], 0..list.k, 0..list.block_size()))
+            .map(named)
+            .collect()
+    }
+
+    /// The numbers of a cell's key, and of its value if that is apart.
+    pub fn decode(&self, cell: Live) -> Vec<Vec<f32>> {
+        let decode = |(rows, (kind, size)): (&Vec<u8>, (KeyType, usize))| {
+            let mut numbers = vec![0.0; size];
+            kind.decode_row(
+                &rows[cell.row * self.spec.pitch((kind, size))..][..kind.row_size(size)],
+                &mut numbers,
+            );
+            numbers
+        };
+        self.lists[cell.list].rows.iter().zip(self.spec.sides()).map(decode).collect()
+    }
+
+    /// The descriptor, and the device's memory that it points to.
+    pub fn upload<'d>(&self, device: &'d dyn Device) -> Result<(ggml_topk_cells, Vec<Buffer<'d>>)> {
+        let (spec, mut buffers) = (self.spec, Vec::new());
+        let mut place = |bytes: &[u8]| -> Result<*const u8> {
+            buffers.push(Buffer::holding(device, bytes)?);
+            Ok(if bytes.is_empty() { std::ptr::null() } else { buffers[buffers.len() - 1].at(0, 0) })
+        };
+        let mut lists = [ggml_topk_list::default(); 2];
+        for ((to, list), sizes) in lists.iter_mut().zip(&self.lists).zip(spec.lists) {
+            let by_query = |bytes: usize| [bytes, bytes * spec.queries].map(|stride| stride as i64);
+            let [query, stream] = by_query(4 * sizes.k * if sizes.by_head { spec.kv_heads } else { 1 });
+            let strides = spec.sides().map(|side| {
+                [spec.kv_heads, 1, spec.kv_heads * sizes.cols].map(|rows| (rows * spec.pitch(side)) as i64)
+            });
+            let strides = strides.pad_using(2, |_| [0; 3]).collect_vec();
+            *to = ggml_topk_list {
+                options: if sizes.every_cell { GGML_TOPK_LIST_EVERY_CELL } else { 0 },
+                k: sizes.k as i64,
+                picks: place(bytemuck::cast_slice(&list.picks))?.cast(),
+                pick_strides: [if sizes.by_head { 4 * sizes.k as i64 } else { 0 }, query, stream],
+                lengths: place(bytemuck::cast_slice(&list.lengths))?.cast(),
+                block_size: sizes.block.unwrap_or(0) as i64,
+                blocks: (list.table.len() / sizes.block_size()) as i64,
+                block_cells: place(bytemuck::cast_slice(&list.table))?.cast(),
+                cols: sizes.cols as i64,
+                keys: place(&list.rows[0])?.cast(),
+                key_strides: strides[0],
+                values: place(list.rows.get(1).map_or(&[], |values| values))?.cast(),
+                value_strides: strides[1],
+                mask: place(bytemuck::cast_slice(&list.mask))?.cast(),
+                mask_strides: by_query(2 * sizes.cols),
+                visible: place(bytemuck::cast_slice(&list.visible))?.cast(),
+                visible_strides: by_query(4 * sizes.cols.div_ceil(32)),
+            };
+        }
+        let cells = ggml_topk_cells {
+            options: if spec.value_type.is_none() { GGML_TOPK_CELLS_VALUES_IN_KEYS } else { 0 },
+            key_type: spec.key_type as u32,
+            value_type: spec.value_type.unwrap_or(spec.key_type) as u32,
+            key_size: spec.sizes[0] as i64,
+            value_size: spec.sizes[1] as i64,
+            kv_heads: spec.kv_heads as i64,
+            queries: spec.queries as i64,
+            streams: spec.streams as i64,
+            mask_streams: spec.mask_streams as i64,
+            lists,
+        };
+        Ok((cells, buffers))
+    }
+}
+
+/// One of `turns` equal shares of the queries of a single stream.
+pub fn share_of(mut cells: ggml_topk_cells, turn: usize, turns: usize) -> ggml_topk_cells {
+    fn skip<T>(start: &mut *const T, bytes: i64) {
+        *start = if start.is_null() { *start } else { start.wrapping_byte_offset(bytes as isize) };
+    }
+    cells.queries /= turns as i64;
+    let first = cells.queries * (turn % turns) as i64;
+    for list in &mut cells.lists {
+        skip(&mut list.picks, first * list.pick_strides[1]);
+        skip(&mut list.lengths, first * 4);
+        skip(&mut list.mask, first * list.mask_strides[0]);
+        skip(&mut list.visible, first * list.visible_strides[0]);
+    }
+    cells
+}
+
+impl List {
+    fn new(all: &CellsSpec, spec: ListSpec, rng: &mut SmallRng) -> Self {
+        let ListSpec { k, cols, holes, .. } = spec;
+        let count_if = |present: bool, count: usize| 0..if present { count } else { 0 };
+        let strays = [-1, -1, -1, -9, cols as i32, spec.blocks() as i32, i32::MAX, i32::MIN];
+        let spoil = |index: usize, odds: u32, rng: &mut SmallRng| match holes && rng.random_ratio(1, odds) {
+            true => strays[rng.random_range(0..strays.len())],
+            false => index as i32,
+        };
+        let mut picks = Vec::new();
+        for _ in count_if(!spec.every_cell, all.rows() * if spec.by_head { all.kv_heads } else { 1 }) {
+            // Distinct and ascending, as top-k gives them, and repeated if the cache is too small.
+            let chosen =
+                rand::seq::index::sample(rng, spec.blocks(), k.min(spec.blocks())).into_iter().sorted();
+            let odds = [1, 2, 9, 9, 9, 999][rng.random_range(0..6)];
+            picks.extend(chosen.cycle().take(k).map(|pick| spoil(pick, odds, rng)));
+        }
+        let length = |rng: &mut SmallRng| {
+            [k as i32, rng.random_range(-2..=k as i32 + 2), i32::MAX][rng.random_range(0..3)]
+        };
+        let term = |rng: &mut SmallRng| match holes && rng.random_ratio(1, 5) {
+            true => f16::NEG_INFINITY.to_bits(),
+            false => f16::from_f32(if holes { cache::number(false, rng) } else { 0.0 }).to_bits(),
+        };
+        // A list of every cell with no holes is a window: the last cells up to the query's own.
+        let masks = all.queries * all.mask_streams;
+        let word = |at: usize, rng: &mut SmallRng| match (holes, spec.every_cell) {
+            (true, _) => rng.random::<u32>() | rng.random::<u32>(),
+            (_, true) if (at + at / cols.div_ceil(32)) % cols.div_ceil(32) >= 4 => 0,
+            _ => u32::MAX,
+        };
+        let members = spec.blocks() * spec.block_size();
+        let seed: u64 = rng.random();
+        let rows = (1..).zip(all.sides()).map(|(number, side)| {
+            let (pitch, bytes) = (all.pitch(side), side.0.row_size(side.1));
+            let mut rows = vec![0; all.streams * cols * all.kv_heads * pitch];
+            rows.par_chunks_mut(pitch).enumerate().for_each(|(row, all)| {
+                let rng = &mut SmallRng::seed_from_u64(seed.wrapping_mul(number).wrapping_add(row as u64));
+                cache::fill(side.0, &mut all[..bytes], false, rng);
+            });
+            rows
+        });
+        Self {
+            picks,
+            lengths: count_if(spec.lengths, all.rows()).map(|_| length(rng)).collect(),
+            table: count_if(spec.table, members).map(|member| spoil(members - 1 - member, 20, rng)).collect(),
+            mask: count_if(spec.mask, masks * cols).map(|_| term(rng)).collect(),
+            visible: count_if(spec.visible, masks * cols.div_ceil(32)).map(|at| word(at, rng)).collect(),
+            rows: rows.collect(),
+        }
+    }
+}

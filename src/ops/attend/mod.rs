@@ -1,0 +1,100 @@
+//! Sparse attention: for each head of each query, a softmax over the cells that its lists name.
+
+pub(crate) mod abi;
+pub(crate) mod cells;
+mod cpu;
+pub(crate) mod plan;
+pub(crate) mod reference;
+
+use super::{Op, Plan};
+use crate::error::{Result, count, ensure};
+use crate::gpu::Gpu;
+use crate::span::Span;
+use crate::workers::Threads;
+use crate::{Backend, Format};
+use abi::{CellsShape, HeadBuffers, LISTS, ListBuffers};
+use std::fmt;
+
+/// The most scratch that a call asks for, on any backend.
+const SCRATCH_CAP: u64 = 32_000_000;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct AttendShape {
+    cells: CellsShape,
+    heads: u32,
+    q_format: Format,
+    result_format: Format,
+    scale: f32,
+}
+
+pub(crate) struct AttendBuffers {
+    pub lists: [ListBuffers; LISTS],
+    pub heads: HeadBuffers,
+}
+
+impl AttendShape {
+    pub fn new(
+        cells: CellsShape,
+        heads: i128,
+        [q_format, result_format]: [Format; 2],
+        scale: f32,
+    ) -> Result<Self> {
+        let grouped = heads >= 1 && heads % i128::from(cells.kv_heads) == 0;
+        ensure!(
+            grouped,
+            InvalidArgument,
+            "heads is {heads}, and must be a positive multiple of kv_heads, {}",
+            cells.kv_heads
+        );
+        let heads = count("heads", heads, i32::MAX as u32)?;
+        count("queries x streams x heads", i128::from(cells.rows()) * i128::from(heads), i32::MAX as u32)?;
+        // Zero is what a forgotten scale looks like.
+        ensure!(scale.is_normal(), InvalidArgument, "scale is {scale:?}, not a normal number");
+        Ok(Self { cells, heads, q_format, result_format, scale })
+    }
+
+    /// The heads that share a KV head.
+    fn group_heads(&self) -> u32 {
+        self.heads / self.cells.kv_heads
+    }
+}
+
+impl Op for AttendShape {
+    type Buffers = AttendBuffers;
+
+    fn plan_cpu(&self, threads: Threads) -> Result<impl Plan<AttendBuffers>> {
+        cpu::CpuPlan::new(self, threads)
+    }
+
+    fn plan_gpu(&self, gpu: Gpu) -> Result<impl Plan<AttendBuffers>> {
+        gpu.ensure_radix("attention")?;
+        plan::AttendPlan::new(self, gpu)
+    }
+
+    fn spans(
+        &self,
+        all: &AttendBuffers,
+        backend: Backend,
+    ) -> Result<(impl AsRef<[Span]>, impl AsRef<[Span]>)> {
+        let HeadBuffers { q, q_strides, sinks, result, result_strides } = all.heads;
+        let counts = [self.heads, self.cells.queries, self.cells.streams].map(u64::from);
+        let axes = |strides: [i64; 3]| [0, 1, 2].map(|axis| (counts[axis], strides[axis]));
+        let alignment = |format: Format| if backend == Backend::Cpu { format.size() } else { 16 };
+        let bytes =
+            |format: Format, side: usize| i128::from(self.cells.formats[side].size) * format.size() as i128;
+
+        let mut read = self.cells.spans(&all.lists, backend)?;
+        read.push(Span::new("q", q, alignment(self.q_format), bytes(self.q_format, 0), &axes(q_strides))?);
+        read.push(Span::optional("sinks", sinks, self.heads, self.cells.rows().min(1).into())?);
+        let (row_bytes, axes) = (bytes(self.result_format, 1), axes(result_strides));
+        let written = Span::new("result", result, alignment(self.result_format), row_bytes, &axes)?;
+        Span::ensure_distinct_rows("result", row_bytes, axes)?;
+        Ok(([written], read))
+    }
+}
+
+impl fmt::Display for AttendShape {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} heads={}", self.cells, self.heads)
+    }
+}
