@@ -8,10 +8,9 @@ use crate::cell::with_cell;
 use crate::error::Result;
 use crate::exec::Exec;
 use crate::ops::Plan;
-use crate::ops::draft::exp2;
 use crate::workers::{ALIGNMENT, Threads, Workers};
 use crate::{Cell, Format, bf16, f16};
-use fearless_simd::{Level, dispatch, f32x16, prelude::*};
+use fearless_simd::{Level, dispatch, f32x16, prelude::*, u32x16};
 use std::f32::consts::LOG2_E;
 use std::{fmt, slice};
 
@@ -246,4 +245,21 @@ impl fmt::Display for CpuPlan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("attend")
     }
+}
+
+/// For x up to 0, to three parts in a million, and exact at 0. NaN and whatever is lower count as -120.
+#[inline(always)]
+fn exp2<S: Simd>(x: f32x16<S>) -> f32x16<S> {
+    // Adding this leaves the nearest integer in the low bits.
+    const ROUNDER: f32 = (3 << 22) as f32;
+    // The quartic with the least relative error from -1/2 to 1/2.
+    const TERMS: [f32; 5] = [1.0, 0.693_124_2, 0.240_240_99, 0.055_906_456, 0.009_582_863];
+    let x = x.simd_gt(-120.0).select(x, f32x16::splat(x.simd, -120.0));
+    let octaves = x + ROUNDER;
+    let rest = x - (octaves - ROUNDER);
+    let mut series = f32x16::splat(x.simd, TERMS[4]);
+    for &term in TERMS[..4].iter().rev() {
+        series = series.mul_add(rest, term);
+    }
+    (series.bitcast::<u32x16<S>>() + (octaves.bitcast::<u32x16<S>>() << 23)).bitcast()
 }

@@ -2,10 +2,9 @@
 
 mod abi;
 mod cpu;
+mod exp_sum;
 pub(crate) mod plan;
 pub(crate) mod reference;
-
-pub(crate) use cpu::exp2;
 
 use super::topk::{Buffers, Logits, Shape};
 use super::{Op, Plan};

@@ -38,7 +38,7 @@ pub struct Args {
     #[arg(long = "type", value_name = "LIST", value_delimiter = ',', default_value = "f32")]
     format: Vec<Format>,
     /// normal, equal, few, narrow, ascending, descending, periodic, clustered, masked, causal, burst, bits,
-    /// subnormal, special, crowded, nan, zeros, or a .npy or .npz file to tile
+    /// subnormal, special, crowded, nan, zeros, invalid, tiny, spiked, or a .npy or .npz file to tile
     #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "normal")]
     data: Vec<String>,
     /// auto, radix, argsort or cub

@@ -40,6 +40,12 @@ pub enum Data {
     Nan,
     /// Zeros of alternating sign, but 1.0 in every 128th cell.
     Zeros,
+    /// Positive NaNs alone.
+    Invalid,
+    /// Normal, times 1e-40.
+    Tiny,
+    /// Ascending, with 8 huge cells where a sample that kept to fixed places would look.
+    Spiked,
 }
 
 impl std::fmt::Display for Data {
@@ -57,6 +63,7 @@ impl Data {
         let (prefix, burst) = (rng.random_range(0..k), rng.random_range(0..cols));
         let burst = burst..burst + rng.random_range(k / 2..=2 * k);
         let period = 32usize << rng.random_range(0..8);
+        let spikes: [usize; 8] = std::array::from_fn(|n| unsalted_sample(n, cols));
         let mut drift = 0.0;
         (0..cols).map(move |i| {
             let mut normal = || rng.sample::<f32, _>(StandardNormal);
@@ -93,7 +100,20 @@ impl Data {
                 Self::Nan => bits(f32::NAN) | (sign * (i as u32 % 2)),
                 Self::Zeros if i.is_multiple_of(128) => one,
                 Self::Zeros => sign * (i as u32 % 2),
+                Self::Invalid => bits(f32::NAN),
+                Self::Tiny => bits(1e-40 * normal()),
+                Self::Spiked if spikes.contains(&i) => bits(1000.0 + i as f32 / 16.0),
+                Self::Spiked => bits(i as f32 / cols as f32),
             }
         })
     }
+}
+
+/// The first cell of the CPU backend's `n`th sampled piece, for a small k and no salt.
+fn unsalted_sample(n: usize, cols: usize) -> usize {
+    let pieces = cols / 16;
+    let stratum = pieces / (pieces / 48).clamp(1, 512);
+    let scrambled = (n as u32).wrapping_mul(0x9E37_79B9);
+    let scrambled = (scrambled ^ scrambled >> 15).wrapping_mul(0x85EB_CA6B);
+    16 * (n * stratum + ((u64::from(scrambled) * stratum as u64) >> 32) as usize)
 }

@@ -1,15 +1,20 @@
 //! Finds the cells that pass a threshold, from their raw bits.
 
+use super::key::Keyed;
 use fearless_simd::{i32x8, prelude::*};
 
 /// The cells that one mask covers.
 pub const WORD: usize = 64;
 
-/// Passes the cells whose key is above a threshold, and also positive NaNs, whose keys then lose.
+/// Passes the cells whose key is above a threshold. No NaN passes.
 #[derive(Clone, Copy)]
 pub struct Filter {
-    flip: i32,
-    bound: i32,
+    /// Added to a cell's bits, this makes +inf the largest integer, so that positive NaNs wrap round.
+    lift: i32,
+    /// A positive cell passes if its lifted bits are above this.
+    above: i32,
+    /// A negative cell passes if its bits are below this. `None` if the threshold is not negative.
+    below: Option<i32>,
 }
 
 /// A cell's bits, as a signed integer.
@@ -34,17 +39,25 @@ pub fn widen<S: Simd, V: SimdInt<S, Element = i32>>(simd: S, cells: &[impl Bits]
 }
 
 #[inline(always)]
-fn any_above<S: Simd, V: SimdInt<S>>(
+fn any_passing<S: Simd, V: SimdInt<S>>(
     simd: S,
     word: &[V::Element],
-    flip: V::Element,
-    bound: V::Element,
+    filter: Filter,
+    narrow: impl Fn(i32) -> V::Element,
 ) -> bool {
-    let mut best = V::from_slice(simd, &word[..V::LEN]) ^ flip;
+    let (first, lift) = (V::from_slice(simd, &word[..V::LEN]), narrow(filter.lift));
+    let (mut highest, mut lowest) = (first + lift, first);
     for cells in word[V::LEN..].chunks_exact(V::LEN) {
-        best = best.max(V::from_slice(simd, cells) ^ flip);
+        highest = highest.max(V::from_slice(simd, cells) + lift);
     }
-    best.simd_gt(V::splat(simd, bound)).any_true()
+    let mut passing = highest.simd_gt(V::splat(simd, narrow(filter.above)));
+    if let Some(below) = filter.below {
+        for cells in word[V::LEN..].chunks_exact(V::LEN) {
+            lowest = lowest.min(V::from_slice(simd, cells));
+        }
+        passing |= lowest.simd_lt(V::splat(simd, narrow(below)));
+    }
+    passing.any_true()
 }
 
 impl Bits for i32 {
@@ -52,14 +65,14 @@ impl Bits for i32 {
 
     #[inline(always)]
     fn any_passing<S: Simd>(simd: S, word: &[Self; WORD], filter: Filter) -> bool {
-        any_above::<S, S::i32s>(simd, word, filter.flip, filter.bound)
+        any_passing::<S, S::i32s>(simd, word, filter, |bound| bound)
     }
 
     #[inline(always)]
-    fn passing<S: Simd>(simd: S, cells: &[Self], Filter { flip, bound }: Filter) -> S::mask16s {
+    fn passing<S: Simd>(simd: S, cells: &[Self], filter: Filter) -> S::mask16s {
         let (low, high) = cells.split_at(S::i32s::LEN);
-        let (low, high) = (S::i32s::from_slice(simd, low) ^ flip, S::i32s::from_slice(simd, high) ^ flip);
-        low.simd_gt(bound).narrow(high.simd_gt(bound))
+        let (low, high) = (S::i32s::from_slice(simd, low), S::i32s::from_slice(simd, high));
+        filter.passing(low).narrow(filter.passing(high))
     }
 }
 
@@ -68,28 +81,57 @@ impl Bits for i16 {
 
     #[inline(always)]
     fn any_passing<S: Simd>(simd: S, word: &[Self; WORD], filter: Filter) -> bool {
-        any_above::<S, S::i16s>(simd, word, filter.flip as i16, filter.bound as i16)
+        any_passing::<S, S::i16s>(simd, word, filter, |bound| bound as i16)
     }
 
     #[inline(always)]
-    fn passing<S: Simd>(simd: S, cells: &[Self], Filter { flip, bound }: Filter) -> S::mask16s {
-        (S::i16s::from_slice(simd, cells) ^ flip as i16).simd_gt(bound as i16)
+    fn passing<S: Simd>(simd: S, cells: &[Self], filter: Filter) -> S::mask16s {
+        let bits = S::i16s::from_slice(simd, cells);
+        let positive = (bits + filter.lift as i16).simd_gt(filter.above as i16);
+        match filter.below {
+            Some(below) => positive | bits.simd_lt(below as i16),
+            None => positive,
+        }
     }
 }
 
 impl Filter {
-    /// `threshold` is a key of cells with these bits.
+    /// For cells of type `T` as they lie in memory. `threshold` is one of their keys.
     #[inline(always)]
-    pub fn new<B: Bits>(threshold: i32) -> Self {
-        // Flipping the magnitude puts the negative cells in order, and leaves the others above them.
-        let negative = threshold >> 31;
-        Self { flip: B::MAGNITUDE & negative, bound: threshold + negative }
+    pub fn new<T: Keyed>(threshold: i32) -> Self {
+        Self::in_lanes::<T>(threshold, T::Bits::MAGNITUDE)
     }
 
-    /// For widened cells.
+    /// For cells that were widened to 32 bits.
+    #[inline(always)]
+    pub fn widened<T: Keyed>(threshold: i32) -> Self {
+        Self::in_lanes::<T>(threshold, i32::MAX)
+    }
+
+    #[inline(always)]
+    fn in_lanes<T: Keyed>(threshold: i32, largest_integer: i32) -> Self {
+        let (lift, negative_zero) = (largest_integer - T::INFINITY, !T::Bits::MAGNITUDE);
+        let below = (threshold < 0).then(|| negative_zero - threshold);
+        Self { lift, above: threshold.max(-1) + lift, below }
+    }
+
+    /// Calls `work(self)`, which is compiled twice, so that its loops need not ask for the threshold's sign.
+    #[inline(always)]
+    pub fn specialised<R>(self, mut work: impl FnMut(Self) -> R) -> R {
+        match self.below {
+            Some(below) => work(Self { below: Some(below), ..self }),
+            None => work(Self { below: None, ..self }),
+        }
+    }
+
+    /// For 32-bit lanes.
     #[inline(always)]
     pub fn passing<S: Simd, V: SimdInt<S, Element = i32>>(self, bits: V) -> V::Mask {
-        (bits ^ self.flip).simd_gt(self.bound)
+        let positive = (bits + self.lift).simd_gt(self.above);
+        match self.below {
+            Some(below) => positive | bits.simd_lt(below),
+            None => positive,
+        }
     }
 
     /// A bit for each cell.

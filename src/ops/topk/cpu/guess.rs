@@ -1,7 +1,7 @@
 //! A first threshold, from the best keys of a few groups of cells.
 
 use super::key::Keyed;
-use super::pool::Pool;
+use super::pool::{Pool, SLACK};
 use fearless_simd::{i32x4, i32x16, prelude::*};
 
 /// One cell in this many is sampled.
@@ -23,16 +23,39 @@ pub struct Guess {
 
 /// `None` if so much of the row wins that a threshold is not worth its cost. It uses the pool as working memory.
 #[inline(always)]
-pub fn guess<S: Simd, T: Keyed>(simd: S, row: &[T::Bits], k: usize, pool: &mut Pool) -> Option<Guess> {
+pub fn guess<S: Simd, T: Keyed>(
+    simd: S,
+    row: &[T::Bits],
+    k: usize,
+    attempt: u32,
+    pool: &mut Pool,
+) -> Option<Guess> {
     let certain = row.len() <= SHORT_ROW && k <= SMALL_K;
     let (rank, limit) = if certain {
         // Only ties make many more than k pass here, and the first few of them settle the threshold.
         (k, 4 * offer_maxima::<S, T>(simd, row, k, pool)?)
     } else {
-        (offer_sample::<S, T>(simd, row, k, pool)?, pool.capacity())
+        (offer_sample::<S, T>(simd, row, k, salt(row, attempt), pool)?, pool.capacity())
     };
     let divide = pool.divide(simd, rank);
     Some(Guess { threshold: divide.key - i32::from(divide.ties > 0), limit, certain })
+}
+
+/// The largest k for which `sure_threshold` pays.
+pub const MOST_SURE: usize = 128;
+
+/// A threshold that at least k of `cells` pass and, unless many tie, few more. `None` if the cells are too few.
+#[inline(always)]
+pub fn sure_threshold<S: Simd, T: Keyed>(simd: S, cells: &[T::Bits], k: usize) -> Option<i32> {
+    simd.vectorize(
+        #[inline(always)]
+        || {
+            let maxima = &mut Pool { keys: &mut [0; 2 * MOST_SURE + SLACK], indices: &mut [], len: 0 };
+            offer_maxima::<S, T>(simd, cells, k, maxima)?;
+            let divide = maxima.divide(simd, k);
+            Some(divide.key - i32::from(divide.ties > 0))
+        },
+    )
 }
 
 /// Pools the best key of each of some interleaved groups, and returns their number. At least k cells reach the
@@ -60,7 +83,13 @@ fn offer_maxima<S: Simd, T: Keyed>(simd: S, row: &[T::Bits], k: usize, pool: &mu
 /// about one row of 1,000: a piece counts once, so neighbours that correlate cannot mislead it, and it lies at
 /// a scrambled place, so periods cannot either.
 #[inline(always)]
-fn offer_sample<S: Simd, T: Keyed>(simd: S, row: &[T::Bits], k: usize, pool: &mut Pool) -> Option<usize> {
+fn offer_sample<S: Simd, T: Keyed>(
+    simd: S,
+    row: &[T::Bits],
+    k: usize,
+    salt: u32,
+    pool: &mut Pool,
+) -> Option<usize> {
     // Wide pieces cost fewer cache lines, but tell little once most of them hold a winner.
     let width = match row.len() / k {
         512.. => 16,
@@ -76,7 +105,7 @@ fn offer_sample<S: Simd, T: Keyed>(simd: S, row: &[T::Bits], k: usize, pool: &mu
         return None;
     }
     for (n, best) in pool.keys[..count].iter_mut().enumerate() {
-        let piece = &row[sampled_piece(n, stratum) * width..];
+        let piece = &row[sampled_piece(n, stratum, salt) * width..];
         *best = match width {
             16 => T::load_keys::<S, i32x16<S>>(simd, piece).reduce_max(),
             4 => T::load_keys::<S, i32x4<S>>(simd, piece).reduce_max(),
@@ -87,10 +116,17 @@ fn offer_sample<S: Simd, T: Keyed>(simd: S, row: &[T::Bits], k: usize, pool: &mu
     Some(rank)
 }
 
+/// Moves the sample with the row's address, so that no row is misjudged everywhere and every time. The threads
+/// that share a row agree on it, and no result depends on it.
+#[inline(always)]
+pub fn salt<B>(row: &[B], attempt: u32) -> u32 {
+    ((row.as_ptr().addr() as u64 + u64::from(attempt)).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 32) as u32
+}
+
 /// The piece that stands for the `n`th stratum.
 #[inline(always)]
-pub fn sampled_piece(n: usize, stratum: usize) -> usize {
-    let scrambled = (n as u32).wrapping_mul(0x9E37_79B9);
+pub fn sampled_piece(n: usize, stratum: usize, salt: u32) -> usize {
+    let scrambled = (n as u32).wrapping_add(salt).wrapping_mul(0x9E37_79B9);
     let scrambled = (scrambled ^ scrambled >> 15).wrapping_mul(0x85EB_CA6B);
     n * stratum + ((u64::from(scrambled) * stratum as u64) >> 32) as usize
 }

@@ -66,7 +66,7 @@ impl Job<'_> {
 
             let mut scan = Scan::<S, T>::new(simd, row.bits(), k, &mut pool, next_row);
             if phase == Phase::Read {
-                scan.guess();
+                scan.guess(0);
                 scan.read(part_of(length, worker, parts));
             } else {
                 scan.resume(*paused);

@@ -61,16 +61,23 @@ impl Pool<'_> {
     #[inline(always)]
     pub fn keep_best<S: Simd>(&mut self, simd: S, k: usize) -> i32 {
         let divide = self.divide(simd, k);
-        simd.vectorize(
-            #[inline(always)]
-            || self.keep(simd, divide),
-        );
+        self.keep(simd, divide);
         divide.key
     }
 
+    /// Keeps what lies on the better side of `divide`.
     #[inline(always)]
-    fn keep<S: Simd>(&mut self, simd: S, divide: Divide) {
+    pub fn keep<S: Simd>(&mut self, simd: S, divide: Divide) {
+        simd.vectorize(
+            #[inline(always)]
+            || self.compress(simd, divide),
+        );
+    }
+
+    #[inline(always)]
+    fn compress<S: Simd>(&mut self, simd: S, divide: Divide) {
         let lanes = S::i32s::LEN;
+        self.keys[self.len..][..lanes].fill(PADDING);
         self.indices[self.len..][..lanes].fill(0);
         let (keys, indices) = (&mut *self.keys, &mut self.indices[..]);
         let (mut kept, mut ties) = (0, divide.ties);

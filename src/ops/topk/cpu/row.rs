@@ -39,8 +39,7 @@ impl<'a, T: Keyed> Row<'a, T> {
 
     #[inline(always)]
     pub fn bits(&self) -> &'a [T::Bits] {
-        // SAFETY: a cell and its bits have one layout.
-        unsafe { slice::from_raw_parts(self.cells.as_ptr().cast(), self.cells.len()) }
+        T::bits(self.cells)
     }
 
     /// Writes the pool's cells, best first.

@@ -4,10 +4,11 @@
 //! 2. Vector compares of the raw bits find the passing cells, without a branch.
 //! 3. Those join the pool: a vector at a time if they are many, else by a tile's masks. A full pool keeps its
 //!    best k, which raises the threshold.
-//! 4. If fewer than k cells passed, the guess was too high, and the scan runs again without one.
+//! 4. If fewer than k cells passed, the guess was too high, and the scan runs again: under a guess
+//!    from another sample, and at last without one.
 
 use super::filter::{Bits, Filter, WORD, list_bits, set_bits, widen};
-use super::guess::guess;
+use super::guess::{MOST_SURE, guess, sure_threshold};
 use super::key::Keyed;
 use super::pool::Pool;
 use fearless_simd::prelude::*;
@@ -22,6 +23,8 @@ const RARE: usize = 128;
 const SPARSE: usize = 32;
 /// With a winner in every this many vectors, it pays to pack each vector's passing cells at once.
 const DENSE: usize = 3;
+/// The samples that a row may have.
+pub const GUESSES: u32 = 2;
 const NO_GUESS: i32 = i32::MIN;
 const CACHE_LINE: usize = 64;
 const PAGE: usize = 4096;
@@ -69,10 +72,16 @@ impl<'a, 'p, S: Simd, T: Keyed> Scan<'a, 'p, S, T> {
 
     /// The guess is the same for every thread that shares the row.
     #[inline(always)]
-    pub fn guess(&mut self) {
-        if let Some(guess) = guess::<S, T>(self.simd, self.row, self.k, self.pool) {
-            (self.guess, self.limit, self.certain) = (guess.threshold, guess.limit, guess.certain);
-        }
+    pub fn guess(&mut self, attempt: u32) {
+        let simd = self.simd;
+        simd.vectorize(
+            #[inline(always)]
+            || {
+                if let Some(guess) = guess::<S, T>(simd, self.row, self.k, attempt, self.pool) {
+                    (self.guess, self.limit, self.certain) = (guess.threshold, guess.limit, guess.certain);
+                }
+            },
+        )
     }
 
     /// Pools the cells of `part` that may win, if the guess holds.
@@ -89,19 +98,21 @@ impl<'a, 'p, S: Simd, T: Keyed> Scan<'a, 'p, S, T> {
                     if self.pool.len >= self.limit {
                         threshold = threshold.max(self.pool.keep_best(simd, self.k));
                     }
-                    let (filter, listed, rest) =
-                        (Filter::new::<T::Bits>(threshold), self.pool.len, part.end - at);
+                    let (filter, listed, rest) = (Filter::new::<T>(threshold), self.pool.len, part.end - at);
                     let unaligned =
                         self.row[at..].as_ptr().addr().wrapping_neg() % CACHE_LINE / size_of::<T>();
                     if rest >= WORD && self.row.len() <= DENSE * S::i32s::LEN * self.k {
-                        at = self.pack(at..part.end, filter);
+                        at = Filter::widened::<T>(threshold).specialised(
+                            #[inline(always)]
+                            |filter| self.pack(at..part.end, filter),
+                        );
                         self.make_keys(listed);
                         continue;
                     }
                     at = match rest {
                         ..WORD => self.list_few(at..part.end, filter),
                         TILE.. if unaligned > 0 => self.list_few(at..at + unaligned, filter),
-                        _ => self.list_tile(at..at + rest.min(TILE), filter),
+                        _ => self.list_tile(at..at + rest.min(TILE), &mut threshold),
                     };
                     self.fetch_keys(listed);
                 }
@@ -135,8 +146,12 @@ impl<'a, 'p, S: Simd, T: Keyed> Scan<'a, 'p, S, T> {
     /// Leaves the winners in the pool, once every part of the row has been read or absorbed.
     #[inline(always)]
     pub fn finish(mut self) {
-        if !self.certain && self.guess >= T::NAN && self.pool.count_above(self.simd, self.guess) < self.k {
-            self.guess = NO_GUESS;
+        let mut attempt = 0;
+        while !self.certain && self.guess >= T::NAN && self.pool.count_above(self.simd, self.guess) < self.k {
+            (self.guess, attempt) = (NO_GUESS, attempt + 1);
+            if attempt < GUESSES {
+                self.guess(attempt);
+            }
             self.read(0..self.row.len());
         }
         self.keep_best();
@@ -191,13 +206,10 @@ impl<'a, 'p, S: Simd, T: Keyed> Scan<'a, 'p, S, T> {
         at
     }
 
-    /// Adds the indices that pass in the whole words of `tile`, until the pool is full. Returns where it stopped.
+    /// Fills in the masks of the words that have a passing cell, and returns a bit for each such word.
     #[inline(always)]
-    fn list_tile(&mut self, tile: Range<usize>, filter: Filter) -> usize {
-        let (simd, (words, _)) = (self.simd, self.row[tile.clone()].as_chunks::<WORD>());
-        // Listing has a loop of its own: some CPUs hold a load back until they know where earlier stores go.
-        let (mut masks, mut marked) = ([0; TILE_WORDS], 0u64);
-        let rare = self.row.len() >= RARE * self.k;
+    fn mark(&self, words: &[[T::Bits; WORD]], filter: Filter, masks: &mut [u64; TILE_WORDS]) -> u64 {
+        let (simd, rare, mut marked) = (self.simd, self.row.len() >= RARE * self.k, 0u64);
         for (mask, word) in masks.iter_mut().zip(words) {
             prefetch(word, self.ahead);
             let any = if rare {
@@ -211,6 +223,32 @@ impl<'a, 'p, S: Simd, T: Keyed> Scan<'a, 'p, S, T> {
         marked >>= TILE_WORDS - words.len();
         for place in set_bits(if rare { marked } else { 0 }) {
             masks[place] = filter.mask(simd, &words[place]);
+        }
+        marked
+    }
+
+    /// Adds the indices that pass in the whole words of `tile`, until the pool is full. Returns where it stopped.
+    #[inline(always)]
+    fn list_tile(&mut self, tile: Range<usize>, threshold: &mut i32) -> usize {
+        let (simd, (words, _)) = (self.simd, self.row[tile.clone()].as_chunks::<WORD>());
+        // Listing has a loop of its own: some CPUs hold a load back until they know where earlier stores go.
+        let mut masks = [0; TILE_WORDS];
+        let marked = Filter::new::<T>(*threshold).specialised(
+            #[inline(always)]
+            |filter| self.mark(words, filter, &mut masks),
+        );
+
+        // Where a row rises, whole words pass. Pooling them all would cost many times the read.
+        let is_full = |&place: &usize| masks[place] & masks[place + 1] == u64::MAX;
+        if self.k <= MOST_SURE
+            && let Some(first) = set_bits(marked & marked >> 1).find(is_full)
+            && words[first][0].into() != words[words.len() - 1][0].into()
+            && let Some(sure) = sure_threshold::<S, T>(simd, words[first..].as_flattened(), self.k)
+        {
+            *threshold = sure.max(*threshold);
+            for place in set_bits(marked) {
+                masks[place] = Filter::new::<T>(*threshold).mask(simd, &words[place]);
+            }
         }
 
         let (mut len, limit, mut taken) = (self.pool.len, self.limit, words.len());

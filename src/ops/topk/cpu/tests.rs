@@ -1,8 +1,9 @@
 //! Every instruction set that this CPU has, where the public API only reaches the best.
 
 use super::filter::{Bits, Filter, WORD};
-use super::guess::{MAX_PIECES, SAMPLE_STRIDE, sampled_piece};
+use super::guess::{MAX_PIECES, SAMPLE_STRIDE, salt, sampled_piece};
 use super::key::Keyed;
+use super::scan::GUESSES;
 use crate::exec::Exec;
 use crate::ops::Plan;
 use crate::random::Random;
@@ -76,11 +77,14 @@ fn random_rows() {
 
 #[test]
 fn a_guess_that_is_too_high_is_found_out() {
-    // Only the sampled pieces score, so far fewer than k cells pass. The NaNs pass too, and must not count.
+    // Only the sampled pieces score, so far fewer than k cells pass.
     for (width, stratum, threads) in [(1, SAMPLE_STRIDE, 1), (4, SAMPLE_STRIDE, 1), (16, 520, 2)] {
-        for background in [-1.0, f32::NAN] {
+        for (background, misled) in [(-1.0, 1), (f32::NAN, 1), (-1.0, GUESSES)] {
             let mut row = vec![background; MAX_PIECES * stratum * width];
-            (0..MAX_PIECES).for_each(|n| row[sampled_piece(n, stratum) * width] = n as f32);
+            for attempt in 0..misled {
+                let salt = salt(&row, attempt);
+                (0..MAX_PIECES).for_each(|n| row[sampled_piece(n, stratum, salt) * width] = n as f32);
+            }
             assert_selects(&row, 2_000, Order::Index, threads);
         }
     }
@@ -102,12 +106,16 @@ fn every_16_bit_cell_has_the_right_key_and_mark() {
                 .map(|threshold| (level, threshold))
         }) {
             for word in all.as_chunks::<WORD>().0 {
-                let filter = Filter::new::<i16>(threshold);
+                let filter = Filter::new::<T>(threshold);
                 let (mask, any) =
                     dispatch!(level, simd => (filter.mask(simd, word), i16::any_passing(simd, word, filter)));
                 assert_eq!(any, mask != 0);
                 for (n, &bits) in word.iter().enumerate() {
-                    let passes = key(bits) > threshold || i32::from(bits) > T::INFINITY;
+                    let passes = key(bits) > threshold;
+                    let widened = Filter::widened::<T>(threshold);
+                    let wide =
+                        dispatch!(level, simd => widened.passing(i32x4::splat(simd, bits.into())).any_true());
+                    assert_eq!(wide, passes);
                     assert_eq!(
                         mask >> n & 1 == 1,
                         passes,

@@ -1,0 +1,171 @@
+//! Sums of the tokens' masses, and where a running sum reaches a target.
+
+use crate::ops::sample::math::Scale;
+use crate::ops::topk::cpu::{Divide, Keyed};
+use fearless_simd::prelude::*;
+
+/// The masses that are computed at a time: eight of the widest vectors.
+const BATCH: usize = 64;
+const MOST_BINS: usize = 2048;
+
+/// Of the bits of an `f32`.
+#[inline(always)]
+pub fn key_of(bits: i32) -> i32 {
+    match bits & i32::MAX {
+        magnitude if magnitude > <f32 as Keyed>::INFINITY => <f32 as Keyed>::NAN,
+        magnitude if bits < 0 => -magnitude,
+        magnitude => magnitude,
+    }
+}
+
+#[inline(always)]
+pub fn logit_of(key: i32) -> f32 {
+    f32::from_bits(key.unsigned_abs() | (key & i32::MIN) as u32)
+}
+
+/// Calls `visit(items, masses)` for each batch. `logit` reads an item.
+#[inline(always)]
+fn each_batch<S: Simd>(
+    simd: S,
+    items: &[i32],
+    logit: impl Fn(i32) -> f32,
+    scale: &Scale,
+    mut visit: impl FnMut(&[i32], &[u64]),
+) {
+    let (mut logits, mut masses) = ([0.0; BATCH], [0; BATCH]);
+    for batch in items.chunks(BATCH) {
+        logits.iter_mut().zip(batch).for_each(|(slot, &item)| *slot = logit(item));
+        scale.masses(simd, &logits[..batch.len().next_multiple_of(8 * S::f64s::LEN)], &mut masses);
+        visit(batch, &masses[..batch.len()]);
+    }
+}
+
+#[inline(always)]
+pub fn total<S: Simd>(simd: S, items: &[i32], logit: impl Fn(i32) -> f32, scale: &Scale) -> u64 {
+    let mut sum = 0;
+    each_batch(
+        simd,
+        items,
+        logit,
+        scale,
+        #[inline(always)]
+        |_, masses| sum += masses.iter().sum::<u64>(),
+    );
+    sum
+}
+
+pub struct Reached {
+    /// Its last tie is the token at which the running mass reaches the target.
+    pub divide: Divide,
+    pub total: u64,
+}
+
+/// Goes through the keys best first. `target` gets their total mass, and returns from 1 to that.
+///
+/// Each round adds the masses into bins of keys, and moves the bin that crosses the target into `spare`.
+#[inline(always)]
+pub fn reach<S: Simd>(
+    simd: S,
+    keys: &[i32],
+    spare: &mut [i32],
+    scale: &Scale,
+    target: &dyn Fn(u64) -> u64,
+) -> Reached {
+    simd.vectorize(
+        #[inline(always)]
+        || {
+            let mut bins = [0u64; MOST_BINS];
+            let (mut len, mut total, mut need) = (keys.len(), 0, 0);
+            loop {
+                let first_round = total == 0;
+                let left = if first_round { keys } else { &spare[..len] };
+                let (low, high) =
+                    left.iter().fold((i32::MAX, i32::MIN), |(low, high), &key| (low.min(key), high.max(key)));
+                if low == high {
+                    let mass = scale.mass(logit_of(high));
+                    if first_round {
+                        (total, need) = (mass * len as u64, target(mass * len as u64));
+                    }
+                    return Reached {
+                        divide: Divide { key: high, ties: need.div_ceil(mass) as usize },
+                        total,
+                    };
+                }
+
+                let bins = &mut bins[..(2 * len).next_power_of_two().min(MOST_BINS)];
+                let shift = (high.abs_diff(low).ilog2() + 1).saturating_sub(bins.len().ilog2());
+                let bin_of = |key: i32| (high.wrapping_sub(key) as u32 >> shift) as usize;
+                bins.fill(0);
+                each_batch(
+                    simd,
+                    left,
+                    logit_of,
+                    scale,
+                    #[inline(always)]
+                    |keys, masses| {
+                        keys.iter().zip(masses).for_each(|(&key, mass)| bins[bin_of(key)] += mass);
+                    },
+                );
+                if first_round {
+                    total = bins.iter().sum();
+                    need = target(total);
+                }
+                let bin = crossing(bins.iter().copied(), &mut need);
+
+                let (lanes, count) = (S::i32s::LEN, std::mem::take(&mut len));
+                for at in (0..count).step_by(lanes) {
+                    let left = if first_round { &keys[at..] } else { &spare[at..count] };
+                    let keys = match left.get(..lanes) {
+                        Some(keys) => S::i32s::from_slice(simd, keys),
+                        None => S::i32s::from_fn(simd, |lane| left.get(lane).copied().unwrap_or(i32::MAX)),
+                    };
+                    let bins: S::i32s =
+                        ((S::i32s::splat(simd, high) - keys).bitcast::<S::u32s>() >> shift).bitcast();
+                    let inside = bins.simd_eq(bin as i32) & keys.simd_lt(i32::MAX);
+                    keys.compress(inside).store_slice(&mut spare[len..][..lanes]);
+                    len += inside.to_bitmask().count_ones() as usize;
+                }
+            }
+        },
+    )
+}
+
+/// The same in the order that the keys have. Returns the token's place, and the total mass.
+#[inline(always)]
+pub fn reach_in_order<S: Simd>(
+    simd: S,
+    keys: &[i32],
+    spare: &mut [i32],
+    scale: &Scale,
+    target: &dyn Fn(u64) -> u64,
+) -> (usize, u64) {
+    // Each batch's sum waits in two words.
+    let (sums, mut total) = (&mut spare.as_chunks_mut().0[..keys.len().div_ceil(BATCH)], 0);
+    let mut slots = sums.iter_mut();
+    each_batch(
+        simd,
+        keys,
+        logit_of,
+        scale,
+        #[inline(always)]
+        |_, masses| {
+            let sum: u64 = masses.iter().sum();
+            *slots.next().expect("a slot for each batch") = [sum as i32, (sum >> 32) as i32];
+            total += sum;
+        },
+    );
+    let mut need = target(total);
+    let start = BATCH
+        * crossing(sums.iter().map(|&[low, high]| u64::from(low as u32) | (high as u64) << 32), &mut need);
+    let mut place = start;
+    each_batch(simd, &keys[start..keys.len().min(start + BATCH)], logit_of, scale, |_, masses| {
+        place += crossing(masses.iter().copied(), &mut need);
+    });
+    (place, total)
+}
+
+/// The place at which the running sum reaches `need`, which becomes what is still needed there.
+#[inline(always)]
+fn crossing(masses: impl Iterator<Item = u64>, need: &mut u64) -> usize {
+    masses.take_while(|&mass| mass < *need && (*need -= mass, true).1).count()
+}
