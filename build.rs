@@ -6,6 +6,8 @@ mod clang;
 mod cuda;
 #[path = "build/emu.rs"]
 mod emu;
+#[path = "build/flags.rs"]
+mod flags;
 #[path = "src/gate.rs"]
 mod gate;
 #[cfg(feature = "ggml")]
@@ -55,6 +57,7 @@ fn build() -> Result<()> {
     println!("cargo::rerun-if-changed=kernels");
     #[cfg(feature = "ggml")]
     ggml::bind()?;
+    flags::hide_host_flags();
     let gpu = Gpu::find()?;
     let (vendor, toolchain, description) = match &gpu {
         Gpu::Cuda(cuda) => ("cuda", Toolchain::Cuda { cccl: cuda.cccl }, cuda.describe()),

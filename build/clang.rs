@@ -1,6 +1,6 @@
 //! Compiles the kernels with a vendor's clang, as HIP and MUSA both do.
 
-use crate::{Result, switched_on};
+use crate::{Result, flags, switched_on};
 use std::path::PathBuf;
 
 pub struct Clang {
@@ -20,8 +20,10 @@ impl Clang {
 
     pub fn compile(&self, mut build: cc::Build) -> Result<()> {
         build.compiler(&self.compiler).std("c++17").opt_level(3).flags(&self.flags);
-        // No fast math, and every product rounds as it does on the other backends.
-        build.flag("-ffp-contract=off").flag("-fno-strict-aliasing");
+        build.flags(flags::take(&format!("{}FLAGS", self.vendor))?);
+        // These come last, and so override the user's. Every product rounds as it does on the other backends.
+        build.flags(["-fno-fast-math", "-fno-cuda-flush-denormals-to-zero", "-ffp-contract=off"]);
+        build.flags(["-fno-strict-aliasing", "-fno-lto"]);
         build.define(&format!("TOPK_{}", self.vendor), None);
         build.warnings_into_errors(switched_on("GGML_TOPK_WERROR"));
         let name = format!("ggml_topk_{}", self.vendor.to_lowercase());

@@ -1,12 +1,13 @@
 //! Finds the CUDA toolchain and compiles the kernels with it.
 
-use crate::{Result, entries, setting, switched_on};
+use crate::{Result, entries, flags, setting, switched_on};
 use std::path::{Path, PathBuf};
 use std::{env, process::Command};
 
 pub struct Cuda {
     nvcc: PathBuf,
-    cccl_includes: Vec<PathBuf>,
+    /// The user's flags, the host compiler and CCCL's folders.
+    flags: Vec<String>,
     version: [u32; 2],
     pub cccl: [u32; 3],
     architectures: String,
@@ -28,13 +29,13 @@ impl Cuda {
             return if required { Err(advice.into()) } else { Ok(None) };
         };
 
-        let includes = setting("GGML_TOPK_CCCL_INCLUDE");
-        let cccl_includes: Vec<_> =
-            includes.iter().flat_map(|list| list.split(';')).flat_map(env::split_paths).collect();
-        let (version, cccl) = versions(&nvcc, &cccl_includes)?;
+        // SAFETY: no other thread runs yet. The variable is the only way to name nvcc to `cc`.
+        unsafe { env::set_var("NVCC", &nvcc) };
+        let flags = common_flags()?;
+        let (version, cccl) = versions(&nvcc, &flags)?;
         let architectures =
             setting("GGML_TOPK_CUDA_ARCHITECTURES").unwrap_or(default_architectures(version).into());
-        Ok(Some(Self { nvcc, cccl_includes, version, cccl, architectures }))
+        Ok(Some(Self { nvcc, flags, version, cccl, architectures }))
     }
 
     pub fn describe(&self) -> String {
@@ -43,17 +44,16 @@ impl Cuda {
     }
 
     pub fn compile(&self, mut build: cc::Build) -> Result<()> {
-        // SAFETY: no other thread runs yet. The variable is the only way to name nvcc to `cc`.
-        unsafe { env::set_var("NVCC", &self.nvcc) };
-        // No fast math: it would flush subnormals and lose the test for NaN.
-        build.cuda(true).cudart("none").opt_level(3).flag("-std=c++17").flag("-Wno-deprecated-gpu-targets");
-        build.flag("--threads=0").includes(&self.cccl_includes);
-        for architecture in entries(&self.architectures) {
+        use_nvcc(&mut build, &self.flags);
+        build.flag("-Wno-deprecated-gpu-targets").flag("--threads=0");
+        // As in CMake, OFF leaves the choice to the flags.
+        for architecture in entries(&self.architectures).into_iter().filter(|name| name != "OFF") {
             build.flags(self.entries_for(&architecture).into_iter().map(architecture_flag));
         }
         if switched_on("GGML_TOPK_WERROR") {
             build.flag("-Werror=all-warnings").warnings_into_errors(true);
         }
+        refuse_fast_math(&build)?;
         build.file("kernels/launch.cu").try_compile("ggml_topk_cuda")?;
         self.link_runtime()
     }
@@ -70,7 +70,7 @@ impl Cuda {
     /// Rust programs get the static runtime. The staticlib does not bundle it, so that a host keeps its own.
     fn link_runtime(&self) -> Result<()> {
         // nvcc knows its toolkit's layout, and shows it in a dry run.
-        let dry_run = Command::new(&self.nvcc).args(["--dryrun", "none.o"]).output()?;
+        let dry_run = Command::new(&self.nvcc).args(&self.flags).args(["--dryrun", "none.o"]).output()?;
         let text = String::from_utf8_lossy(&dry_run.stderr) + String::from_utf8_lossy(&dry_run.stdout);
         let libraries = text.lines().filter(|line| line.contains("LIBRARIES="));
         for flag in libraries.flat_map(|line| line.split('"')).map(str::trim) {
@@ -84,19 +84,68 @@ impl Cuda {
     }
 }
 
+/// What both the kernels and the probe of versions are compiled with.
+fn common_flags() -> Result<Vec<String>> {
+    // Our CCCL comes first, as it does for ggml.
+    let includes = setting("GGML_TOPK_CCCL_INCLUDE");
+    let folders = includes.iter().flat_map(|list| list.split(';')).flat_map(env::split_paths);
+    let mut flags: Vec<_> = folders.map(|folder| format!("-I{}", folder.display())).collect();
+
+    flags.extend(flags::take("NVCC_PREPEND_FLAGS")?);
+    flags.extend(setting("CUDAHOSTCXX").map(|compiler| format!("-ccbin={compiler}")));
+    flags.extend(flags::take("CUDAFLAGS")?);
+    flags.extend(flags::take("NVCC_APPEND_FLAGS")?);
+    if is_msvc() {
+        // CCCL needs the standard preprocessor from CUDA 13.2.
+        flags.push("-Xcompiler=/Zc:preprocessor".into());
+    }
+    Ok(flags)
+}
+
+fn is_msvc() -> bool {
+    env::var("CARGO_CFG_TARGET_ENV").is_ok_and(|name| name == "msvc")
+}
+
+fn use_nvcc(build: &mut cc::Build, flags: &[String]) {
+    // nvcc's choice of a host compiler holds, unless it was told none and `cc` knows better.
+    let names_host = |flag: &String| flag.starts_with("-ccbin") || flag.starts_with("--compiler-bindir");
+    let nvcc_was_told = setting("NVCC_CCBIN").is_some() || flags.iter().any(names_host);
+    let cc_knows = setting("CXX").is_some() || env::var("HOST") != env::var("TARGET") || is_msvc();
+    build.cuda(true).cudart("none").ccbin(cc_knows && !nvcc_was_told);
+    build.opt_level(3).flag("-std=c++17").flags(flags);
+}
+
+/// nvcc defines no macro for fast math, which a wrapper or its profile may add. A dry run shows what it would do.
+fn refuse_fast_math(build: &cc::Build) -> Result<()> {
+    let output =
+        build.try_get_compiler()?.to_command().args(["--dryrun", "-c", "kernels/launch.cu"]).output()?;
+    let text = String::from_utf8_lossy(&output.stderr) + String::from_utf8_lossy(&output.stdout);
+    match ["-ftz=1", "-prec_div=0", "-prec_sqrt=0"].into_iter().find(|option| text.contains(option)) {
+        Some(option) => {
+            Err(format!("the kernels must not be compiled with fast math, and nvcc adds {option}").into())
+        }
+        None => Ok(()),
+    }
+}
+
 /// CUDA's version and CCCL's, from the headers that the kernels will really see.
-fn versions(nvcc: &Path, includes: &[PathBuf]) -> Result<([u32; 2], [u32; 3])> {
-    let mut command = Command::new(nvcc);
-    command.args(["-E", "-std=c++17", "kernels/versions.cu"]);
-    command.args(includes.iter().flat_map(|folder| ["-I".as_ref(), folder.as_os_str()]));
+fn versions(nvcc: &Path, flags: &[String]) -> Result<([u32; 2], [u32; 3])> {
+    let mut build = cc::Build::new();
+    use_nvcc(build.warnings(false).debug(false), flags);
+    let mut command = build.try_get_compiler()?.to_command();
+    command.args(["-E", "kernels/versions.cu"]);
     let output = command.output().map_err(|error| format!("cannot run {}: {error}", nvcc.display()))?;
     let text = String::from_utf8_lossy(&output.stdout);
     let lines = text.lines().filter(|line| !line.starts_with('#'));
     let words = lines.flat_map(str::split_whitespace).skip_while(|&word| word != "topk_versions");
     match words.filter_map(|word| word.parse::<u32>().ok()).collect::<Vec<_>>()[..] {
         [major, minor, cub] => Ok(([major, minor], [cub / 100_000, cub / 100 % 1000, cub % 100])),
-        _ => Err(format!("{} cannot find CUB:\n{}", nvcc.display(), String::from_utf8_lossy(&output.stderr))
-            .into()),
+        _ => Err(format!(
+            "{} cannot preprocess a file that includes CUB:\n{}",
+            nvcc.display(),
+            String::from_utf8_lossy(&output.stderr)
+        )
+        .into()),
     }
 }
 

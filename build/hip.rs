@@ -22,7 +22,9 @@ pub fn find() -> Result<Hip> {
         root.display()
     ))?;
 
-    let architectures = entries(&setting("GGML_TOPK_HIP_ARCHITECTURES").unwrap_or("native".into()));
+    let mut architectures = entries(&setting("GGML_TOPK_HIP_ARCHITECTURES").unwrap_or("native".into()));
+    // As in CMake, that leaves the choice to the flags.
+    architectures.retain(|name| name != "OFF");
     // They inline everything: a lambda that is left as a call moves its captures from registers to memory.
     let mut flags = entries(include_str!("hip.flags").trim());
     if root != Path::new("/usr") {

@@ -1,17 +1,15 @@
 # Runs cargo, for one backend.
 
-find_program(GGML_TOPK_CARGO cargo HINTS "$ENV{CARGO_HOME}/bin" "$ENV{HOME}/.cargo/bin" REQUIRED)
+include("${CMAKE_CURRENT_LIST_DIR}/rust.cmake")
 set(GGML_TOPK_BACKEND "cpu" CACHE STRING "ggml-topk: cpu, or the GPU backend to add to it (cuda, hip, musa)")
 set(GGML_TOPK_ARCHITECTURES "" CACHE STRING "ggml-topk: the GPU architectures, if not the backend's default")
-set(GGML_TOPK_SELECT "auto" CACHE STRING "ggml-topk: the algorithms to compile (auto, cub, radix, argsort, ggml)")
-set(GGML_TOPK_RUST_TARGET "" CACHE STRING "ggml-topk: cargo's --target, for a cross build")
 
 # Adds the target ggml-topk-cargo. Sets `archive` to the staticlib that it builds, and `libraries` to what that needs.
 function(ggml_topk_cargo archive libraries)
     string(TOUPPER "${GGML_TOPK_BACKEND}" vendor)
     string(REPLACE ";" "," architectures "${GGML_TOPK_ARCHITECTURES}")
-    set(environment "GGML_TOPK_SELECT=${GGML_TOPK_SELECT}")
-    if (architectures)
+    set(environment "")
+    if (NOT architectures STREQUAL "")
         list(APPEND environment "GGML_TOPK_${vendor}_ARCHITECTURES=${architectures}")
     endif()
 
@@ -34,25 +32,14 @@ function(ggml_topk_cargo archive libraries)
         message(FATAL_ERROR "GGML_TOPK_BACKEND is `${GGML_TOPK_BACKEND}`: use cpu, cuda, hip or musa")
     endif()
 
-    set(folder "${PROJECT_BINARY_DIR}/cargo")
-    set(options --lib --release --locked --no-default-features --target-dir "${folder}")
+    set(feature "")
     if (needed)
         string(TOLOWER "${vendor}" feature)
-        list(APPEND options --features ${feature})
         if (NOT MSVC)
             list(APPEND needed stdc++)
         endif()
     endif()
-    if (GGML_TOPK_RUST_TARGET)
-        list(APPEND options --target ${GGML_TOPK_RUST_TARGET})
-        string(APPEND folder "/${GGML_TOPK_RUST_TARGET}")
-    endif()
-    set(file "${folder}/release/${CMAKE_STATIC_LIBRARY_PREFIX}ggml_topk${CMAKE_STATIC_LIBRARY_SUFFIX}")
-
-    # Cargo knows what is stale. None of the project's flags reach it: fast math would break the ranking.
-    add_custom_target(ggml-topk-cargo
-        COMMAND ${CMAKE_COMMAND} -E env ${environment} ${GGML_TOPK_CARGO} build ${options}
-        WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}" BYPRODUCTS "${file}" USES_TERMINAL VERBATIM)
+    ggml_topk_add_cargo(ggml-topk-cargo "${PROJECT_BINARY_DIR}/cargo" file FEATURE "${feature}" ENVIRONMENT ${environment})
 
     # What Rust's standard library needs.
     if (WIN32)

@@ -14,8 +14,6 @@ function(ggml_topk_export name archive)
         list(TRANSFORM symbols PREPEND _)
     endif()
     list(JOIN symbols "\n" lines)
-    # When a setting is changed back, cargo restores an archive with its old time.
-    set(inputs "${archive}" "${CMAKE_BINARY_DIR}/CMakeCache.txt")
 
     if (WIN32)
         # Only a DLL can hide symbols there.
@@ -23,7 +21,7 @@ function(ggml_topk_export name archive)
         file(CONFIGURE OUTPUT empty.c CONTENT "typedef int empty;\n")
         add_library(${name} SHARED "${PROJECT_BINARY_DIR}/exports.def" "${PROJECT_BINARY_DIR}/empty.c")
         target_link_libraries(${name} PRIVATE "${archive}")
-        set_property(TARGET ${name} PROPERTY LINK_DEPENDS ${inputs})
+        set_property(TARGET ${name} PROPERTY LINK_DEPENDS "${archive}")
     else()
         # One object of all that those functions reach, in which every other symbol is local.
         file(CONFIGURE OUTPUT exports.txt CONTENT "${lines}\n")
@@ -37,7 +35,7 @@ function(ggml_topk_export name archive)
                          COMMAND ${CMAKE_OBJCOPY} --keep-global-symbols=exports.txt --strip-unneeded
                                  --remove-section=.llvm* ggml-topk.o)
         endif()
-        add_custom_command(OUTPUT ggml-topk.o ${commands} DEPENDS ${inputs} "${PROJECT_BINARY_DIR}/exports.txt" VERBATIM)
+        add_custom_command(OUTPUT ggml-topk.o ${commands} DEPENDS "${archive}" "${PROJECT_BINARY_DIR}/exports.txt" VERBATIM)
         add_library(${name} "${PROJECT_BINARY_DIR}/ggml-topk.o")
     endif()
     add_dependencies(${name} ggml-topk-cargo)

@@ -19,10 +19,7 @@ if (NOT topk_found)
                         "  \"${topk_crate}/ggml-patches/apply\" \"${topk_checkout}\"")
 endif()
 
-find_program(GGML_TOPK_CARGO cargo HINTS "$ENV{CARGO_HOME}/bin" "$ENV{HOME}/.cargo/bin" "$ENV{USERPROFILE}/.cargo/bin"
-             NO_CMAKE_FIND_ROOT_PATH REQUIRED)
-set(GGML_TOPK_SELECT "auto" CACHE STRING "ggml-topk: the algorithms to compile (auto, cub, radix, argsort, ggml)")
-set(GGML_TOPK_RUST_TARGET "" CACHE STRING "ggml-topk: cargo's --target, for a cross build")
+include("${topk_crate}/cmake/rust.cmake")
 if (CMAKE_CROSSCOMPILING AND NOT GGML_TOPK_RUST_TARGET)
     message(FATAL_ERROR "GGML_TOPK in a cross build needs GGML_TOPK_RUST_TARGET: see `rustup target list`")
 endif()
@@ -37,30 +34,13 @@ endif()
 # Defines the imported library `name`: the crate with a cargo FEATURE, built in an ENVIRONMENT, needing a RUNTIME.
 function(ggml_topk_add_archive name)
     cmake_parse_arguments(PARSE_ARGV 1 arg "" "FEATURE" "ENVIRONMENT;RUNTIME")
-    set(folder "${CMAKE_CURRENT_BINARY_DIR}/${name}")
-    # Cargo's name for it. CMake's prefix is no guide: on Windows ggml clears that.
-    set(file libggml_topk.a)
-    if (CMAKE_STATIC_LIBRARY_SUFFIX STREQUAL ".lib")
-        set(file ggml_topk.lib)
-    endif()
-    get_filename_component(archive "${folder}/${GGML_TOPK_RUST_TARGET}/release/${file}" ABSOLUTE)
-    if (GGML_TOPK_RUST_TARGET)
-        set(cross --target ${GGML_TOPK_RUST_TARGET})
-    endif()
-
-    # Cargo knows what is stale. None of ggml's flags reach it: fast math would break the ranking.
-    add_custom_target(${name}-cargo ALL
-        COMMAND ${CMAKE_COMMAND} -E env GGML_TOPK_SELECT=${GGML_TOPK_SELECT} ${arg_ENVIRONMENT}
-                ${GGML_TOPK_CARGO} build --lib --release --locked --no-default-features "--features=${arg_FEATURE}"
-                ${cross} --target-dir "${folder}"
-        WORKING_DIRECTORY "${topk_crate}"
-        BYPRODUCTS "${archive}"
-        COMMENT "Building ${name} with cargo"
-        VERBATIM)
+    ggml_topk_add_cargo(${name}-cargo "${CMAKE_CURRENT_BINARY_DIR}/${name}" archive
+                        FEATURE "${arg_FEATURE}" ENVIRONMENT ${arg_ENVIRONMENT})
+    get_filename_component(file "${archive}" NAME)
 
     add_library(${name} STATIC IMPORTED GLOBAL)
     set_target_properties(${name} PROPERTIES IMPORTED_LOCATION "${archive}" IMPORTED_LINK_INTERFACE_LANGUAGES CXX)
-    # Ninja follows the byproduct, and so compiles ggml while cargo runs.
+    # Ninja follows the file, and so compiles ggml while cargo runs.
     if (NOT CMAKE_GENERATOR MATCHES "Ninja")
         add_dependencies(${name} ${name}-cargo)
     endif()
@@ -94,14 +74,17 @@ endfunction()
 if (TARGET ggml-cuda AND "gpu" IN_LIST GGML_TOPK_FEATURES)
     find_package(CUDAToolkit REQUIRED)
     get_target_property(topk_architectures ggml-cuda CUDA_ARCHITECTURES)
-    string(REPLACE ";" "$<SEMICOLON>" topk_architectures "${topk_architectures}")
+    if (NOT topk_architectures)
+        set(topk_architectures OFF)
+    endif()
+    string(REPLACE ";" "," topk_architectures "${topk_architectures}")
     get_directory_property(topk_nvcc DIRECTORY ggml-cuda DEFINITION CMAKE_CUDA_COMPILER)
     get_directory_property(topk_host DIRECTORY ggml-cuda DEFINITION CMAKE_CUDA_HOST_COMPILER)
+    get_directory_property(topk_flags DIRECTORY ggml-cuda DEFINITION CMAKE_CUDA_FLAGS)
 
-    set(topk_environment "CUDACXX=${topk_nvcc}" "GGML_TOPK_CUDA_ARCHITECTURES=${topk_architectures}")
-    if (topk_host)
-        list(APPEND topk_environment "CXX=${topk_host}")
-    endif()
+    # Like ggml's own kernels, ours get nvcc's host compiler unless CMake names one, whatever CXX is.
+    set(topk_environment --unset=CXX "CUDACXX=${topk_nvcc}" "CUDAHOSTCXX=${topk_host}" "CUDAFLAGS=${topk_flags}"
+                         "GGML_TOPK_CUDA_ARCHITECTURES=${topk_architectures}")
     if (GGML_CUDA_CCCL_VERSION)
         FetchContent_GetProperties(CCCL SOURCE_DIR topk_cccl)
         string(JOIN "$<SEMICOLON>" topk_cccl "${topk_cccl}/cub" "${topk_cccl}/thrust" "${topk_cccl}/libcudacxx/include")
@@ -121,10 +104,12 @@ if (TARGET ggml-hip AND "gpu" IN_LIST GGML_TOPK_FEATURES)
     get_directory_property(topk_is_hipcc DIRECTORY ggml-hip DEFINITION CXX_IS_HIPCC)
     if (topk_is_hipcc)
         set(topk_clang "${CMAKE_CXX_COMPILER}")
+        set(topk_flags "${CMAKE_CXX_FLAGS}")
         get_directory_property(topk_rocm DIRECTORY ggml-hip DEFINITION ROCM_PATH)
         get_directory_property(topk_architectures DIRECTORY ggml-hip DEFINITION GPU_TARGETS)
     else()
         get_directory_property(topk_clang DIRECTORY ggml-hip DEFINITION CMAKE_HIP_COMPILER)
+        get_directory_property(topk_flags DIRECTORY ggml-hip DEFINITION CMAKE_HIP_FLAGS)
         get_directory_property(topk_rocm DIRECTORY ggml-hip DEFINITION CMAKE_HIP_COMPILER_ROCM_ROOT)
         get_target_property(topk_architectures ggml-hip HIP_ARCHITECTURES)
     endif()
@@ -132,7 +117,8 @@ if (TARGET ggml-hip AND "gpu" IN_LIST GGML_TOPK_FEATURES)
 
     find_library(GGML_TOPK_HIP_RUNTIME amdhip64 HINTS "${topk_rocm}/lib" REQUIRED)
     ggml_topk_add_archive(ggml-topk-hip FEATURE hip RUNTIME "${GGML_TOPK_HIP_RUNTIME}" ENVIRONMENT
-        "HIPCXX=${topk_clang}" "ROCM_PATH=${topk_rocm}" "GGML_TOPK_HIP_ARCHITECTURES=${topk_architectures}")
+        "HIPCXX=${topk_clang}" "HIPFLAGS=${topk_flags}" "ROCM_PATH=${topk_rocm}"
+        "GGML_TOPK_HIP_ARCHITECTURES=${topk_architectures}")
     ggml_topk_hook(ggml-hip ggml-topk-hip ggml-cuda/ggml-cuda.cu)
 endif()
 
@@ -147,7 +133,7 @@ if (TARGET ggml-musa AND "gpu" IN_LIST GGML_TOPK_FEATURES)
         endif()
         find_library(GGML_TOPK_MUSA_RUNTIME musart${topk_static} HINTS "${topk_musa}/lib" REQUIRED)
         ggml_topk_add_archive(ggml-topk-musa FEATURE musa RUNTIME "${GGML_TOPK_MUSA_RUNTIME}" ENVIRONMENT
-            "MUSA_PATH=${topk_musa}" "GGML_TOPK_MUSA_ARCHITECTURES=${topk_architectures}")
+            "MUSA_PATH=${topk_musa}" "MUSAFLAGS=${CMAKE_CXX_FLAGS}" "GGML_TOPK_MUSA_ARCHITECTURES=${topk_architectures}")
         ggml_topk_hook(ggml-musa ggml-topk-musa ggml-cuda/ggml-cuda.cu)
     else()
         message(WARNING "ggml-topk cannot serve the 128-lane warps of MUSA before 31: ggml-musa keeps ggml's top-k")
@@ -174,8 +160,7 @@ if (TARGET ggml-rpc)
     ggml_topk_hook(ggml-rpc "" ggml-rpc/ggml-rpc.cpp)
 endif()
 
-file(STRINGS "${topk_crate}/Cargo.toml" topk_version REGEX "^version = " LIMIT_COUNT 1)
-string(REGEX MATCH "[0-9.]+" topk_version "${topk_version}")
+ggml_topk_manifest_version(version topk_version)
 list(JOIN topk_backends ", " topk_backends)
 list(JOIN GGML_TOPK_FEATURES ", " topk_features)
 message(STATUS "ggml-topk ${topk_version} is on in: ${topk_backends}")

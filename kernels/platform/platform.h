@@ -3,6 +3,11 @@
 // Every lane of a warp takes part in each warp_* call, and every thread of a block in each block_* call.
 #pragma once
 
+// Fast math would flush subnormals and delete the test for NaN. nvcc's own has no macro: build/cuda.rs looks for it.
+#if defined(__FAST_MATH__) || (defined(__FINITE_MATH_ONLY__) && __FINITE_MATH_ONLY__) || defined(_M_FP_FAST)
+#error "the kernels must not be compiled with fast math"
+#endif
+
 #include "types.h"
 
 #if defined(TOPK_EMULATED_WARP)

@@ -23,6 +23,8 @@ cmake_build() {
 installed() {
     local prefix=$outside/$1 flags
     cmake_build . "$work/cmake" -DCMAKE_INSTALL_LIBDIR=lib -DGGML_TOPK_BACKEND=cpu -DBUILD_SHARED_LIBS=OFF "${@:2}"
+    # `sudo make install` builds again, as a user who may have no Rust.
+    [[ $(cmake --build "$work/cmake" 2>&1) != *Finished* ]] || fail "cargo ran though nothing had changed"
     cmake --install "$work/cmake" --prefix "$prefix-first"
     mv "$prefix-first" "$prefix"
     cmake_build tests/install "$prefix/found" -DCMAKE_PREFIX_PATH="$prefix"

@@ -110,6 +110,7 @@ samplers() {
     counted "" test-backend-sampler --model "$kit/gpt2.gguf" --device "$kind" | tail -n 1
 }
 
+different_text() { need_in_kit SmolLM2-135M-Instruct.gguf; STEP_SECONDS=900 quietly topk-sampling "$device" "$kit/SmolLM2-135M-Instruct.gguf" differ; }
 same_text() { sampling_model; counted sample topk-sampling "$device" "$model" same; }
 sampling_speed() { sampling_model; quietly topk-sampling "$device" "$model" time; }
 
@@ -140,6 +141,18 @@ server() {
     limited python3 "$here/probs.py" "${addresses[@]}"
     echo -n "draft calls: "
     grep -c ' draft$' "$log.0"
+}
+
+# Microseconds a token in llama-server, for each kind of request, with CPU and with backend sampling.
+server_speed() {
+    need_in_kit llama-server
+    sampling_model
+    local disable addresses=()
+    for disable in 0 1; do
+        GGML_TOPK_DISABLE=$disable serve "$log.$disable" llama-server -m "$model" -dev "$offload" -t 1 -c 16384 -np 1
+        addresses+=("$address")
+    done
+    python3 "$here/speed.py" "${addresses[@]}"
 }
 
 # A model on a patched server keeps llama.cpp's graph, whose top-k nodes reach the library there. No fused node does.

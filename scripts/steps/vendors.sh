@@ -63,6 +63,8 @@ musa() {
     export GGML_TOPK_SELECT=argsort GGML_TOPK_MUSA_ARCHITECTURES="22;31"
     GGML_TOPK_MUSA_ARCHITECTURES="21;22" expect_failure "warps of 128 lanes" cargo build "${vendor[@]}"
     MUSA_PATH=$work expect_failure "set MUSA_PATH" cargo build "${vendor[@]}"
+    # The kernels would refuse to compile if fast math reached them.
+    export CXXFLAGS=-ffast-math MUSAFLAGS=-Ofast
     LIBRARY_PATH=$ROCM/lib cargo build "${vendor[@]}"
     without_card musa -L"$MUSA_PATH/lib" -lmusart
     cargo clippy "${vendor[@]}" -- -D warnings
@@ -77,7 +79,7 @@ vendor_patches() {
     cmake -S tests/vendors -B "$build" -G Ninja --log-level=WARNING -DGGML_DIR="$work/ggml-vendors" -DGGML_TOPK=ON \
         -DGGML_HIP=ON -DGPU_TARGETS="gfx906;gfx1201" -DCMAKE_HIP_COMPILER="$ROCM/llvm/bin/clang++" -DGGML_MUSA=ON \
         -DCMAKE_PREFIX_PATH="$ROCM" -DCMAKE_BUILD_TYPE=None -DBUILD_SHARED_LIBS=ON -DGGML_OPENMP=OFF \
-        -DCMAKE_HIP_FLAGS="-O1 -Qunused-arguments -L$ROCM/lib" \
+        -DCMAKE_HIP_FLAGS="-O1 -ffast-math -Qunused-arguments -L$ROCM/lib" \
         -DGGML_CPU=OFF -DGGML_CCACHE=OFF -DGGML_TOPK_SELECT=argsort
     ninja -C "$build" ggml-hip ggml-musa
     for name in hip musa; do

@@ -1,4 +1,4 @@
-"""gpt2.py NAME FOLDER LOGITS.npy: downloads a GPT-2, and saves its logits at each token of a sentence."""
+"""gpt2.py NAME FOLDER LOGITS.npy: downloads a small model such as GPT-2, and saves its logits at each token of a sentence."""
 
 import sys
 
@@ -14,7 +14,7 @@ TEXT = (
 name, folder, logits = sys.argv[1:]
 tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModelForCausalLM.from_pretrained(name)
 with torch.no_grad():
-    np.save(logits, model(**tokenizer(TEXT, return_tensors="pt")).logits[0].numpy())
+    np.save(logits, model(**tokenizer(TEXT, return_tensors="pt")).logits[0].float().numpy())
 
 # Saving it again drops the mask buffers, which llama.cpp's converter refuses.
 tokenizer.save_pretrained(folder)

@@ -269,7 +269,7 @@ static bool same(llama_model * model, bool fuses) {
     return passed;
 }
 
-// What users ask of a server. tests/llama/requests.py times the same through llama-server.
+// What users ask of a server. tests/llama/speed.py times the same through llama-server.
 static const struct {
     const char * name;
     std::function<void(Settings &)> set;
