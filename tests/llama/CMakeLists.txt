@@ -17,9 +17,11 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${CMAKE_BINARY_DIR}/bin")
 add_subdirectory("${LLAMA_DIR}" llama.cpp EXCLUDE_FROM_ALL)
 
 # The rest of llama-common takes longer to compile than libllama, and is never called here.
-set(common common.cpp log.cpp reasoning-budget.cpp sampling.cpp unicode.cpp)
+set(common common.cpp log.cpp reasoning-budget.cpp sampling.cpp trie.cpp unicode.cpp)
 list(TRANSFORM common PREPEND "${LLAMA_DIR}/common/")
+file(GLOB common ${common})
 set_property(TARGET llama-common PROPERTY SOURCES ${common})
+target_link_options(llama-common PRIVATE LINKER:-z,lazy)
 add_link_options(LINKER:--allow-shlib-undefined)
 
 foreach (name report sampling sparse tiny)
