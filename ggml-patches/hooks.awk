@@ -64,7 +64,7 @@ function load(name, path,   text, lines, count, n, inside) {
 
     if (text ~ /\n<<<<<<< /) {
         failure = failure name " has a merge conflict: resolve it first.\n"
-    } else if (inside || text_of(name) ~ /GGML_(USE_)?TOPK|build_scores_top_k/) {
+    } else if (inside || text_of(name) ~ /GGML_USE_TOPK|GGML_TOPK_LIBRARY|build_scores_top_k|\/ggml-topk\.cmake/) {
         failure = failure name " holds a hook that was edited: take it out, or restore the file with `git checkout`.\n"
     }
     return 1

@@ -54,6 +54,7 @@ applies_after_edits() {
     fresh
     sed -i '1a #include <mutex>' "$changed/tools/server/server-context.cpp"
     sed -i 's/n_top_k/n_picks/g' "$changed/src/models/hy-v4.cpp"
+    sed -i '1a set(GGML_TOPK ON)' "$changed/CMakeLists.txt"
     echo "# a comment" >>"$changed/ggml/src/CMakeLists.txt"
     sed -i 's/^bool ggml_cpu_extra_compute_forward(.*/bool\nggml_cpu_extra_compute_forward(\n    ggml_tensor * node, \/\/ (new)\n    ggml_compute_params * job)\n{/' \
         "$changed/ggml/src/ggml-cpu/traits.cpp"
