@@ -40,7 +40,7 @@ applies_to_releases() {
             fail "$version lacks a feature"
     done
     fresh
-    round_trip "$changed"
+    round_trip "$(realpath --relative-to . "$changed")"
     round_trip "$changed/ggml"
     # As git on Windows checks it out, and with no newline at the end of a file.
     find "$changed" -type f -exec sed -i 's/$/\r/' {} +
