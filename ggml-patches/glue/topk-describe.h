@@ -1,17 +1,11 @@
 // From a node of a graph to a call of the library. Every backend's hooks go through ggml_topk_visit.
 #pragma once
 
-#include "topk-node.h"
+#include "topk-describe-sparse.h"
 
 #include <algorithm>
 #include <cstddef>
 #include <optional>
-
-// Descriptors are also made before the tensors have data, for the scratch queries.
-template <typename T>
-static T * ggml_topk_data(const ggml_tensor * tensor, size_t offset = 0) {
-    return (T *) ((uintptr_t) tensor->data + offset);
-}
 
 static inline std::optional<uint32_t> ggml_topk_cell_type(ggml_type type) {
     switch (type) {
@@ -85,62 +79,6 @@ static inline ggml_topk_draft_desc ggml_topk_describe_draft(const ggml_tensor * 
     return desc;
 }
 
-// The picks of a fused node, or all scores of a GGML_OP_LIGHTNING_INDEXER.
-static inline std::optional<ggml_topk_indexer_desc> ggml_topk_describe_indexer(const ggml_tensor * node) {
-    const ggml_tensor * q       = node->src[0];
-    const ggml_tensor * keys    = node->src[1];
-    const ggml_tensor * weights = node->src[2];
-    const ggml_tensor * mask    = node->src[3];
-    for (const ggml_tensor * source : { q, keys, weights, mask }) {
-        if (source->nb[0] != ggml_type_size(source->type)) {
-            return {};
-        }
-    }
-    // the support query sees strides, but no addresses
-    const bool aligned = q->view_offs % 16 == 0 && keys->view_offs % 16 == 0;
-    if (!aligned || mask->type != GGML_TYPE_F16 || !ggml_is_contiguous(node)) {
-        return {};
-    }
-
-    ggml_topk_indexer_desc desc = {};
-    desc.size         = sizeof(desc);
-    desc.key_type     = keys->type;
-    desc.cols         = keys->ne[2];
-    desc.head_size    = q->ne[0];
-    desc.heads        = q->ne[1];
-    desc.queries      = q->ne[2];
-    desc.streams      = q->ne[3];
-    desc.mask_streams = mask->ne[3];
-    desc.q            = ggml_topk_data<float>(q);
-    desc.keys         = keys->data;
-    desc.weights      = ggml_topk_data<float>(weights);
-    desc.mask         = mask->data;
-
-    const auto strides = [](int64_t * to, const ggml_tensor * source, std::initializer_list<int> axes) {
-        for (const int axis : axes) {
-            *to++ = (int64_t) source->nb[axis];
-        }
-    };
-    strides(desc.q_strides,      q,       { 1, 2, 3 });
-    strides(desc.key_strides,    keys,    { 2, 3 });
-    strides(desc.weight_strides, weights, { 1, 3 });
-    strides(desc.mask_strides,   mask,    { 1, 3 });
-
-    if (node->op == GGML_OP_CUSTOM) {
-        desc.options        = (uint32_t) node->op_params[GGML_TOPK_NODE_OPTIONS];
-        desc.scratch_cap    = (uint64_t) ggml_topk_setting_indexer_mb.get()*1000*1000;
-        desc.order          = GGML_TOPK_ORDER_INDEX;
-        desc.k              = node->ne[0];
-        desc.indices        = ggml_topk_data<int32_t>(node);
-        desc.indices_stride = (int64_t) node->nb[1];
-    } else {
-        desc.options        = GGML_TOPK_INDEXER_ALL_SCORES;
-        desc.values         = ggml_topk_data<float>(node);
-        desc.values_stride  = (int64_t) node->nb[1];
-    }
-    return desc;
-}
-
 // False where ggml's own code is the better choice, and no refusal is worth a warning.
 template <typename Desc>
 static bool ggml_topk_preferred(const Desc &, const ggml_topk_exec &) {
@@ -154,6 +92,10 @@ static inline bool ggml_topk_preferred(const ggml_topk_indexer_desc & desc, cons
     bool tensor_cores = false;
     return when != GGML_TOPK_SCORE_NEVER && ggml_topk_indexer_support(&desc, &exec, &tensor_cores) == GGML_TOPK_OK &&
            (tensor_cores || exec.backend == GGML_TOPK_BACKEND_CPU || when == GGML_TOPK_SCORE_ALWAYS);
+}
+
+static inline bool ggml_topk_preferred(const ggml_topk_attend_desc & desc, const ggml_topk_exec & exec) {
+    return ggml_topk_attend_support(&desc, &exec) == GGML_TOPK_OK;
 }
 
 // Returns use(descriptor, scratch query, entry), or false for a node that is not the library's.
@@ -178,7 +120,20 @@ static bool ggml_topk_visit(const ggml_tensor * node, Use use) {
                 return use(ggml_topk_describe_draft(node), ggml_topk_draft_scratch_size, ggml_topk_draft);
             case ggml_topk_node::indexer:
                 return indexer();
+            case ggml_topk_node::attend:
+                return use(ggml_topk_describe_attend(node), ggml_topk_attend_scratch_size, ggml_topk_attend);
+            case ggml_topk_node::gather:
+                return use(ggml_topk_describe_gather(node), ggml_topk_gather_scratch_size, ggml_topk_gather);
+            case ggml_topk_node::scratch:
+                return true;
         }
     }
     return false;
+}
+
+// Whether `status` must end the graph. ggml's own code cannot run a fused node, and would hide a fault of the device
+// or of the library.
+static inline bool ggml_topk_is_fatal(ggml_topk_status status, const ggml_tensor * node) {
+    return status != GGML_TOPK_OK &&
+           (node->op == GGML_OP_CUSTOM || status == GGML_TOPK_ERROR_DEVICE || status == GGML_TOPK_ERROR_INTERNAL);
 }

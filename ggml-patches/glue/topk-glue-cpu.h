@@ -15,7 +15,11 @@ static inline ggml_topk_exec ggml_topk_cpu_team(int n_threads) {
 static inline bool ggml_topk_cpu_work_size(const ggml_tensor * node, int n_threads, size_t * size) {
     return ggml_topk_visit(node, [&](const auto & desc, auto scratch_size, auto) {
         const ggml_topk_exec exec = ggml_topk_cpu_team(n_threads);
-        return ggml_topk_preferred(desc, exec) && scratch_size(&desc, &exec, size) == GGML_TOPK_OK;
+        if (!ggml_topk_preferred(desc, exec) || scratch_size(&desc, &exec, size) != GGML_TOPK_OK) {
+            return false;
+        }
+        *size = ggml_topk_lent_scratch(node, *size) ? 0 : *size;
+        return true;
     });
 }
 
@@ -41,8 +45,18 @@ static inline bool ggml_topk_cpu_compute(const ggml_compute_params * params, con
         ggml_topk_exec exec   = ggml_topk_cpu_team(params->nth);
         exec.worker           = (uint32_t) params->ith;
         exec.barrier_argument = params->threadpool;
-        exec.scratch          = params->wdata;
-        exec.scratch_size     = params->wsize;
-        return ggml_topk_preferred(desc, exec) && ggml_topk_accepted(entry(&desc, &exec), node->name);
+        if (node->op != GGML_OP_CUSTOM && !ggml_topk_preferred(desc, exec)) {
+            return false;
+        }
+        // the larger of the two is large enough
+        const ggml_tensor * lent = ggml_topk_lent_scratch(node, params->wsize);
+        exec.scratch      = lent ? lent->data : params->wdata;
+        exec.scratch_size = lent ? ggml_nbytes(lent) : params->wsize;
+
+        const ggml_topk_status status = entry(&desc, &exec);
+        if (ggml_topk_is_fatal(status, node)) {
+            GGML_ABORT("ggml-topk failed in '%s': %s", node->name, ggml_topk_last_error());
+        }
+        return ggml_topk_accepted(status, node->name);
     });
 }

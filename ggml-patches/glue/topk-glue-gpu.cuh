@@ -1,4 +1,4 @@
-// The library on ggml's stream, with scratch from its pool. Part of ggml-cuda.cu.
+// The library on ggml's stream, with scratch from the compute buffer or from ggml's pool. Part of ggml-cuda.cu.
 #pragma once
 
 #include "ggml-cuda/common.cuh"
@@ -54,13 +54,21 @@ template <typename Desc, typename Query, typename Entry>
 static bool ggml_topk_gpu_queue(
         ggml_backend_cuda_context & ctx, const Desc & desc, Query scratch_size, Entry entry, const ggml_tensor * node) {
     ggml_topk_exec exec = ggml_topk_gpu_exec();
-    if (!ggml_topk_preferred(desc, exec) || !ggml_topk_accepted(scratch_size(&desc, &exec, &exec.scratch_size), node->name)) {
+    if (node->op != GGML_OP_CUSTOM && !ggml_topk_preferred(desc, exec)) {
         return false;
     }
-    ggml_cuda_pool_alloc<char> scratch(ctx.pool());
-    exec.stream  = ctx.stream();
-    exec.scratch = exec.scratch_size > 0 ? scratch.alloc(exec.scratch_size) : nullptr;
-    return ggml_topk_accepted(entry(&desc, &exec), node->name);
+    ggml_cuda_pool_alloc<char> pooled(ctx.pool());
+    ggml_topk_status status = scratch_size(&desc, &exec, &exec.scratch_size);
+    if (status == GGML_TOPK_OK) {
+        const ggml_tensor * lent = ggml_topk_lent_scratch(node, exec.scratch_size);
+        exec.stream  = ctx.stream();
+        exec.scratch = lent ? lent->data : exec.scratch_size > 0 ? pooled.alloc(exec.scratch_size) : nullptr;
+        status       = entry(&desc, &exec);
+    }
+    if (ggml_topk_is_fatal(status, node)) {
+        ggml_cuda_error(node->name, __func__, __FILE__, __LINE__, ggml_topk_last_error());
+    }
+    return ggml_topk_accepted(status, node->name);
 }
 
 // True if the library queued `node`.

@@ -5,125 +5,96 @@
 
 #include "llama-graph.h"
 #include "llama-model.h"
-#include "topk-node.h"
+#include "topk-graph-pass.h"
 
-#include <algorithm>
-#include <cstring>
-#include <unordered_map>
-#include <vector>
+#include <mutex>
+#include <set>
 
+namespace topk {
 namespace {
 
-using tensors = std::vector<ggml_tensor *>;
+// From this many tokens on, ggml's GPU backends take over the work of a layer on the CPU.
+constexpr uint32_t OFFLOAD_TOKENS = 32;
 
-// A graph that can be edited, and knows which nodes read each tensor.
-class graph_editor {
-public:
-    explicit graph_editor(ggml_cgraph * graph) : graph(graph) {
-        for (int i = 0; i < graph->n_nodes; i++) {
-            for (ggml_tensor * source : graph->nodes[i]->src) {
-                if (source) {
-                    readers[source].push_back(graph->nodes[i]);
-                }
+layer_devices devices_of(int layer, const llama_model & model, const llm_graph_params & params) {
+    layer_devices devices;
+    devices.own = layer < (int) model.layers.size() ? model.dev_layer(layer) : nullptr;
+    if (devices.own && ggml_backend_dev_type(devices.own) == GGML_BACKEND_DEVICE_TYPE_CPU && params.ubatch.n_tokens >= OFFLOAD_TOKENS) {
+        for (int i = 0; i < ggml_backend_sched_get_n_backends(params.sched); i++) {
+            ggml_backend_dev_t device = ggml_backend_get_device(ggml_backend_sched_get_backend(params.sched, i));
+            if (ggml_backend_dev_type(device) != GGML_BACKEND_DEVICE_TYPE_CPU && ggml_backend_dev_type(device) != GGML_BACKEND_DEVICE_TYPE_ACCEL) {
+                devices.helpers.push_back(device);
             }
         }
     }
-
-    const tensors & readers_of(const ggml_tensor * tensor) { return readers[tensor]; }
-
-    // Makes every reader of `node` read `heir`, which has the same shape, and drops `node`.
-    void replace(ggml_tensor * node, ggml_tensor * heir) {
-        for (ggml_tensor * reader : readers[node]) {
-            std::replace(std::begin(reader->src), std::end(reader->src), node, heir);
-        }
-        readers[heir] = std::move(readers[node]);
-        // ggml's own fusions count on this
-        graph->use_counts[ggml_hash_find(&graph->visited_hash_set, heir)] = (int32_t) readers[heir].size();
-
-        graph->n_nodes = (int) (std::remove(graph->nodes, graph->nodes + graph->n_nodes, node) - graph->nodes);
-        for (int i = 0; i < graph->n_nodes; i++) {
-            if (graph->nodes[i]->view_src == node) {
-                graph->nodes[i]->view_src = heir;
-            }
-        }
-    }
-
-private:
-    ggml_cgraph *                                    graph;
-    std::unordered_map<const ggml_tensor *, tensors> readers;
-};
-
-// llama.cpp names a layer's tensors "name-LAYER". An unnamed one is in the layer of its first source.
-int layer_of(const ggml_tensor * tensor) {
-    for (; tensor; tensor = tensor->src[0]) {
-        const char * dash = strrchr(tensor->name, '-');
-        if (dash && isdigit((unsigned char) dash[1])) {
-            return atoi(dash + 1);
-        }
-    }
-    return -1;
+    return devices;
 }
 
-// Whether `fused` may take the place of `scores` in a layer on `device`.
-bool may_run(ggml_backend_sched_t sched, ggml_backend_dev_t device, const ggml_tensor * scores, const ggml_tensor * fused) {
-    // a CPU layer's large batches go to any GPU that can score them, and must not be held back
-    const bool on_cpu = ggml_backend_dev_type(device) == GGML_BACKEND_DEVICE_TYPE_CPU;
-    for (int i = 0; on_cpu && i < ggml_backend_sched_get_n_backends(sched); i++) {
-        ggml_backend_dev_t helper = ggml_backend_get_device(ggml_backend_sched_get_backend(sched, i));
-        if (ggml_backend_dev_supports_op(helper, scores) && !ggml_topk_runs_on(helper, fused)) {
-            return false;
+// Runs a step on every node. Returns its outcomes, as in "3 fused, 1 left alone (why)".
+std::string run_step(graph_pass & pass, const char * (*step)(graph_pass &, ggml_tensor *)) {
+    std::map<std::string, int> outcomes;
+    pass.layer = 0;
+    for (ggml_tensor * node : pass.nodes()) {
+        // llama.cpp names a layer's tensors "name-LAYER". An unnamed one is in the layer of the one before it.
+        if (const char * dash = strrchr(node->name, '-'); dash && isdigit((unsigned char) dash[1])) {
+            pass.layer = atoi(dash + 1);
+        }
+        if (const char * outcome = step(pass, node)) {
+            outcomes[outcome]++;
         }
     }
-    return ggml_topk_runs_on(device, fused);
+    std::string text;
+    for (const auto & [outcome, count] : outcomes) {
+        text += (text.empty() ? "" : ", ") + std::to_string(count) + " " + outcome;
+    }
+    return text;
 }
 
-// ggml_top_k_mask takes the scores only to skip the picks at -inf. It skips a pick of -1 too.
-constexpr int MASK_PICKS = 1, MASK_SCORES = 2;
+// Graphs are built again and again, so each line is logged only once.
+void report(const std::string & indexers, const std::string & attention) {
+    static std::mutex            mutex;
+    static std::set<std::string> reported;
 
-// Replaces `top_k` of a lightning indexer, and the indexer, by one node, if nothing else needs the scores.
-void fuse_indexer(graph_editor & graph, ggml_tensor * top_k, const llama_model & model, const llm_graph_params & params) {
-    static const ggml_op top_k_mask = ggml_topk_op_named("TOP_K_MASK");
-    ggml_tensor *        scores     = top_k->src[0];
-
-    const auto skips_masked_picks = [&](const ggml_tensor * node) {
-        return node->op == top_k_mask && node->src[MASK_PICKS] == top_k && node->src[MASK_SCORES] == scores;
-    };
-    const tensors pick_readers = graph.readers_of(top_k);
-    const bool    drop_masked  = !pick_readers.empty() && std::all_of(pick_readers.begin(), pick_readers.end(), skips_masked_picks);
-    const bool    unshared     = graph.readers_of(scores).size() == 1 + (drop_masked ? pick_readers.size() : 0);
-    const int     layer        = layer_of(scores);
-    if (!unshared || ((scores->flags | top_k->flags) & GGML_TENSOR_FLAG_OUTPUT) || layer < 0) {
-        return;
+    const std::string line = "indexers: " + (indexers.empty() ? "none" : indexers) + "; sparse attention: " + (attention.empty() ? "none" : attention);
+    const std::lock_guard<std::mutex> lock(mutex);
+    if (reported.insert(line).second) {
+        GGML_LOG_INFO("ggml-topk: %s\n", line.c_str());
     }
-
-    ggml_tensor * fused = ggml_topk_new_indexer(params.res->get_ctx(), scores, top_k->ne[0], drop_masked);
-    if (!may_run(params.sched, model.dev_layer(layer), scores, fused)) {
-        return;
-    }
-    for (ggml_tensor * mask : drop_masked ? pick_readers : tensors()) {
-        mask->src[MASK_SCORES] = nullptr;
-    }
-    // The fused node takes over the indexer's tensor, because some releases look up that tensor's device to learn
-    // whether they may use the indexer at all.
-    fused->flags = scores->flags;
-    *scores      = *ggml_set_name(fused, *top_k->name ? top_k->name : scores->name);
-    graph.replace(top_k, scores);
 }
 
 } // namespace
+} // namespace topk
 
 void llama_topk_rewrite_graph(const llama_model & model, const llm_graph_params & params) {
-    ggml_cgraph * built = params.res->get_gf();
+    ggml_cgraph * graph = params.res->get_gf();
 
-    tensors selections;
-    std::copy_if(built->nodes, built->nodes + built->n_nodes, std::back_inserter(selections), [](const ggml_tensor * node) {
-        return node->op == GGML_OP_TOP_K && ggml_topk_is_indexer(node->src[0]);
+    const bool selects = std::any_of(graph->nodes, graph->nodes + graph->n_nodes, [](const ggml_tensor * node) {
+        return node->op == GGML_OP_TOP_K;
     });
-    if (selections.empty() || !ggml_topk_enabled()) {
+    // With auto_fa, llama.cpp builds the graph only to see whether the devices have ggml's flash attention.
+    if (!selects || params.cparams.auto_fa || !ggml_topk_enabled()) {
         return;
     }
-    graph_editor graph(built);
-    for (ggml_tensor * top_k : selections) {
-        fuse_indexer(graph, top_k, model, params);
+    topk::graph_pass pass(params.res->get_ctx(), graph);
+    pass.devices_of = [&](int layer) { return topk::devices_of(layer, model, params); };
+
+    const std::string indexers  = topk::run_step(pass, topk::rewrite_indexer);
+    const std::string attention = topk::run_step(pass, topk::rewrite_attention);
+    if (indexers.empty() && attention.empty()) {
+        return;
     }
+    pass.commit();
+    topk::report(indexers, attention);
+
+    // llama.cpp turns off a fused op of its own if one of these nodes is not on its layer's device.
+    auto & probed = params.res->fused_nodes;
+    probed.erase(std::remove_if(probed.begin(), probed.end(), [&](const auto & node) { return !pass.contains(node.tensor); }), probed.end());
+}
+
+uint32_t llama_topk_extra_nodes(const llama_model & model, uint32_t n_ubatch) {
+    if (model.hparams.indexer_top_k == 0 || !ggml_topk_enabled()) {
+        return 0;
+    }
+    const int64_t slices = std::min(topk::divide_up(n_ubatch, topk::MIN_SLICE_QUERIES) + 1, topk::MAX_SLICES);
+    return (uint32_t) (model.layers.size()*slices*(topk::SCORE_SLICE_TENSORS + topk::GATHER_SLICE_TENSORS));
 }

@@ -29,7 +29,9 @@ function(ggml_topk_llama_feature feature target)
 endfunction()
 
 ggml_topk_llama_feature(llama            llama          GLUE topk-llama.cpp)
-ggml_topk_llama_feature(sparse-attention llama          HOOKED src/llama-model.cpp GLUE topk-graph.cpp)
+ggml_topk_llama_feature(sparse-attention llama          HOOKED src/llama-model.cpp
+                        GLUE topk-graph.cpp topk-graph-indexer.cpp topk-graph-match.cpp topk-graph-attention.cpp)
+ggml_topk_llama_feature(slices           llama          HOOKED src/llama-context.cpp)
 ggml_topk_llama_feature(sampler          llama          HOOKED src/llama-sampler.cpp GLUE topk-chain.cpp topk-sampling-host.cpp)
 ggml_topk_llama_feature(backend-sampler  llama          HOOKED src/llama-context.cpp GLUE topk-sampling-backend.cpp)
 ggml_topk_llama_feature(report           llama          HOOKED src/llama.cpp)

@@ -49,15 +49,26 @@ struct ggml_topk_setting {
 #define GGML_TOPK_SWITCH "0|false|no|off 1|true|yes|on"
 
 enum { GGML_TOPK_SCORE_AUTO, GGML_TOPK_SCORE_NEVER, GGML_TOPK_SCORE_ALWAYS };
+enum { GGML_TOPK_ATTEND_AUTO, GGML_TOPK_ATTEND_NEVER, GGML_TOPK_ATTEND_GATHER };
 
 constexpr ggml_topk_setting ggml_topk_setting_disable    = { "GGML_TOPK_DISABLE",    GGML_TOPK_SWITCH };
 constexpr ggml_topk_setting ggml_topk_setting_indexer    = { "GGML_TOPK_INDEXER",    "auto never always" };
 constexpr ggml_topk_setting ggml_topk_setting_indexer_mb = { "GGML_TOPK_INDEXER_MB", nullptr };
+constexpr ggml_topk_setting ggml_topk_setting_attention  = { "GGML_TOPK_ATTENTION",  "auto never gather" };
 constexpr ggml_topk_setting ggml_topk_setting_flags      = { "GGML_TOPK_FLAGS",      nullptr };
+
+// The library's default cap on the scratch of a call.
+constexpr size_t GGML_TOPK_SCRATCH_BYTES = 32*1000*1000;
+
+static inline size_t ggml_topk_indexer_bytes() {
+    const size_t megabytes = ggml_topk_setting_indexer_mb.get();
+    return megabytes ? megabytes*1000*1000 : GGML_TOPK_SCRATCH_BYTES;
+}
 
 static inline void ggml_topk_warn_of_bad_settings() {
     for (const auto & setting : {
-            ggml_topk_setting_disable, ggml_topk_setting_indexer, ggml_topk_setting_indexer_mb, ggml_topk_setting_flags }) {
+            ggml_topk_setting_disable, ggml_topk_setting_indexer, ggml_topk_setting_indexer_mb, ggml_topk_setting_attention,
+            ggml_topk_setting_flags }) {
         if (!setting.parse()) {
             GGML_LOG_WARN("ggml-topk ignores %s=%s, and expects %s%s\n", setting.name, getenv(setting.name),
                           setting.words ? "one of: " : "a whole number", setting.words ? setting.words : "");

@@ -36,7 +36,7 @@ applies_to_releases() {
         need_tree "$version"
         ggml-patches/apply --check "$tree" >"$work/table"
         # All that a release may lack is the indexer's op, or the server.
-        ! grep -v -E ' in$|^  sparse-attention .* no GGML_OP_LIGHTNING|^  n-probs .* no tools/server' "$work/table" ||
+        ! grep -v -E ' in$|^  (sparse-attention|slices) .* no GGML_OP_LIGHTNING|^  n-probs .* no tools/server' "$work/table" ||
             fail "$version lacks a feature"
     done
     fresh

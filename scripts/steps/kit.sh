@@ -55,11 +55,15 @@ logits() { counted "" python3 "$here/agree.py" ggml-topk "$backend" "$kit/logits
 chain() { GGML_TOPK_DISABLE=1 limited topk-chain "$kit/logits.npy"; }
 indexer() { counted "indexer(" topk-indexer "$device" exact <"$here/../ggml/indexer-shapes.txt"; }
 
-# Every architecture with a lightning indexer. On a GPU, also DeepSeek V3.2 with its real top-k.
+# Every architecture with a lightning indexer, by the route that the device takes, and by that of other GPUs.
+# On a GPU, also DeepSeek V3.2 with its real top-k.
 sparse() {
     local name status=0
     for name in deepseek32 deepseek4 deepseek41 dots3note glm-dsa glm5-next hy_v4 kimi-k31 mistral-large4 qwen4exp; do
         limited topk-sparse "$device" "$(generated "$name")" "$name" 32 600 picks || status=1
+        limited topk-sparse "$device" "$(generated "$name")" "$name" 32 600 attention fused gathered dense || status=1
+        GGML_TOPK_ATTENTION=gather GGML_TOPK_INDEXER=never \
+            limited topk-sparse "$device" "$(generated "$name")" "$name" 32 600 attention gathered slots || status=1
     done
     [[ $device == CPU ]] || limited topk-sparse "$device" "$(generated deepseek32)" deepseek32 2048 20000 picks || status=1
     return "$status"

@@ -24,12 +24,25 @@ run_llama() {
     ninja -C "$work/$build" --quiet
     PATH=$work/$build/bin:$PATH
     topk-sampling CPU "$models/tiny.gguf" same
-    for name in "${@:2}"; do topk-sparse CPU "$models/$name-moe.gguf" "$name" 32 96 picks; done
+    for name in "${@:2}"; do sparse_check "$name" attention; done
 }
 
-# One of each way to read the scores: by top-k alone, to drop masked picks, and for more in some layers.
+# sparse_check ARCHITECTURE CHECK WORD...: see tests/llama/sparse.cpp.
+sparse_check() { topk-sparse CPU "$work/models/$1-moe.gguf" "$1" 8 "${CONTEXT:-56}" "${@:2}"; }
+
 llama() {
-    run_llama "$NEWEST" deepseek32 qwen4exp deepseek41
+    run_llama "$NEWEST" deepseek32 deepseek4 deepseek41 dots3note glm-dsa glm5-next hy_v4 kimi-k31 mistral-large4 qwen4exp
+    # One of each way to read the scores: by top-k alone, and to drop masked picks.
+    sparse_check deepseek32 picks
+    sparse_check qwen4exp picks
+    sparse_check dots3note attention slots
+    sparse_check qwen4exp attention streams q8_0
+    sparse_check kimi-k31 attention plain
+    GGML_TOPK_ATTENTION=never sparse_check dots3note attention dense
+    GGML_TOPK_ATTENTION=gather GGML_TOPK_INDEXER=never sparse_check qwen4exp attention gathered streams
+    GGML_TOPK_ATTENTION=gather GGML_TOPK_INDEXER=never GGML_TOPK_INDEXER_MB=1 CONTEXT=520 \
+        sparse_check dots3note attention gathered sliced
+    GGML_TOPK_ATTENTION=gather sparse_check hy_v4 attention gathered plain
     compile "$build" server-context.cpp:llama_topk_probabilities
     topk-report 2>&1 | tee "$work/report"
     grep -q "ggml-topk [0-9.]*: runs on CPU" "$work/report"
@@ -52,7 +65,8 @@ llama_hooks() {
             topk-{llama,sampling-host,sampling-backend,chain}.cpp:llama_topk_
             llama-common.dir/{sampling,log}.cpp:llama_topk_)
         ! grep -q sparse-attention "$work/$version/ggml/src/ggml-topk/features.cmake" ||
-            hooks+=({llama-model,topk-graph}.cpp:llama_topk_rewrite_graph)
+            hooks+=({llama-model,topk-graph}.cpp:llama_topk_rewrite_graph llama-context.cpp:llama_topk_extra_nodes
+                topk-graph-{indexer,attention}.cpp:graph_pass topk-graph-match.cpp:match_attention)
         [[ ! -e $tree/tools/server/server-context.cpp ]] || hooks+=(server-context.cpp:llama_topk_probabilities)
         compile "$build" "${hooks[@]}"
     done

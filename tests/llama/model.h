@@ -13,13 +13,16 @@ inline bool is_fused(const ggml_tensor * node) {
     return true;
 }
 
-// Runs `tokens` after those that the context has seen. The last gives logits. Every release has this older entry.
-inline void decode(llama_context * context, std::vector<llama_token> tokens) {
+// Every release has these older entries.
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
-    require(llama_decode(context, llama_batch_get_one(tokens.data(), tokens.size())) == 0, "the batch runs");
-#pragma GCC diagnostic pop
+inline void decode_batch(llama_context * context, const llama_batch & batch) { require(llama_decode(context, batch) == 0, "the batch runs"); }
+
+// Runs `tokens` after those that the context has seen. The last gives logits.
+inline void decode(llama_context * context, std::vector<llama_token> tokens) {
+    decode_batch(context, llama_batch_get_one(tokens.data(), tokens.size()));
 }
+#pragma GCC diagnostic pop
 
 // What each context starts from. ggml's threads spin at each barrier, so several take minutes on a busy machine.
 inline llama_context_params context_params = [] {

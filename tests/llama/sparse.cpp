@@ -1,47 +1,64 @@
 // A generated sparse-attention model, with its top-k set to TOP_K, at a CONTEXT well above that.
 //
-//   topk-sparse DEVICE MODEL ARCHITECTURE TOP_K CONTEXT picks     the fused graph against the unfused one
-//   topk-sparse DEVICE MODEL ARCHITECTURE TOP_K CONTEXT buffer    llama.cpp's compute buffer, patched and not
+//   topk-sparse DEVICE MODEL ARCHITECTURE TOP_K CONTEXT CHECK [WORD...]
+//
+// CHECK  picks       the fused indexer against ggml's scores
+//        attention   the rewritten graph against upstream's and an f32 reference, all with the same picks
+//        buffer      llama.cpp's compute buffer, patched and not
+// WORD   plain       without flash attention
+//        q8_0        with a quantised cache
+//        slots       as a server runs: three sequences in one cache, which are cut, shifted, saved and restored
+//        streams     the same, with a cache for each
+//        fused, gathered, dense    the routes that attention may take. The default is fused
+//        sliced      ggml must score in slices
 #include "../ggml/winners.h"
-#include "model.h"
-#include "topk-glue.h"
+#include "topk-node.h"
+#include "workload.h"
 
 #include <functional>
+#include <set>
 #include <string>
 
 using Picks = std::vector<int32_t>;
 using Watcher = std::function<void(ggml_tensor *)>;
 
-// Runs a prompt and a few single tokens, shows `watch` each node that picks, and returns the logits.
-static std::vector<float> run(llama_model * model, int length, Watcher watch) {
-    constexpr int SINGLE_STEPS = 8;
-    llama_context_params params = context_params;
-    params.n_ctx = params.n_batch = length;
-    // Without flash attention, deepseek41 scores with matrix products.
-    char name[32] = "";
-    llama_model_meta_val_str(model, "general.architecture", name, sizeof name);
-    if (strcmp(name, "deepseek41") == 0) params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED;
-    params.cb_eval_user_data = &watch;
-    params.cb_eval = [](ggml_tensor * node, bool asking, void * watcher) {
-        if (!asking) (*static_cast<Watcher *>(watcher))(node);
-        return node->op == GGML_OP_TOP_K || is_fused(node);
+static std::set<std::string> words;
+
+static bool picks_cells(const ggml_tensor * node) {
+    // The top-k of a window's mask only lists its cells.
+    return node->op == GGML_OP_TOP_K ? node->src[0]->op != GGML_OP_CPY : ggml_topk_is(node, ggml_topk_node::indexer);
+}
+
+struct Run {
+    std::vector<float> logits;
+    int attended = 0, gathered = 0;
+};
+
+// Runs the workload, and shows `watch` each node that picks.
+static Run run(llama_model * model, llama_context_params params, Watcher watch) {
+    struct Observer {
+        Watcher watch;
+        Run run;
+    } observer = {watch, {}};
+    params.cb_eval_user_data = &observer;
+    params.cb_eval = [](ggml_tensor * node, bool asking, void * data) {
+        Observer & observer = *static_cast<Observer *>(data);
+        if (!asking) {
+            observer.watch(node);
+            return true;
+        }
+        if (is_fused(node)) {
+            observer.run.attended += ggml_topk_is(node, ggml_topk_node::attend);
+            observer.run.gathered += ggml_topk_is(node, ggml_topk_node::gather);
+        }
+        return picks_cells(node);
     };
     const llama_context_ptr context(llama_init_from_model(model, params));
     require(context != nullptr, "the context starts");
-
-    const int vocabulary = llama_vocab_n_tokens(llama_model_get_vocab(model));
-    std::vector<llama_token> batch;
-    std::vector<float> logits;
-    Random random;
-    for (llama_pos position = 0; position < length; position++) {
-        batch.push_back(random.between(0, vocabulary - 1));
-        if (position + 1 + SINGLE_STEPS < length) continue;
-        decode(context.get(), batch);
-        const float * row = llama_get_logits_ith(context.get(), -1);
-        logits.insert(logits.end(), row, row + vocabulary);
-        batch.clear();
-    }
-    return logits;
+    Workload workload(context.get());
+    params.n_seq_max > 1 ? workload.serve(params.n_batch) : workload.converse(params.n_batch);
+    observer.run.logits = workload.logits;
+    return observer.run;
 }
 
 // The largest difference, as a share of the largest logit.
@@ -55,42 +72,57 @@ static double distance(const std::vector<float> & a, const std::vector<float> & 
     return difference / size;
 }
 
-static void upload(ggml_tensor * node, const Picks & picks) {
-    require(picks.size() == size_t(ggml_nelements(node)), "both graphs pick as many");
-    ggml_backend_tensor_set(node, picks.data(), 0, ggml_nbytes(node));
+// Puts `picks` in place of a top-k's own. That has no -1, so each becomes a cell that the row cannot see and has not picked.
+static void substitute(ggml_tensor * top_k, Picks picks) {
+    require(picks.size() == size_t(ggml_nelements(top_k)), "both graphs pick as many");
+    const auto scores = download<float>(top_k->src[0]);
+    const int64_t k = top_k->ne[0], cols = top_k->src[0]->ne[0];
+    for (int64_t row = 0; row < ggml_nrows(top_k); row++) {
+        int32_t * first = &picks[row * k], cell = 0;
+        for (int32_t * pick = first; pick < first + k; pick++) {
+            for (; *pick == -1; cell++) {
+                require(cell < cols, "a row has a -1 only for a cell that it cannot see");
+                if (scores[row * cols + cell] == -INFINITY && !std::count(first, first + k, cell)) *pick = cell;
+            }
+        }
+    }
+    ggml_backend_tensor_set(top_k, picks.data(), 0, ggml_nbytes(top_k));
 }
 
-static bool picks(llama_model * model, int length, bool fuses) {
+static void pick_first_cells(ggml_tensor * node) {
+    Picks first(ggml_nelements(node));
+    for (size_t slot = 0; slot < first.size(); slot++) first[slot] = slot % node->ne[0];
+    ggml_backend_tensor_set(node, first.data(), 0, ggml_nbytes(node));
+}
+
+static bool picks(llama_model * model, const llama_context_params & params, bool fuses) {
     constexpr double SAME_LOGITS = 1e-6;
 
     std::vector<Picks> made;
     int fused = 0;
-    const auto logits = run(model, length, [&](ggml_tensor * node) {
+    const auto logits = run(model, params, [&](ggml_tensor * node) {
         made.push_back(download<int32_t>(node));
         fused += is_fused(node);
-    });
+    }).logits;
 
     // With ggml's own scoring, each layer's scores judge those picks, which then take the place of its own.
     set_setting("GGML_TOPK_INDEXER", "never");
+    set_setting("GGML_TOPK_INDEXER_MB", "4000"); // in one slice
     size_t nodes = 0;
     int selective = 0;
     double miss = 0;
-    const auto replayed = run(model, length, [&](ggml_tensor * node) {
+    const auto replayed = run(model, params, [&](ggml_tensor * node) {
         require(!is_fused(node) && nodes < made.size(), "the unfused graph has the same picking nodes");
         const auto scores = download<float>(node->src[0]);
         require(holds_winners(node, scores, Promise::IndexOrder), "top-k keeps the contract");
         const Picks & theirs = made[nodes++];
-        upload(node, theirs);
+        substitute(node, theirs);
         miss = std::max(miss, worst_miss(theirs, scores, ggml_nrows(node), std::count(theirs.begin(), theirs.end(), -1) > 0));
         selective += node->ne[0] < node->src[0]->ne[0];
-    });
+    }).logits;
 
     // The logits are evidence only if other picks change them.
-    const auto misled = run(model, length, [&](ggml_tensor * node) {
-        Picks first(ggml_nelements(node));
-        for (size_t slot = 0; slot < first.size(); slot++) first[slot] = slot % node->ne[0];
-        upload(node, first);
-    });
+    const auto misled = run(model, params, pick_first_cells).logits;
 
     const double same = distance(logits, replayed), other = distance(logits, misled);
     printf("%d of %zu nodes fused, %d selective; worst miss %.1e; logits off by %.1e, and by %.1e with other picks\n",
@@ -99,7 +131,49 @@ static bool picks(llama_model * model, int length, bool fuses) {
            other > SAME_LOGITS;
 }
 
-static bool buffer(llama_model * model, int length, ggml_backend_dev_t device) {
+static bool attention(llama_model * model, const llama_context_params & params) {
+    // The rounding of f32 sums in another order, and how much worse than upstream's our error may happen to be.
+    constexpr double NOISE = 2e-6, SLACK = 2;
+
+    // The slices of a batch follow one another, so the picks are kept as one stream.
+    Picks made;
+    int nodes = 0, upstream_nodes = 0;
+    const Run ours = run(model, params, [&](ggml_tensor * node) {
+        const auto picks = download<int32_t>(node);
+        made.insert(made.end(), picks.begin(), picks.end());
+        nodes++;
+    });
+    const auto misled = run(model, params, pick_first_cells).logits;
+
+    set_setting("GGML_TOPK_DISABLE", "1");
+    const auto replay = [&](const llama_context_params & params) {
+        size_t used = upstream_nodes = 0;
+        const Run upstream = run(model, params, [&](ggml_tensor * node) {
+            require(!is_fused(node) && used + ggml_nelements(node) <= made.size(), "upstream's graph picks as often");
+            substitute(node, Picks(&made[used], &made[used] + ggml_nelements(node)));
+            used += ggml_nelements(node);
+            upstream_nodes++;
+        });
+        require(used == made.size() && upstream.attended + upstream.gathered == 0, "upstream's graph is its own");
+        return upstream.logits;
+    };
+    llama_context_params exact = params;
+    exact.type_k = exact.type_v = GGML_TYPE_F32;
+    exact.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
+    const auto reference = replay(exact), upstream = replay(params);
+
+    const double error = distance(reference, ours.logits), theirs = distance(reference, upstream), other = distance(reference, misled);
+    printf("%d attend and %d gather nodes; off f32 by %.1e, upstream by %.1e, other picks by %.1e\n", ours.attended,
+           ours.gathered, error, theirs, other);
+    const std::string route = ours.attended ? "fused" : ours.gathered ? "gathered" : "dense";
+    require(words.count(route) || (route == "fused" && !words.count("gathered") && !words.count("dense")), "attention takes its route");
+    require((nodes > upstream_nodes) == (words.count("sliced") > 0), "the scores are sliced if they should be");
+    const double allowed = SLACK * theirs + NOISE;
+    require(other > allowed, "other picks would fail this check");
+    return error <= allowed;
+}
+
+static bool buffer(llama_model * model, const llama_context_params & params, ggml_backend_dev_t device) {
     struct Reserved {
         std::string line;
         double mebibytes = 0;
@@ -111,9 +185,6 @@ static bool buffer(llama_model * model, int length, ggml_backend_dev_t device) {
             Reserved & reserved = *static_cast<Reserved *>(data);
             if (const char * found = strstr(text, reserved.line.c_str())) reserved.mebibytes = atof(found + reserved.line.size());
         }, &reserved);
-        llama_context_params params = context_params;
-        params.n_ctx = length;
-        params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED;
         require(llama_context_ptr(llama_init_from_model(model, params)) != nullptr, "the context starts");
         llama_log_set(nullptr, nullptr);
         return reserved.mebibytes;
@@ -124,7 +195,7 @@ static bool buffer(llama_model * model, int length, ggml_backend_dev_t device) {
 }
 
 int main(int argc, char ** argv) {
-    require(argc == 7, "usage: topk-sparse DEVICE MODEL ARCHITECTURE TOP_K CONTEXT picks|buffer");
+    require(argc >= 7, "usage: topk-sparse DEVICE MODEL ARCHITECTURE TOP_K CONTEXT picks|attention|buffer [WORD...]");
     ggml_backend_dev_t device = find_device(argv[1]);
 
     llama_model_kv_override top_k[2] = {};
@@ -135,8 +206,24 @@ int main(int argc, char ** argv) {
     params.kv_overrides = top_k;
     const llama_model_ptr model = load_model(device, argv[2], params);
 
-    const int length = atoi(argv[5]);
-    printf("%-15s ", argv[3]);
+    const std::string check = argv[6];
+    words = {argv + 7, argv + argc};
+    llama_context_params context = context_params;
+    context.n_ctx = atoi(argv[5]);
+    if (check != "buffer") context.n_batch = context.n_ctx;
+    if (!is_remote(device)) context.flash_attn_type = words.count("plain") ? LLAMA_FLASH_ATTN_TYPE_DISABLED : LLAMA_FLASH_ATTN_TYPE_ENABLED;
+    if (words.count("q8_0")) context.type_k = context.type_v = GGML_TYPE_Q8_0;
+    if (words.count("slots") || words.count("streams")) {
+        context.n_seq_max = Workload::SLOTS;
+        context.n_ctx *= Workload::SLOTS;
+        context.kv_unified = words.count("slots");
+    }
+
+    printf("%-15s", argv[3]);
+    for (const auto & word : words) printf(" %s", word.c_str());
+    printf(": ");
     const bool fuses = !is_remote(device) && ggml_topk_op_named("LIGHTNING_INDEXER") != GGML_OP_COUNT;
-    return !(strcmp(argv[6], "buffer") == 0 ? buffer(model.get(), length, device) : picks(model.get(), length, fuses));
+    if (!fuses) words.insert("dense");
+    if (check == "buffer") return !buffer(model.get(), context, device);
+    return !(check == "picks" ? picks(model.get(), context, fuses) : attention(model.get(), context));
 }

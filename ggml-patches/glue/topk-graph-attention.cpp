@@ -1,0 +1,166 @@
+// Replaces attention over a mask of picks: by the library's attend, or else by its gather and ggml's attention.
+
+#include "topk-graph-match.h"
+
+namespace topk {
+namespace {
+
+// ggml's flash attention kernels want a multiple of this many cells.
+constexpr int64_t CELL_PADDING = 256;
+// Gathering writes each pick and reads it again for each query, where dense attention shares its reads. It is used
+// once the cache has this many cells for each slot.
+constexpr int64_t GATHER_SPARSITY = 4;
+// The most tensors that a layer adds before any slice.
+constexpr int64_t LAYER_TENSORS = 24;
+
+// Brings the lists to the form that the library's nodes take.
+void prepare_lists(graph_pass & pass, sparse_attention & found) {
+    for (cell_list & list : found.lists) {
+        if (list.scores) {
+            list.picks = pass.shared(list.picks, "live", 0, [&] { return pass.drop_masked(list.picks, list.scores); });
+        }
+        // A window's cache has room for a whole batch, but each query sees only a few cells of it.
+        const int64_t window = found.most_visible - found.lists[0].slots();
+        if (list.keys && !list.picks && window > 0 && window <= list.keys->ne[2]) {
+            list.picks = pass.shared(list.mask, "window", window, [&] {
+                return ggml_top_k(pass.ctx, ggml_cast(pass.ctx, list.mask, GGML_TYPE_F32), (int) window);
+            });
+        }
+        if (list.mask && list.mask->type != GGML_TYPE_F16) {
+            list.mask = pass.shared(list.mask, "f16", 0, [&] { return ggml_cast(pass.ctx, list.mask, GGML_TYPE_F16); });
+        }
+    }
+}
+
+// An attend or gather node with these operands.
+ggml_tensor * new_node(graph_pass & pass, ggml_topk_node kind, const int64_t (&ne)[4], const sparse_attention & found, int64_t first_query) {
+    tensors    sources;
+    const auto place = [&](ggml_tensor * operand) {
+        if (operand && std::find(sources.begin(), sources.end(), operand) == sources.end()) {
+            sources.push_back(operand);
+        }
+        return (uint8_t) (operand ? std::find(sources.begin(), sources.end(), operand) - sources.begin() + 1 : 0);
+    };
+    const bool attends = kind == ggml_topk_node::attend;
+
+    ggml_topk_attention_params params = {};
+    params.scale       = found.scale;
+    params.value_size  = (int32_t) found.value_size;
+    params.first_query = (int32_t) first_query;
+    params.q           = place(attends ? found.q : nullptr);
+    // The scheduler would place the node by its weights, and so move a cache to follow the sinks. A view hides them.
+    params.sinks       = place(attends && found.sinks ? ggml_view_1d(pass.ctx, found.sinks, found.sinks->ne[0], 0) : nullptr);
+    for (int i = 0; i < 2; i++) {
+        const cell_list & list = found.lists[i];
+        params.lists[i] = { place(list.keys), place(list.values), place(list.picks), place(list.blocks), place(list.mask) };
+    }
+    ggml_tensor * node = ggml_topk_new_node(pass.ctx, kind, ne, sources.data(), (int) sources.size(), attends ? GGML_TYPE_F32 : GGML_TYPE_F16);
+    params.store_in(node);
+    return node;
+}
+
+int64_t padded_slots(const sparse_attention & found) {
+    return GGML_PAD(found.lists[0].slots() + found.lists[1].slots(), CELL_PADDING);
+}
+
+ggml_tensor * new_gather(graph_pass & pass, const sparse_attention & found, int64_t first, int64_t count) {
+    const cell_list & list    = found.lists[0];
+    const int64_t     numbers = (list.keys->ne[0] + (list.values ? found.value_size : 0) + 1)*list.keys->ne[1];
+    return new_node(pass, ggml_topk_node::gather, { padded_slots(found), numbers, count, found.q->ne[3] }, found, first);
+}
+
+// ggml's attention over the gathered cells of `count` queries of each stream. To ggml, each query is a stream.
+ggml_tensor * attend_to_gathered(graph_pass & pass, const ggml_tensor * original, const sparse_attention & found, int64_t first, int64_t count) {
+    ggml_context * ctx      = pass.ctx;
+    ggml_tensor *  gathered = new_gather(pass, found, first, count);
+
+    const int64_t key_size = found.q->ne[0], heads = found.q->ne[1], streams = found.q->ne[3], rows = count*streams;
+    const int64_t slots = gathered->ne[0], kv_heads = found.lists[0].keys->ne[1], group = heads/kv_heads;
+    const auto    array = [&](int64_t size, int64_t pitch, size_t offset) {
+        const size_t row = pitch*sizeof(ggml_fp16_t);
+        return ggml_view_4d(ctx, gathered, size, slots, kv_heads, rows, row, row*slots, row*slots*kv_heads, offset);
+    };
+    const ggml_topk_gathered_offsets offsets(gathered);
+    ggml_tensor * keys   = array(key_size, key_size, 0);
+    ggml_tensor * values = found.lists[0].values ? array(found.value_size, found.value_size, offsets.values) : array(found.value_size, key_size, 0);
+
+    // the KV heads share their picks, so the first one's mask serves all
+    const size_t  mask_row = slots*sizeof(ggml_fp16_t);
+    ggml_tensor * mask     = ggml_view_4d(ctx, gathered, slots, 1, 1, rows, mask_row, mask_row, mask_row*kv_heads, offsets.mask);
+    mask = kv_heads > 1 ? ggml_cont(ctx, mask) : mask;
+
+    ggml_tensor * q = pass.slice(found.q, 2, first, count);
+    q = streams > 1 ? ggml_cont(ctx, q) : q;
+
+    ggml_tensor * result;
+    if (found.flash) {
+        q      = ggml_view_4d(ctx, q, key_size, 1, heads, rows, q->nb[2], q->nb[1], q->nb[2], 0);
+        result = ggml_flash_attn_ext(ctx, q, keys, values, mask, found.scale, 0.0f, 0.0f);
+        ggml_flash_attn_ext_add_sinks(result, found.sinks);
+        constexpr int PRECISION = 3;
+        result->op_params[PRECISION] = original->op_params[PRECISION];
+    } else {
+        q = ggml_view_4d(ctx, q, key_size, group, kv_heads, rows, q->nb[1], q->nb[1]*group, q->nb[2], 0);
+        ggml_tensor * logits = ggml_mul_mat(ctx, keys, q);
+        memcpy(logits->op_params, original->src[1]->src[0]->op_params, sizeof(logits->op_params)); // its precision
+        ggml_tensor * weights = ggml_soft_max_ext(ctx, ggml_reshape_4d(ctx, logits, slots, 1, heads, rows), mask, found.scale, 0.0f);
+        ggml_soft_max_add_sinks(weights, found.sinks);
+        result = ggml_mul_mat(ctx, ggml_cont(ctx, ggml_transpose(ctx, values)), ggml_reshape(ctx, weights, logits));
+    }
+    return ggml_reshape_4d(ctx, result, found.value_size, heads, count, streams);
+}
+
+// Whether ggml's dense attention is better than gathering.
+bool prefers_dense(const sparse_attention & found) {
+    // Without flash attention, a large batch at a small depth needs more memory than gathering would have reserved.
+    const bool large_batch = found.q->ne[2]*found.q->ne[3] > MIN_SLICE_QUERIES;
+    return found.lists[0].keys->ne[2] < GATHER_SPARSITY*padded_slots(found) || (large_batch && !found.flash);
+}
+
+} // namespace
+
+const char * rewrite_attention(graph_pass & pass, ggml_tensor * node) {
+    if (!is_sparse_attention(node)) {
+        return nullptr;
+    }
+    const int route = ggml_topk_setting_attention.get();
+    if (route == GGML_TOPK_ATTEND_NEVER) {
+        return "left alone (GGML_TOPK_ATTENTION)";
+    }
+    sparse_attention found;
+    if (const char * why_not = match_attention(node, found)) {
+        return why_not;
+    }
+    if (!pass.has_room_for(LAYER_TENSORS)) {
+        return "left alone (the graph is full)";
+    }
+    prepare_lists(pass, found);
+
+    const layer_devices devices = pass.devices_of(pass.layer);
+    const int64_t       queries = found.q->ne[2], streams = found.q->ne[3];
+    const auto          install = [&](ggml_tensor * result) {
+        pass.replace(node, found.flash ? result : ggml_cont(pass.ctx, ggml_permute(pass.ctx, result, 0, 2, 1, 3)));
+    };
+
+    ggml_tensor * attend = new_node(pass, ggml_topk_node::attend, { found.value_size, found.q->ne[1], queries, streams }, found, 0);
+    if (route == GGML_TOPK_ATTEND_AUTO && devices.take(attend, node)) {
+        install(pass.lend_scratch(attend, GGML_TOPK_SCRATCH_BYTES));
+        return "fused";
+    }
+    if (!devices.take(new_gather(pass, found, 0, 1), node)) {
+        return "left alone (the library does not gather these cells on the device)";
+    }
+    if (route == GGML_TOPK_ATTEND_AUTO && prefers_dense(found)) {
+        return "left alone (gathering would not pay)";
+    }
+    const int64_t step = std::max(divide_up(MIN_SLICE_QUERIES, streams), divide_up(queries, MAX_SLICES));
+    if (!pass.has_room_for(divide_up(queries, step)*GATHER_SLICE_TENSORS + 2)) {
+        return "left alone (the graph is full)";
+    }
+    install(pass.join_slices(2, 0, queries, step, [&](int64_t first, int64_t count) {
+        return attend_to_gathered(pass, node, found, first, count);
+    }));
+    return "gathered";
+}
+
+} // namespace topk

@@ -1,0 +1,30 @@
+// Reads sparse attention out of the nodes that llama.cpp builds for it.
+#pragma once
+
+#include "topk-graph-pass.h"
+
+namespace topk {
+
+struct cell_list : ggml_topk_list_of<ggml_tensor *> {
+    ggml_tensor * scores; // if set, the picks whose score is -inf do not count
+
+    int64_t slots() const { return !keys ? 0 : !picks ? keys->ne[2] : picks->ne[0]*(blocks ? blocks->ne[0] : 1); }
+};
+
+struct sparse_attention {
+    bool          flash;
+    ggml_tensor * q; // [key size, heads, queries, streams]
+    ggml_tensor * sinks;
+    float         scale;
+    int64_t       value_size;
+    int64_t       most_visible; // a bound on the cells that a query sees in all lists, or 0
+    cell_list     lists[2];
+};
+
+// Whether `node` ends an attention whose mask depends on a top-k: flash attention, or the product with the values.
+bool is_sparse_attention(const ggml_tensor * node);
+
+// Fills `found` for such a node, and returns null. If the pattern is not exactly known, returns why, for the log.
+const char * match_attention(ggml_tensor * node, sparse_attention & found);
+
+} // namespace topk
