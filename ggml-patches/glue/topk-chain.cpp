@@ -6,6 +6,7 @@
 #include <mutex>
 #include <set>
 #include <string>
+#include <unordered_map>
 
 llama_topk_match::llama_topk_match(const llama_topk_stages & stages, size_t first) : params() {
     using stage = llama_topk_stage;
@@ -34,6 +35,20 @@ llama_topk_match::llama_topk_match(const llama_topk_stages & stages, size_t firs
         dist               = stages[next].kind == stage::dist ? stages[next].sampler : nullptr;
         params.temperature = !dist ? 0 : temperature ? temperature->value : 1;
     }
+}
+
+std::vector<ggml_topk_penalty> & llama_topk_counter::count(const llama_sampler * sampler, size_t n_vocab) {
+    counts.resize(n_vocab);
+    seen.clear();
+    for (const llama_token id : llama_topk_read_history(sampler)) {
+        if ((size_t) id < n_vocab && counts[id]++ == 0) {
+            seen.push_back({ id, 0 });
+        }
+    }
+    for (ggml_topk_penalty & token : seen) {
+        std::swap(token.count, counts[token.id]);
+    }
+    return seen;
 }
 
 namespace {

@@ -4,7 +4,6 @@
 #include "llama.h"
 #include "topk-host.h"
 
-#include <unordered_map>
 #include <vector>
 
 // One sampler of a chain.
@@ -22,9 +21,8 @@ struct llama_topk_stage {
 using llama_topk_stages = std::vector<llama_topk_stage>;
 
 struct llama_topk_penalties {
-    int32_t                                      window;
-    float                                        repeat, frequency, presence;
-    const std::unordered_map<llama_token, int> & counts;
+    int32_t window;
+    float   repeat, frequency, presence;
 };
 
 // The samplers of `chain` that do something. Empty if it is not a chain.
@@ -32,7 +30,9 @@ llama_topk_stages llama_topk_read_chain(const llama_sampler * chain);
 
 const std::vector<llama_logit_bias> & llama_topk_read_biases(const llama_sampler * bias);
 llama_topk_penalties                  llama_topk_read_penalties(const llama_sampler * penalties);
-std::vector<llama_token>              llama_topk_read_history(const llama_sampler * dry);
+
+// The recent tokens that a penalties or a DRY sampler remembers.
+std::vector<llama_token> llama_topk_read_history(const llama_sampler * sampler);
 
 // The number that `dist` will draw next. Its generator does not advance.
 double llama_topk_peek_uniform(const llama_sampler * dist);
@@ -52,15 +52,28 @@ struct llama_topk_match {
     bool is_greedy() const { return draws && params.temperature <= 0; }
 };
 
+// Counts the tokens of a history. llama.cpp keeps such counts too, in a hash map that takes far longer to walk.
+class llama_topk_counter {
+public:
+    // Each token of the vocabulary that the sampler remembers, once. The list lasts until the next call.
+    std::vector<ggml_topk_penalty> & count(const llama_sampler * sampler, size_t n_vocab);
+
+private:
+    std::vector<int32_t>           counts; // for each token; all zero between calls
+    std::vector<ggml_topk_penalty> seen;
+};
+
 // What the glue remembers of a chain, until llama.cpp frees it.
 struct llama_topk_state {
     llama_topk_host         host;
+    llama_topk_counter      counter;
     std::vector<float>      row;         // the last logits, with the biases and penalties applied
     ggml_topk_sample_params params = {}; // what turns `row` into the unlisted candidates
 
     bool               allows_unlisted = false;
     ggml_backend_dev_t device          = nullptr; // of backend sampling
     ggml_tensor *      settings        = nullptr; // the fused node's input in the current graph, if it has one
+    int64_t            n_vocab         = 0;       // the length of that node's row
     bool               returns_row     = false;   // that graph gives the token and the raw logits, and no list
 
     const char * reported = nullptr;

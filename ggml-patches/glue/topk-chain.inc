@@ -52,11 +52,12 @@ const std::vector<llama_logit_bias> & llama_topk_read_biases(const llama_sampler
 
 llama_topk_penalties llama_topk_read_penalties(const llama_sampler * penalties) {
     const auto & settings = *(const llama_sampler_penalties *) penalties->ctx;
-    return { settings.penalty_last_n, settings.penalty_repeat, settings.penalty_freq, settings.penalty_present, settings.token_count };
+    return { settings.penalty_last_n, settings.penalty_repeat, settings.penalty_freq, settings.penalty_present };
 }
 
-std::vector<llama_token> llama_topk_read_history(const llama_sampler * dry) {
-    const auto &             history = ((const llama_sampler_dry *) dry->ctx)->last_tokens;
+std::vector<llama_token> llama_topk_read_history(const llama_sampler * sampler) {
+    const auto *             dry     = LLAMA_TOPK_AS(dry, sampler);
+    const auto &             history = dry ? dry->last_tokens : ((const llama_sampler_penalties *) sampler->ctx)->prev;
     std::vector<llama_token> tokens(history.size());
     for (size_t i = 0; i < tokens.size(); i++) {
         tokens[i] = history.rat(i);

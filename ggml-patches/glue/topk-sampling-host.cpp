@@ -34,49 +34,51 @@ size_t first_cut(const llama_topk_stages & stages) {
     return i;
 }
 
-// The tokens that a penalties or DRY stage may move, each once.
-candidates movable_tokens(const stage & mover, const std::vector<float> & row) {
-    candidates tokens;
-    const auto in_row = [&](llama_token id) { return (size_t) id < row.size(); };
-    if (mover.kind == stage::penalties) {
-        for (const auto & entry : llama_topk_read_penalties(mover.sampler).counts) {
-            if (in_row(entry.first)) {
-                tokens.push_back({ entry.first, row[entry.first], 0.0f });
-            }
-        }
-        return tokens;
-    }
-    std::vector<bool> seen(row.size());
-    for (const llama_token id : llama_topk_read_history(mover.sampler)) {
-        if (in_row(id) && !seen[id]) {
-            seen[id] = true;
-            tokens.push_back({ id, row[id], 0.0f });
+// On a partial list, llama.cpp's own code would search all biases for each candidate.
+void add_biases(const llama_sampler * sampler, std::vector<float> & row) {
+    for (const llama_logit_bias & bias : llama_topk_read_biases(sampler)) {
+        if ((size_t) bias.token < row.size()) {
+            row[bias.token] += bias.bias;
         }
     }
-    return tokens;
 }
 
-// Copies the logits into `row`, and applies the stages before `end` to them.
-void move_logits(const llama_topk_stages & stages, size_t end, const float * logits, int32_t n_vocab, std::vector<float> & row) {
+// llama.cpp's rule, which divides by a repeat penalty of 0 too.
+void penalise(const llama_sampler * sampler, llama_topk_counter & counter, std::vector<float> & row) {
+    const llama_topk_penalties by = llama_topk_read_penalties(sampler);
+    for (const auto & [id, count] : counter.count(sampler, row.size())) {
+        const float scaled[] = { row[id]/by.repeat, row[id]*by.repeat }; // indexed, since the sign is unpredictable
+        row[id] = scaled[row[id] <= 0] - (float(count)*by.frequency + by.presence);
+    }
+}
+
+// DRY moves only tokens that it remembers, so llama.cpp's own code runs on those.
+void apply_dry(llama_sampler * sampler, llama_topk_counter & counter, std::vector<float> & row) {
+    candidates tokens;
+    for (const ggml_topk_penalty & seen : counter.count(sampler, row.size())) {
+        tokens.push_back({ seen.id, row[seen.id], 0.0f });
+    }
+    llama_token_data_array array = { tokens.data(), tokens.size(), -1, false };
+    llama_sampler_apply(sampler, &array);
+    for (const llama_token_data & token : tokens) {
+        row[token.id] = token.logit;
+    }
+}
+
+// Copies the logits into the state's row, and applies the stages before `end` to them.
+void move_logits(const llama_topk_stages & stages, size_t end, const float * logits, int32_t n_vocab, llama_topk_state & state) {
+    std::vector<float> & row = state.row;
     row.assign(logits, logits + n_vocab);
     for (size_t i = 0; i < end; i++) {
-        if (stages[i].kind == stage::temperature) {
-            const float temperature = stages[i].value;
-            std::transform(row.begin(), row.end(), row.begin(), [=](float logit) { return logit/temperature; });
-        } else if (stages[i].kind == stage::bias) {
-            // on a partial list, llama.cpp's own code would search all biases for each candidate
-            for (const llama_logit_bias & bias : llama_topk_read_biases(stages[i].sampler)) {
-                if (bias.token >= 0 && bias.token < n_vocab) {
-                    row[bias.token] += bias.bias;
-                }
-            }
+        const stage mover = stages[i];
+        if (mover.kind == stage::bias) {
+            add_biases(mover.sampler, row);
+        } else if (mover.kind == stage::penalties) {
+            penalise(mover.sampler, state.counter, row);
+        } else if (mover.kind == stage::dry) {
+            apply_dry(mover.sampler, state.counter, row);
         } else {
-            candidates             tokens = movable_tokens(stages[i], row);
-            llama_token_data_array array  = { tokens.data(), tokens.size(), -1, false };
-            llama_sampler_apply(stages[i].sampler, &array);
-            for (const llama_token_data & token : tokens) {
-                row[token.id] = token.logit;
-            }
+            std::transform(row.begin(), row.end(), row.begin(), [=](float logit) { return logit/mover.value; });
         }
     }
 }
@@ -167,7 +169,7 @@ bool sample_row(llama_sampler * chain, const llama_topk_stages & stages, const f
 
     llama_topk_state & state = llama_topk_state_of(chain);
     if (first > 0) {
-        move_logits(stages, first, logits, n_vocab, state.row);
+        move_logits(stages, first, logits, n_vocab, state);
     }
     const selector select = { state.host, first > 0 ? state.row.data() : logits, n_vocab };
 
@@ -243,7 +245,7 @@ bool llama_topk_sample(llama_sampler * chain, llama_context * ctx, int32_t idx, 
     }
     // The penalties change with the next accepted token, so the row cannot wait until it is listed.
     const size_t first = first_cut(stages);
-    move_logits(stages, first, sampled, n_vocab, state.row);
+    move_logits(stages, first, sampled, n_vocab, state);
     leave_unlisted(state, llama_topk_match(stages, first).params, std::max(token, 0), cur, result);
     return true;
 }

@@ -9,6 +9,8 @@ import sys
 from server import complete
 
 TOKENS = int(os.environ.get("TOKENS", "512"))
+# Long enough to fill the window of the penalties, with tokens that all differ.
+PROMPT = [i * 13 % 32000 + 1000 for i in range(int(os.environ.get("PROMPT", "8192")))]
 REQUESTS = {
     "defaults": {},
     "top-p 0.95 alone": {"top_k": 0, "min_p": 0, "top_p": 0.95},
@@ -22,7 +24,7 @@ REQUESTS = {
 
 
 def microseconds(address: str, ask: dict) -> float:
-    common = {"prompt": "The lighthouse keeper", "n_predict": TOKENS, "ignore_eos": True, "seed": 1}
+    common = {"prompt": PROMPT, "n_predict": TOKENS, "ignore_eos": True, "seed": 1}
     timings = complete(address, common | ask)["timings"]
     assert timings["predicted_n"] == TOKENS, timings
     return 1000 * timings["predicted_ms"] / TOKENS
