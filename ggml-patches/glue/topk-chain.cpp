@@ -37,18 +37,30 @@ llama_topk_match::llama_topk_match(const llama_topk_stages & stages, size_t firs
     }
 }
 
-std::vector<ggml_topk_penalty> & llama_topk_counter::count(const llama_sampler * sampler, size_t n_vocab) {
-    counts.resize(n_vocab);
-    seen.clear();
-    for (const llama_token id : llama_topk_read_history(sampler)) {
-        if ((size_t) id < n_vocab && counts[id]++ == 0) {
-            seen.push_back({ id, 0 });
+std::vector<ggml_topk_penalty> llama_topk_count_history(const llama_sampler * sampler) {
+    const std::vector<llama_token> history = llama_topk_read_history(sampler);
+
+    // A hash table, at most a quarter full, of places in `tokens`. Unlike a count for each token of the vocabulary, it
+    // stays in the cache.
+    int bits = 2;
+    while ((size_t) 1 << bits < 4*history.size()) {
+        bits++;
+    }
+    std::vector<int32_t>           places((size_t) 1 << bits, -1);
+    std::vector<ggml_topk_penalty> tokens;
+    tokens.reserve(history.size());
+    for (const llama_token id : history) {
+        size_t slot = (uint32_t) id*0x9e3779b1u >> (32 - bits);
+        while (places[slot] >= 0 && tokens[places[slot]].id != id) {
+            slot = (slot + 1) & (places.size() - 1);
         }
+        if (places[slot] < 0) {
+            places[slot] = (int32_t) tokens.size();
+            tokens.push_back({ id, 0 });
+        }
+        tokens[places[slot]].count++;
     }
-    for (ggml_topk_penalty & token : seen) {
-        std::swap(token.count, counts[token.id]);
-    }
-    return seen;
+    return tokens;
 }
 
 namespace {

@@ -52,28 +52,18 @@ struct llama_topk_match {
     bool is_greedy() const { return draws && params.temperature <= 0; }
 };
 
-// Counts the tokens of a history. llama.cpp keeps such counts too, in a hash map that takes far longer to walk.
-class llama_topk_counter {
-public:
-    // Each token of the vocabulary that the sampler remembers, once. The list lasts until the next call.
-    std::vector<ggml_topk_penalty> & count(const llama_sampler * sampler, size_t n_vocab);
-
-private:
-    std::vector<int32_t>           counts; // for each token; all zero between calls
-    std::vector<ggml_topk_penalty> seen;
-};
+// Each token of that history, with its count. llama.cpp keeps counts too, in a map that takes far longer to walk.
+std::vector<ggml_topk_penalty> llama_topk_count_history(const llama_sampler * sampler);
 
 // What the glue remembers of a chain, until llama.cpp frees it.
 struct llama_topk_state {
     llama_topk_host         host;
-    llama_topk_counter      counter;
     std::vector<float>      row;         // the last logits, with the biases and penalties applied
     ggml_topk_sample_params params = {}; // what turns `row` into the unlisted candidates
 
     bool               allows_unlisted = false;
     ggml_backend_dev_t device          = nullptr; // of backend sampling
     ggml_tensor *      settings        = nullptr; // the fused node's input in the current graph, if it has one
-    int64_t            n_vocab         = 0;       // the length of that node's row
     bool               returns_row     = false;   // that graph gives the token and the raw logits, and no list
 
     const char * reported = nullptr;

@@ -110,7 +110,6 @@ bool apply_sample(llama_sampler * chain, const llama_topk_stages & stages, ggml_
     ggml_set_output(ggml_set_name(node, "topk_sample"));
 
     state.settings    = settings;
-    state.n_vocab     = n_vocab;
     state.returns_row = unlisted;
     data.sampled      = part_of(ctx, node, GGML_TYPE_I32, 0, 1);
     if (!unlisted) {
@@ -175,8 +174,7 @@ bool llama_topk_backend_apply(llama_sampler * chain, ggml_context * ctx, ggml_cg
 }
 
 bool llama_topk_backend_set_input(llama_sampler * chain) {
-    llama_topk_state & state = llama_topk_state_of(chain);
-    ggml_tensor *      input = state.settings;
+    ggml_tensor * input = llama_topk_state_of(chain).settings;
     if (!input) {
         return false;
     }
@@ -197,7 +195,7 @@ bool llama_topk_backend_set_input(llama_sampler * chain) {
     }
     if (whole.penalties) {
         const size_t room      = (ggml_nbytes(input) - offset)/sizeof(ggml_topk_penalty);
-        auto &       penalties = state.counter.count(whole.penalties, state.n_vocab);
+        auto         penalties = llama_topk_count_history(whole.penalties);
         penalties.resize(room, { -1, 0 });
         append(penalties.data(), room);
     }

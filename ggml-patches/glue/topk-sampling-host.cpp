@@ -44,19 +44,23 @@ void add_biases(const llama_sampler * sampler, std::vector<float> & row) {
 }
 
 // llama.cpp's rule, which divides by a repeat penalty of 0 too.
-void penalise(const llama_sampler * sampler, llama_topk_counter & counter, std::vector<float> & row) {
+void penalise(const llama_sampler * sampler, std::vector<float> & row) {
     const llama_topk_penalties by = llama_topk_read_penalties(sampler);
-    for (const auto & [id, count] : counter.count(sampler, row.size())) {
-        const float scaled[] = { row[id]/by.repeat, row[id]*by.repeat }; // indexed, since the sign is unpredictable
-        row[id] = scaled[row[id] <= 0] - (float(count)*by.frequency + by.presence);
+    for (const auto & [id, count] : llama_topk_count_history(sampler)) {
+        if ((size_t) id < row.size()) {
+            const float scaled[] = { row[id]/by.repeat, row[id]*by.repeat }; // indexed, since the sign is unpredictable
+            row[id] = scaled[row[id] <= 0] - (float(count)*by.frequency + by.presence);
+        }
     }
 }
 
 // DRY moves only tokens that it remembers, so llama.cpp's own code runs on those.
-void apply_dry(llama_sampler * sampler, llama_topk_counter & counter, std::vector<float> & row) {
+void apply_dry(llama_sampler * sampler, std::vector<float> & row) {
     candidates tokens;
-    for (const ggml_topk_penalty & seen : counter.count(sampler, row.size())) {
-        tokens.push_back({ seen.id, row[seen.id], 0.0f });
+    for (const ggml_topk_penalty & seen : llama_topk_count_history(sampler)) {
+        if ((size_t) seen.id < row.size()) {
+            tokens.push_back({ seen.id, row[seen.id], 0.0f });
+        }
     }
     llama_token_data_array array = { tokens.data(), tokens.size(), -1, false };
     llama_sampler_apply(sampler, &array);
@@ -65,18 +69,17 @@ void apply_dry(llama_sampler * sampler, llama_topk_counter & counter, std::vecto
     }
 }
 
-// Copies the logits into the state's row, and applies the stages before `end` to them.
-void move_logits(const llama_topk_stages & stages, size_t end, const float * logits, int32_t n_vocab, llama_topk_state & state) {
-    std::vector<float> & row = state.row;
+// Copies the logits into `row`, and applies the stages before `end` to them.
+void move_logits(const llama_topk_stages & stages, size_t end, const float * logits, int32_t n_vocab, std::vector<float> & row) {
     row.assign(logits, logits + n_vocab);
     for (size_t i = 0; i < end; i++) {
         const stage mover = stages[i];
         if (mover.kind == stage::bias) {
             add_biases(mover.sampler, row);
         } else if (mover.kind == stage::penalties) {
-            penalise(mover.sampler, state.counter, row);
+            penalise(mover.sampler, row);
         } else if (mover.kind == stage::dry) {
-            apply_dry(mover.sampler, state.counter, row);
+            apply_dry(mover.sampler, row);
         } else {
             std::transform(row.begin(), row.end(), row.begin(), [=](float logit) { return logit/mover.value; });
         }
@@ -169,7 +172,7 @@ bool sample_row(llama_sampler * chain, const llama_topk_stages & stages, const f
 
     llama_topk_state & state = llama_topk_state_of(chain);
     if (first > 0) {
-        move_logits(stages, first, logits, n_vocab, state);
+        move_logits(stages, first, logits, n_vocab, state.row);
     }
     const selector select = { state.host, first > 0 ? state.row.data() : logits, n_vocab };
 
@@ -245,7 +248,7 @@ bool llama_topk_sample(llama_sampler * chain, llama_context * ctx, int32_t idx, 
     }
     // The penalties change with the next accepted token, so the row cannot wait until it is listed.
     const size_t first = first_cut(stages);
-    move_logits(stages, first, sampled, n_vocab, state);
+    move_logits(stages, first, sampled, n_vocab, state.row);
     leave_unlisted(state, llama_topk_match(stages, first).params, std::max(token, 0), cur, result);
     return true;
 }

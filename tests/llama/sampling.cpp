@@ -3,13 +3,14 @@
 //   topk-sampling DEVICE MODEL same          each chain takes the expected route, and gives llama.cpp's tokens
 //   topk-sampling HOST:PORT MODEL misplaced  the same with only the output's weights on an RPC server
 //   topk-sampling DEVICE MODEL differ        how often a token differs from llama.cpp's, on a model's own text
-//   topk-sampling DEVICE MODEL time          the time of sampling on the CPU, for each request
+//   topk-sampling DEVICE MODEL time          the processor time of sampling on the CPU, for each request
 #include "common.h"
 #include "model.h"
 #include "sampling.h"
 #include "topk-llama.h"
 
 #include <cmath>
+#include <ctime>
 #include <functional>
 #include <numeric>
 #include <set>
@@ -215,6 +216,7 @@ static bool same(llama_model * model, bool fuses) {
         {"min-keep, no top-k", true, Upstream, [](Settings & s) { s.top_k = 0, s.top_p = 1, s.min_p = 0.9f, s.min_keep = 5; }, 3},
         {"penalties, drafted", true, Host, [](Settings & s) { s.penalty_present = 1.5f, s.top_k = 4; }, 12, 3},
         {"penalties", true, FusedOrHost, [](Settings & s) { s.penalty_repeat = 1.3f, s.penalty_freq = 0.5f, s.top_k = 4; }},
+        {"repeated tokens", true, FusedOrHost, [](Settings & s) { s.penalty_freq = 0.7f, s.penalty_last_n = 8, s.logit_bias = {{777, 14}, {9, 13}}; }},
         {"biases", true, FusedOrHost, [&](Settings & s) { s.logit_bias = {{usual[0], -INFINITY}, {777, 9}}, s.penalty_present = -2; }},
         {"a bias twice", true, Fused, [](Settings & s) { s.logit_bias = {{777, 5}, {777, 5}}; }},
         {"1,200 biases", true, Fused, [](Settings & s) { add_biases(s, 1200); }},
@@ -320,10 +322,10 @@ static bool compare(llama_model * model, int length, int seeds, int history, boo
             for (int turn = 0; turn < 2; turn++) {
                 const int code = turn ^ (position & 1);
                 use(Code(code));
-                const int64_t start = ggml_time_us();
+                const std::clock_t start = std::clock();
                 tokens[code] = common_sampler_sample(pair.samplers[code].get(), context.get(), -1);
                 common_sampler_accept(pair.samplers[code].get(), next, true);
-                pair.us[code].push_back(ggml_time_us() - start);
+                pair.us[code].push_back(1e6 * (std::clock() - start) / CLOCKS_PER_SEC);
             }
             pair.differing += tokens[0] != tokens[1];
         }
