@@ -72,7 +72,7 @@ llama_hooks() {
     done
 }
 
-# The recipe of docs/llama-cpp.md, with a quicker build.
+# The recipe of docs/llama-cpp.md, unoptimised and without the libraries that Python does not call here.
 pip_recipe() {
     use_upstream
     rm -rf "$work/pip" && mkdir "$work/pip"
@@ -81,6 +81,7 @@ pip_recipe() {
     bin/pip download -q --no-deps --no-binary llama-cpp-python "llama-cpp-python==$NEWEST"
     tar -xzf llama_cpp_python-*.tar.gz
     "$root/ggml-patches/apply" --strict llama_cpp_python-*/vendor/llama.cpp
+    sed -i 's/LLAMA_BUILD_COMMON ON/LLAMA_BUILD_COMMON OFF/' llama_cpp_python-*/CMakeLists.txt
     CMAKE_ARGS="-DGGML_TOPK=ON -DLLAVA_BUILD=OFF -DCMAKE_C_FLAGS_RELEASE=-O0 -DCMAKE_CXX_FLAGS_RELEASE=-O0" bin/pip install -q ./llama_cpp_python-*/
     bin/python -c 'import llama_cpp; print(llama_cpp.llama_print_system_info())' | grep -o 'GGML_TOPK : .*BACKENDS = CPU'
 }

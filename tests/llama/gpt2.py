@@ -1,4 +1,4 @@
-"""gpt2.py NAME FOLDER LOGITS.npy: downloads a small model such as GPT-2, and saves its logits at each token of a sentence."""
+"""gpt2.py NAME FOLDER LOGITS.npy: downloads a small model, and saves its logits at each token of a sentence."""
 
 import sys
 
