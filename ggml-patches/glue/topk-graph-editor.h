@@ -57,19 +57,21 @@ public:
     // Lets `input` leave the graph if nothing reads it.
     void release(const ggml_tensor * input) { roots.erase(std::remove(roots.begin(), roots.end(), input), roots.end()); }
 
-    // Lists the nodes anew. Old ones keep their order, and a new one comes just before its first reader.
+    // Lists the nodes anew. Old ones keep their order, and a new one comes just before its first reader. Leaves keep
+    // their order too, since ggml reuses the last graph's memory plan for them by their places in the list.
     void commit() {
         // Expanding marks every node to be computed, but a graph may hold branches that are not.
         std::vector<int32_t> flags(order.size());
         std::transform(order.begin(), order.end(), flags.begin(), [](const ggml_tensor * node) { return node->flags; });
 
+        tensors all(graph->leafs, graph->leafs + graph->n_leafs);
+        all.insert(all.end(), order.begin(), order.end());
+
         ggml_graph_clear(graph);
         expand(roots);
-        tensors needed;
-        std::copy_if(order.begin(), order.end(), std::back_inserter(needed), [&](ggml_tensor * node) { return contains(node); });
+        all.erase(std::remove_if(all.begin(), all.end(), [&](ggml_tensor * tensor) { return !contains(tensor); }), all.end());
         ggml_graph_clear(graph);
-        expand(needed);
-        expand(roots);
+        expand(all);
 
         for (size_t i = 0; i < order.size(); i++) {
             order[i]->flags = flags[i];
