@@ -9,29 +9,32 @@ configure_llama() {
         -DCMAKE_BUILD_TYPE=None -DLLAMA_FATAL_WARNINGS=ON >/dev/null
 }
 
-# run_llama VERSION ARCHITECTURE...: builds that tree, and runs the samplers and those sparse models in it.
-# The newest tree generates the models.
+# run_llama VERSION ARCHITECTURE...: builds that tree, checks its samplers, and has it generate those sparse models.
 run_llama() {
     use_upstream 1
-    local name models=$work/models
-    mkdir -p "$models"
-    configure_llama "$NEWEST"
-    ninja -C "$work/$build" --quiet test-llama-archs topk-tiny
-    "$work/$build/bin/topk-tiny" "$LLAMA/models/ggml-vocab-qwen2.gguf" "$models/tiny.gguf"
-    for name in "${@:2}"; do "$work/$build/bin/test-llama-archs" -a "^$name\$" -s 1 -o "$models" &>"$models/log"; done
-
     configure_llama "$1"
-    ninja -C "$work/$build" --quiet
-    PATH=$work/$build/bin:$PATH
+    # Older releases generate an indexer of one small head, which no real model has.
+    [[ $1 == "$NEWEST" ]] || sed -i -E 's/(INDEXER_HEAD_COUNT,).*/\1 32u);/; s/(INDEXER_KEY_LENGTH,).*/\1 128u);/' \
+        "$work/$1/tests/test-llama-archs.cpp"
+    ninja -C "$work/$build" --quiet all test-llama-archs
+    PATH=$work/$build/bin:$PATH models=$work/$build/models
+    mkdir -p "$models"
+    topk-tiny "$LLAMA/models/ggml-vocab-qwen2.gguf" "$models/tiny.gguf"
     topk-sampling CPU "$models/tiny.gguf" same
-    for name in "${@:2}"; do sparse_check "$name" attention; done
+    for name in "${@:2}"; do
+        # Later releases take the name as a pattern.
+        [[ $1 != "$NEWEST" ]] || name="^$name\$"
+        test-llama-archs -a "$name" -s 1 -o "$models" &>"$models/log"
+    done
 }
 
 # sparse_check ARCHITECTURE CHECK WORD...: see tests/llama/sparse.cpp.
-sparse_check() { topk-sparse CPU "$work/models/$1-moe.gguf" "$1" 8 "${CONTEXT:-56}" "${@:2}"; }
+sparse_check() { topk-sparse CPU "$models/$1-moe.gguf" "$1" 8 "${CONTEXT:-56}" "${@:2}"; }
 
 llama() {
-    run_llama "$NEWEST" deepseek32 deepseek4 deepseek41 dots3note glm-dsa glm5-next hy_v4 kimi-k31 mistral-large4 qwen4exp
+    local name architectures=(deepseek32 deepseek4 deepseek41 dots3note glm-dsa glm5-next hy_v4 kimi-k31 mistral-large4 qwen4exp)
+    run_llama "$NEWEST" "${architectures[@]}"
+    for name in "${architectures[@]}"; do sparse_check "$name" attention; done
     # One of each way to read the scores: by top-k alone, and to drop masked picks.
     sparse_check deepseek32 picks
     sparse_check qwen4exp picks
@@ -49,8 +52,17 @@ llama() {
     ! grep hidden "$work/report" || fail "the tools show more than ggml-topk's lines"
 }
 
-llama_oldest() { run_llama "$OLDEST" deepseek32; }
-llama_middle() { run_llama "$MIDDLE" deepseek32; }
+# It has no indexer op, so only its top-k is the library's.
+llama_oldest() {
+    run_llama "$OLDEST" deepseek32
+    sparse_check deepseek32 picks
+}
+
+llama_middle() {
+    run_llama "$MIDDLE" deepseek32
+    sparse_check deepseek32 picks
+    sparse_check deepseek32 attention
+}
 
 # In every tree, the hooked files and the glue compile.
 llama_hooks() {
