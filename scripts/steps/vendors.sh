@@ -79,7 +79,7 @@ vendor_patches() {
     cmake -S tests/vendors -B "$build" -G Ninja --log-level=WARNING -DGGML_DIR="$work/ggml-vendors" -DGGML_TOPK=ON \
         -DGGML_HIP=ON -DGPU_TARGETS="gfx906;gfx1201" -DCMAKE_HIP_COMPILER="$ROCM/llvm/bin/clang++" -DGGML_MUSA=ON \
         -DCMAKE_PREFIX_PATH="$ROCM" -DCMAKE_BUILD_TYPE=None -DBUILD_SHARED_LIBS=ON -DGGML_OPENMP=OFF \
-        -DCMAKE_HIP_FLAGS="-O1 -ffast-math -Qunused-arguments -L$ROCM/lib" \
+        -DCMAKE_HIP_FLAGS="-O1 -ffast-math -Wno-nan-infinity-disabled -Qunused-arguments -L$ROCM/lib" \
         -DGGML_CPU=OFF -DGGML_CCACHE=OFF -DGGML_TOPK_SELECT=argsort
     ninja -C "$build" ggml-hip ggml-musa
     for name in hip musa; do

@@ -32,6 +32,8 @@ foreach (name report sampling sparse tiny)
     target_link_libraries(topk-${name} PRIVATE llama-common llama)
 endforeach()
 
-# llama.cpp's generator of tiny models.
-add_executable(test-llama-archs EXCLUDE_FROM_ALL "${LLAMA_DIR}/tests/test-llama-archs.cpp")
-target_link_libraries(test-llama-archs PRIVATE llama-common llama)
+# llama.cpp's generator of tiny models, which the crate's tree lacks.
+if (EXISTS "${LLAMA_DIR}/tests/test-llama-archs.cpp")
+    add_executable(test-llama-archs EXCLUDE_FROM_ALL "${LLAMA_DIR}/tests/test-llama-archs.cpp")
+    target_link_libraries(test-llama-archs PRIVATE llama-common llama)
+endif()
