@@ -10,6 +10,8 @@ constexpr int64_t CELL_PADDING = 256;
 // Gathering writes each pick and reads it again for each query, where dense attention shares its reads. It is used
 // once the cache has this many cells for each slot.
 constexpr int64_t GATHER_SPARSITY = 4;
+// The library's CPU code works on this many heads of a KV head at once.
+constexpr int64_t CPU_LANES = 16;
 // The most tensors that a layer adds before any slice.
 constexpr int64_t LAYER_TENSORS = 24;
 
@@ -22,9 +24,7 @@ void prepare_lists(graph_pass & pass, sparse_attention & found) {
         // A window's cache has room for a whole batch, but each query sees only a few cells of it.
         const int64_t window = found.most_visible - found.lists[0].slots();
         if (list.keys && !list.picks && window > 0 && window <= list.keys->ne[2]) {
-            list.picks = pass.shared(list.mask, "window", window, [&] {
-                return ggml_top_k(pass.ctx, ggml_cast(pass.ctx, list.mask, GGML_TYPE_F32), (int) window);
-            });
+            list.picks = pass.shared(list.mask, "window", window, [&] { return ggml_top_k(pass.ctx, list.mask, (int) window); });
         }
         if (list.mask && list.mask->type != GGML_TYPE_F16) {
             list.mask = pass.shared(list.mask, "f16", 0, [&] { return ggml_cast(pass.ctx, list.mask, GGML_TYPE_F16); });
@@ -110,11 +110,24 @@ ggml_tensor * attend_to_gathered(graph_pass & pass, const ggml_tensor * original
     return ggml_reshape_4d(ctx, result, found.value_size, heads, count, streams);
 }
 
-// Whether ggml's dense attention is better than gathering.
+bool is_shallow(const sparse_attention & found) {
+    return found.lists[0].keys->ne[2] < GATHER_SPARSITY*padded_slots(found);
+}
+
+bool is_large_batch(const sparse_attention & found) {
+    return found.q->ne[2]*found.q->ne[3] > MIN_SLICE_QUERIES;
+}
+
+// Whether ggml's attention is better than gathering. Without flash attention, a large batch in a shallow cache would
+// need more memory than gathering had reserved, so such a batch is never gathered.
 bool prefers_dense(const sparse_attention & found) {
-    // Without flash attention, a large batch at a small depth needs more memory than gathering would have reserved.
-    const bool large_batch = found.q->ne[2]*found.q->ne[3] > MIN_SLICE_QUERIES;
-    return found.lists[0].keys->ne[2] < GATHER_SPARSITY*padded_slots(found) || (large_batch && !found.flash);
+    return is_shallow(found) || (is_large_batch(found) && !found.flash);
+}
+
+// Whether so many lanes would idle that ggml's attention is quicker on the CPU.
+bool wastes_cpu_lanes(const sparse_attention & found) {
+    const int64_t group = found.q->ne[1]/found.lists[0].keys->ne[1];
+    return group < CPU_LANES/2 || (group < CPU_LANES && is_large_batch(found) && is_shallow(found));
 }
 
 } // namespace
@@ -134,16 +147,20 @@ const char * rewrite_attention(graph_pass & pass, ggml_tensor * node) {
     if (!pass.has_room_for(LAYER_TENSORS)) {
         return "left alone (the graph is full)";
     }
+    const layer_devices devices = pass.devices_of(pass.layer);
+    const bool          on_cpu  = devices.own && ggml_backend_dev_type(devices.own) == GGML_BACKEND_DEVICE_TYPE_CPU;
+    if (route == GGML_TOPK_ATTEND_AUTO && on_cpu && wastes_cpu_lanes(found)) {
+        return "left alone (too few heads share a key)";
+    }
     prepare_lists(pass, found);
 
-    const layer_devices devices = pass.devices_of(pass.layer);
-    const int64_t       queries = found.q->ne[2], streams = found.q->ne[3];
-    const auto          install = [&](ggml_tensor * result) {
+    const int64_t queries = found.q->ne[2], streams = found.q->ne[3];
+    const auto    install = [&](ggml_tensor * result) {
         pass.replace(node, found.flash ? result : ggml_cont(pass.ctx, ggml_permute(pass.ctx, result, 0, 2, 1, 3)));
     };
 
     ggml_tensor * attend = new_node(pass, ggml_topk_node::attend, { found.value_size, found.q->ne[1], queries, streams }, found, 0);
-    if (route == GGML_TOPK_ATTEND_AUTO && devices.take(attend, node)) {
+    if (route != GGML_TOPK_ATTEND_GATHER && devices.take(attend, node)) {
         install(pass.lend_scratch(attend, GGML_TOPK_SCRATCH_BYTES));
         return "fused";
     }

@@ -68,11 +68,13 @@ void report(const std::string & indexers, const std::string & attention) {
 void llama_topk_rewrite_graph(const llama_model & model, const llm_graph_params & params) {
     ggml_cgraph * graph = params.res->get_gf();
 
-    const bool selects = std::any_of(graph->nodes, graph->nodes + graph->n_nodes, [](const ggml_tensor * node) {
-        return node->op == GGML_OP_TOP_K;
-    });
+    const auto selects    = [](const ggml_tensor * node) { return node->op == GGML_OP_TOP_K; };
+    const auto is_trained = [](const ggml_tensor * node) { return (node->flags & GGML_TENSOR_FLAG_PARAM) != 0; };
+    ggml_tensor ** end    = graph->nodes + graph->n_nodes;
     // With auto_fa, llama.cpp builds the graph only to see whether the devices have ggml's flash attention.
-    if (!selects || params.cparams.auto_fa || !ggml_topk_enabled()) {
+    // The library's nodes have no gradients.
+    if (std::none_of(graph->nodes, end, selects) || params.cparams.auto_fa || std::any_of(graph->nodes, end, is_trained) ||
+            !ggml_topk_enabled()) {
         return;
     }
     topk::graph_pass pass(params.res->get_ctx(), graph);

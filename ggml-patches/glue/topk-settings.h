@@ -49,12 +49,12 @@ struct ggml_topk_setting {
 #define GGML_TOPK_SWITCH "0|false|no|off 1|true|yes|on"
 
 enum { GGML_TOPK_SCORE_AUTO, GGML_TOPK_SCORE_NEVER, GGML_TOPK_SCORE_ALWAYS };
-enum { GGML_TOPK_ATTEND_AUTO, GGML_TOPK_ATTEND_NEVER, GGML_TOPK_ATTEND_GATHER };
+enum { GGML_TOPK_ATTEND_AUTO, GGML_TOPK_ATTEND_NEVER, GGML_TOPK_ATTEND_GATHER, GGML_TOPK_ATTEND_ALWAYS };
 
 constexpr ggml_topk_setting ggml_topk_setting_disable    = { "GGML_TOPK_DISABLE",    GGML_TOPK_SWITCH };
 constexpr ggml_topk_setting ggml_topk_setting_indexer    = { "GGML_TOPK_INDEXER",    "auto never always" };
 constexpr ggml_topk_setting ggml_topk_setting_indexer_mb = { "GGML_TOPK_INDEXER_MB", nullptr };
-constexpr ggml_topk_setting ggml_topk_setting_attention  = { "GGML_TOPK_ATTENTION",  "auto never gather" };
+constexpr ggml_topk_setting ggml_topk_setting_attention  = { "GGML_TOPK_ATTENTION",  "auto never gather always" };
 constexpr ggml_topk_setting ggml_topk_setting_flags      = { "GGML_TOPK_FLAGS",      nullptr };
 
 // The library's default cap on the scratch of a call.

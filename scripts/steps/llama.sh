@@ -39,6 +39,8 @@ llama() {
     sparse_check deepseek32 picks
     sparse_check qwen4exp picks
     sparse_check dots3note attention slots
+    CONTEXT=200000 sparse_check deepseek32 buffer q8_0
+    GGML_NO_BACKTRACE=1 expect_failure "scale is 0.0, not a normal number" sparse_check dots3note failure
     sparse_check qwen4exp attention streams q8_0
     sparse_check kimi-k31 attention plain
     GGML_TOPK_ATTENTION=never sparse_check dots3note attention dense

@@ -5,12 +5,14 @@
 // CHECK  picks       the fused indexer against ggml's scores
 //        attention   the rewritten graph against upstream's and an f32 reference, all with the same picks
 //        buffer      llama.cpp's compute buffer, patched and not
+//        failure     spoils an attend node, which must abort with the cause
 // WORD   plain       without flash attention
 //        q8_0        with a quantised cache
 //        slots       as a server runs: three sequences in one cache, which are cut, shifted, saved and restored
 //        streams     the same, with a cache for each
 //        fused, gathered, dense    the routes that attention may take. The default is fused
 //        sliced      ggml must score in slices
+//        bits        the buffer may grow by only a bit for each cell and token
 #include "../ggml/winners.h"
 #include "topk-node.h"
 #include "workload.h"
@@ -26,7 +28,7 @@ static std::set<std::string> words;
 
 static bool picks_cells(const ggml_tensor * node) {
     // The top-k of a window's mask only lists its cells.
-    return node->op == GGML_OP_TOP_K ? node->src[0]->op != GGML_OP_CPY : ggml_topk_is(node, ggml_topk_node::indexer);
+    return node->op == GGML_OP_TOP_K ? node->src[0]->type == GGML_TYPE_F32 : ggml_topk_is(node, ggml_topk_node::indexer);
 }
 
 struct Run {
@@ -178,24 +180,38 @@ static bool buffer(llama_model * model, const llama_context_params & params, ggm
         std::string line;
         double mebibytes = 0;
     };
-    const auto reserve = [&](const char * disable) {
+    const auto reserve = [&](const char * disable, uint32_t cells) {
         set_setting("GGML_TOPK_DISABLE", disable);
         Reserved reserved = {ggml_backend_dev_name(device) + std::string(" compute buffer size =")};
         llama_log_set([](ggml_log_level, const char * text, void * data) {
             Reserved & reserved = *static_cast<Reserved *>(data);
             if (const char * found = strstr(text, reserved.line.c_str())) reserved.mebibytes = atof(found + reserved.line.size());
         }, &reserved);
-        require(llama_context_ptr(llama_init_from_model(model, params)) != nullptr, "the context starts");
+        llama_context_params sized = params;
+        sized.n_ctx = cells;
+        require(llama_context_ptr(llama_init_from_model(model, sized)) != nullptr, "the context starts");
         llama_log_set(nullptr, nullptr);
         return reserved.mebibytes;
     };
-    const double ours = reserve("0"), upstream = reserve("1");
-    printf("compute buffer: ours %.1f MiB, upstream %.1f MiB: %.0f%% less\n", ours, upstream, 100 * (1 - ours / upstream));
-    return ours > 0 && ours <= upstream;
+    const double ours = reserve("0", params.n_ctx), shallow = reserve("0", params.n_ctx / 2), upstream = reserve("1", params.n_ctx);
+    const double bits = (ours - shallow) * (8 << 20) / (params.n_ctx / 2) / params.n_ubatch;
+    printf("compute buffer: ours %.1f MiB, upstream %.1f MiB; ours grows by %.1f bits a cell and token\n", ours, upstream, bits);
+    return ours > 0 && ours <= upstream && (!words.count("bits") || bits <= 1.1);
+}
+
+static void run_spoilt(llama_model * model, llama_context_params params) {
+    params.cb_eval = [](ggml_tensor * node, bool, void *) {
+        if (!ggml_topk_is(node, ggml_topk_node::attend)) return false;
+        auto spoilt = ggml_topk_attention_params::of(node);
+        spoilt.scale = 0;
+        spoilt.store_in(node);
+        return false;
+    };
+    decode(llama_context_ptr(llama_init_from_model(model, params)).get(), {0});
 }
 
 int main(int argc, char ** argv) {
-    require(argc >= 7, "usage: topk-sparse DEVICE MODEL ARCHITECTURE TOP_K CONTEXT picks|attention|buffer [WORD...]");
+    require(argc >= 7, "usage: topk-sparse DEVICE MODEL ARCHITECTURE TOP_K CONTEXT picks|attention|buffer|failure [WORD...]");
     ggml_backend_dev_t device = find_device(argv[1]);
 
     llama_model_kv_override top_k[2] = {};
@@ -207,11 +223,16 @@ int main(int argc, char ** argv) {
     const llama_model_ptr model = load_model(device, argv[2], params);
 
     const std::string check = argv[6];
+    // The generated models have too few heads to take the library's attention unasked.
+    if (!getenv("GGML_TOPK_ATTENTION")) set_setting("GGML_TOPK_ATTENTION", "always");
     words = {argv + 7, argv + argc};
     llama_context_params context = context_params;
+    context.swa_full = false; // as in the tools
     context.n_ctx = atoi(argv[5]);
     if (check != "buffer") context.n_batch = context.n_ctx;
-    if (!is_remote(device)) context.flash_attn_type = words.count("plain") ? LLAMA_FLASH_ATTN_TYPE_DISABLED : LLAMA_FLASH_ATTN_TYPE_ENABLED;
+    // Without flash attention, deepseek41 scores with matrix products.
+    if (check == "buffer" || strcmp(argv[3], "deepseek41") == 0) context.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED;
+    if (words.count("plain")) context.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
     if (words.count("q8_0")) context.type_k = context.type_v = GGML_TYPE_Q8_0;
     if (words.count("slots") || words.count("streams")) {
         context.n_seq_max = Workload::SLOTS;
@@ -224,6 +245,7 @@ int main(int argc, char ** argv) {
     printf(": ");
     const bool fuses = !is_remote(device) && ggml_topk_op_named("LIGHTNING_INDEXER") != GGML_OP_COUNT;
     if (!fuses) words.insert("dense");
+    if (check == "failure") return run_spoilt(model.get(), context), 0;
     if (check == "buffer") return !buffer(model.get(), context, device);
     return !(check == "picks" ? picks(model.get(), context, fuses) : attention(model.get(), context));
 }
