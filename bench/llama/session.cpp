@@ -1,0 +1,86 @@
+#include "bench.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <random>
+#include <string>
+#include <vector>
+
+struct Session {
+    llama_model_ptr model;
+    llama_context_ptr context;
+    double buffers[2];
+    std::mt19937 random;
+};
+
+// What llama.cpp last logged of the device's compute buffer and the host's.
+static double logged_buffers[2];
+
+void bench_start(const char * folder) {
+    llama_log_set([](ggml_log_level level, const char * text, void *) {
+        const std::string label = "compute buffer size =";
+        if (const char * size = strstr(text, label.c_str())) logged_buffers[strstr(text, "_Host") != nullptr] = atof(size + label.size());
+        if (level == GGML_LOG_LEVEL_ERROR || strstr(text, "ggml-topk") == text) fputs(text, stderr);
+    }, nullptr);
+    if (!ggml_backend_dev_by_name("CPU")) ggml_backend_load_all_from_path(folder);
+    llama_backend_init();
+}
+
+Session * bench_open(const char * path, const char * device, const char * cache_type, int cells, int batch, int top_k, int threads) {
+    ggml_backend_dev_t devices[] = {ggml_backend_dev_by_name(device), nullptr};
+    if (!devices[0]) return nullptr;
+    if (ggml_backend_dev_type(devices[0]) == GGML_BACKEND_DEVICE_TYPE_CPU) devices[0] = nullptr;
+
+    llama_model_kv_override overrides[4] = {};
+    const char * architectures[] = {"deepseek32", "deepseek4", "qwen4exp"};
+    for (int i = 0; i < 3 && top_k > 0; i++) {
+        snprintf(overrides[i].key, sizeof overrides[i].key, "%s.attention.indexer.top_k", architectures[i]);
+        overrides[i].tag = LLAMA_KV_OVERRIDE_TYPE_INT;
+        overrides[i].val_i64 = top_k;
+    }
+    llama_model_params model = llama_model_default_params();
+    model.devices = devices;
+    model.kv_overrides = overrides;
+
+    // As the tools set it, where the API's default differs.
+    llama_context_params context = llama_context_default_params();
+    context.swa_full = false;
+    context.n_ctx = cells;
+    context.n_batch = context.n_ubatch = batch;
+    context.n_threads = context.n_threads_batch = threads;
+    context.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED;
+    context.type_k = context.type_v = strcmp(cache_type, "q8_0") == 0 ? GGML_TYPE_Q8_0 : GGML_TYPE_F16;
+
+    auto session = std::make_unique<Session>();
+    session->model.reset(llama_model_load_from_file(path, model));
+    if (session->model) session->context.reset(llama_init_from_model(session->model.get(), context));
+    std::copy_n(logged_buffers, 2, session->buffers);
+    return session->context ? session.release() : nullptr;
+}
+
+void bench_close(Session * session) { delete session; }
+
+double bench_buffer(const Session * session, bool on_host) { return session->buffers[on_host]; }
+
+bool bench_step(Session * session, int count) {
+    const int vocabulary = llama_vocab_n_tokens(llama_model_get_vocab(session->model.get()));
+    std::vector<llama_token> tokens(count);
+    std::generate(tokens.begin(), tokens.end(), [&] { return session->random() % vocabulary; });
+    if (llama_decode(session->context.get(), llama_batch_get_one(tokens.data(), count)) != 0) return false;
+    const float * logits = llama_get_logits_ith(session->context.get(), -1);
+    return std::all_of(logits, logits + vocabulary, [](float logit) { return std::isfinite(logit); });
+}
+
+bool bench_save(Session * session, const char * path) {
+    const llama_token none = 0;
+    return llama_state_seq_save_file(session->context.get(), path, 0, &none, 1) > 0;
+}
+
+bool bench_restore(Session * session, const char * path) {
+    llama_token none;
+    size_t count;
+    llama_memory_clear(llama_get_memory(session->context.get()), false);
+    session->random.seed(2);
+    return llama_state_seq_load_file(session->context.get(), path, 0, &none, 1, &count) > 0;
+}
