@@ -21,6 +21,7 @@ GRIDS = {
     "logits": ("draft", [f"{rows}x{cols}x8" for rows in (1, 8) for cols in (6000, 9000, 12000, 16000, 32000)]),
     "sample": ("sample", [f"{rows}x151936x{k}" for rows in (1, 8) for k in (20, 40, 100)]),
     "indexer": ("indexer", [f"{rows}x{cols}x2048" for rows in (1, 8, 512) for cols in (16384, 200000)]),
+    "attend": ("attend", [f"{rows}x32768x2048" for rows in (1, 2, 4, 16, 70)]),
     "": ("topk", SELECTIONS),
 }
 # These plans are printed whole, so a shape whose plan is unchanged can be left out of the ratios.

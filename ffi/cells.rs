@@ -16,7 +16,8 @@ pub const GGML_TOPK_LIST_EVERY_CELL: u64 = 1;
 /// A list of picks for each query, and the cache that they point into. All strides are in bytes.
 ///
 /// A pick or a cell that is out of range names nothing, so -1 may stand anywhere. A cell that is named twice counts
-/// twice. Only the rows of cells that are named and visible are read.
+/// twice. Only the rows of cells that are named and visible are read, on a GPU from the multiple of 16 bytes at or
+/// before their start.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub struct ggml_topk_list {
@@ -123,7 +124,7 @@ impl ggml_topk_cells {
         }
     }
 
-    pub(super) fn shape(&self) -> Result<CellsShape> {
+    pub(crate) fn shape(&self) -> Result<CellsShape> {
         let known = |options: u64, known: u64| {
             ensure!(options & !known == 0, InvalidArgument, "unknown options {:#x}", options & !known);
             Ok(options != 0)
@@ -139,7 +140,7 @@ impl ggml_topk_cells {
         CellsShape::new(types, sizes.map(i128::from), [first?, second?])
     }
 
-    pub(super) fn buffers(&self) -> [ListBuffers; 2] {
+    pub(crate) fn buffers(&self) -> [ListBuffers; 2] {
         self.lists.map(|list| {
             let ggml_topk_list {
                 picks,

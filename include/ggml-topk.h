@@ -145,7 +145,8 @@ typedef int32_t ggml_topk_status;
 // A list of picks for each query, and the cache that they point into. All strides are in bytes.
 //
 // A pick or a cell that is out of range names nothing, so -1 may stand anywhere. A cell that is named twice counts
-// twice. Only the rows of cells that are named and visible are read.
+// twice. Only the rows of cells that are named and visible are read, on a GPU from the multiple of 16 bytes at or
+// before their start.
 typedef struct ggml_topk_list {
     // Any of `GGML_TOPK_LIST_*`.
     uint64_t options;

@@ -13,8 +13,8 @@ constexpr static const uint32_t MAX_THREADS = 1024;
 /// The lists that a query may have.
 constexpr static const uintptr_t LISTS = 2;
 
-/// The block of `AttendWide`, and the largest of any other kernel that attends with single warps.
-constexpr static const uint32_t ATTEND_THREADS = 256;
+/// The threads that load a tile. They are the whole block of a kernel that attends with single warps.
+constexpr static const uint32_t LOADER_THREADS = 256;
 
 /// The cells of a tile in those kernels.
 constexpr static const uint32_t WARP_TILE_CELLS = 32;
@@ -32,7 +32,10 @@ constexpr static const uint32_t ATTEND_PARTS = 32;
 constexpr static const uint32_t MOST_AHEAD = 4;
 
 /// Room for the kernels' `Census`.
-constexpr static const uint32_t CENSUS_BYTES = 96;
+constexpr static const uint32_t CENSUS_BYTES = 160;
+
+/// The floats between two rows of totals on their way out, which keep them in different banks.
+constexpr static const uint32_t TOTALS_PADDING = 8;
 
 /// The lanes that copy one slot's rows.
 constexpr static const uint32_t GATHER_LANES = 8;
@@ -308,14 +311,13 @@ struct Staging {
     Ring tiles;
     /// Where rows of another type land before they are converted.
     Ring landings;
-    /// The bytes from one landed row of keys to the next, and the same for values.
+    /// For keys and for values: the bytes of a row that land, and those from one landed row to the next.
+    uint32_t landed_bytes[2];
     uint32_t landed_pitches[2];
     /// Whether rows are converted. If not, they land in the tiles.
     bool converts;
     /// The tiles whose loads are in flight.
     uint32_t ahead;
-    /// If not 0, each load also asks L2 for the rows of the tile that is this much later.
-    uint32_t prefetch;
     /// The live cells of the next tiles, and if `masked` their terms.
     Ring roster;
     bool masked;
@@ -339,8 +341,9 @@ struct AttendCall {
     HeadBuffers buffers;
     Format q_format;
     Format result_format;
-    /// The heads that share a KV head, and the blocks that it takes to hold them.
+    /// The heads that share a KV head, those of a block, and the blocks that it takes to hold them.
     uint32_t group_heads;
+    uint32_t block_heads;
     uint32_t head_blocks;
     /// What turns a product into a logit in bits.
     float scale;
@@ -351,6 +354,8 @@ struct AttendCall {
     PartSum *part_sums;
     /// The blocks of the launches before this one.
     uint32_t first_block;
+    /// The blocks that run at once, or 0 if all do.
+    uint32_t resident_blocks;
     Staging staging;
 };
 

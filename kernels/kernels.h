@@ -70,10 +70,10 @@ template <class Type, class Use> const char* with_kernel(Kernel kernel, [[maybe_
     case Kernel::carry: TOPK_IF_RADIX(carry_picks);
 
     case Kernel::attend_hopper: TOPK_IF_RADIX(attend_hopper);
-    case Kernel::attend_wide: TOPK_IF_RADIX(attend_warps<576, 512, 4, 2>);
-    case Kernel::attend512: TOPK_IF_RADIX(attend_warps<576, 512, 1, 4>);
-    case Kernel::attend256: TOPK_IF_RADIX(attend_warps<256, 256, 1, 4>);
-    case Kernel::attend128: TOPK_IF_RADIX(attend_warps<128, 128, 1, 2>);
+    case Kernel::attend_wide: TOPK_IF_RADIX(attend_warps<576, 512, 2>);
+    case Kernel::attend512: TOPK_IF_RADIX(attend_warps<576, 512, 4>);
+    case Kernel::attend256: TOPK_IF_RADIX(attend_warps<256, 256, 4>);
+    case Kernel::attend128: TOPK_IF_RADIX(attend_warps<128, 128, 2>);
     case Kernel::combine: TOPK_IF_RADIX(attend_combine);
     case Kernel::gather: TOPK_IF_RADIX(gather_rows);
     }

@@ -47,6 +47,11 @@ impl KeyType {
     #[inline(always)]
     pub fn decode_row(self, row: &[u8], values: &mut [f32]) {
         assert_eq!(row.len(), self.row_size(values.len()), "the bytes of a {self} row");
+        // SAFETY: any two bytes are an f16.
+        let aligned = unsafe { row.align_to::<f16>() };
+        if let (Self::F16, true, ([], halves, [])) = (self, cfg!(target_endian = "little"), aligned) {
+            return halves.convert_to_f32_slice(values);
+        }
         for (values, block) in values.as_chunks_mut().0.iter_mut().zip(row.chunks_exact(self.row_size(BLOCK)))
         {
             self.decode_block(block, values);

@@ -26,7 +26,9 @@ mod workers;
 
 #[cfg(topk_cuda)]
 pub use api::Cuda;
-pub use api::{Batch, Draft, Host, Indexer, IndexerInputs, Memory, Sampler, TopK};
+pub use api::{
+    Attention, Batch, Draft, Heads, Host, Indexer, IndexerInputs, List, Memory, Sampler, Slots, TopK,
+};
 pub use built::{build_info, is_built};
 pub use cell::Cell;
 pub use error::{Error, Result, Status};

@@ -9,6 +9,7 @@ macro_rules! tuning {
         pub(crate) struct Tuning { $($(#[$doc])* pub $name: $type,)+ }
 
         impl Tuning {
+            #[cfg_attr(feature = "tuning", allow(dead_code))]
             pub const H100: Self = Self { $($name: $value,)+ };
 
             /// For the sweep: the variable `GGML_TOPK_TUNE_name` replaces that number.
@@ -109,26 +110,26 @@ tuning! {
     /// The wide path: past this many parts it takes twice the cells, as every block reads every table.
     wide_cheap_parts: u32 = 64,
 
-    /// Attention: what a cell with a key of 576 costs a block of `AttendHopper`.
-    attend_hopper_cell_ns: f64 = 27.0,
+    /// `AttendHopper`: what a block costs before its first cell and after its last, and for each key of 576.
+    attend_hopper_block_ns: f64 = 7900.0,
+    attend_hopper_cell_ns: f64 = 28.0,
     /// The same for `AttendWide`.
-    attend_wide_cell_ns: f64 = 60.0,
-    /// The same for a kernel that holds 16 heads.
-    attend_narrow_cell_ns: f64 = 22.0,
-    /// Attention: what a block of 64 heads costs before its first cell and after its last.
     attend_wide_block_ns: f64 = 8000.0,
+    attend_wide_cell_ns: f64 = 60.0,
+    /// The same for a block of 32 heads.
+    attend_medium_block_ns: f64 = 6300.0,
+    attend_medium_cell_ns: f64 = 62.0,
     /// The same for a block of 16 heads.
-    attend_narrow_block_ns: f64 = 3000.0,
+    attend_narrow_block_ns: f64 = 5000.0,
+    attend_narrow_cell_ns: f64 = 43.0,
+    /// Attention: how much more a cell costs if it is not in half precision.
+    attend_conversion_factor: f64 = 1.6,
     /// Attention: what the launch that combines the parts costs.
     attend_combine_ns: f64 = 2000.0,
     /// Attention: how fast the parts' results pass through scratch.
-    attend_part_bytes_per_ns: f64 = 2000.0,
-    /// Attention: blocks of 16 heads share an SM until their key sizes add up to this.
-    attend_sharing: u32 = 1152,
+    attend_part_bytes_per_ns: f64 = 6000.0,
     /// Attention: the most tiles whose loads are in flight.
     attend_tiles_ahead: u32 = 4,
-    /// Attention: L2 is asked for rows this many tiles early, if shared memory holds fewer.
-    attend_prefetch_tiles: u32 = 2,
     /// Attention: the most live cells that a block lists at once.
     attend_roster_cells: u32 = 1152,
 

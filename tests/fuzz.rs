@@ -28,9 +28,12 @@ struct Buffer {
 }
 
 macro_rules! buffer {
-    ($field:ident, $count:expr, $size:expr, $axes:expr) => {
+    ($field:ident, $($rest:tt)+) => {
+        buffer!(offset_of!(Self, $field), $($rest)+)
+    };
+    ($offset:expr, $count:expr, $size:expr, $axes:expr) => {
         Buffer {
-            field: offset_of!(Self, $field),
+            field: $offset,
             alignment: $size,
             row_bytes: $count * $size,
             axes: $axes.to_vec(),
@@ -71,11 +74,17 @@ type Entry<D> = unsafe extern "C" fn(*const D, *const ggml_topk_exec) -> ggml_to
 
 trait Op: Copy + std::fmt::Debug {
     const ENTRIES: (Query<Self>, Entry<Self>);
+    const TAKES_SCRATCH: bool = true;
 
     /// A valid descriptor, with no buffers.
     fn valid(random: &mut Random, format: Format, rows: i64, cols: i64, k: i64) -> Self;
     /// Only for sizes that the query accepts.
     fn buffers(&self) -> Vec<Buffer>;
+
+    /// False if it would work for long even on small buffers.
+    fn is_quick(&self) -> bool {
+        true
+    }
 }
 
 fn cell_bytes(input_type: u32) -> i64 {
@@ -172,6 +181,94 @@ impl Op for ggml_topk_indexer_desc {
     }
 }
 
+fn picked_cells(random: &mut Random, rows: i64, cols: i64, k: i64) -> ggml_topk_cells {
+    let (key_type, cols) = (random.pick(KeyType::ALL), cols.div_euclid(128) + 1);
+    let mut cells = ggml_topk_cells::packed(key_type, [128; 2], 1, rows, cols, k.min(cols));
+    cells.lists[1] = ggml_topk_list { k: random.below(3) as i64, block_size: 2, blocks: 5, ..cells.lists[0] };
+    cells
+}
+
+/// What the lists read, for `cells` at offset `at` of a descriptor.
+fn list_buffers(cells: &ggml_topk_cells, at: usize) -> Vec<Buffer> {
+    let ggml_topk_cells { kv_heads, queries, .. } = *cells;
+    let streams = if queries == 0 { 0 } else { cells.streams };
+    let masks = if cells.mask_streams == 0 { streams } else { cells.mask_streams.min(streams) };
+    let row_bytes = |kind: u32, size: i64| KeyType::try_from(kind).unwrap().row_size(size as usize) as i64;
+    let value_bytes = if cells.options == 0 { row_bytes(cells.value_type, cells.value_size) } else { 0 };
+    let of_list = |(number, list): (usize, &ggml_topk_list)| {
+        macro_rules! at {
+            ($field:ident) => {
+                at + offset_of!(ggml_topk_cells, lists)
+                    + number * size_of_val(list)
+                    + offset_of!(ggml_topk_list, $field)
+            };
+        }
+        let cache =
+            |strides: [i64; 3]| [(list.cols, strides[0]), (kv_heads, strides[1]), (streams, strides[2])];
+        let mask = |[query, stream]: [i64; 2]| [(queries, query), (masks, stream)];
+        let ([head, query, stream], block) = (list.pick_strides, list.block_size.max(1));
+        let picks = if list.options == 0 { list.k } else { 0 };
+        [
+            buffer!(at!(picks), picks, 4, [(kv_heads, head), (queries, query), (streams, stream)]),
+            buffer!(at!(lengths), 1, 4, [(queries * streams, 4)]).optional(),
+            buffer!(at!(block_cells), block, 4, [(list.blocks * streams.min(1), 4 * block)]),
+            buffer!(at!(keys), row_bytes(cells.key_type, cells.key_size), 1, cache(list.key_strides)),
+            buffer!(at!(values), value_bytes, 1, cache(list.value_strides)),
+            buffer!(at!(mask), list.cols, 2, mask(list.mask_strides)).optional(),
+            buffer!(at!(visible), (list.cols + 31) / 32, 4, mask(list.visible_strides)).optional(),
+        ]
+    };
+    let buffers = cells.lists.iter().enumerate().filter(|(_, list)| list.k > 0).flat_map(of_list);
+    buffers.filter(|buffer| buffer.row_bytes > 0 && buffer.axes[0].0 > 0).collect()
+}
+
+impl Op for ggml_topk_attend_desc {
+    const ENTRIES: (Query<Self>, Entry<Self>) = (ggml_topk_attend_scratch_size, ggml_topk_attend);
+
+    fn valid(random: &mut Random, _: Format, rows: i64, cols: i64, k: i64) -> Self {
+        Self::packed(picked_cells(random, rows, cols, k), random.pick(&[1, 3]), 0.5)
+    }
+
+    fn buffers(&self) -> Vec<Buffer> {
+        let Self { cells, heads, .. } = *self;
+        let axes = |strides: [i64; 3]| {
+            [(heads, strides[0]), (cells.queries, strides[1]), (cells.streams, strides[2])]
+        };
+        let own = [
+            buffer!(q, cells.key_size, cell_bytes(self.q_type), axes(self.q_strides)),
+            buffer!(sinks, heads, 4, [((cells.queries * cells.streams).min(1), 0)]).optional(),
+            buffer!(result, cells.value_size, cell_bytes(self.result_type), axes(self.result_strides))
+                .written(),
+        ];
+        [list_buffers(&cells, offset_of!(Self, cells)), own.to_vec()].concat()
+    }
+
+    fn is_quick(&self) -> bool {
+        self.cells.lists.iter().all(|list| list.k * list.block_size.max(1) < 10_000)
+    }
+}
+
+impl Op for ggml_topk_gather_desc {
+    const ENTRIES: (Query<Self>, Entry<Self>) = (ggml_topk_gather_scratch_size, ggml_topk_gather);
+    const TAKES_SCRATCH: bool = false;
+
+    fn valid(random: &mut Random, _: Format, rows: i64, cols: i64, k: i64) -> Self {
+        let cells = picked_cells(random, rows, cols, k);
+        Self::packed(cells, cells.lists[0].k as i32 + 5)
+    }
+
+    fn buffers(&self) -> Vec<Buffer> {
+        let cells = self.cells;
+        let slots = (cells.queries * cells.streams * cells.kv_heads * i64::from(self.slots)).min(1 << 40);
+        let own = [
+            buffer!(gathered_keys, slots * cells.key_size, 2, []),
+            buffer!(gathered_values, if cells.options == 0 { slots * cells.value_size } else { 0 }, 2, []),
+            buffer!(gathered_mask, slots, 2, []),
+        ];
+        [list_buffers(&cells, offset_of!(Self, cells)), own.map(Buffer::written).to_vec()].concat()
+    }
+}
+
 /// A struct as words, with room for any size that it may claim. The words are pointers so that Miri can follow
 /// those that are.
 struct Words([*mut u8; 513]);
@@ -265,7 +362,7 @@ fn attempt<D: Op>(seed: u64, arena: &mut [u8], garbage: &[u8]) -> Option<ggml_to
     let bytes =
         |buffer: &Buffer| buffer.axes.iter().fold(buffer.row_bytes, |all, axis| all.saturating_mul(axis.0));
     let harmless = spans.iter().all(inside) && buffers.iter().all(|each| bytes(&each.1) <= ARENA as i64);
-    if !malformed && !harmless {
+    if !(malformed || harmless && desc.get::<D>().is_quick()) {
         return None;
     }
 
@@ -285,8 +382,11 @@ fn attempt<D: Op>(seed: u64, arena: &mut [u8], garbage: &[u8]) -> Option<ggml_to
     assert!(!faults.contains(&asked) && !faults.contains(&status), "{}", call());
     assert!(if status == GGML_TOPK_OK { !malformed } else { !cause.is_empty() }, "{}", call());
     for (start, buffer) in buffers.iter().filter(|each| each.1.written && status == GGML_TOPK_OK) {
-        let (rows, stride) = buffer.axes.first().copied().unwrap_or((1, 0));
-        for first in (0..rows).map(|row| (start - base.addr()).wrapping_add((row * stride) as usize)) {
+        let rows = buffer.axes.iter().fold(vec![start - base.addr()], |firsts, &(count, stride)| {
+            let along = |first: usize| (0..count).map(move |row| first.wrapping_add((row * stride) as usize));
+            firsts.into_iter().flat_map(along).collect()
+        });
+        for first in rows {
             let row = first..first + buffer.row_bytes as usize;
             arena[row.clone()].copy_from_slice(&garbage[row]);
         }
@@ -314,7 +414,8 @@ fn fuzz<D: Op>() {
     }
     println!("calls by status: {counts:?}");
     assert!(counts[0] > calls / 10, "few calls were accepted: {counts:?}");
-    let checks = &counts[..=GGML_TOPK_ERROR_SCRATCH_TOO_SMALL as usize];
+    let last = if D::TAKES_SCRATCH { GGML_TOPK_ERROR_SCRATCH_TOO_SMALL } else { GGML_TOPK_ERROR_OVERLAP };
+    let checks = &counts[..=last as usize];
     assert!(calls < 5000 || !checks.contains(&0), "a kind of refusal was never reached: {counts:?}");
 }
 
@@ -344,4 +445,14 @@ fn sample() {
 #[test]
 fn indexer() {
     fuzz::<ggml_topk_indexer_desc>();
+}
+
+#[test]
+fn attend() {
+    fuzz::<ggml_topk_attend_desc>();
+}
+
+#[test]
+fn gather() {
+    fuzz::<ggml_topk_gather_desc>();
 }

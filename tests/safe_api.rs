@@ -4,8 +4,8 @@
 mod random;
 
 use ggml_topk::{
-    Batch, HEAD_SIZE, Host, IndexerInputs, KeyType, Normalize, Order, Penalty, SampleParams, Sampler, TopK,
-    f16, reference,
+    Attention, Batch, HEAD_SIZE, Heads, Host, IndexerInputs, KeyType, List, Normalize, Order, Penalty,
+    SampleParams, Sampler, TopK, f16, reference,
 };
 use random::Random;
 
@@ -63,4 +63,13 @@ fn indexer() {
     indexer.scores(&inputs, &mut scores).unwrap();
     afresh(|| indexer.select(&inputs, &mut indices, None).unwrap());
     assert_eq!(indices, reference::top_k(&scores, k, Order::Index));
+}
+
+#[test]
+fn attend() {
+    let (q, numbers, mut result) = (bell(3 * 64), bell(2 * 64), [0.0f32; 3 * 32]);
+    let keys: Vec<u8> = numbers.iter().flat_map(|number| number.to_le_bytes()).collect();
+    let (lists, heads) = ([List::<Host>::new(&[-1, 1], 2, &keys, 2)], Heads::<f32>::new(&q, 3, 0.5));
+    afresh(|| Attention::new(1, KeyType::F32, 64, 32).attend(&lists, &heads, &mut result).unwrap());
+    assert!(result.iter().enumerate().all(|(i, given)| (given - numbers[64 + i % 32]).abs() < 1e-5));
 }

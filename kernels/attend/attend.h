@@ -20,11 +20,11 @@ TOPK_SIZED_KERNEL(HOPPER_THREADS, 1) attend_hopper([[maybe_unused]] const Attend
 }
 
 // Keys of 256 and less leave room for more blocks on an SM, if each takes half the registers.
-template <u32 KEY, u32 VALUE, u32 GROUPS, u32 SLICES>
-TOPK_SIZED_KERNEL(ATTEND_THREADS, KEY <= 256 ? 2 : 1)
+template <u32 KEY, u32 VALUE, u32 SLICES>
+TOPK_SIZED_KERNEL(LOADER_THREADS, KEY <= 256 ? 2 : 1)
 attend_warps([[maybe_unused]] const AttendCall call) {
 #if defined(TOPK_HAS_TENSOR_CORES)
-    WarpAttention<KEY, VALUE, GROUPS, SLICES>(call).run();
+    WarpAttention<KEY, VALUE, SLICES>(call).run();
 #endif
 }
 

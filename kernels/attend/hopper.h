@@ -21,7 +21,6 @@ public:
     TOPK_DEVICE explicit HopperAttention(const AttendCall& call) : call(call), staging(call.staging) {}
 
     TOPK_DEVICE void run() const {
-        await_previous_kernel();
         // What is read from one lane, the compiler knows to be the same in all. Warpgroups are slow without
         // that.
         if (const u32 warpgroup = warp_read(thread_index() / WARPGROUP, 0); warpgroup == 0) {
@@ -29,7 +28,7 @@ public:
             score();
         } else {
             set_registers<160>();
-            sum(warpgroup - 1);
+            staging.converts ? sum<true>(warpgroup - 1) : sum<false>(warpgroup - 1);
         }
     }
 
@@ -38,12 +37,15 @@ private:
                          TAIL_STEPS = (KEY - VALUE) / 16;
     // The weights fill the tails of eight keys at a time.
     static constexpr u32 TAIL_PITCH = 16 * HEADS, WEIGHT_PITCH = 16 * KEY;
-    static constexpr u32 WARPGROUP = 4 * WARP, SUMMERS = HOPPER_THREADS - WARPGROUP;
+    static constexpr u32 WARPGROUP = 4 * WARP;
 
     const AttendCall& call;
     const Staging& staging;
 
-    TOPK_DEVICE static void meet() { group_sync(PIPELINE, HOPPER_THREADS); }
+    // Returns the cells of the tile that is ready, which only the summers know.
+    TOPK_DEVICE static u32 meet(bool has_cell = false) {
+        return group_count(PIPELINE, HOPPER_THREADS, has_cell);
+    }
     TOPK_DEVICE static u32 first_head() { return thread_index() % WARPGROUP / WARP * 16; }
     TOPK_DEVICE char* tile_at(u32 tile) const { return shared_memory() + turn_of(staging.tiles, tile); }
     // The heads' tails. After the last tile, each head's sum takes their place.
@@ -55,55 +57,32 @@ private:
         return shared_at<float>(staging.exchange_offset)[tile % 2 * HEADS + first_head() + own_head(second)];
     }
 
-    // Copies this warp's heads, in whole lines, to the last two tiles, which are free until the first
-    // meeting. Returns where the block's heads start.
-    TOPK_DEVICE u32 stage_heads() const {
-        const Task task(call, HEADS);
-        const u32 start = turn_of(staging.tiles, staging.tiles.count - 2), octet = lane_index() % ROW_LANES;
-        const u32 last_chunk = call.cells.shape.formats[0].size / 64 - 1;
-        with_format(call.q_format, [&](auto type) {
-            using Type = Plain<decltype(type)>;
-            // Eight rows at a time are as many loads as the registers hold.
-            TOPK_NO_UNROLL
-            for (u32 first = first_head() + lane_index() / ROW_LANES; first < first_head() + 16; first += 8) {
-                Quad halves[2][KEY / 64];
-                TOPK_UNROLL
-                for (u32 i = 0; i < 2 * KEY / 64; ++i) {
-                    const u32 chunk = i / 2 < VALUE / 64 ? i / 2 : last_chunk;
-                    halves[i % 2][i / 2] =
-                        Type::halves(head_of(task, first + i % 2 * 4) + chunk * Type::CHUNK_BYTES, octet);
-                }
-                TOPK_UNROLL
-                for (u32 i = 0; i < 2 * KEY / 64; ++i)
-                    *shared_at<Quad>(start + tile_offset<KEY>(first + i % 2 * 4, octet) +
-                                     i / 2 * tile_offset<KEY>(0, 8)) = halves[i % 2][i / 2];
-            }
-        });
-        warp_sync();
-        return start;
-    }
-
     TOPK_DEVICE void score() const {
-        const Roster<CELLS, WARPGROUP> roster(staging);
+        const Roster<CELLS, WARPGROUP> roster(call);
         const bool has_tails = call.cells.shape.formats[0].size == KEY;
         Quad q[VALUE / 16], tail[TAIL_STEPS];
         Softmax softmax;
-        const u32 own = stage_heads() + tile_offset<KEY>(first_head() + lane_index() % 16, lane_index() / 16);
+        // The last two tiles are free until the first meeting.
+        const u32 staged = turn_of(staging.tiles, staging.tiles.count - 2);
+        const Task task = Task::of(call);
+        await_previous_kernel();
+        stage_heads<KEY, VALUE, 2>(task, shared_at<char>(staged), first_head(), 8, first_head() + 16);
+        warp_sync(); // only a fence, as the lanes also meet to load matrices
+        const u32 own = staged + tile_offset<KEY>(first_head() + lane_index() % 16, lane_index() / 16);
         TOPK_UNROLL
         for (u32 step = 0; step < KEY / 16; ++step)
             (step < VALUE / 16 ? q[step % (VALUE / 16)] : tail[step % TAIL_STEPS]) =
                 warp_load_matrices(shared_at<char>(tile_move<KEY>(own, 0, 2 * step)));
         put_left<TAIL_PITCH>(tails(), tail);
         publish_tile();
-        meet();
         TOPK_NO_UNROLL
-        for (u32 tile = 0; const u32 live = warp_read(roster.census().live[tile % 4], 0); ++tile) {
+        for (u32 tile = 0, next = meet(); const u32 live = warp_read(next, 0); ++tile) {
             float dots[CELLS / 8][4], factors[2];
             Quad weights[CELLS / 16];
             char* const key_tails = tile_at(tile) + tile_offset<KEY>(0, VALUE / 8);
             start_key_products<KEY>(dots, q, tile_at(tile));
             if (has_tails) start_tail_products<KEY, TAIL_PITCH, TAIL_STEPS>(dots, tails(), key_tails);
-            meet();
+            next = meet();
             await_products(dots);
             softmax.weigh(call, roster.terms(tile), live, dots, weights, factors);
             group_sync(FIRST_SCORERS, WARPGROUP); // no scorer still reads the tails that the weights replace
@@ -114,43 +93,64 @@ private:
         softmax.finish();
         for (u32 second = 0; second < 2; ++second) sum_of(second) = softmax.heads[second];
         meet();
+        prefetch_next_block(call, thread_index(), WARPGROUP);
     }
 
-    TOPK_DEVICE void sum(u32 half) const {
-        float totals[VALUE / 2 / 8][4] = {};
-        Roster<CELLS, WARPGROUP> roster(staging);
-        const Loader<KEY, CELLS, WARPGROUP> loader(call, roster);
-        // The first turns only start loads, and the last two only sum.
-        TOPK_NO_UNROLL
-        for (i32 tile = -i32(staging.ahead); tile < 2 || roster.live(tile - 2) > 0; ++tile) {
-            roster.reach<2>(call, HEADS, tile + staging.ahead + staging.prefetch + 1, most(tile - 2, 0));
-            if (tile >= 0) {
-                loader.await_oldest();
-                if (staging.converts) {
-                    warp_sync(); // the row's other lanes have seen their copies land
-                    loader.convert(tile);
-                    warp_sync(); // and have read them
-                    loader.start(tile + staging.ahead);
-                }
-                if (roster.loader() == 0) roster.census().live[tile % 4] = roster.live(tile);
-                publish_tile();
-                meet();
-                if (tile >= 2) add_values(tile - 2, half, totals);
-                group_sync(LOADERS, SUMMERS); // no summer still reads the tile that the next loads replace
+    template <bool CONVERTS> TOPK_DEVICE void sum(u32 half) const {
+        Roster<CELLS, WARPGROUP> roster(call);
+        const Loader<KEY, VALUE, CELLS, WARPGROUP> loader(roster, 1);
+        // Two tiles of halves are in flight. There is room for only one to land, so the second waits in L2.
+        const char* located = nullptr;
+        const auto look_ahead = [&](i32 tile) {
+            if (CONVERTS && tile >= -1 && roster.live(tile + 1))
+                loader.land(tile + 1, located = loader.locate(tile + 1));
+            if (CONVERTS) end_copy_group();
+            roster.reach(tile + 3, most(tile - 1, 0));
+            if (!CONVERTS) located = roster.live(tile + 2) ? loader.locate(tile + 2) : nullptr;
+            if (CONVERTS && roster.live(tile + 2)) loader.prefetch_rows(loader.locate(tile + 2));
+        };
+        const auto copy_ahead = [&](i32 tile) {
+            if (!CONVERTS && roster.live(tile + 2)) loader.copy(tile + 2, located);
+            if (!CONVERTS) end_copy_group();
+        };
+        const auto hand_over = [&](u32 tile) {
+            await_copies_but(CONVERTS ? 0 : 1);
+            if (CONVERTS && roster.live(tile)) {
+                warp_sync(); // the row's other lanes have seen their copies land
+                loader.convert(tile, located);
             }
-            if (tile < 0 || !staging.converts) loader.start(tile + staging.ahead);
+            publish_tile();
+            meet(roster.loader < roster.live(tile));
+        };
+
+        roster.open(Task::of(call));
+        TOPK_NO_UNROLL
+        for (i32 tile = -2; tile < 2; ++tile) {
+            if (tile >= 0) hand_over(tile);
+            look_ahead(tile);
+            copy_ahead(tile);
+        }
+        float totals[VALUE / 2 / 8][4] = {};
+        TOPK_NO_UNROLL
+        for (u32 tile = 2; roster.live(tile - 2) > 0; ++tile) {
+            hand_over(tile);
+            start_values(tile - 2, half, totals);
+            look_ahead(tile);
+            await_products(totals);
+            group_sync(LOADERS, LOADER_THREADS); // no summer still reads the tile that is replaced next
+            copy_ahead(tile);
         }
         const PartSum sums[2] = {sum_of(0), sum_of(1)};
-        put_totals(Task(call, HEADS), first_head(), half * (VALUE / 2), totals, sums);
+        put_totals(call, roster.loader / WARP, first_head(), half * (VALUE / 2), totals, sums);
     }
 
-    TOPK_DEVICE void add_values(u32 tile, u32 half, float (&totals)[VALUE / 2 / 8][4]) const {
+    TOPK_DEVICE void start_values(u32 tile, u32 half, float (&totals)[VALUE / 2 / 8][4]) const {
         const float factors[2] = {factor_of(tile, 0), factor_of(tile, 1)};
+        char* const values = tile_at(tile);
         shrink(totals, factors);
-        start_value_products<KEY, WEIGHT_PITCH, CELLS / 16>(
-            totals, tile_at(tile) + tile_offset<KEY>(0, VALUE / 8),
-            tile_at(tile) + half * tile_offset<KEY>(0, VALUE / 2 / 8));
-        await_products(totals);
+        start_value_products<KEY, WEIGHT_PITCH, CELLS / 16>(totals, values + tile_offset<KEY>(0, VALUE / 8),
+                                                            values +
+                                                                half * tile_offset<KEY>(0, VALUE / 2 / 8));
     }
 };
 

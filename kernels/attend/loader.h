@@ -1,7 +1,7 @@
 // Brings the rows of a roster's cells into shared memory, a tile at a time and ahead of their use.
 //
-// Eight lanes share a row. Rows of halves are copied straight into a tile. Any other row lands as it is, and
-// the same eight lanes convert it, so only their own warp has to meet in between.
+// Each warp owns a few rows of every tile. Rows of halves are copied straight into a tile. Any other row
+// lands as it is, and the same warp converts it, so only that warp has to meet in between.
 #pragma once
 
 #include "roster.h"
@@ -11,112 +11,118 @@
 namespace ggml_topk {
 namespace {
 
-constexpr u32 ROW_LANES = 8;
-
-// A tile has CELLS rows, with room for SIZE halves each.
-template <u32 SIZE, u32 CELLS, u32 FIRST = 0> class Loader {
+// A tile has CELLS rows, with room for KEY halves each. A row has that many, or VALUE. Each lane looks after
+// one row of one side: side 0 is the keys, and side 1 the values, if they are an array of their own.
+template <u32 KEY, u32 VALUE, u32 CELLS, u32 FIRST = 0> class Loader {
 public:
-    TOPK_DEVICE Loader(const AttendCall& call, const Roster<CELLS, FIRST>& roster)
-        : call(call), staging(call.staging), roster(roster) {}
+    TOPK_DEVICE Loader(const Roster<CELLS, FIRST>& roster, u32 sides)
+        : staging(roster.call.staging), formats(roster.call.cells.shape.formats), roster(roster),
+          sides(sides) {}
 
-    // Starts a tile's loads. They take over the buffers of an earlier tile, which nothing may still read.
-    TOPK_DEVICE void start(u32 tile) const {
-        each_row(tile, [&](u32 row, u32 side, const RowFormat& format, const char* source) {
-            char* const memory = shared_memory();
-            const u32 lane = own_octet();
-            if (!staging.converts) {
-                char* const to = memory + place_in_tile(tile, side, row);
-                TOPK_UNROLL
-                for (u32 chunk = 0; chunk < SIZE / 64; ++chunk)
-                    if (64 * chunk < format.size)
-                        copy_reused<16>(to + chunk * CHUNK_PITCH, source + 16 * lane + 128 * chunk);
-            } else if (format.kind != KeyType::f32) {
-                // The row is aligned to four bytes only: whole vectors in its middle, and words at its two
-                // ends.
-                const u32 skew = uintptr_t(source) % 16, end = skew + format.bytes,
-                          first_whole = (skew + 15) / 16 * 16;
-                char* const to = memory + landing(tile, side, row);
-                TOPK_NO_UNROLL
-                for (u32 at = first_whole + 16 * lane; at + 16 <= end; at += 16 * ROW_LANES)
-                    copy_reused<16>(to + at, source - skew + at);
-                const u32 at = (lane < 4 ? skew : end / 16 * 16) + lane % 4 * 4;
-                if (at < (lane < 4 ? first_whole : end)) copy_reused<4>(to + at, source - skew + at);
-            }
-        });
-        end_copy_group();
-        if (staging.prefetch == 0) return;
-        each_row(tile + staging.prefetch, [&](u32, u32, const RowFormat& format, const char* source) {
-            TOPK_NO_UNROLL
-            for (u32 at = 64 * own_octet(); at < format.bytes; at += 64 * ROW_LANES) prefetch(source + at);
+    // Where the cache has this lane's row of a tile. Rows past the roster's end repeat its last cell, so that
+    // their weights of zero never meet a NaN.
+    TOPK_DEVICE const char* locate(u32 tile) const {
+        const u32 entry = roster.cells(tile)[least(own_row(), roster.live(tile) - 1)];
+        const Census::Rows rows = roster.census().caches[entry >> 31][own_side()];
+        return advance(rows.start, entry & ~(1u << 31), rows.stride);
+    }
+
+    // Starts to copy located rows of halves into a tile, which nothing may still read.
+    TOPK_DEVICE void copy(u32 tile, const char* located) const {
+        share_out(located, [&](u32 side, u32 row, u32 octet, const char* source) {
+            const bool has_tail = KEY > VALUE && formats[side].size > VALUE && octet < 8;
+            char* const to = tile_at(tile, side) + tile_offset<KEY>(row, octet);
+            TOPK_UNROLL
+            for (u32 first = 0; first < KEY / 8; first += COPIERS)
+                if (first < VALUE / 8 || has_tail)
+                    copy_reused<16>(to + tile_offset<KEY>(0, first), source + 16 * octet + 16 * first);
         });
     }
 
-    // Waits for this thread's share of the oldest tile in flight.
-    TOPK_DEVICE void await_oldest() const { await_copies_but(staging.ahead - 1); }
+    // The same for rows of another type. They are aligned to four bytes only, so each is copied from the
+    // start of its first vector of sixteen, and its last few words singly.
+    TOPK_DEVICE void land(u32 tile, const char* located) const {
+        const u32 skew = uintptr_t(located) % 16, bytes = staging.landed_bytes[own_side()];
+        share_out(located - skew, [&](u32 side, u32 row, u32 copier, const char* source) {
+            char* const to = landing(tile, side, row) + 16 * copier;
+            TOPK_UNROLL
+            for (u32 first = 0; first < KEY / 8; first += COPIERS)
+                if (i32(first) < i32(staging.landed_bytes[side] / 16 - copier))
+                    copy_reused<16>(to + 16 * first, source + 16 * copier + 16 * first);
+        });
+        TOPK_UNROLL
+        for (u32 words = 0; words < 2; ++words) {
+            const u32 at = bytes / 16 * 16 + 4 * (sharer() + words * sharers());
+            if (bytes > 0 && at < skew + bytes)
+                copy_reused<4>(landing(tile, own_side(), own_row()) + at, located - skew + at);
+        }
+    }
 
-    // Fills this thread's rows of a tile from what has landed.
-    TOPK_DEVICE void convert(u32 tile) const {
-        each_row(tile, [&](u32 row, u32 side, const RowFormat& format, const char* source) {
-            char* const memory = shared_memory();
-            char* const to = memory + place_in_tile(tile, side, row);
-            const char* const landed = memory + landing(tile, side, row) + uintptr_t(source) % 16;
-            with_key_type(format.kind, [&](auto type) {
-                const char* from = std::is_same_v<decltype(type), Plain<F32>> ? source : landed;
-                const u32 lane = own_octet();
-                u32 chunk = 0;
-                TOPK_NO_UNROLL
-                for (; chunk + BATCH <= format.size / 64; chunk += BATCH) {
-                    Quad halves[BATCH];
-                    TOPK_UNROLL
-                    for (u32 i = 0; i < BATCH; ++i)
-                        halves[i] = type.halves(from + (chunk + i) * type.CHUNK_BYTES, lane);
-                    TOPK_UNROLL
-                    for (u32 i = 0; i < BATCH; ++i)
-                        *reinterpret_cast<Quad*>(to + (chunk + i) * CHUNK_PITCH) = halves[i];
-                }
-                TOPK_NO_UNROLL
-                for (; chunk < format.size / 64; ++chunk)
-                    *reinterpret_cast<Quad*>(to + chunk * CHUNK_PITCH) =
-                        type.halves(from + chunk * type.CHUNK_BYTES, lane);
-            });
+    // Asks L2 for located rows of up to a byte and a bit for each number.
+    TOPK_DEVICE void prefetch_rows(const char* located) const {
+        for (u32 turn = 0; turn < 2; ++turn)
+            prefetch(located + least(64 * (sharer() + turn * sharers()), formats[own_side()].bytes - 1));
+    }
+
+    // Fills this warp's rows of a tile from what has landed. A lane takes a block of 32 numbers at a time.
+    TOPK_DEVICE void convert(u32 tile, const char* located) const {
+        const RowFormat& format = formats[own_side()];
+        const u32 row = own_row(), blocks = sharer() < sharers() ? format.size / 32 : 0;
+        const char* const landed = landing(tile, own_side(), row) + uintptr_t(located) % 16;
+        char* const to = tile_at(tile, own_side());
+        with_key_type(format.kind, [&](auto type) {
+            const char* const from = std::is_same_v<decltype(type), Plain<F32>> ? located : landed;
+            TOPK_NO_UNROLL
+            for (u32 block = sharer(); block < blocks; block += sharers()) {
+                const u32 first = tile_offset<KEY>(row, 4 * block);
+                each_octet(type, from, block, [&](u32 octet, Quad halves) {
+                    *reinterpret_cast<Quad*>(to + tile_move<KEY>(first, 0, octet)) = halves;
+                });
+            }
         });
     }
 
 private:
-    // A chunk is 64 numbers of a row: eight for each lane.
-    static constexpr u32 CHUNK_PITCH = 1024, BATCH = SIZE % 192 == 0 ? 3 : 2;
+    // A warp's rows, and the lanes that copy one together.
+    static constexpr u32 ROWS = CELLS * WARP / LOADER_THREADS, COPIERS = ROWS % 4 ? 16 : 8;
 
-    const AttendCall& call;
     const Staging& staging;
+    const RowFormat* formats;
     const Roster<CELLS, FIRST>& roster;
+    const u32 sides;
 
-    TOPK_DEVICE static u32 own_octet() { return thread_index() % ROW_LANES; }
+    // Hopper's loaders have no registers for what the compiler would hoist out of their loop.
+    TOPK_DEVICE u32 loader() const { return FIRST > 0 ? opaque(roster.loader) : roster.loader; }
+    TOPK_DEVICE u32 lane() const { return loader() % WARP; }
+    TOPK_DEVICE u32 first_row() const { return loader() / WARP * ROWS; }
+    TOPK_DEVICE u32 own_row() const { return first_row() + lane() % ROWS; }
+    TOPK_DEVICE u32 own_side() const { return sides == 2 && lane() >= WARP / 2; }
+    // The lanes that look after the same row, and this one's place among them.
+    TOPK_DEVICE u32 sharers() const { return WARP / ROWS >> (sides - 1); }
+    TOPK_DEVICE u32 sharer() const { return (lane() - own_side() * (WARP / 2)) / ROWS; }
 
-    // Calls `visit(row, side, format, address)` for this thread's rows. Rows past the roster's end repeat its
-    // last cell, so that their weights of zero never meet a NaN.
-    template <class Visit> TOPK_DEVICE void each_row(u32 tile, Visit visit) const {
-        const u32 live = roster.live(tile);
-        if (live == 0) return;
-        TOPK_NO_UNROLL
-        for (u32 row = roster.loader() / ROW_LANES; row < CELLS; row += roster.loaders() / ROW_LANES) {
-            const u32 entry = roster.cells(tile)[least(row, live - 1)], which = entry >> 31;
-            TOPK_NO_UNROLL
-            for (u32 side = 0; side < call.cells.shape.sides; ++side) {
-                const ListBuffers* lists = call.cells.lists;
-                const i64 stride = which ? lists[1].rows[side].strides[0] : lists[0].rows[side].strides[0];
-                visit(row, side, call.cells.shape.formats[side],
-                      advance(roster.census().starts[which][side], entry & ~(1u << 31), stride));
+    // Calls `visit(side, row, copier, address)`, with neighbouring lanes on the same row, so that they ask
+    // for whole lines.
+    template <class Visit> TOPK_DEVICE void share_out(const char* located, Visit visit) const {
+        const u64 own = uintptr_t(located);
+        TOPK_UNROLL
+        for (u32 side = 0; side < 2; ++side) {
+            if (side == sides) break;
+            TOPK_UNROLL
+            for (u32 first = 0; first < ROWS; first += WARP / COPIERS) {
+                const u32 row = first + lane() / COPIERS, owner = row + side * (WARP / 2);
+                const u64 address = warp_read(u32(own), owner) | u64(warp_read(own >> 32, owner)) << 32;
+                visit(side, first_row() + row, lane() % COPIERS, reinterpret_cast<const char*>(address));
             }
         }
     }
 
-    TOPK_DEVICE u32 place_in_tile(u32 tile, u32 side, u32 row) const {
-        return staging.tiles.offsets[side] + turn_of(staging.tiles, tile) +
-               tile_offset<SIZE>(row, own_octet());
+    TOPK_DEVICE char* tile_at(u32 tile, u32 side) const {
+        return roster.memory + staging.tiles.offsets[side] + turn_of(staging.tiles, tile);
     }
 
-    TOPK_DEVICE u32 landing(u32 tile, u32 side, u32 row) const {
-        return staging.landings.offsets[side] + turn_of(staging.landings, tile) +
+    TOPK_DEVICE char* landing(u32 tile, u32 side, u32 row) const {
+        return roster.memory + staging.landings.offsets[side] + turn_of(staging.landings, tile) +
                row * staging.landed_pitches[side];
     }
 };

@@ -9,7 +9,50 @@ namespace {
 constexpr u32 NO_CELL = ~0u;
 constexpr u16 HIDDEN = 0xfc00; // -inf, as a term of the mask
 
-// The lists of one KV head of one query. Rust's `PickedCells::cell_in` reads them in the same way.
+// The rows of a list's arrays that belong to one KV head of one query.
+struct OwnList {
+    const i32* picks;
+    const u16* mask;
+    const u32* visible;
+
+    // Finds the cells in COUNT slots, `step` apart, as Rust's `PickedCells::cell_in` does. A slot at or past
+    // `end`, or whose cell is out of range or hidden, gets NO_CELL. Each loop issues all its loads before the
+    // next loop needs one.
+    template <u32 COUNT>
+    TOPK_DEVICE void resolve(const ListShape& shape, const i32* block_cells, u32 first, u32 step, u32 end,
+                             u32 (&found)[COUNT], u16 (&terms)[COUNT]) const {
+        const auto pick = [&](u32 slot, u32 place) {
+            return slot >= end ? NO_CELL : shape.every_cell ? place : u32(picks[place]);
+        };
+        if (shape.block_size == 1 && !shape.has_table) {
+            TOPK_UNROLL
+            for (u32 i = 0; i < COUNT; ++i) found[i] = pick(first + i * step, first + i * step);
+        } else {
+            TOPK_UNROLL
+            for (u32 i = 0; i < COUNT; ++i)
+                found[i] = pick(first + i * step, (first + i * step) / shape.block_size);
+            TOPK_UNROLL
+            for (u32 i = 0; i < COUNT; ++i) {
+                const u64 member = u64(found[i]) * shape.block_size + (first + i * step) % shape.block_size;
+                found[i] = found[i] >= shape.blocks ? NO_CELL
+                           : shape.has_table        ? u32(block_cells[member])
+                                                    : u32(member);
+            }
+        }
+        u32 words[COUNT];
+        TOPK_UNROLL
+        for (u32 i = 0; i < COUNT; ++i) {
+            const bool exists = found[i] < shape.cols;
+            words[i] = exists && visible ? visible[found[i] / 32] : ~0u;
+            terms[i] = !exists ? HIDDEN : mask ? mask[found[i]] : 0;
+        }
+        TOPK_UNROLL
+        for (u32 i = 0; i < COUNT; ++i)
+            found[i] = words[i] >> found[i] % 32 & 1 && terms[i] != HIDDEN ? found[i] : NO_CELL;
+    }
+};
+
+// The lists of one KV head of one query.
 struct Lists {
     const PickedCells& cells;
     u32 row, kv_head, query, stream;
@@ -26,43 +69,12 @@ struct Lists {
         return shape.block_size * (lengths && shape.k ? least(u32(most(lengths[row], 0)), shape.k) : shape.k);
     }
 
-    // Finds the cells in COUNT slots of a list, `step` apart. A slot at or past `end`, or whose cell is out
-    // of range or hidden, gets NO_CELL. Each loop issues all its loads before the next loop needs one.
-    template <u32 COUNT>
-    TOPK_DEVICE void resolve(u32 which, u32 first, u32 step, u32 end, u32 (&found)[COUNT],
-                             u16 (&terms)[COUNT]) const {
-        const ListShape& shape = cells.shape.lists[which];
+    TOPK_DEVICE OwnList own(u32 which) const {
         const ListBuffers& list = cells.lists[which];
-        const i32* picks = item_at(list.picks, list.pick_strides, kv_head, query, stream);
-        const auto place_of = [&](u32 slot) {
-            return shape.block_size == 1 ? slot : slot / shape.block_size;
-        };
-        TOPK_UNROLL
-        for (u32 i = 0; i < COUNT; ++i) {
-            const u32 slot = first + i * step;
-            found[i] = slot >= end ? NO_CELL : shape.every_cell ? place_of(slot) : u32(picks[place_of(slot)]);
-        }
-        TOPK_UNROLL
-        for (u32 i = 0; i < COUNT; ++i) {
-            const u32 slot = first + i * step;
-            const u64 member = u64(found[i]) * shape.block_size + (slot - place_of(slot) * shape.block_size);
-            found[i] = found[i] >= shape.blocks ? NO_CELL
-                       : shape.has_table        ? u32(list.block_cells[member])
-                                                : u32(member);
-        }
         const u32 mask_stream = stream % cells.shape.mask_streams;
-        const u16* mask = item_at(list.mask, list.mask_strides, query, mask_stream);
-        const u32* visible = item_at(list.visible, list.visible_strides, query, mask_stream);
-        u32 words[COUNT];
-        TOPK_UNROLL
-        for (u32 i = 0; i < COUNT; ++i) {
-            const bool exists = found[i] < shape.cols;
-            words[i] = exists && list.visible ? visible[found[i] / 32] : ~0u;
-            terms[i] = !exists ? HIDDEN : list.mask ? mask[found[i]] : 0;
-        }
-        TOPK_UNROLL
-        for (u32 i = 0; i < COUNT; ++i)
-            found[i] = words[i] >> found[i] % 32 & 1 && terms[i] != HIDDEN ? found[i] : NO_CELL;
+        return {item_at(list.picks, list.pick_strides, kv_head, query, stream),
+                list.mask ? item_at(list.mask, list.mask_strides, query, mask_stream) : nullptr,
+                list.visible ? item_at(list.visible, list.visible_strides, query, mask_stream) : nullptr};
     }
 
     // A cell's key for side 0, or its value for side 1.

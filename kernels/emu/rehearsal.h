@@ -24,7 +24,7 @@ inline const Region* region_of(u64 address, const Emulation& emulation) {
 }
 
 inline std::vector<u64> spoiled_copy(const void* argument, size_t bytes, const Emulation& emulation) {
-    std::vector<u64> words((bytes + 7) / 8);
+    std::vector<u64> words(bytes / 8 + 1);
     std::memcpy(words.data(), argument, bytes);
     for (u64& word : words) word |= region_of(word, emulation) ? SPOILED : 0;
     return words;

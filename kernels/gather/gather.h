@@ -20,7 +20,8 @@ TOPK_ROOMY_KERNEL gather_rows(const GatherCall call) {
     const u64 place = u64(group) * call.slots + slot;
     u32 cell[1];
     u16 term[1];
-    lists.resolve(which, slot - which * second, 0, lists.slots(which), cell, term);
+    lists.own(which).resolve(shape.lists[which], call.cells.lists[which].block_cells, slot - which * second,
+                             0, lists.slots(which), cell, term);
     if (lane == 0) call.to.mask[place] = cell[0] == NO_CELL ? HIDDEN : term[0];
     for (u32 side = 0; side < shape.sides; ++side) {
         const u32 octets = shape.formats[side].size / 8;

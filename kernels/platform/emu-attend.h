@@ -1,6 +1,9 @@
 // What attention asks of the emulator beyond `emu-tensor.h`.
 #pragma once
 
+#include <algorithm>
+#include <functional>
+
 namespace ggml_topk {
 namespace {
 
@@ -9,6 +12,15 @@ namespace {
 // kernel.
 TOPK_DEVICE void group_sync(u32 barrier, u32 threads, emu::Site site = {}) {
     emu::group_barrier(barrier, threads, site);
+}
+// The same for the block's first `threads` threads. It returns how many of them voted.
+TOPK_DEVICE u32 group_count(u32 barrier, u32 threads, bool vote, emu::Site site = {}) {
+    static thread_local bool votes[MAX_THREADS];
+    votes[thread_index()] = vote;
+    group_sync(barrier, threads, site);
+    const u32 count = std::count(votes, votes + threads, true);
+    group_sync(barrier, threads, site);
+    return count;
 }
 TOPK_DEVICE void warp_sync(emu::Site site = {}) { emu::warp_barrier(site); }
 
@@ -74,11 +86,15 @@ template <u32 PITCH> TOPK_DEVICE Quad stored_left(const char* start, u32 step) {
     return fragment;
 }
 
+// A thread's product that is done only when it is awaited, so that a write to its tile meanwhile shows.
+thread_local std::function<void()> late_products[HOPPER_THREADS];
+
 // Sets the sums to the product with each row of the tile.
 template <u32 SIZE, u32 EIGHTS, u32 STEPS>
 TOPK_DEVICE void start_key_products(float (&sums)[EIGHTS][4], const Quad (&left)[STEPS], const char* tile,
                                     emu::Site site = {}) {
     memset(sums, 0, sizeof sums);
+    late_products[thread_index()] = nullptr;
     for (u32 step = 0; step < STEPS; ++step)
         add_step(
             sums, left[step], [&](u32 at, u32 row) { return number_in<SIZE>(tile, row, 16 * step + at); },
@@ -89,10 +105,12 @@ TOPK_DEVICE void start_key_products(float (&sums)[EIGHTS][4], const Quad (&left)
 template <u32 SIZE, u32 PITCH, u32 STEPS, u32 EIGHTS>
 TOPK_DEVICE void start_tail_products(float (&sums)[EIGHTS][4], const char* stored, const char* tile,
                                      emu::Site site = {}) {
-    for (u32 step = 0; step < STEPS; ++step)
-        add_step(
-            sums, stored_left<PITCH>(stored, step),
-            [&](u32 at, u32 row) { return number_in<SIZE>(tile, row, 16 * step + at); }, site);
+    late_products[thread_index()] = [=, &sums] {
+        for (u32 step = 0; step < STEPS; ++step)
+            add_step(
+                sums, stored_left<PITCH>(stored, step),
+                [&](u32 at, u32 row) { return number_in<SIZE>(tile, row, 16 * step + at); }, site);
+    };
 }
 
 // Adds the product of a stored left side with each of the tile's first 256 columns.
@@ -105,7 +123,9 @@ TOPK_DEVICE void start_value_products(float (&sums)[32][4], const char* stored, 
             [&](u32 at, u32 column) { return number_in<SIZE>(tile, 16 * step + at, column); }, site);
 }
 
-template <u32 EIGHTS> TOPK_DEVICE void await_products(float (&)[EIGHTS][4]) {}
+template <u32 EIGHTS> TOPK_DEVICE void await_products(float (&)[EIGHTS][4]) {
+    if (const auto& product = late_products[thread_index()]) product();
+}
 #endif
 
 } // namespace

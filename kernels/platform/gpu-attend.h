@@ -10,6 +10,14 @@ namespace {
 TOPK_DEVICE void group_sync(u32 barrier, u32 threads) {
     asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
+TOPK_DEVICE u32 group_count(u32 barrier, u32 threads, bool vote) {
+    u32 count;
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; bar.red.popc.u32 %0, %1, %2, p; }"
+                 : "=r"(count)
+                 : "r"(barrier), "r"(threads), "r"(u32(vote))
+                 : "memory");
+    return count;
+}
 TOPK_DEVICE void warp_sync() { __syncwarp(); }
 
 template <u32 BYTES> TOPK_DEVICE void copy_reused(void* shared, const void* global) {
@@ -21,12 +29,12 @@ template <u32 BYTES> TOPK_DEVICE void copy_reused(void* shared, const void* glob
 
 TOPK_DEVICE void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-// The instruction takes only a constant.
+// The instruction takes only a constant. A predicate costs less than a branch.
 template <u32 MOST = MOST_AHEAD - 1> TOPK_DEVICE void await_copies_but(u32 groups) {
-    if constexpr (MOST > 0) {
-        if (groups < MOST) return await_copies_but<MOST - 1>(groups);
-    }
-    asm volatile("cp.async.wait_group %0;" ::"n"(MOST) : "memory");
+    asm volatile("{ .reg .pred p; setp.le.u32 p, %0, %1; @p cp.async.wait_group %1; }" ::"r"(groups),
+                 "n"(MOST)
+                 : "memory");
+    if constexpr (MOST > 0) await_copies_but<MOST - 1>(groups);
 }
 
 TOPK_DEVICE u32 pack_bfloats(float low, float high) {

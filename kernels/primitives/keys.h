@@ -80,12 +80,13 @@ template <u32 BITS, bool HAS_MINIMUM, bool UNEVEN = false> struct Quantised {
     static constexpr u32 ZERO = HAS_MINIMUM ? 0 : UNEVEN ? 128 : 1 << (BITS - 1);
 
     TOPK_DEVICE static Octet at(const char* key, u32 octet) {
-        const float scale = float_from_half(half(key, octet, 0));
-        const float minimum = HAS_MINIMUM ? float_from_half(half(key, octet, 2)) : scale * -float(ZERO);
+        const Header header(key + octet / 4 * BYTES);
+        const float scale = float_from_half(u16(header.scales));
+        const float minimum = HAS_MINIMUM ? float_from_half(u16(header.minimums)) : scale * -float(ZERO);
         Octet result;
         TOPK_UNROLL
         for (u32 four = 0; four < 2; ++four) {
-            const u32 bytes = levels(key, octet, four);
+            const u32 bytes = header.levels(octet % 4, four, level_word(key, octet, four));
             TOPK_UNROLL
             for (u32 i = 0; i < 4; ++i) {
                 // A GPU converts an integer far more slowly than it subtracts.
@@ -96,39 +97,69 @@ template <u32 BITS, bool HAS_MINIMUM, bool UNEVEN = false> struct Quantised {
         return result;
     }
 
-    // A byte under 0x64 is the half 1024 + that byte.
     TOPK_DEVICE static Quad halves(const char* key, u32 octet) {
-        const u32 scales = half(key, octet, 0) * TWICE,
-                  minimums = HAS_MINIMUM ? half(key, octet, 2) * TWICE : MINUS_ZEROS;
-        const u32 bytes[2] = {levels(key, octet, 0), levels(key, octet, 1)};
-        Quad result;
+        return Header(key + octet / 4 * BYTES)
+            .halves(octet % 4, level_word(key, octet, 0), level_word(key, octet, 1));
+    }
+
+    // Calls `put(octet, halves)` for the four octets of a block, in a key that is aligned to four bytes. It
+    // loads whole words, and each only once.
+    template <class Put> TOPK_DEVICE static void each_octet(const char* key, u32 block, Put put) {
+        constexpr u32 WORDS = BITS == 8 ? 8 : 4;
+        const Header header(key + block * BYTES);
+        const u32 start = block * BYTES + LEVELS;
+        const bool straddles = BYTES % 4 && start % 4;
+        const u32* const aligned = reinterpret_cast<const u32*>(key + start / 4 * 4);
+        u32 words[WORDS + 1];
         TOPK_UNROLL
-        for (u32 pair = 0; pair < 4; ++pair) {
-            const u32 raised = select_bytes(bytes[pair / 2], 0x64, pair % 2 ? 0x4342 : 0x4140);
-            result.word[pair] =
-                fma_halves(fma_halves(raised, 0x3c00 * TWICE, (0xe400 + ZERO) * TWICE), scales, minimums);
-        }
-        return result;
+        for (u32 i = 0; i <= WORDS; ++i) words[i] = i < WORDS || straddles ? aligned[i] : 0;
+        const auto word = [&](u32 i) {
+            return select_bytes(words[i % WORDS], words[i % WORDS + 1], straddles ? 0x5432 : 0x3210);
+        };
+        TOPK_UNROLL
+        for (u32 octet = 0; octet < 4; ++octet)
+            put(octet, header.halves(octet, word(2 * octet), word(2 * octet + 1)));
     }
 
 private:
-    TOPK_DEVICE static u32 half(const char* key, u32 octet, u32 at) {
-        return *reinterpret_cast<const u16*>(key + octet / 4 * BYTES + at);
+    // What precedes a block's levels.
+    struct Header {
+        u32 scales, minimums, fifths;
+
+        TOPK_DEVICE explicit Header(const char* block)
+            : scales(half(block, 0) * TWICE), minimums(HAS_MINIMUM ? half(block, 2) * TWICE : MINUS_ZEROS),
+              fifths(BITS == 5 ? half(block, FIFTHS) | half(block, FIFTHS + 2) << 16 : 0) {}
+
+        // The first or last four levels of an octet, as unsigned bytes, from the word that holds them.
+        TOPK_DEVICE u32 levels(u32 octet, u32 four, u32 word) const {
+            if (BITS == 8) return word ^ 0x80808080;
+            const u32 nibbles = word >> octet / 2 * 4 & 0x0f0f0f0f;
+            if (UNEVEN) return uneven_levels(nibbles);
+            // The product moves each of four bits to a byte of its own.
+            return nibbles | ((fifths >> (8 * octet + 4 * four) & 15) * 0x02040810u & 0x10101010);
+        }
+
+        // A byte under 0x64 is the half 1024 + that byte.
+        TOPK_DEVICE Quad halves(u32 octet, u32 first, u32 second) const {
+            const u32 bytes[2] = {levels(octet, 0, first), levels(octet, 1, second)};
+            Quad result;
+            TOPK_UNROLL
+            for (u32 pair = 0; pair < 4; ++pair) {
+                const u32 raised = select_bytes(bytes[pair / 2], 0x64, pair % 2 ? 0x4342 : 0x4140);
+                result.word[pair] =
+                    fma_halves(fma_halves(raised, 0x3c00 * TWICE, (0xe400 + ZERO) * TWICE), scales, minimums);
+            }
+            return result;
+        }
+    };
+
+    TOPK_DEVICE static u32 half(const char* block, u32 at) {
+        return *reinterpret_cast<const u16*>(block + at);
     }
 
-    // The first or last four levels of an octet, as unsigned bytes.
-    TOPK_DEVICE static u32 levels(const char* key, u32 octet, u32 four) {
-        const u32 first = octet % 4 * 8 + 4 * four,
-                  place = LEVELS + (BITS == 8 ? octet % 4 : octet % 2) * 8 + 4 * four;
-        const u32 bytes = half(key, octet, place) | half(key, octet, place + 2) << 16;
-        if (BITS == 8) return bytes ^ 0x80808080;
-        const u32 nibbles = bytes >> octet % 4 / 2 * 4 & 0x0f0f0f0f;
-        if (UNEVEN) return uneven_levels(nibbles);
-        // The product moves each of four bits to a byte of its own.
-        return BITS == 4
-                   ? nibbles
-                   : nibbles | ((half(key, octet, FIFTHS + first / 16 * 2) >> first % 16 & 15) * 0x02040810u &
-                                0x10101010);
+    TOPK_DEVICE static u32 level_word(const char* key, u32 octet, u32 four) {
+        const u32 at = octet / 4 * BYTES + LEVELS + (BITS == 8 ? octet % 4 : octet % 2) * 8 + 4 * four;
+        return half(key, at) | half(key, at + 2) << 16;
     }
 
     TOPK_DEVICE static u32 uneven_levels(u32 nibbles) {
@@ -139,6 +170,16 @@ private:
         return (low & ~is_high) | (high & is_high);
     }
 };
+
+// Calls `put(octet, halves)` for the four octets of a block of 32 numbers.
+template <class Type, class Put> TOPK_DEVICE void each_octet(Type, const char* key, u32 block, Put put) {
+    TOPK_UNROLL
+    for (u32 octet = 0; octet < 4; ++octet) put(octet, Type::halves(key, 4 * block + octet));
+}
+template <u32 BITS, bool HAS_MINIMUM, bool UNEVEN, class Put>
+TOPK_DEVICE void each_octet(Quantised<BITS, HAS_MINIMUM, UNEVEN> type, const char* key, u32 block, Put put) {
+    type.each_octet(key, block, put);
+}
 
 template <class Use> TOPK_DEVICE void with_key_type(KeyType type, Use use) {
     switch (type) {

@@ -52,12 +52,13 @@ ggml_cpu() {
     use_upstream 3
     patched "$NEWEST"
     configure "$work/$NEWEST/ggml" cpu -DGGML_RPC=ON
-    ninja -C "$work/cpu" --quiet topk-graph topk-indexer ggml-rpc-server
+    ninja -C "$work/cpu" --quiet topk-graph topk-indexer topk-attention ggml-rpc-server
     keeps_contract "$work/cpu/bin/topk-graph" CPU
     # ggml's own op has no order, so this shows both that the switch works and that the check can fail.
     GGML_TOPK_DISABLE=1 expect_failure "keeps the contract" keeps_contract "$work/cpu/bin/topk-graph" CPU
     "$work/cpu/bin/topk-graph" CPU declined <<<"$SHAPES"
     awk '$2 < 10000' tests/ggml/indexer-shapes.txt | "$work/cpu/bin/topk-indexer" CPU exact
+    printf '%s\n' {deepseek32,deepseek4,glm5-next,qwen4,minimax}" 2 4096 16 "{"f16 1","q8_0 30"} | "$work/cpu/bin/topk-attention" CPU
     serve "$work/rpc.log" "$work/cpu/bin/ggml-rpc-server"
     "$work/cpu/bin/topk-graph" "$address" local <<<"1 8 1"
 }

@@ -23,7 +23,7 @@ sanitizer() {
     local runner
     runner="target.'cfg(unix)'.runner = ['env', 'LD_PRELOAD=$(c++ -print-file-name=libasan.so)']"
     GGML_TOPK_SANITIZE=1 cargo --config "$runner" test --features emu --test emulator --test sampling \
-        --test indexer --test fuzz -- --skip removing_any_barrier
+        --test indexer --test attend --test fuzz -- --skip removing_any_barrier
 }
 
 long_fuzz() {
@@ -75,7 +75,7 @@ c_api() {
     "$work/select-c"
     "$work/select-c++"
     cc -std=c11 "${strict[@]}" -fsyntax-only tests/abi/layout.c
-    for program in tests/c/{draft,sample}.c tests/abi/program.c; do
+    for program in tests/c/{attend,draft,sample}.c tests/abi/program.c; do
         cc -std=c99 "${strict[@]}" "$program" "${link[@]}" -o "$work/program"
         "$work/program"
     done

@@ -7,8 +7,8 @@ use crate::exec::Exec;
 use crate::ops::Op;
 use crate::ops::indexer::IndexerShape;
 use crate::{
-    Backend, Batch, Bias, Cell, Draft, Generator, Indexer, IndexerInputs, Penalty, SampleParams, Sampler,
-    TopK,
+    Attention, Backend, Batch, Bias, Cell, Draft, Generator, Heads, Indexer, IndexerInputs, List, Penalty,
+    SampleParams, Sampler, Slots, TopK,
 };
 use cudarc::driver::{CudaSlice, CudaStream, DevicePtr, DevicePtrMut, DeviceRepr, SyncOnDrop};
 
@@ -29,8 +29,8 @@ impl Memory for Cuda {
     type Array<T> = CudaSlice<T>;
 }
 
-/// The sampler's: its input, the ten arrays of a batch, and scratch.
-const MOST_BUFFERS: usize = 12;
+/// Attention's: seven for each list, q, the sinks, the result and scratch.
+const MOST_BUFFERS: usize = 18;
 
 /// The buffers of one call. Each guard records a buffer's use on the stream when it drops, after the launch.
 struct Uses<'a> {
@@ -216,5 +216,47 @@ impl Indexer {
         let buffers = indexer::buffers(shape, inputs, indices, values, &mut uses)?;
         // SAFETY: as in `TopK::select_cuda`.
         unsafe { shape.call(&buffers, &uses.exec(&self.top, scratch)?) }
+    }
+}
+
+impl Attention {
+    /// The bytes of scratch that [`attend_cuda`](Self::attend_cuda) needs on the stream's device. It fails with
+    /// [`Status::Unsupported`] where only [`gather_cuda`](Self::gather_cuda) can run.
+    pub fn cuda_scratch_size<Q: Cell>(
+        &self,
+        stream: &CudaStream,
+        lists: &[List<Cuda>],
+        heads: &Heads<Q, Cuda>,
+    ) -> Result<usize> {
+        // The result's type makes no difference.
+        self.shape::<Q, Q, Cuda>(lists, heads)?.scratch_size(&self.top.cuda_exec(stream)?)
+    }
+
+    /// Queues [`attend`](Self::attend) on `stream`, without waiting, so it may be captured in a graph.
+    pub fn attend_cuda<'a, Q: Cell, R: Cell>(
+        &self,
+        stream: &'a CudaStream,
+        lists: &[List<'a, Cuda>],
+        heads: &Heads<'a, Q, Cuda>,
+        result: &'a mut CudaSlice<R>,
+        scratch: Option<&'a mut CudaSlice<u8>>,
+    ) -> Result<()> {
+        let mut uses = Uses::new(stream);
+        let (shape, buffers) = self.attending(lists, heads, result, &mut uses)?;
+        // SAFETY: as in `TopK::select_cuda`.
+        unsafe { shape.call(&buffers, &uses.exec(&self.top, scratch)?) }
+    }
+
+    /// The same for [`gather`](Self::gather), which needs no scratch.
+    pub fn gather_cuda<'a>(
+        &self,
+        stream: &'a CudaStream,
+        lists: &[List<'a, Cuda>],
+        to: Slots<'a, Cuda>,
+    ) -> Result<()> {
+        let mut uses = Uses::new(stream);
+        let (shape, buffers) = self.gathering(lists, to, &mut uses)?;
+        // SAFETY: as in `TopK::select_cuda`.
+        unsafe { shape.call(&buffers, &uses.exec(&self.top, None)?) }
     }
 }

@@ -108,6 +108,16 @@ impl TopK {
         Shape::new(T::FORMAT, [rows, 1, 1], cols, k, self.order, self.algo)
     }
 
+    pub(super) fn rows_per_stream(&self, streams: usize) -> Result<usize> {
+        let rows = self.rows;
+        ensure!(
+            rows.is_multiple_of(streams),
+            InvalidArgument,
+            "{streams} streams cannot share {rows} rows evenly"
+        );
+        Ok(rows / streams.max(1))
+    }
+
     pub(super) fn exec(&self, backend: Backend) -> Exec {
         Exec { flags: self.flags, threads: Threads::Own(self.threads), ..Exec::new(backend) }
     }

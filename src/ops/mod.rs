@@ -66,8 +66,12 @@ pub(crate) trait Plan<Buffers>: Display {
 }
 
 /// With `GGML_TOPK_LOG=1` each call prints a line, which shows a host's users that they reach the library.
-static LOGGING: Lazy<bool> =
-    Lazy::new(|| std::env::var_os("GGML_TOPK_LOG").is_some_and(|value| value != "0"));
+static LOGGING: Lazy<bool> = Lazy::new(|| {
+    let is_on = |value: std::ffi::OsString| {
+        !["", "0", "false", "no", "off"].iter().any(|off| value.eq_ignore_ascii_case(off))
+    };
+    std::env::var_os("GGML_TOPK_LOG").is_some_and(is_on)
+});
 
 /// # Safety
 /// As for `Op::call`.

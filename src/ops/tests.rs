@@ -1,5 +1,8 @@
 //! Plans for many shapes on many devices, most of them too large to run. `tests/fuzz.rs` runs small ones.
 
+use super::Plan;
+use super::attend::abi::{CellsShape, ListShape};
+use super::attend::{AttendShape, plan::AttendPlan};
 use super::draft::{DraftShape, plan::DraftPlan};
 use super::sample::{SampleShape, plan::SamplePlan};
 use super::topk::{Shape, plan::GpuPlan};
@@ -7,7 +10,7 @@ use crate::gpu::Gpu;
 use crate::gpu::abi::{Device, Kernel};
 use crate::random::{Random, seeds};
 use crate::tuning::Tuning;
-use crate::{Algo, Backend, Flags, Format, MAX_COLS, Normalize, Order, SamplePath};
+use crate::{Algo, Backend, Flags, Format, KeyType, MAX_COLS, Normalize, Order, SamplePath};
 
 fn gpu(device: Device, flags: Flags) -> Gpu {
     Gpu { backend: Backend::Cuda, device, flags, tuning: &Tuning::H100 }
@@ -137,4 +140,56 @@ fn each_regime_of_an_h100_gets_its_kernels() {
     let sample = |rows| kernels(SamplePlan::new(&sample(rows), h100).launches);
     assert_eq!(sample(1), [Split, SampleMerge]);
     assert_eq!(sample(128), [SampleRows]);
+}
+
+fn attention(
+    gpu: Gpu,
+    kind: KeyType,
+    [keys, values]: [i128; 2],
+    [queries, heads, k]: [i128; 3],
+) -> AttendPlan {
+    let device =
+        Device { tensor_cores: true, warpgroups: gpu.device.shared_per_block > 200 << 10, ..gpu.device };
+    let lists = [k, 0].map(|k| ListShape::new([k, 1 << 20, 1, 0], false).unwrap());
+    let cells =
+        CellsShape::new((kind, (values < 512).then_some(kind)), [keys, values, 1, queries, 1, 0], lists);
+    let shape = AttendShape::new(cells.unwrap(), heads, [Format::F32; 2], 1.0).unwrap();
+    AttendPlan::new(&shape, Gpu { device, ..gpu }).unwrap()
+}
+
+#[test]
+fn every_real_attention_fits_every_card_with_tensor_cores() {
+    for seed in seeds(20_000) {
+        let random = &mut Random::new(seed);
+        let device = card(32, size(random, 200) as u32, random.pick(&[99, 163, 227]));
+        let (kind, sizes) =
+            (random.pick(KeyType::ALL), random.pick(&[[576, 512], [512, 512], [256; 2], [128; 2]]));
+        let plan = attention(
+            gpu(device, Flags::NONE),
+            kind,
+            sizes,
+            [1 << 16, 256, 1 << 20].map(|most| size(random, most)),
+        );
+        assert!(
+            plan.staging(true).unwrap().1 <= device.shared_per_block && plan.scratch_size() <= 32_000_000,
+            "{plan}"
+        );
+    }
+}
+
+#[test]
+fn each_regime_of_attention_gets_its_kernel() {
+    let regimes = [
+        (227, KeyType::F16, [512, 128], "attendhopper(heads=64,parts=1,"),
+        (227, KeyType::F16, [4, 128], "attendhopper(heads=64,parts=15,"),
+        (227, KeyType::F16, [1, 128], "attend512(heads=16,parts=16,"),
+        (227, KeyType::Q8_0, [1, 128], "attendhopper(heads=64,parts=22,"),
+        (99, KeyType::Q8_0, [512, 128], "attendwide(heads=64,parts=1,"),
+        (99, KeyType::F16, [512, 16], "attend512(heads=16,parts=1,"),
+    ];
+    for (shared_kb, kind, [queries, heads], right) in regimes {
+        let plan =
+            attention(gpu(card(32, 132, shared_kb), Flags::NONE), kind, [576, 512], [queries, heads, 2048]);
+        assert!(plan.to_string().starts_with(right), "{queries} x {heads}: {plan}");
+    }
 }

@@ -176,6 +176,60 @@ FIELD(desc, 104, indices_stride, int64_t);
 FIELD(desc, 112, values, float *);
 FIELD(desc, 120, values_stride, int64_t);
 
+VALUE(FLAG_SMALL_SHARED_MEMORY, 16);
+VALUE(CELLS_VALUES_IN_KEYS, 1);
+VALUE(LIST_EVERY_CELL, 1);
+
+FIELD(list, 0, options, uint64_t);
+FIELD(list, 8, k, int64_t);
+FIELD(list, 16, picks, const int32_t *);
+FIELD(list, 24, pick_strides, int64_t[3]);
+FIELD(list, 48, lengths, const int32_t *);
+FIELD(list, 56, block_size, int64_t);
+FIELD(list, 64, blocks, int64_t);
+FIELD(list, 72, block_cells, const int32_t *);
+FIELD(list, 80, cols, int64_t);
+FIELD(list, 88, keys, const void *);
+FIELD(list, 96, key_strides, int64_t[3]);
+FIELD(list, 120, values, const void *);
+FIELD(list, 128, value_strides, int64_t[3]);
+FIELD(list, 152, mask, const void *);
+FIELD(list, 160, mask_strides, int64_t[2]);
+FIELD(list, 176, visible, const uint32_t *);
+FIELD(list, 184, visible_strides, int64_t[2]);
+SIZE(list, 200);
+
+FIELD(cells, 0, options, uint64_t);
+FIELD(cells, 8, key_type, uint32_t);
+FIELD(cells, 12, value_type, uint32_t);
+FIELD(cells, 16, key_size, int64_t);
+FIELD(cells, 24, value_size, int64_t);
+FIELD(cells, 32, kv_heads, int64_t);
+FIELD(cells, 40, queries, int64_t);
+FIELD(cells, 48, streams, int64_t);
+FIELD(cells, 56, mask_streams, int64_t);
+FIELD(cells, 64, lists, ggml_topk_list[2]);
+SIZE(cells, 464);
+
+FIELD(attend_desc, 0, size, uint32_t);
+FIELD(attend_desc, 4, q_type, uint32_t);
+FIELD(attend_desc, 8, result_type, uint32_t);
+FIELD(attend_desc, 12, scale, float);
+FIELD(attend_desc, 16, heads, int64_t);
+FIELD(attend_desc, 24, q, const void *);
+FIELD(attend_desc, 32, q_strides, int64_t[3]);
+FIELD(attend_desc, 56, sinks, const float *);
+FIELD(attend_desc, 64, result, void *);
+FIELD(attend_desc, 72, result_strides, int64_t[3]);
+FIELD(attend_desc, 96, cells, ggml_topk_cells);
+
+FIELD(gather_desc, 0, size, uint32_t);
+FIELD(gather_desc, 4, slots, int32_t);
+FIELD(gather_desc, 8, gathered_keys, void *);
+FIELD(gather_desc, 16, gathered_values, void *);
+FIELD(gather_desc, 24, gathered_mask, void *);
+FIELD(gather_desc, 32, cells, ggml_topk_cells);
+
 // A declaration that disagrees with the header's does not compile.
 const char *ggml_topk_last_error(void);
 const char *ggml_topk_status_message(ggml_topk_status);
@@ -199,3 +253,10 @@ ggml_topk_status ggml_topk_sample(const ggml_topk_sample_desc *, const ggml_topk
 ggml_topk_status ggml_topk_desc_init(ggml_topk_desc *, size_t, uint32_t, int64_t, int64_t, int64_t);
 ggml_topk_status ggml_topk_scratch_size(const ggml_topk_desc *, const ggml_topk_exec *, size_t *);
 ggml_topk_status ggml_backend_topk(const ggml_topk_desc *, const ggml_topk_exec *);
+ggml_topk_status ggml_topk_attend_desc_init(ggml_topk_attend_desc *, size_t, uint32_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, float);
+ggml_topk_status ggml_topk_attend_support(const ggml_topk_attend_desc *, const ggml_topk_exec *);
+ggml_topk_status ggml_topk_attend_scratch_size(const ggml_topk_attend_desc *, const ggml_topk_exec *, size_t *);
+ggml_topk_status ggml_topk_attend(const ggml_topk_attend_desc *, const ggml_topk_exec *);
+ggml_topk_status ggml_topk_gather_desc_init(ggml_topk_gather_desc *, size_t, uint32_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t);
+ggml_topk_status ggml_topk_gather_scratch_size(const ggml_topk_gather_desc *, const ggml_topk_exec *, size_t *);
+ggml_topk_status ggml_topk_gather(const ggml_topk_gather_desc *, const ggml_topk_exec *);

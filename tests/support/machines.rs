@@ -32,10 +32,17 @@ fn barriers(folders: &[&str]) -> Vec<(CString, u32)> {
         let (name, path) = entry.map(|entry| (entry.file_name(), entry.path())).unwrap();
         let text = std::fs::read_to_string(path).unwrap();
         let needed = |text: &str| {
-            ["block_sync(", "block_any(", "group_sync(", "warp_sync(", "await_previous_kernel("]
-                .iter()
-                .any(|call| text.contains(call))
-                && !text.contains("harmless race")
+            [
+                "block_sync(",
+                "block_any(",
+                "group_sync(",
+                "group_count(",
+                "warp_sync(",
+                "await_previous_kernel(",
+            ]
+            .iter()
+            .any(|call| text.contains(call))
+                && !["harmless race", "only a fence"].iter().any(|excuse| text.contains(excuse))
         };
         let lines = text.lines().zip(1..).filter(|(text, _)| needed(text));
         sites.extend(lines.map(|(_, line)| (CString::new(format!("/{}", name.display())).unwrap(), line)));

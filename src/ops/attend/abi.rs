@@ -4,8 +4,8 @@ use crate::{Format, KeyType};
 
 /// The lists that a query may have.
 pub const LISTS: usize = 2;
-/// The block of `AttendWide`, and the largest of any other kernel that attends with single warps.
-pub const ATTEND_THREADS: u32 = 256;
+/// The threads that load a tile. They are the whole block of a kernel that attends with single warps.
+pub const LOADER_THREADS: u32 = 256;
 /// The cells of a tile in those kernels.
 pub const WARP_TILE_CELLS: u32 = 32;
 /// The block of `AttendHopper`: a warpgroup that scores, and two that load and sum the values.
@@ -17,7 +17,9 @@ pub const ATTEND_PARTS: u32 = 32;
 /// The most tiles whose loads are in flight.
 pub const MOST_AHEAD: u32 = 4;
 /// Room for the kernels' `Census`.
-pub const CENSUS_BYTES: u32 = 96;
+pub const CENSUS_BYTES: u32 = 160;
+/// The floats between two rows of totals on their way out, which keep them in different banks.
+pub const TOTALS_PADDING: u32 = 8;
 
 /// The keys or the values of a cache.
 #[derive(Clone, Copy, Debug, Default)]
@@ -123,14 +125,13 @@ pub struct Staging {
     pub tiles: Ring,
     /// Where rows of another type land before they are converted.
     pub landings: Ring,
-    /// The bytes from one landed row of keys to the next, and the same for values.
+    /// For keys and for values: the bytes of a row that land, and those from one landed row to the next.
+    pub landed_bytes: [u32; 2],
     pub landed_pitches: [u32; 2],
     /// Whether rows are converted. If not, they land in the tiles.
     pub converts: bool,
     /// The tiles whose loads are in flight.
     pub ahead: u32,
-    /// If not 0, each load also asks L2 for the rows of the tile that is this much later.
-    pub prefetch: u32,
     /// The live cells of the next tiles, and if `masked` their terms.
     pub roster: Ring,
     pub masked: bool,
@@ -157,8 +158,9 @@ pub struct AttendCall {
     pub buffers: HeadBuffers,
     pub q_format: Format,
     pub result_format: Format,
-    /// The heads that share a KV head, and the blocks that it takes to hold them.
+    /// The heads that share a KV head, those of a block, and the blocks that it takes to hold them.
     pub group_heads: u32,
+    pub block_heads: u32,
     pub head_blocks: u32,
     /// What turns a product into a logit in bits.
     pub scale: f32,
@@ -169,5 +171,7 @@ pub struct AttendCall {
     pub part_sums: *mut PartSum,
     /// The blocks of the launches before this one.
     pub first_block: u32,
+    /// The blocks that run at once, or 0 if all do.
+    pub resident_blocks: u32,
     pub staging: Staging,
 }

@@ -10,37 +10,37 @@ use crate::gpu::{self, Gpu, SharedMemory};
 use crate::ops::Plan;
 use crate::{Flags, KeyType};
 use std::fmt;
+use std::iter::successors;
 
 /// What a kernel is compiled for.
 #[derive(Clone, Copy, Debug)]
 struct Variant {
     kernel: Kernel,
-    /// The longest key. Each row of a tile has room for it.
+    /// A key has this many numbers, or as many as a value.
     key_size: u32,
     value_size: u32,
     /// The heads of a block.
     heads: u32,
-    /// The warps that multiply.
-    warps: u32,
+    /// The warps that share the values of sixteen heads.
+    slices: u32,
 }
 
-const VARIANTS: [Variant; 5] = [
-    Variant {
-        kernel: Kernel::AttendHopper,
-        key_size: 576,
-        value_size: 512,
-        heads: 64,
-        warps: HOPPER_THREADS / 32,
-    },
-    Variant { kernel: Kernel::AttendWide, key_size: 576, value_size: 512, heads: 64, warps: 8 },
-    Variant { kernel: Kernel::Attend512, key_size: 576, value_size: 512, heads: 16, warps: 4 },
-    Variant { kernel: Kernel::Attend256, key_size: 256, value_size: 256, heads: 16, warps: 4 },
-    Variant { kernel: Kernel::Attend128, key_size: 128, value_size: 128, heads: 16, warps: 2 },
+const VARIANTS: [Variant; 6] = [
+    Variant { kernel: Kernel::AttendHopper, key_size: 576, value_size: 512, heads: 64, slices: 2 },
+    Variant { kernel: Kernel::AttendWide, key_size: 576, value_size: 512, heads: 64, slices: 2 },
+    Variant { kernel: Kernel::Attend512, key_size: 576, value_size: 512, heads: 32, slices: 4 },
+    Variant { kernel: Kernel::Attend512, key_size: 576, value_size: 512, heads: 16, slices: 4 },
+    Variant { kernel: Kernel::Attend256, key_size: 256, value_size: 256, heads: 16, slices: 4 },
+    Variant { kernel: Kernel::Attend128, key_size: 128, value_size: 128, heads: 16, slices: 2 },
 ];
 
 impl Variant {
     fn is_hopper(&self) -> bool {
         self.kernel == Kernel::AttendHopper
+    }
+
+    fn threads(&self) -> u32 {
+        if self.is_hopper() { HOPPER_THREADS } else { LOADER_THREADS }
     }
 
     fn tile_cells(&self) -> u32 {
@@ -79,17 +79,27 @@ impl AttendPlan {
             Unsupported,
             "attention needs the tensor cores of sm_80 or later: gather instead"
         );
-        let hopper = device.warpgroups && !gpu.flags.contains(Flags::NO_WARPGROUPS) && shape.cells.sides == 1;
+        let hopper = device.warpgroups && !gpu.flags.contains(Flags::NO_WARPGROUPS);
         let variants = VARIANTS.into_iter().filter(|variant| {
-            (keys.size <= variant.key_size && keys.size % 64 == 0 && values.size == variant.value_size)
+            ([variant.key_size, values.size].contains(&keys.size) && values.size == variant.value_size)
+                // Long rows fill shared memory, so their values must be in their keys.
+                && (shape.cells.sides == 1 || variant.key_size == variant.value_size)
                 && (hopper || !variant.is_hopper())
-                && 32 * variant.warps <= device.max_threads
+                && variant.threads() <= device.max_threads
         });
         let plans = variants.map(|variant| Self { shape: *shape, gpu, variant, parts: 1 });
-        let plans = plans.filter(|plan| plan.staging(true).is_some());
-        let plans = plans.flat_map(|plan| (1..=ATTEND_PARTS).map(move |parts| Self { parts, ..plan }));
-        let quickest =
-            plans.filter(|plan| plan.scratch_bytes() <= SCRATCH_CAP).min_by_key(|plan| plan.nanoseconds());
+        let fastest_split = |plan: Self| {
+            // More parts help only while they get shorter, and while SMs are left over.
+            let tiles = shape.cells.slots().div_ceil(plan.variant.tile_cells());
+            let most =
+                u64::from(4 * device.sms).div_ceil(plan.blocks().max(1)).min(ATTEND_PARTS.into()) as u32;
+            let shorter = |parts: &u32| (*parts < tiles).then(|| tiles.div_ceil(tiles.div_ceil(*parts) - 1));
+            let splits = successors(Some(1), shorter).take_while(|&parts| parts <= most);
+            let splits =
+                splits.map(|parts| Self { parts, ..plan }).filter(|plan| plan.scratch_bytes() <= SCRATCH_CAP);
+            splits.min_by_key(Self::nanoseconds).filter(|plan| plan.staging(true).is_some())
+        };
+        let quickest = plans.filter_map(fastest_split).min_by_key(Self::nanoseconds);
         quickest.ok_or_else(|| {
             let sizes = format!("{} keys of {} with values of {}", keys.kind, keys.size, values.size);
             Error::new(
@@ -97,6 +107,10 @@ impl AttendPlan {
                 format!("no kernel attends to {sizes} on this GPU: gather instead"),
             )
         })
+    }
+
+    fn converts(&self) -> bool {
+        self.shape.cells.sides().iter().any(|format| format.kind != KeyType::F16)
     }
 
     fn head_blocks(&self) -> u32 {
@@ -108,10 +122,9 @@ impl AttendPlan {
         u64::from(cells.rows() * cells.kv_heads * self.head_blocks()) * u64::from(self.parts)
     }
 
-    /// The blocks that should share an SM. Those with few heads wait on memory, and hide each other's waits.
+    /// The blocks that should share an SM. Those with short keys have the registers, and hide each other's waits.
     fn blocks_per_sm(&self) -> u32 {
-        let most =
-            if self.variant.heads == 16 { self.gpu.tuning.attend_sharing / self.variant.key_size } else { 1 };
+        let most: u32 = if self.variant.key_size <= 256 { 2 } else { 1 };
         self.blocks().div_ceil(self.gpu.device.sms.into()).min(most.into()).max(1) as u32
     }
 
@@ -135,10 +148,12 @@ impl AttendPlan {
     fn nanoseconds(&self) -> u64 {
         let (tuning, cells, variant) = (self.gpu.tuning, &self.shape.cells, &self.variant);
         let (per_cell, per_block) = match variant.kernel {
-            Kernel::AttendHopper => (tuning.attend_hopper_cell_ns, tuning.attend_wide_block_ns),
+            Kernel::AttendHopper => (tuning.attend_hopper_cell_ns, tuning.attend_hopper_block_ns),
             Kernel::AttendWide => (tuning.attend_wide_cell_ns, tuning.attend_wide_block_ns),
+            _ if variant.heads == 32 => (tuning.attend_medium_cell_ns, tuning.attend_medium_block_ns),
             _ => (tuning.attend_narrow_cell_ns, tuning.attend_narrow_block_ns),
         };
+        let per_cell = per_cell * if self.converts() { tuning.attend_conversion_factor } else { 1.0 };
         let part_cells = cells.slots().div_ceil(self.parts).next_multiple_of(variant.tile_cells());
         let block =
             per_block + per_cell * f64::from(part_cells) * f64::from(variant.key_size * cells.sides) / 576.0;
@@ -151,23 +166,26 @@ impl AttendPlan {
     pub fn staging(&self, masked: bool) -> Option<(Staging, u32)> {
         // Each block costs a kilobyte on top of its own shared memory.
         let room = |blocks: u32| (self.gpu.device.shared_per_block + 1024) / blocks - 1024;
-        let deepest = self.gpu.tuning.attend_tiles_ahead.min(MOST_AHEAD);
+        let depths = match (self.variant.is_hopper(), self.converts()) {
+            (true, true) => 1..=1,
+            (true, false) => 2..=2,
+            _ => 1..=self.gpu.tuning.attend_tiles_ahead.min(MOST_AHEAD),
+        };
         (1..=self.blocks_per_sm()).rev().find_map(|blocks| {
-            (1..=deepest).rev().find_map(|ahead| self.lay_out(ahead, masked, room(blocks)))
+            depths.clone().rev().find_map(|ahead| self.lay_out(ahead, masked, room(blocks)))
         })
     }
 
     fn lay_out(&self, ahead: u32, masked: bool, room: u32) -> Option<(Staging, u32)> {
         let (cells, variant, tile_cells) = (&self.shape.cells, &self.variant, self.variant.tile_cells());
-        let converts = cells.sides().iter().any(|format| format.kind != KeyType::F16);
+        let converts = self.converts();
         // Single precision is too large to land, and is converted straight from the cache. Any other row keeps
-        // its place within 16 bytes.
-        let landed_pitches = [0, 1].map(|side| match cells.sides().get(side) {
-            Some(format) if converts && format.kind != KeyType::F32 => {
-                (format.bytes + 16 - format.alignment() as u32).next_multiple_of(16)
-            }
-            _ => 0,
-        });
+        // its place within 16 bytes. An odd number of vectors spreads a warp's rows over the banks.
+        let landed = [0, 1]
+            .map(|side| cells.sides().get(side).filter(|format| converts && format.kind != KeyType::F32));
+        let pitch =
+            |format: &RowFormat| (format.bytes + 16 - format.alignment() as u32).next_multiple_of(16) | 16;
+        let landed_pitches = landed.map(|format| format.map_or(0, pitch));
         // Hopper's two stages each hold a tile. Those that are being loaded, or the one being converted, come on top.
         let (in_use, tile_bytes) =
             (if variant.is_hopper() { 2 } else { 1 }, tile_cells * 2 * variant.key_size);
@@ -175,47 +193,44 @@ impl AttendPlan {
         let tiles = if converts { 2 * in_use - 1 } else { in_use + ahead };
         let tiles = Ring::new(&mut memory, tiles, [tile_bytes, tile_bytes * (cells.sides - 1)]);
         let landings = Ring::new(&mut memory, ahead, landed_pitches.map(|pitch| pitch * tile_cells));
+        // At the start, the heads pass through.
+        memory.bytes = memory.bytes.max(variant.heads * 2 * variant.key_size);
+        let warps = variant.heads / 16 * variant.slices;
         let (tails, exchange) = match variant.is_hopper() {
             true => (variant.heads * 2 * (variant.key_size - variant.value_size), 2 * 4 * variant.heads),
-            false => (0, variant.warps * 16 * 4 * tile_cells),
+            false => (0, warps * 16 * 4 * tile_cells),
         };
         let [tails_offset, exchange_offset, census_offset] =
             [tails, exchange, CENSUS_BYTES].map(|bytes| memory.add(bytes));
 
-        let prefetch = self.gpu.tuning.attend_prefetch_tiles.saturating_sub(ahead);
         let listed_bytes = [4 * tile_cells, if masked { 2 * tile_cells } else { 0 }];
         let fitting = room.checked_sub(memory.bytes)? / (listed_bytes[0] + listed_bytes[1]);
-        // The roster must hold every tile from the oldest in use to the one that is prefetched.
-        let least = 2 * in_use + ahead + prefetch;
+        // The roster must hold every tile from the oldest in use to the last that is asked for.
+        let least = 2 * in_use + ahead;
         let wanted =
             cells.slots().div_ceil(self.parts).min(self.gpu.tuning.attend_roster_cells).div_ceil(tile_cells);
         let roster = Ring::new(&mut memory, wanted.min(fitting).max(least), listed_bytes);
         let staging = Staging {
             tiles,
             landings,
+            landed_bytes: landed.map(|format| format.map_or(0, |format| format.bytes)),
             landed_pitches,
             converts,
             ahead,
-            prefetch,
             roster,
             masked,
             exchange_offset,
             census_offset,
             tails_offset,
         };
-        (memory.bytes <= room).then_some((staging, memory.bytes))
+        // At the end, each warp's totals pass through, eight heads at a time.
+        let bytes = memory.bytes.max(warps * 8 * 4 * (variant.value_size / variant.slices + TOTALS_PADDING));
+        (bytes <= room).then_some((staging, bytes))
     }
 
     /// With no blocks yet.
     pub fn launch(&self, shared_bytes: u32) -> Launch {
-        // A block with an SM to itself gets further warps, which only load and convert.
-        let alone = self.blocks_per_sm() == 1;
-        let threads = (32 * self.variant.warps).max(if alone {
-            ATTEND_THREADS.min(self.gpu.device.max_threads)
-        } else {
-            0
-        });
-        self.gpu.launch_of(self.variant.kernel, 0, threads, shared_bytes)
+        self.gpu.launch_of(self.variant.kernel, 0, self.variant.threads(), shared_bytes)
     }
 }
 
@@ -228,18 +243,21 @@ impl Plan<AttendBuffers> for AttendPlan {
         let AttendShape { cells, heads, q_format, result_format, scale } = self.shape;
         let masked = buffers.lists.iter().any(|list| !list.mask.is_null());
         let (staging, shared_bytes) = self.staging(masked).expect("it fits with a mask, which takes more");
+        let resident_blocks = self.gpu.device.sms * self.blocks_per_sm();
         let call = AttendCall {
             cells: PickedCells { shape: cells, lists: buffers.lists },
             buffers: buffers.heads,
             q_format,
             result_format,
             group_heads: self.shape.group_heads(),
+            block_heads: self.variant.heads,
             head_blocks: self.head_blocks(),
             scale: scale * std::f32::consts::LOG2_E,
             parts: self.parts,
             part_values: exec.scratch.cast(),
             part_sums: exec.scratch.wrapping_add(self.part_values_bytes() as usize).cast(),
             first_block: 0,
+            resident_blocks: if self.blocks() > resident_blocks.into() { resident_blocks } else { 0 },
             staging,
         };
         let combine = self.gpu.launch_of(Kernel::Combine, 0, 32, 0);
@@ -264,9 +282,8 @@ impl Plan<AttendBuffers> for AttendPlan {
 impl fmt::Display for AttendPlan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (staging, shared) = self.staging(false).unwrap_or_default();
-        let (name, Launch { threads, .. }) =
-            (format!("{:?}", self.variant.kernel).to_lowercase(), self.launch(shared));
+        let (name, heads) = (format!("{:?}", self.variant.kernel).to_lowercase(), self.variant.heads);
         let (parts, ahead, scratch) = (self.parts, staging.ahead, self.scratch_size());
-        write!(f, "{name}(parts={parts},threads={threads},shared={shared},ahead={ahead}) scratch={scratch}")
+        write!(f, "{name}(heads={heads},parts={parts},shared={shared},ahead={ahead}) scratch={scratch}")
     }
 }

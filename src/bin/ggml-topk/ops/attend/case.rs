@@ -59,7 +59,7 @@ impl PickedCase {
             ([576, 512], 1, 40),
             ([128, 128], 3, 20),
             ([512, 512], 2, 17),
-            ([192, 256], 1, 8),
+            ([256, 256], 1, 8),
         ];
         let (sizes, kv_heads, most_heads) = shapes[seed as usize % shapes.len()];
         let key_type =

@@ -1,0 +1,305 @@
+//! Attention over the picks, and gather.
+
+use super::memory::{Host, Locate, Memory, Slices};
+use crate::error::{Result, ensure};
+use crate::ffi::{
+    GGML_TOPK_CELLS_VALUES_IN_KEYS, GGML_TOPK_LIST_EVERY_CELL, ggml_topk_cells, ggml_topk_list,
+};
+use crate::ops::attend::abi::{CellsShape, HeadBuffers, LISTS, ListBuffers};
+use crate::ops::attend::{AttendBuffers, AttendShape};
+use crate::ops::gather::abi::Gathered;
+use crate::ops::gather::{GatherBuffers, GatherShape};
+use crate::{Backend, Cell, Flags, KeyType, TopK, f16};
+
+/// For each head of each query, a softmax over the cells that the query's lists name, and the weighted sum of
+/// their values.
+///
+/// ```
+/// use ggml_topk::{Attention, Heads, Host, KeyType, List};
+///
+/// // Three cells, whose keys are their values too.
+/// let keys: Vec<u8> = [1.0f32, 5.0, 3.0].iter().flat_map(|key| key.to_le_bytes().repeat(32)).collect();
+/// let picks = List::<Host>::new(&[0, -1, 2], 3, &keys, 3);
+/// let mut result = [0.0f32; 32];
+/// let heads = Heads::<f32>::new(&[0.0; 32], 1, 0.125);
+/// Attention::new(1, KeyType::F32, 32, 32).attend(&[picks], &heads, &mut result)?;
+/// assert_eq!(result, [2.0; 32]);
+/// # Ok::<(), ggml_topk::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Attention {
+    /// Only its rows, and where and how it runs.
+    pub(super) top: TopK,
+    key_type: KeyType,
+    value_type: Option<KeyType>,
+    sizes: [usize; 2],
+    kv_heads: usize,
+    streams: usize,
+    mask_streams: usize,
+}
+
+/// Each query's picks, and the cache that they point into. Each array is packed, with streams outermost.
+///
+/// A pick or a cell that is out of range names nothing, so -1 may stand anywhere.
+#[non_exhaustive]
+pub struct List<'a, M: Memory = Host> {
+    /// `k` for each row. `None` stands for 0, 1, 2 and so on, so that the masks decide alone.
+    pub picks: Option<&'a M::Array<i32>>,
+    /// The picks of each row.
+    pub k: usize,
+    /// Whether each KV head of a row has `k` picks of its own.
+    pub picks_by_kv_head: bool,
+    /// For each row, the picks to use.
+    pub lengths: Option<&'a M::Array<i32>>,
+    /// The cells that a pick stands for: those from pick x `block_size` on, unless there is a table.
+    pub block_size: usize,
+    /// A table of `block_size` cells for each block, and the number of its blocks.
+    pub block_cells: Option<(&'a M::Array<i32>, usize)>,
+    /// A row for each KV head of each cell of each stream. Except on the CPU, it is aligned to 16 bytes.
+    pub keys: &'a M::Array<u8>,
+    /// The same, after [`Attention::values`].
+    pub values: Option<&'a M::Array<u8>>,
+    /// The cells of each stream.
+    pub cols: usize,
+    /// A term for each cell of each row, which is added to its logit. -inf hides the cell.
+    pub mask: Option<&'a M::Array<f16>>,
+    /// A bit for each cell of each row, from the lowest of each word. 0 hides the cell.
+    pub visible: Option<&'a M::Array<u32>>,
+}
+
+impl<'a, M: Memory> List<'a, M> {
+    /// Picks of single cells, with no masks and no lengths.
+    pub fn new(picks: &'a M::Array<i32>, k: usize, keys: &'a M::Array<u8>, cols: usize) -> Self {
+        Self { picks: Some(picks), k, ..Self::every_cell(keys, cols) }
+    }
+
+    /// All the cells, for a mask to choose from, as in a recent window.
+    pub fn every_cell(keys: &'a M::Array<u8>, cols: usize) -> Self {
+        let (picks, lengths, block_cells, values, mask, visible) = (None, None, None, None, None, None);
+        let (k, picks_by_kv_head, block_size) = (cols, false, 1);
+        Self {
+            picks,
+            k,
+            picks_by_kv_head,
+            lengths,
+            block_size,
+            block_cells,
+            keys,
+            values,
+            cols,
+            mask,
+            visible,
+        }
+    }
+}
+
+/// The heads of every query.
+#[non_exhaustive]
+pub struct Heads<'a, T, M: Memory = Host> {
+    /// As many numbers as a key has, for each head of each row. Except on the CPU, it is aligned to 16 bytes.
+    pub q: &'a M::Array<T>,
+    /// The heads of each row. Neighbouring heads share a KV head.
+    pub count: usize,
+    /// Multiplies each product of a head and a key.
+    pub scale: f32,
+    /// A logit for each head, which joins the softmax and has no value.
+    pub sinks: Option<&'a M::Array<f32>>,
+}
+
+impl<'a, T, M: Memory> Heads<'a, T, M> {
+    /// With no sinks.
+    pub fn new(q: &'a M::Array<T>, count: usize, scale: f32) -> Self {
+        Self { q, count, scale, sinks: None }
+    }
+}
+
+/// Where [`Attention::gather`] writes: `slots` rows for each KV head of each row. The first list's come first.
+pub struct Slots<'a, M: Memory = Host> {
+    /// At least the sum of `k` x `block_size` over the lists.
+    pub slots: usize,
+    /// Each slot's key, or zeros if it names no visible cell. Except on the CPU, it is aligned to 16 bytes.
+    pub keys: &'a mut M::Array<f16>,
+    /// The same, after [`Attention::values`].
+    pub values: Option<&'a mut M::Array<f16>>,
+    /// One number a slot: its cell's mask term, or -inf if it names no visible cell.
+    pub mask: &'a mut M::Array<f16>,
+}
+
+impl Attention {
+    /// `rows` queries of one stream, on the calling thread. A cell has one key, and its value is the key's start.
+    pub fn new(rows: usize, key_type: KeyType, key_size: usize, value_size: usize) -> Self {
+        let (top, sizes) = (TopK::new(rows, 0, 0), [key_size, value_size]);
+        Self { top, key_type, value_type: None, sizes, kv_heads: 1, streams: 1, mask_streams: 0 }
+    }
+
+    /// The values are an array of their own, of this type.
+    pub fn values(self, value_type: KeyType) -> Self {
+        Self { value_type: Some(value_type), ..self }
+    }
+
+    /// The keys and values of each cell.
+    pub fn kv_heads(self, kv_heads: usize) -> Self {
+        Self { kv_heads, ..self }
+    }
+
+    /// Divides the rows evenly among streams, each with caches of its own.
+    pub fn streams(self, streams: usize) -> Self {
+        Self { streams, ..self }
+    }
+
+    /// Stream s uses the masks of stream s modulo this. By default each has its own.
+    pub fn mask_streams(self, mask_streams: usize) -> Self {
+        Self { mask_streams, ..self }
+    }
+
+    /// As [`TopK::flags`].
+    pub fn flags(self, flags: Flags) -> Self {
+        Self { top: self.top.flags(flags), ..self }
+    }
+
+    /// As [`TopK::backend`].
+    pub fn backend(self, backend: Backend) -> Self {
+        Self { top: self.top.backend(backend), ..self }
+    }
+
+    /// As [`TopK::threads`].
+    pub fn threads(self, threads: usize) -> Self {
+        Self { top: self.top.threads(threads), ..self }
+    }
+
+    /// Attends to one or two lists in host memory. `result` receives a value's numbers for each head of each row.
+    pub fn attend<Q: Cell, R: Cell>(&self, lists: &[List], heads: &Heads<Q>, result: &mut [R]) -> Result<()> {
+        let (shape, buffers) = self.attending(lists, heads, result, &mut Slices)?;
+        // SAFETY: `attending` checked the slices' sizes.
+        unsafe { self.top.on_host(&shape, &buffers) }
+    }
+
+    /// Copies the rows that the lists name, so that other attention can finish on them.
+    pub fn gather(&self, lists: &[List], to: Slots) -> Result<()> {
+        let (shape, buffers) = self.gathering(lists, to, &mut Slices)?;
+        // SAFETY: `gathering` checked the slices' sizes.
+        unsafe { self.top.on_host(&shape, &buffers) }
+    }
+
+    pub(super) fn shape<Q: Cell, R: Cell, M: Memory>(
+        &self,
+        lists: &[List<M>],
+        heads: &Heads<Q, M>,
+    ) -> Result<AttendShape> {
+        AttendShape::new(
+            self.cells(lists)?.shape()?,
+            heads.count as i128,
+            [Q::FORMAT, R::FORMAT],
+            heads.scale,
+        )
+    }
+
+    pub(super) fn attending<'a, Q: Cell, R: Cell, M: Memory>(
+        &self,
+        lists: &[List<'a, M>],
+        heads: &Heads<'a, Q, M>,
+        result: &'a mut M::Array<R>,
+        memory: &mut impl Locate<'a, M>,
+    ) -> Result<(AttendShape, AttendBuffers)> {
+        let shape = self.shape::<Q, R, M>(lists, heads)?;
+        let (cells, lists) = self.locate(lists, memory)?;
+        let (all_heads, [key_size, value_size]) = (self.top.rows * heads.count, self.sizes);
+        let strides =
+            |bytes| [1, heads.count, heads.count * cells.queries as usize].map(|n| n as i64 * bytes as i64);
+        let heads = HeadBuffers {
+            q: memory.input("q", Some(heads.q), [all_heads, key_size])?.cast(),
+            q_strides: strides(key_size * size_of::<Q>()),
+            sinks: memory.input("sinks", heads.sinks, [1, heads.count])?,
+            result: memory.output("result", Some(result), [all_heads, value_size])?.cast(),
+            result_strides: strides(value_size * size_of::<R>()),
+        };
+        Ok((shape, AttendBuffers { lists, heads }))
+    }
+
+    pub(super) fn gathering<'a, M: Memory>(
+        &self,
+        lists: &[List<'a, M>],
+        to: Slots<'a, M>,
+        memory: &mut impl Locate<'a, M>,
+    ) -> Result<(GatherShape, GatherBuffers)> {
+        let (cells, lists) = self.locate(lists, memory)?;
+        let shape = GatherShape::new(cells, to.slots as i128)?;
+        let slots = (self.top.rows * self.kv_heads).saturating_mul(to.slots);
+        let keys = memory.output("keys", Some(to.keys), [slots, self.sizes[0]])?;
+        let values = memory.output("values", to.values, [slots, self.sizes[1]])?;
+        let mask = memory.output("mask", Some(to.mask), [slots, 1])?.cast();
+        Ok((shape, GatherBuffers { lists, to: Gathered { rows: [keys.cast(), values.cast()], mask } }))
+    }
+
+    /// The sizes and strides, with no buffers yet.
+    fn cells<M: Memory>(&self, lists: &[List<M>]) -> Result<ggml_topk_cells> {
+        let (streams, queries) = (self.streams, self.top.rows_per_stream(self.streams)?);
+        ensure!(
+            lists.len() <= LISTS,
+            InvalidArgument,
+            "there are {} lists, and at most {LISTS}",
+            lists.len()
+        );
+        let wide = |size: usize| i64::try_from(size).unwrap_or(i64::MAX);
+        let packed = |kind, cols, k| {
+            ggml_topk_cells::packed(
+                kind,
+                self.sizes.map(wide),
+                wide(self.kv_heads),
+                wide(queries),
+                wide(cols),
+                wide(k),
+            )
+        };
+        let value_type = self.value_type.unwrap_or(self.key_type);
+        let mut cells = ggml_topk_cells {
+            options: if self.value_type.is_none() { GGML_TOPK_CELLS_VALUES_IN_KEYS } else { 0 },
+            value_type: value_type as u32,
+            streams: wide(streams),
+            mask_streams: wide(self.mask_streams),
+            ..packed(self.key_type, 0, 0)
+        };
+        for (sizes, list) in cells.lists.iter_mut().zip(lists) {
+            let own = packed(self.key_type, list.cols, list.k).lists[0];
+            let [_, query, stream] = own.pick_strides;
+            let by_head =
+                [query, query.saturating_mul(cells.kv_heads), stream.saturating_mul(cells.kv_heads)];
+            *sizes = ggml_topk_list {
+                options: if list.picks.is_none() { GGML_TOPK_LIST_EVERY_CELL } else { 0 },
+                pick_strides: if list.picks_by_kv_head { by_head } else { own.pick_strides },
+                block_size: wide(list.block_size),
+                blocks: list.block_cells.map_or(0, |table| wide(table.1)),
+                value_strides: packed(value_type, list.cols, list.k).lists[0].value_strides,
+                ..own
+            };
+        }
+        Ok(cells)
+    }
+
+    /// Refuses arrays that are too short for their sizes.
+    fn locate<'a, M: Memory>(
+        &self,
+        lists: &[List<'a, M>],
+        memory: &mut impl Locate<'a, M>,
+    ) -> Result<(CellsShape, [ListBuffers; LISTS])> {
+        let (mut cells, rows) = (self.cells(lists)?, self.top.rows);
+        let shape = cells.shape()?;
+        let mask_rows = shape.queries as usize * shape.mask_streams.min(shape.streams) as usize;
+        for (own, list) in cells.lists.iter_mut().zip(lists) {
+            let cache_rows = list.cols.saturating_mul(self.kv_heads).saturating_mul(self.streams);
+            let [keys, values] = shape.formats.map(|format| [cache_rows, format.bytes as usize]);
+            let picked = if list.picks_by_kv_head { rows * self.kv_heads } else { rows };
+            let (table, blocks) = list.block_cells.unzip();
+            own.picks = memory.input("picks", list.picks, [picked, list.k])?;
+            own.lengths = memory.input("lengths", list.lengths, [rows, 1])?;
+            own.block_cells =
+                memory.input("block_cells", table, [blocks.unwrap_or(0), list.block_size.max(1)])?;
+            own.keys = memory.input("keys", Some(list.keys), keys)?.cast();
+            own.values = memory.input("values", list.values, values)?.cast();
+            own.mask = memory.input("mask", list.mask, [mask_rows, list.cols])?.cast();
+            own.visible = memory.input("visible", list.visible, [mask_rows, list.cols.div_ceil(32)])?;
+        }
+        Ok((shape, cells.buffers()))
+    }
+}

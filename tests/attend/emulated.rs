@@ -1,0 +1,57 @@
+//! The kernels, on machines of many sizes.
+
+use crate::machines::{Skipped, assert_every_barrier_is_needed, assert_reached, machine};
+use crate::random::{Random, seeds};
+use crate::{Problem, random_problem};
+use ggml_topk::{Backend, Flags, KeyType};
+use std::collections::BTreeSet;
+
+/// Each kernel, with and without conversion, on lists that are long enough to reuse every buffer.
+fn workload(skipped_barrier: &Skipped) -> BTreeSet<String> {
+    let kernels = [
+        ([128, 128], [1, 5, 300], 64, Flags::NONE),
+        ([256, 256], [2, 9, 200], 1, Flags::NONE),
+        ([576, 512], [1, 64, 330], 1, Flags::NONE),
+        ([512, 512], [1, 60, 400], 1, Flags::SMALL_SHARED_MEMORY),
+        ([576, 512], [1, 3, 150], 1, Flags::SMALL_SHARED_MEMORY),
+        ([128, 128], [1, 3, 2500], 1, Flags::NONE),
+    ];
+    let calls = kernels.into_iter().flat_map(|kernel| [(kernel, KeyType::F16), (kernel, KeyType::Q8_0)]);
+    let seeded_call = |(seed, ((sizes, counts, sms, flags), kind))| {
+        let problem = Problem::new(&mut Random::new(seed), kind, sizes, counts);
+        let mut machine = machine(seed, sms, 512, 227);
+        machine.skipped_barrier.clone_from(skipped_barrier);
+        machine.run(|| {
+            if seed == 0 {
+                problem.assert_gathers(problem.attention(Backend::Emu32));
+            }
+            problem.assert_attends(problem.attention(Backend::Emu32).flags(flags));
+        })
+    };
+    (0..).zip(calls).flat_map(seeded_call).collect()
+}
+
+#[test]
+fn every_kernel_attends() {
+    let kernels = ["attendhopper", "attendwide", "attend512", "attend256", "attend128", "combine", "gather"];
+    assert_reached(&workload(&None), &kernels);
+}
+
+#[test]
+fn random_calls_are_right_at_both_widths() {
+    for seed in seeds(30) {
+        let random = &mut Random::new(seed);
+        let problem = random_problem(random);
+        machine(seed, random.pick(&[1, 3, 80]), random.pick(&[256, 512]), random.pick(&[99, 163, 227])).run(
+            || {
+                problem.assert_attends(problem.attention(Backend::Emu32));
+                problem.assert_gathers(problem.attention(random.pick(&[Backend::Emu32, Backend::Emu64])));
+            },
+        );
+    }
+}
+
+#[test]
+fn removing_any_barrier_is_caught() {
+    assert_every_barrier_is_needed(&["attend", "gather"], 18, |skipped| drop(workload(skipped)));
+}
