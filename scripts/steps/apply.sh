@@ -1,9 +1,6 @@
 # shellcheck shell=bash disable=SC2154  # scripts/test sets the folders
 # ggml-patches/apply, on published trees and on trees that have changed since.
 
-# The last commit whose `apply` used patch files.
-RELEASED=e0721d9
-
 # sources FROM NAME: the parts of a tree that have hooks, in $work/NAME. They are quick to copy and to compare.
 sources() {
     rm -rf "${work:?}/$2" && mkdir -p "$work/$2"
@@ -63,7 +60,7 @@ applies_after_edits() {
     grep -q 'ggml_topk_cpu_compute(job, node)' "$changed/ggml/src/ggml-cpu/traits.cpp"
 }
 
-# left_out FEATURE FILE SCRIPT REASON: after that edit by sed, this feature alone is left out, and has no hooks.
+# left_out FEATURE FILE SCRIPT REASON HOOK: after that edit by sed, this feature alone is left out, with that hook too.
 left_out() {
     fresh
     sed -i "$3" "$changed/$2" "$pristine/$2"
@@ -71,14 +68,17 @@ left_out() {
     expect_failure "Nothing was changed" ggml-patches/apply --strict "$changed"
     diff -r "$pristine" "$changed"
     [[ $(ggml-patches/apply "$changed" | awk '!/ in$/ { print $1 }' | tail -n +2) == "$1" ]] || fail "not only $1 was left out"
-    diff "$pristine/$2" "$changed/$2"
+    ! grep -r "$5" "$changed"/{common,src,tools} || fail "a part of $1 went in"
+    grep -q "$5" ggml-patches/hooks.txt
 }
 
 leaves_out_what_does_not_fit() {
-    left_out n-probs tools/server/server-context.cpp s/populate_token_probs/fill_probs/ "has no function populate_token_probs"
-    left_out backend-sampler src/llama-context.cpp s/candidates_count/n_candidates/g "has no sampling.candidates_count"
-    ! grep llama_topk_backend "$changed/src/llama-sampler.cpp" || fail "half of a feature went in"
-    left_out tools-sampler common/sampling.cpp 's/llama_sampler_apply(rbudget/llama_sampler_apply(other/' "has a new llama_sampler_apply"
+    left_out n-probs tools/server/server-context.cpp s/populate_token_probs/fill_probs/ "has no function populate_token_probs" \
+        llama_topk_probabilities_or
+    left_out backend-sampler src/llama-context.cpp s/candidates_count/n_candidates/g "has no sampling.candidates_count" \
+        llama_topk_backend_apply
+    left_out tools-sampler common/sampling.cpp 's/llama_sampler_apply(rbudget/llama_sampler_apply(other/' \
+        "has a new llama_sampler_apply" llama_topk_allow_unlisted
 
     sed -i '/^#endif .. ggml-topk: end/d' "$changed/src/llama-model.cpp"
     expect_failure "src/llama-model.cpp holds a hook that was edited" ggml-patches/apply --undo "$changed"
@@ -115,10 +115,11 @@ updates() {
     grep -q conflict "$work/pull.log" || fail "that pull should have met a hook"
 }
 
+# tests/ggml/released has the `apply` of version 0.1.0 and its patches, unchanged.
 upgrades() {
     local old=$work/released
     rm -rf "$old" && mkdir "$old"
-    git archive "$RELEASED" ggml-patches | tar -x -C "$old" || skip "the history lacks commit $RELEASED"
+    cp -a tests/ggml/released "$old/ggml-patches"
     pull_over "$old/ggml-patches/apply" '1i // a comment' tools/server/server-context.cpp
     pull_over "$old/ggml-patches/apply" '1a #include <mutex>' tools/server/server-context.cpp
     grep -q conflict "$work/pull.log" || fail "that pull should have met a hook"
