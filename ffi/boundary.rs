@@ -46,7 +46,10 @@ pub(super) unsafe trait Growable: Sized {
             align_of::<Self>()
         );
         let size = size();
-        let known = (Self::FIRST_SIZE..=MAX_SIZE).contains(&size);
+        // Any other size would cut a field in two.
+        let whole_fields =
+            size.is_multiple_of(align_of::<Self>()) || size == Self::FIRST_SIZE || size > size_of::<Self>();
+        let known = (Self::FIRST_SIZE..=MAX_SIZE).contains(&size) && whole_fields;
         ensure!(
             known,
             InvalidArgument,

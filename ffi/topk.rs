@@ -40,6 +40,9 @@ pub struct ggml_topk_desc {
     pub values: *mut f32,
     /// From one row of `values` to the next.
     pub values_stride: i64,
+    /// Optional: the first cell of each row, read and clamped as `lengths` is. A length counts from it, and the cells
+    /// before it are never read. Indices still count from the row's column 0.
+    pub starts: *const i32,
 }
 
 // SAFETY: it starts with its size, and every field may be zero.
@@ -84,9 +87,10 @@ impl Descriptor for ggml_topk_desc {
     }
 
     fn buffers(&self) -> Buffers {
-        let Self { input_strides, lengths, indices, indices_stride, values, values_stride, .. } = *self;
+        let Self { input_strides, starts, lengths, indices, indices_stride, values, values_stride, .. } =
+            *self;
         let outputs = Outputs { indices, indices_stride, values, values_stride };
-        Buffers { input: self.input.cast(), input_strides, lengths, outputs }
+        Buffers { input: self.input.cast(), input_strides, starts, lengths, outputs }
     }
 }
 

@@ -123,7 +123,7 @@ struct ggml_tensor;
 // A pick whose score is -inf gets the index -1, in the slot where it stands.
 #define GGML_TOPK_INDEXER_DROP_MASKED 1
 
-// Selects nothing: `values` receives all `cols` scores of each row, with -inf past its length. It needs no
+// Selects nothing: `values` receives all `cols` scores of each row, with -inf where it sees no cell. It needs no
 // scratch, and ignores `k`, `order` and `indices`.
 #define GGML_TOPK_INDEXER_ALL_SCORES 2
 
@@ -330,7 +330,7 @@ typedef struct ggml_topk_indexer_desc {
     int64_t streams;
     // The heads of each query: from 1 to 64.
     int64_t heads;
-    // The adjacent values of a head and of a key: 128.
+    // The adjacent values of a head and of a key: 64, 128 or 256. The init's strides are for 128.
     int64_t head_size;
     // The most scratch that the call may ask for. 0 means 32 MB.
     uint64_t scratch_cap;
@@ -338,7 +338,8 @@ typedef struct ggml_topk_indexer_desc {
     const float *q;
     // Between heads, queries and streams; ggml's `nb[1]`, `nb[2]` and `nb[3]`.
     int64_t q_strides[3];
-    // The first key. On a GPU, it and its strides are multiples of 16, or of 8 if it is quantised.
+    // The first key. On a GPU, it and its strides are multiples of 16, or of 8 if it is quantised or
+    // `f8_e4m3`, or of 4 if a key's own size is no multiple of 8.
     const void *keys;
     // Between cells and streams; ggml's `nb[2]` and `nb[3]`.
     int64_t key_strides[2];
@@ -352,10 +353,10 @@ typedef struct ggml_topk_indexer_desc {
     int64_t mask_strides[2];
     // Stream s uses the mask of stream s modulo this; ggml's `ne[3]`. 0 means `streams`.
     int64_t mask_streams;
-    // Optional: the length of each row, read when the work runs and clamped to 0..cols. A row's mask is not
-    // read past it, nor a stream's keys past its longest row.
+    // Optional: the length of each row, from its start. It is read when the work runs, and clamped to end within
+    // `cols`. A row's mask is not read past its end, nor a stream's keys past the last end of its rows.
     const int32_t *lengths;
-    // Receives k indices a row. A row with fewer than k cells is padded with -1.
+    // Receives k indices a row. A row that sees fewer than k cells is padded with -1.
     int32_t *indices;
     // From one row of `indices` to the next, through all streams.
     int64_t indices_stride;
@@ -363,6 +364,34 @@ typedef struct ggml_topk_indexer_desc {
     float *values;
     // From one row of `values` to the next.
     int64_t values_stride;
+    // Optional: the first cell that each row sees, read when the work runs and clamped to 0..cols. Indices still
+    // count from the stream's cell 0.
+    const int32_t *starts;
+    // Optional: a row sees a cell only if bit `cell % 32` of word `cell / 32` is set. It may be combined with
+    // `mask`, `starts` and `lengths`. With it, a score that would be NaN is -inf.
+    const uint32_t *visible;
+    // Between queries, or sequences, and between streams. `mask_streams` applies.
+    int64_t visible_strides[2];
+    // Optional: for each row, the row of its stream's `visible` that it uses in place of its own. The queries of a
+    // sequence can so share their bits, and differ by their lengths.
+    const int32_t *sequences;
+    // The rows of `visible` in a stream, to which `sequences` is clamped. 0 without `sequences`.
+    int64_t sequence_count;
+    // Optional: a table for each stream. The key of a cell is number `cell % page_size` of the page
+    // `pages[cell / page_size]`. With a stride of 0 between the streams' keys, they share their pages.
+    const int32_t *pages;
+    // From one stream's table to the next.
+    int64_t pages_stride;
+    // The keys of a page: a power of two. With 0 or 1 the table is a list of rows, as for `ggml_get_rows`.
+    int64_t page_size;
+    // From one page of `keys` to the next. 0 means `page_size` times the stride between cells.
+    int64_t page_stride;
+    // The pages that `keys` holds, to which the table's entries are clamped. 0 without `pages`.
+    int64_t page_count;
+    // Optional: a scale for each key, which is not negative. It is found through `pages` as the key is.
+    const float *key_scales;
+    // Between cells, streams and pages. The last may be 0, as `page_stride` may.
+    int64_t key_scale_strides[3];
 } ggml_topk_indexer_desc;
 
 // One row's settings, with llama.cpp's meanings. `ggml_topk_sample_params_init` turns them all off.
@@ -495,6 +524,9 @@ typedef struct ggml_topk_desc {
     float *values;
     // From one row of `values` to the next.
     int64_t values_stride;
+    // Optional: the first cell of each row, read and clamped as `lengths` is. A length counts from it, and the cells
+    // before it are never read. Indices still count from the row's column 0.
+    const int32_t *starts;
 } ggml_topk_desc;
 
 // The call succeeded.

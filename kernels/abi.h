@@ -40,14 +40,32 @@ constexpr static const uint32_t TOTALS_PADDING = 8;
 /// The lanes that copy one slot's rows.
 constexpr static const uint32_t GATHER_LANES = 8;
 
-/// The values of a head, and of a key.
-constexpr static const uint32_t KEY_VALUES = 128;
+/// The block of `score_few`.
+constexpr static const uint32_t FEW_THREADS = 256;
 
-/// The block of the tensor kernel.
-constexpr static const uint32_t SCORE_THREADS = 256;
+/// The largest block of `score_many`: three warpgroups.
+constexpr static const uint32_t MANY_THREADS = 384;
 
-/// The heads that each of its warps keeps in registers.
-constexpr static const uint32_t WARP_HEADS = 64;
+/// The heads that one product multiplies with a tile of keys. In `score_few`, each warp keeps that many.
+constexpr static const uint32_t PANEL_HEADS = 64;
+
+/// Room for `score_many`'s `Query`.
+constexpr static const uint32_t QUERY_BYTES = 48;
+
+/// Room for its `Bounds`.
+constexpr static const uint32_t BOUNDS_BYTES = 32;
+
+/// The candidates that a warp collects before it adds them to their rows' lists.
+constexpr static const uint32_t QUEUE_PLACES = 96;
+
+/// The cells among which `score_many` looks for visible ones to pack into tiles: a word for each lane.
+constexpr static const uint32_t PACKED_SPAN = 1024;
+
+/// The sample takes one cell in 2^this.
+constexpr static const uint32_t SAMPLE_SHIFT = 6;
+
+/// The words from one list's count to the next. With a line of cache each, additions do not queue.
+constexpr static const uint32_t COUNT_PITCH = 32;
 
 /// Room for the kernels' `Notes`.
 constexpr static const uint32_t NOTES_BYTES = 1024;
@@ -97,6 +115,7 @@ enum class Kernel : uint32_t {
     count,
     write,
     order,
+    shift,
     argsort,
     cub,
     draft_rows,
@@ -108,8 +127,10 @@ enum class Kernel : uint32_t {
     score4,
     score32,
     score64,
+    score_many,
     score_portable,
     carry,
+    pick_listed,
     attend_hopper,
     attend_wide,
     attend512,
@@ -143,6 +164,8 @@ enum class Arm : uint32_t {
     tied_keys,
     direct_count,
     shortcut,
+    packed_tile,
+    rescue,
 };
 
 /// How the rows of a KV cache are stored. The numbers and the layouts are ggml's.
@@ -177,6 +200,20 @@ enum class Order : uint32_t {
     value = 1,
     /// Ascending index.
     index = 2,
+};
+
+/// Which cells a launch scores, and where the scores go.
+enum class ScorePass : uint32_t {
+    /// Every cell, to `scores`. A cell that a row does not see gets -inf.
+    matrix,
+    /// The cells between each row's start and end, to `scores`. A hidden one gets NaN, which ranks last.
+    piece,
+    /// The sample, to `scores`, with NaN as for a piece. It also empties the lists.
+    sample,
+    /// Every cell. Those that pass their row's threshold go to its list.
+    sift,
+    /// The rows whose threshold let too few or too many cells pass, again: by one warp each, with no guess.
+    rescue,
 };
 
 struct Launch {
@@ -373,10 +410,11 @@ struct Outputs {
     int64_t values_stride;
 };
 
-/// The caller's memory. Strides are in bytes; `lengths` and `values` may be null.
+/// The caller's memory. Strides are in bytes; `starts`, `lengths` and `values` may be null.
 struct Buffers {
     const uint8_t *input;
     int64_t input_strides[3];
+    const int32_t *starts;
     const int32_t *lengths;
     Outputs outputs;
 };
@@ -472,71 +510,143 @@ struct Operands {
     const float *q;
     int64_t q_strides[3];
     const uint8_t *keys;
-    int64_t key_strides[2];
+    /// Between cells, streams and pages.
+    int64_t key_strides[3];
+    const float *key_scales;
+    int64_t key_scale_strides[3];
+    const int32_t *pages;
+    int64_t pages_stride;
     const float *weights;
     int64_t weight_strides[2];
     const uint16_t *mask;
     int64_t mask_strides[2];
+    const uint32_t *visible;
+    int64_t visible_strides[2];
+    const int32_t *sequences;
+    const int32_t *starts;
     const int32_t *lengths;
 };
 
-/// How the blocks of a launch share a piece, and how each lays out its shared memory.
+/// The checked types and sizes of the operands.
+struct Form {
+    KeyType key_type;
+    uint32_t key_bytes;
+    uint32_t head_size;
+    uint32_t heads;
+    uint32_t cols;
+    uint32_t mask_streams;
+    uint32_t sequence_count;
+    /// A page holds 2^this keys.
+    uint32_t page_shift;
+    uint32_t page_count;
+};
+
+/// Consecutive rows: either some queries of one stream, or all the queries of some.
+struct RowSlice {
+    uint64_t first_row;
+    uint32_t first_stream;
+    uint32_t streams;
+    uint32_t first_query;
+    uint32_t queries;
+};
+
+/// How the blocks of a launch share their work, and how each lays out its shared memory. A kernel ignores the fields
+/// that it has no use for.
 struct Tiling {
     /// The queries of one block.
     uint32_t queries;
     /// The groups of that many queries in a stream.
     uint32_t groups;
-    /// The cells of one tile: a power of two.
-    uint32_t cells;
-    /// The blocks that take a group's tiles in turn.
+    /// The cells that a block takes at once: a power of two.
+    uint32_t span;
+    /// The blocks that take a group's spans in turn.
     uint32_t parts;
-    /// Where the next tile's keys land. This tile's come first.
+    /// A query's heads are padded to 2^this.
+    uint32_t head_shift;
+    /// Where a number lies for each head. The panels, or `score_few`'s tile of keys, come first.
+    uint32_t weights_offset;
+    uint32_t queries_offset;
+    uint32_t bounds_offset;
+    uint32_t queues_offset;
+    /// Where the next tile's keys land.
     uint32_t landing_offset;
+    /// Where a number lies for each key of the tile.
+    uint32_t factors_offset;
     /// Where the mask's terms lie for this tile and the next two.
     uint32_t terms_offsets[3];
     /// The bytes from one query's terms to the next's.
     uint32_t terms_pitch;
+    /// The tiles that a block asks L2 for while the previous kernel still runs.
+    uint32_t prefetched_tiles;
     /// Whether Hopper's warpgroup products may be used.
     bool warpgroups;
+    /// Whether each lane has four neighbouring cells, and writes their scores as one vector.
+    bool writes_vectors;
 };
 
-/// Scores a piece: `cols` columns from `first_col`, for `queries` queries in each of `streams` streams.
+/// Each row's list of the cells that passed its threshold, as ranks in no order.
+struct Shortlists {
+    uint64_t *ranks;
+    /// The places that were asked for, which may be more than a list has.
+    uint32_t *counts;
+    /// The best `depth` of each row's sample, best first. The last is the threshold.
+    const int32_t *sample_places;
+    const float *sample_scores;
+    uint32_t depth;
+    uint32_t capacity;
+    uint32_t k;
+};
+
+/// Scores the columns from `first_col` to `end_col` for a slice of the rows.
 struct Scoring {
-    /// All but the keys start at the piece's first query.
     Operands operands;
-    /// Receives the piece's scores.
+    Form form;
+    RowSlice slice;
+    ScorePass pass;
+    /// What a seen cell scores in place of NaN: -inf if there is `visible`, and else NaN.
+    float floor;
+    uint32_t first_col;
+    uint32_t end_col;
+    /// The score of the slice's first row at `first_col`.
     float *scores;
     int64_t scores_stride;
-    KeyType key_type;
-    uint32_t key_bytes;
-    uint32_t heads;
-    uint32_t queries;
-    uint32_t streams;
-    uint32_t first_stream;
-    uint32_t mask_streams;
-    uint32_t first_col;
-    uint32_t cols;
+    Shortlists lists;
     Tiling tiling;
+};
+
+/// Selects each row's picks from its list.
+struct ListedCall {
+    /// It has no input.
+    Call call;
+    Shortlists lists;
+    bool drop_masked;
 };
 
 /// Passes on what was selected from the columns before `next_col`. Lists have k slots a row.
 struct Carry {
     /// The winners' positions among the earlier picks, which the columns from `first_col` follow.
     const int32_t *positions;
+    int64_t positions_stride;
     /// The scores at those positions.
     const float *scores;
     int64_t scores_stride;
     /// The indices of the earlier picks; null in the first chunk.
     const int32_t *earlier;
+    /// The caller's. Either may be null.
+    const int32_t *starts;
     const int32_t *lengths;
-    /// If there are lengths, receives the length of each row in the next selection.
+    /// If not null, they receive the start and the length of each row in the next selection.
+    int32_t *next_starts;
     int32_t *next_lengths;
     Outputs to;
     uint32_t rows;
+    uint32_t cols;
     uint32_t k;
     uint32_t first_col;
     uint32_t next_col;
     bool drop_masked;
+    /// Whether to leave out the picks that score NaN, which are hidden cells, and close the gaps.
+    bool drop_hidden;
 };
 
 /// One row's settings, with llama.cpp's meanings. `ggml_topk_sample_params_init` turns them all off.

@@ -2,14 +2,17 @@
 #pragma once
 
 #include "primitives/row.h"
+#include "topk/shift.h"
 
 #if defined(TOPK_RADIX)
 #include "attend/attend.h"
 #include "draft/draft.h"
 #include "gather/gather.h"
 #include "indexer/carry.h"
+#include "indexer/few.h"
+#include "indexer/listed.h"
+#include "indexer/many.h"
 #include "indexer/portable.h"
-#include "indexer/tensor.h"
 #include "sample/sample.h"
 #include "topk/lanes.h"
 #include "topk/rows.h"
@@ -52,6 +55,7 @@ template <class Type, class Use> const char* with_kernel(Kernel kernel, [[maybe_
     case Kernel::count: TOPK_IF_RADIX(topk_count<Type>);
     case Kernel::write: TOPK_IF_RADIX(topk_write<Type>);
     case Kernel::order: TOPK_IF_RADIX(topk_order<Type>);
+    case Kernel::shift: return use(topk_shift);
     case Kernel::argsort: TOPK_IF_ARGSORT(topk_argsort<Type>);
     case Kernel::cub: break; // several launches, which launch.cu makes
 
@@ -63,11 +67,13 @@ template <class Type, class Use> const char* with_kernel(Kernel kernel, [[maybe_
     case Kernel::sample_rows: TOPK_IF_RADIX(sample_rows<Type>);
     case Kernel::sample_merge: TOPK_IF_RADIX(sample_merge<Type>);
 
-    case Kernel::score4: TOPK_IF_RADIX(score_tensor<4>);
-    case Kernel::score32: TOPK_IF_RADIX(score_tensor<32>);
-    case Kernel::score64: TOPK_IF_RADIX(score_tensor<64>);
+    case Kernel::score4: TOPK_IF_RADIX(score_few<4>);
+    case Kernel::score32: TOPK_IF_RADIX(score_few<32>);
+    case Kernel::score64: TOPK_IF_RADIX(score_few<64>);
+    case Kernel::score_many: TOPK_IF_RADIX(score_many);
     case Kernel::score_portable: TOPK_IF_RADIX(score_portable);
     case Kernel::carry: TOPK_IF_RADIX(carry_picks);
+    case Kernel::pick_listed: TOPK_IF_RADIX(pick_listed);
 
     case Kernel::attend_hopper: TOPK_IF_RADIX(attend_hopper);
     case Kernel::attend_wide: TOPK_IF_RADIX(attend_warps<576, 512, 2>);

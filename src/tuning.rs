@@ -146,8 +146,32 @@ tuning! {
     indexer_wave_bonus: u32 = 128,
     /// Indexer: the blocks of the portable kernel that share an SM.
     indexer_portable_blocks: u32 = 16,
-    /// Indexer: long tiles are slow to start, so each SM must get this many of them.
+    /// Indexer: the most panels of a block of `score_many`.
+    indexer_panels: u32 = 12,
+    /// Indexer: the cycles in which such a block starts.
+    indexer_start_cycles: u32 = 3000,
+    /// The same for each of its panels.
+    indexer_panel_start_cycles: u32 = 600,
+    /// Indexer: the cycles in which four warps load their keys.
+    indexer_key_cycles: u32 = 500,
+    /// The same to multiply them by one panel.
+    indexer_panel_cycles: u32 = 700,
+    /// Indexer: `score_few`'s long tiles are slow to start, so each SM must get this many of them.
     indexer_long_tiles: u32 = 4,
+    /// Indexer: the bytes of keys that a block of it asks for while the previous kernel still runs.
+    indexer_prefetched_bytes: u32 = 1 << 16,
+    /// Indexer: the most queries of a group whose visible cells are packed into tiles.
+    indexer_packed_queries: u32 = 32,
+    /// Indexer: over this many scores an SM, `score_many` serves a call.
+    indexer_many_scores: u64 = 60_000,
+    /// Indexer: over this many, it does whatever the heads.
+    indexer_huge_scores: u64 = 600_000,
+    /// Indexer: it also needs this many cells a thread.
+    indexer_many_cells: u32 = 48,
+    /// Indexer: with more heads than this, it also needs starts or bits, whose hidden cells it skips.
+    indexer_many_heads: u32 = 16,
+    /// Indexer: rows are sifted if they are this many times as long as their lists.
+    indexer_sifted_margin: f64 = 3.0,
 }
 
 impl Tuning {

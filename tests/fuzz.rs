@@ -103,6 +103,7 @@ impl Op for ggml_topk_desc {
         let axes = [0, 1, 2].map(|axis| (self.rows[axis], self.input_strides[axis]));
         vec![
             buffer!(input, self.cols, cell_bytes(self.input_type), axes),
+            buffer!(starts, 1, 4, [(rows, 4)]).optional(),
             buffer!(lengths, 1, 4, [(rows, 4)]).optional(),
             buffer!(indices, self.k, 4, [(rows, self.indices_stride)]).written(),
             buffer!(values, self.k, 4, [(rows, self.values_stride)]).written().optional(),
@@ -159,19 +160,47 @@ impl Op for ggml_topk_indexer_desc {
     fn valid(random: &mut Random, _: Format, rows: i64, cols: i64, k: i64) -> Self {
         let (key_type, cols) = (random.pick(KeyType::ALL), cols.div_euclid(32) + 1);
         let packed = Self::packed(key_type, random.pick(&[1, 2, 3]), rows, cols, k.min(cols));
-        Self { order: random.below(3) as u32, options: random.below(8) as u32, ..packed }
+        let (page_size, page_count, sequence_count) =
+            (random.pick(&[0, 4]), random.pick(&[0, 0, 5]), random.pick(&[0, 0, 2]));
+        Self {
+            order: random.below(3) as u32,
+            options: random.below(8) as u32,
+            page_size,
+            page_count,
+            sequence_count,
+            ..packed
+        }
     }
 
     fn buffers(&self) -> Vec<Buffer> {
         let Self { cols, heads, queries, q_strides: q, key_strides: key, mask_strides: mask, .. } = *self;
         let (streams, weight) = (if queries == 0 { 0 } else { self.streams }, self.weight_strides);
         let masks = if self.mask_streams == 0 { streams } else { self.mask_streams.min(streams) };
-        let key_bytes = KeyType::try_from(self.key_type).unwrap().size() as i64;
+        let key_bytes = KeyType::try_from(self.key_type).unwrap().row_size(self.head_size as usize) as i64;
+        let (page_size, paged) = (self.page_size.max(1), self.page_count > 0);
+        let cache = |[cell, stream, page]: [i64; 3]| {
+            let page = if page == 0 { cell.saturating_mul(page_size) } else { page };
+            [
+                (if paged { page_size.min(cols) } else { cols }, cell),
+                (streams, stream),
+                (self.page_count.max(1), page),
+            ]
+        };
+        let (shared, bits) = (self.sequence_count > 0, self.visible_strides);
+        let bit_axes = [(if shared { self.sequence_count } else { queries }, bits[0]), (masks, bits[1])];
         let (rows, picks) = (queries * streams, self.options & GGML_TOPK_INDEXER_ALL_SCORES == 0);
         let values = buffer!(values, if picks { self.k } else { cols }, 4, [(rows, self.values_stride)]);
         vec![
-            buffer!(q, 128, 4, [(heads, q[0]), (queries, q[1]), (streams, q[2])]),
-            buffer!(keys, key_bytes, 1, [(cols, key[0]), (streams, key[1])]),
+            buffer!(q, self.head_size, 4, [(heads, q[0]), (queries, q[1]), (streams, q[2])]),
+            buffer!(keys, key_bytes, 1, cache([key[0], key[1], self.page_stride])),
+            buffer!(key_scales, 1, 4, cache(self.key_scale_strides)).optional(),
+            Buffer {
+                optional: !paged,
+                ..buffer!(pages, (cols - 1) / page_size + 1, 4, [(streams, self.pages_stride)])
+            },
+            Buffer { optional: !shared, ..buffer!(visible, (cols + 31) / 32, 4, bit_axes) },
+            Buffer { optional: !shared, ..buffer!(sequences, 1, 4, [(rows, 4)]) },
+            buffer!(starts, 1, 4, [(rows, 4)]).optional(),
             buffer!(weights, heads, 4, [(queries, weight[0]), (streams, weight[1])]),
             buffer!(mask, cols, 2, [(queries, mask[0]), (masks, mask[1])]).optional(),
             buffer!(lengths, 1, 4, [(rows, 4)]).optional(),
@@ -326,6 +355,9 @@ fn arguments<D: Op>(random: &mut Random, arena: *mut u8) -> (Words, Words) {
         let (own, other) = (random.below(size_of::<D>() / 8 + 1), random.pick(&[0, 1, 2, 6, 7, 8]));
         if random.below(5) > 0 { desc.damage(random, own, arena) } else { exec.damage(random, other, arena) }
     }
+    // The library takes the fields past a struct's stated size for zeros.
+    let stated = (desc.0[0].addr() as u32 as usize / 8).max(1);
+    desc.0.iter_mut().skip(stated).for_each(|word| *word = std::ptr::null_mut());
     (desc, exec)
 }
 

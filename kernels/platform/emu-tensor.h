@@ -7,6 +7,13 @@ namespace {
 #if TOPK_EMULATED_WARP == 32
 #define TOPK_HAS_TENSOR_CORES
 
+// Atomic. Returns what the word held.
+TOPK_DEVICE u32 global_add(u32* word, u32 amount) { return shared_add(word, amount); }
+
+// Whether any of the four warps of a warpgroup votes yes. Here each warp multiplies alone, and so votes
+// alone.
+TOPK_DEVICE bool warpgroup_any(bool vote, emu::Site site = {}) { return warp_ballot(vote, site); }
+
 // Adds the product of 16 x 16 and 16 x 8 halves to 16 x 8 floats. Each word is a pair of neighbours in a sum.
 TOPK_DEVICE void warp_multiply(float (&sums)[4], const Quad& left, u32 right_low, u32 right_high,
                                emu::Site site = {}) {
@@ -43,9 +50,11 @@ constexpr bool HAS_WARPGROUPS = true;
 TOPK_DEVICE void publish_tile() {}
 
 // The product of 16 x 128 halves and 64 rows of a tile. Four warps call it together, with the same rows.
+// It replaces the sums, unless it ADDS.
+template <bool ADDS = false>
 TOPK_DEVICE void warpgroup_multiply(float (&sums)[8][4], const Quad (&left)[8], const char* tile,
                                     emu::Site site = {}) {
-    memset(sums, 0, sizeof sums);
+    if (!ADDS) memset(sums, 0, sizeof sums);
     for (u32 i = 0; i < 64; ++i) {
         const auto right = [&](u32 octet) {
             const char* row = tile + tile_offset(i / 8 * 8 + thread_index() % WARP / 4, octet);
@@ -54,6 +63,9 @@ TOPK_DEVICE void warpgroup_multiply(float (&sums)[8][4], const Quad (&left)[8], 
         warp_multiply(sums[i / 8], left[i % 8], right(i % 8 * 2), right(i % 8 * 2 + 1), site);
     }
 }
+
+// Asks for at least 32 bytes in L2, at no cost to the caller's loads. Only code with warpgroups has it.
+TOPK_DEVICE void prefetch_run(const char*, u32) {}
 
 // Starts an aligned copy, which has landed for this thread once it has called `await_copies`.
 template <u32 BYTES> TOPK_DEVICE void copy_async(void* shared, const void* global) {
@@ -64,6 +76,15 @@ TOPK_DEVICE void await_copies() { emu::end_copy_group(), emu::finish_copies(0); 
 
 // A barrier that tells whether any thread voted yes.
 TOPK_DEVICE bool block_any(bool vote, emu::Site site = {}) { return emu::barrier(site, vote); }
+
+TOPK_DEVICE u32 warp_or(u32 bits, emu::Site site = {}) {
+    const u32* all = emu::exchange(bits, site);
+    for (u32 lane = 0; lane < WARP; ++lane) bits |= all[lane];
+    return bits;
+}
+
+// Reads shared memory here, where the compiler would put the load off until its result is needed.
+TOPK_DEVICE Quad load_now(const Quad* shared) { return *shared; }
 
 TOPK_DEVICE float warp_read_across(float value, u32 distance, emu::Site site = {}) {
     return float_from(warp_read(bits_of(value), thread_index() % WARP ^ distance, site));

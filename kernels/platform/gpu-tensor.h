@@ -7,6 +7,17 @@ namespace {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
 #define TOPK_HAS_TENSOR_CORES
 
+TOPK_DEVICE u32 global_add(u32* word, u32 amount) { return atomicAdd(word, amount); }
+
+TOPK_DEVICE bool warpgroup_any(bool vote) {
+    u32 any;
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %1, 0; bar.red.or.pred p, %2, 128, p; selp.u32 %0, 1, 0, p; }"
+        : "=r"(any)
+        : "r"(u32(vote)), "r"(1 + threadIdx.x / 128));
+    return any;
+}
+
 TOPK_DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 // Only whole vectors can bypass L1. L2 evicts them first, which keeps it for the scores.
@@ -24,6 +35,7 @@ template <u32 BYTES> TOPK_DEVICE void copy_async(void* shared, const void* globa
 
 TOPK_DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 TOPK_DEVICE bool block_any(bool vote) { return __syncthreads_or(vote); }
+TOPK_DEVICE u32 warp_or(u32 bits) { return __reduce_or_sync(ALL_LANES, bits); }
 TOPK_DEVICE float warp_read_across(float value, u32 distance) {
     return __shfl_xor_sync(ALL_LANES, value, distance);
 }
@@ -35,6 +47,14 @@ TOPK_DEVICE Quad warp_load_matrices(const char* row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : TOPK_FOUR("=r", quad.word)
                  : "r"(shared_address(row)));
+    return quad;
+}
+
+TOPK_DEVICE Quad load_now(const Quad* shared) {
+    Quad quad;
+    asm volatile("ld.volatile.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : TOPK_FOUR("=r", quad.word)
+                 : "r"(shared_address(shared)));
     return quad;
 }
 
@@ -58,7 +78,8 @@ TOPK_DEVICE void publish_tile() { asm volatile("fence.proxy.async.shared::cta;" 
         TOPK_FOUR(kind, sums[7])
 
 // It recurses, because the compiler will not unroll a loop of these.
-template <u32 STEP> TOPK_DEVICE void warpgroup_steps(float (&sums)[8][4], const Quad (&left)[8], u32 tile) {
+template <bool ADDS, u32 STEP>
+TOPK_DEVICE void warpgroup_steps(float (&sums)[8][4], const Quad (&left)[8], u32 tile) {
     // The address, the bytes from eight rows to the next eight, and the swizzle of `tile_offset`.
     const u64 layout =
         (tile / 16 + tile_offset(0, 2 * STEP) / 16) | u64(tile_offset(8, 0) / 16) << 32 | u64(1) << 62;
@@ -67,20 +88,35 @@ template <u32 STEP> TOPK_DEVICE void warpgroup_steps(float (&sums)[8][4], const 
         "%11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, "
         "%30, %31}, {%32, %33, %34, %35}, %36, %37, 1, 1, 0;"
         : TOPK_SUMS("+f")
-        : TOPK_FOUR("r", left[STEP].word), "l"(layout), "n"(STEP > 0 ? 1 : 0));
-    if constexpr (STEP < 7) warpgroup_steps<STEP + 1>(sums, left, tile);
+        : TOPK_FOUR("r", left[STEP].word), "l"(layout), "n"(ADDS || STEP > 0 ? 1 : 0));
+    if constexpr (STEP < 7) warpgroup_steps<ADDS, STEP + 1>(sums, left, tile);
 }
 
+template <bool ADDS = false>
 TOPK_DEVICE void warpgroup_multiply(float (&sums)[8][4], const Quad (&left)[8], const char* tile) {
-    asm volatile("wgmma.fence.sync.aligned;" : TOPK_SUMS("=f"));
-    warpgroup_steps<0>(sums, left, shared_address(tile));
+    if constexpr (ADDS)
+        asm volatile("wgmma.fence.sync.aligned;" : TOPK_SUMS("+f"));
+    else
+        asm volatile("wgmma.fence.sync.aligned;" : TOPK_SUMS("=f"));
+    warpgroup_steps<ADDS, 0>(sums, left, shared_address(tile));
     asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" : TOPK_SUMS("+f"));
+}
+
+// The copy engine takes whole vectors. The lines are the first that L2 evicts.
+TOPK_DEVICE void prefetch_run(const char* start, u32 bytes) {
+    const u32 skipped = u32(0 - uintptr_t(start)) % 16;
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(start + skipped),
+                 "r"((bytes - skipped) / 16 * 16), "l"(policy));
 }
 #else
 constexpr bool HAS_WARPGROUPS = false;
 
 TOPK_DEVICE void publish_tile() {}
+template <bool ADDS = false>
 TOPK_DEVICE void warpgroup_multiply(float (&)[8][4], const Quad (&)[8], const char*) {}
+TOPK_DEVICE void prefetch_run(const char*, u32) {}
 #endif
 #endif
 

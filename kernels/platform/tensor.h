@@ -4,6 +4,9 @@
 
 #include "platform.h"
 
+// For a long lambda. A call would spill its registers, and keep warpgroup products from overlapping.
+#define TOPK_INLINE __attribute__((always_inline))
+
 namespace ggml_topk {
 namespace {
 
@@ -37,4 +40,16 @@ template <u32 SIZE> TOPK_DEVICE u32 tile_move(u32 offset, u32 rows, u32 octets) 
 #else
 #include "gpu-tensor.h"
 #include "gpu-attend.h"
+#endif
+
+#if defined(TOPK_HAS_TENSOR_CORES)
+namespace ggml_topk {
+namespace {
+
+// Orders a warp's memory accesses where a vote or shuffle already makes its lanes meet. The emulator cannot
+// miss it.
+TOPK_DEVICE void warp_fence() { warp_sync(); }
+
+} // namespace
+} // namespace ggml_topk
 #endif

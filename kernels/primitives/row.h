@@ -52,6 +52,12 @@ struct Assignment {
     TOPK_DEVICE explicit Assignment(u32 parts) : row(block_index() / parts), part(block_index() % parts) {}
 };
 
+// A start or a length, clamped to `limit`. Without the array, it is `absent`.
+TOPK_DEVICE u32 stated(const i32* array, u64 row, u32 absent, u32 limit, bool early = false) {
+    return array ? least(u32(most(early ? load_early(array + row) : array[row], 0)), limit) : absent;
+}
+
+// Its cells and its indices count from the row's start, which `topk_shift` adds afterwards.
 template <class Type> struct Row {
     using Cell = typename Type::Cell;
 
@@ -71,11 +77,9 @@ template <class Type> struct Row {
         indices = advance(to.indices, row, to.indices_stride);
         values = to.values ? advance(to.values, row, to.values_stride) : nullptr;
         if (!early) await_previous_kernel();
-        length = call.cols;
-        if (const i32* lengths = buffers.lengths) {
-            const i32 stated = early ? load_early(lengths + row) : lengths[row];
-            length = least(u32(most(stated, 0)), call.cols);
-        }
+        const u32 start = stated(buffers.starts, row, 0, call.cols, early);
+        cells += start;
+        length = stated(buffers.lengths, row, call.cols - start, call.cols - start, early);
         winners = least(call.k, length);
     }
 

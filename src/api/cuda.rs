@@ -106,11 +106,29 @@ impl TopK {
         values: Option<&mut CudaSlice<f32>>,
         scratch: Option<&mut CudaSlice<u8>>,
     ) -> Result<()> {
+        self.select_from_cuda(stream, input, None, lengths, indices, values, scratch)
+    }
+
+    /// The same, with the starts of [`select_from`](Self::select_from).
+    #[expect(clippy::too_many_arguments, reason = "those of `select_cuda`, and one more")]
+    pub fn select_from_cuda<T: Cell>(
+        &self,
+        stream: &CudaStream,
+        input: &impl DevicePtr<T>,
+        starts: Option<&CudaSlice<i32>>,
+        lengths: Option<&CudaSlice<i32>>,
+        indices: &mut impl DevicePtrMut<i32>,
+        values: Option<&mut CudaSlice<f32>>,
+        scratch: Option<&mut CudaSlice<u8>>,
+    ) -> Result<()> {
         let shape = self.shape::<T>()?;
         let mut uses = Uses::new(stream);
         let buffers = self.buffers(
             uses.reading("input", input)?,
-            lengths.map(|buffer| uses.reading("lengths", buffer)).transpose()?,
+            [
+                starts.map(|buffer| uses.reading("starts", buffer)).transpose()?,
+                lengths.map(|buffer| uses.reading("lengths", buffer)).transpose()?,
+            ],
             uses.writing("indices", indices)?,
             values.map(|buffer| uses.writing("values", buffer)).transpose()?,
         )?;
@@ -146,7 +164,7 @@ impl Draft {
         let input = uses.reading("input", input)?;
         let ids = uses.writing("ids", ids)?;
         let logprobs = uses.writing("logprobs", logprobs)?;
-        let buffers = self.top.buffers(input, None, ids, Some(logprobs))?;
+        let buffers = self.top.buffers(input, [None; 2], ids, Some(logprobs))?;
         // SAFETY: as in `TopK::select_cuda`.
         unsafe { shape.call(&buffers, &uses.exec(&self.top, scratch)?) }
     }

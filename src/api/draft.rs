@@ -40,7 +40,8 @@ impl Draft {
     /// Drafts from host memory.
     pub fn select<T: Cell>(&self, input: &[T], ids: &mut [i32], logprobs: &mut [f32]) -> Result<()> {
         let shape = self.shape::<T>()?;
-        let buffers = self.top.buffers(extent(input), None, extent_mut(ids), Some(extent_mut(logprobs)))?;
+        let buffers =
+            self.top.buffers(extent(input), [None; 2], extent_mut(ids), Some(extent_mut(logprobs)))?;
         // SAFETY: `buffers` checked the slices' sizes.
         unsafe { self.top.on_host(&shape, &buffers) }
     }

@@ -2,7 +2,9 @@
 
 use super::memory::{Host, Locate, Memory, Slices};
 use crate::error::{Result, ensure};
-use crate::ops::indexer::{DEFAULT_SCRATCH_CAP, HEAD_SIZE, IndexerBuffers, IndexerShape, Operands, Picks};
+use crate::ops::indexer::{
+    DEFAULT_SCRATCH_CAP, HEAD_SIZE, IndexerBuffers, IndexerShape, Operands, Picks, Sizes,
+};
 use crate::ops::topk::Outputs;
 use crate::{KeyType, TopK, f16};
 
@@ -24,9 +26,13 @@ use crate::{KeyType, TopK, f16};
 pub struct Indexer {
     pub(super) top: TopK,
     heads: usize,
+    head_size: usize,
     key_type: KeyType,
     streams: usize,
     mask_streams: usize,
+    sequence_count: usize,
+    page_size: usize,
+    page_count: usize,
     drop_masked: bool,
     portable: bool,
     scratch_cap: u64,
@@ -35,22 +41,43 @@ pub struct Indexer {
 /// What an [`Indexer`] reads. Each array is packed, with streams outermost.
 #[non_exhaustive]
 pub struct IndexerInputs<'a, M: Memory = Host> {
-    /// [`HEAD_SIZE`] values for each head of each row. Except on the CPU, it is aligned to 16 bytes.
+    /// Each head of each row. Except on the CPU, it is aligned to 16 bytes.
     pub q: &'a M::Array<f32>,
-    /// [`KeyType::size`] bytes for each cell of each stream, aligned as `q`.
+    /// [`KeyType::row_size`] bytes for each cell of each stream, or of each page, aligned as `q`.
     pub keys: &'a M::Array<u8>,
     /// One for each head of each row.
     pub weights: &'a M::Array<f32>,
     /// A term for each cell of each row. Where it is -inf, so is the score.
     pub mask: Option<&'a M::Array<f16>>,
-    /// One for each row.
+    /// For each row, the cells that it sees from its start.
     pub lengths: Option<&'a M::Array<i32>>,
+    /// For each row, the first cell that it sees.
+    pub starts: Option<&'a M::Array<i32>>,
+    /// Whole words for each row, or each sequence, with bit `cell % 32` of word `cell / 32` set if it sees the cell.
+    pub visible: Option<&'a M::Array<u32>>,
+    /// For each row, its row of `visible`: see [`Indexer::sequences`].
+    pub sequences: Option<&'a M::Array<i32>>,
+    /// For each stream, the pages of its cells: see [`Indexer::pages`].
+    pub pages: Option<&'a M::Array<i32>>,
+    /// One for each of `keys`, and not negative.
+    pub key_scales: Option<&'a M::Array<f32>>,
 }
 
 impl<'a, M: Memory> IndexerInputs<'a, M> {
-    /// With no mask and no lengths.
+    /// With none of the optional arrays.
     pub fn new(q: &'a M::Array<f32>, keys: &'a M::Array<u8>, weights: &'a M::Array<f32>) -> Self {
-        Self { q, keys, weights, mask: None, lengths: None }
+        Self {
+            q,
+            keys,
+            weights,
+            mask: None,
+            lengths: None,
+            starts: None,
+            visible: None,
+            sequences: None,
+            pages: None,
+            key_scales: None,
+        }
     }
 }
 
@@ -62,9 +89,13 @@ impl TopK {
         Indexer {
             top: self,
             heads,
+            head_size: HEAD_SIZE,
             key_type,
             streams,
             mask_streams,
+            sequence_count: 0,
+            page_size: 1,
+            page_count: 0,
             drop_masked: false,
             portable: false,
             scratch_cap,
@@ -73,6 +104,21 @@ impl TopK {
 }
 
 impl Indexer {
+    /// The values of a head and of a key: 64, 128 or 256. The default is [`HEAD_SIZE`].
+    pub fn head_size(self, head_size: usize) -> Self {
+        Self { head_size, ..self }
+    }
+
+    /// `visible` has this many rows for each stream, and `sequences` says which a query uses.
+    pub fn sequences(self, sequence_count: usize) -> Self {
+        Self { sequence_count, ..self }
+    }
+
+    /// The streams share `page_count` pages of `page_size` keys, a power of two, and find theirs through `pages`.
+    pub fn pages(self, page_size: usize, page_count: usize) -> Self {
+        Self { page_size, page_count, ..self }
+    }
+
     /// Divides the rows evenly among streams, each with keys of its own.
     pub fn streams(self, streams: usize) -> Self {
         Self { streams, ..self }
@@ -108,7 +154,7 @@ impl Indexer {
         self.on_host(&self.picking()?, inputs, Some(indices), values)
     }
 
-    /// Writes every score, with -inf past each row's length.
+    /// Writes every score, with -inf where a row sees no cell.
     pub fn scores(&self, inputs: &IndexerInputs, scores: &mut [f32]) -> Result<()> {
         self.on_host(&self.scoring()?, inputs, None, Some(scores))
     }
@@ -132,8 +178,18 @@ impl Indexer {
             InvalidArgument,
             "{streams} streams cannot share {rows} rows evenly"
         );
-        let sizes = [self.heads, rows / streams.max(1), streams, self.mask_streams, self.top.cols];
-        IndexerShape::new(self.key_type, sizes.map(|size| size as i128), self.portable)
+        let sizes = Sizes {
+            queries: (rows / streams.max(1)) as i128,
+            cols: self.top.cols as i128,
+            heads: self.heads as i128,
+            head_size: self.head_size as i128,
+            streams: self.streams as i128,
+            mask_streams: self.mask_streams as i128,
+            sequence_count: self.sequence_count as i128,
+            page_size: self.page_size as i128,
+            page_count: self.page_count as i128,
+        };
+        IndexerShape::new(self.key_type, sizes, self.portable)
     }
 
     pub(super) fn picking(&self) -> Result<IndexerShape> {
@@ -150,17 +206,33 @@ pub(super) fn buffers<'a, M: Memory>(
     values: Option<&'a mut M::Array<f32>>,
     memory: &mut impl Locate<'a, M>,
 ) -> Result<IndexerBuffers> {
-    let IndexerShape { top, key_type, heads, queries, streams, mask_streams, .. } = *shape;
-    let [rows, cols, k] = [top.rows as usize, top.cols as usize, top.k as usize];
-    let (key_bytes, mask_rows) =
-        (cols.saturating_mul(key_type.size()), queries as usize * mask_streams.min(streams) as usize);
+    let IndexerShape { top, form, queries, streams, .. } = *shape;
+    let [rows, cols, k, heads] = [top.rows as usize, top.cols as usize, top.k as usize, form.heads as usize];
+    let (masks, page_size) = (form.mask_streams.min(streams) as usize, 1usize << form.page_shift);
+    let bit_rows = if inputs.sequences.is_some() { form.sequence_count } else { queries } as usize;
+    let (words, table) = (cols.div_ceil(32), cols.div_ceil(page_size));
+    let [runs, run] =
+        if inputs.pages.is_some() { [form.page_count as usize, page_size] } else { [streams as usize, cols] };
+    // A run of keys is a page, or else a stream's.
+    let cache = |cell: i64| {
+        if inputs.pages.is_some() { [cell, 0, cell * run as i64] } else { [cell, cell * run as i64, 0] }
+    };
     let operands = Operands {
-        q: memory.input("q", Some(inputs.q), [rows, heads as usize * HEAD_SIZE])?,
-        keys: memory.input("keys", Some(inputs.keys), [streams as usize, key_bytes])?,
-        weights: memory.input("weights", Some(inputs.weights), [rows, heads as usize])?,
-        mask: memory.input("mask", inputs.mask, [mask_rows, cols])?.cast(),
+        q: memory.input("q", Some(inputs.q), [rows, heads * form.head_size as usize])?,
+        keys: memory.input("keys", Some(inputs.keys), [runs, run.saturating_mul(form.key_bytes as usize)])?,
+        key_strides: cache(form.key_bytes.into()),
+        key_scales: memory.input("key_scales", inputs.key_scales, [runs, run])?,
+        key_scale_strides: cache(4),
+        pages: memory.input("pages", inputs.pages, [streams as usize, table])?,
+        pages_stride: 4 * table as i64,
+        weights: memory.input("weights", Some(inputs.weights), [rows, heads])?,
+        mask: memory.input("mask", inputs.mask, [queries as usize * masks, cols])?.cast(),
+        visible: memory.input("visible", inputs.visible, [bit_rows * masks, words])?,
+        visible_strides: [4 * words as i64, 4 * words as i64 * bit_rows as i64],
+        sequences: memory.input("sequences", inputs.sequences, [rows, 1])?,
+        starts: memory.input("starts", inputs.starts, [rows, 1])?,
         lengths: memory.input("lengths", inputs.lengths, [rows, 1])?,
-        ..Operands::packed(key_type, heads.into(), queries.into(), top.cols.into())
+        ..Operands::packed(form.key_type, [form.heads, form.head_size, queries, top.cols].map(i64::from))
     };
     let indices = memory.output("indices", indices, [rows, k])?;
     let values = memory.output("values", values, [rows, k])?;

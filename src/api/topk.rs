@@ -79,9 +79,20 @@ impl TopK {
         indices: &mut [i32],
         values: Option<&mut [f32]>,
     ) -> Result<()> {
-        let shape = self.shape::<T>()?;
-        let buffers =
-            self.buffers(extent(input), lengths.map(extent), extent_mut(indices), values.map(extent_mut))?;
+        self.select_from(input, None, lengths, indices, values)
+    }
+
+    /// The same, where a row's cells begin at its entry of `starts`, and its length counts from there.
+    pub fn select_from<T: Cell>(
+        &self,
+        input: &[T],
+        starts: Option<&[i32]>,
+        lengths: Option<&[i32]>,
+        indices: &mut [i32],
+        values: Option<&mut [f32]>,
+    ) -> Result<()> {
+        let (shape, ranges) = (self.shape::<T>()?, [starts.map(extent), lengths.map(extent)]);
+        let buffers = self.buffers(extent(input), ranges, extent_mut(indices), values.map(extent_mut))?;
         // SAFETY: `buffers` checked the slices' sizes.
         unsafe { self.on_host(&shape, &buffers) }
     }
@@ -126,19 +137,21 @@ impl TopK {
     pub(crate) fn buffers<T: Cell>(
         &self,
         input: Extent<*const T>,
-        lengths: Option<Extent<*const i32>>,
+        [starts, lengths]: [Option<Extent<*const i32>>; 2],
         indices: Extent<*mut i32>,
         values: Option<Extent<*mut f32>>,
     ) -> Result<Buffers> {
         let holds = |name, given, width, stride| ensure_holds(name, given, self.rows, width, stride);
         holds("input", input.1, self.cols, self.row_stride)?;
         holds("indices", indices.1, self.k, self.k)?;
+        starts.map_or(Ok(()), |starts| holds("starts", starts.1, 1, 1))?;
         lengths.map_or(Ok(()), |lengths| holds("lengths", lengths.1, 1, 1))?;
         values.map_or(Ok(()), |values| holds("values", values.1, self.k, self.k))?;
         Ok(Buffers {
             input: input.0.cast(),
             // A stride that wraps passed the check above only with one row, which never uses it.
             input_strides: [self.row_stride.wrapping_mul(size_of::<T>()) as i64, 0, 0],
+            starts: starts.map_or(null(), |starts| starts.0),
             lengths: lengths.map_or(null(), |lengths| lengths.0),
             outputs: Outputs::packed(indices.0, values.map_or(null_mut(), |values| values.0), self.k),
         })

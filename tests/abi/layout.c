@@ -114,6 +114,18 @@ FIELD(indexer_desc, 192, indices, int32_t *);
 FIELD(indexer_desc, 200, indices_stride, int64_t);
 FIELD(indexer_desc, 208, values, float *);
 FIELD(indexer_desc, 216, values_stride, int64_t);
+FIELD(indexer_desc, 224, starts, const int32_t *);
+FIELD(indexer_desc, 232, visible, const uint32_t *);
+FIELD(indexer_desc, 240, visible_strides, int64_t[2]);
+FIELD(indexer_desc, 256, sequences, const int32_t *);
+FIELD(indexer_desc, 264, sequence_count, int64_t);
+FIELD(indexer_desc, 272, pages, const int32_t *);
+FIELD(indexer_desc, 280, pages_stride, int64_t);
+FIELD(indexer_desc, 288, page_size, int64_t);
+FIELD(indexer_desc, 296, page_stride, int64_t);
+FIELD(indexer_desc, 304, page_count, int64_t);
+FIELD(indexer_desc, 312, key_scales, const float *);
+FIELD(indexer_desc, 320, key_scale_strides, int64_t[3]);
 
 FIELD(sample_params, 0, top_k, int32_t);
 FIELD(sample_params, 4, top_p, float);
@@ -175,6 +187,7 @@ FIELD(desc, 96, indices, int32_t *);
 FIELD(desc, 104, indices_stride, int64_t);
 FIELD(desc, 112, values, float *);
 FIELD(desc, 120, values_stride, int64_t);
+FIELD(desc, 128, starts, const int32_t *);
 
 VALUE(FLAG_SMALL_SHARED_MEMORY, 16);
 VALUE(CELLS_VALUES_IN_KEYS, 1);

@@ -2,33 +2,73 @@
 
 use crate::machines::{Skipped, assert_every_barrier_is_needed, assert_reached, machine};
 use crate::random::{Random, seeds};
-use crate::random_call;
-use ggml_topk::Backend;
+use crate::{Problem, call_with, random_call};
+use ggml_topk::{Backend, Order, f16};
 use std::collections::BTreeSet;
+
+/// A matrix that is over the cap, in rows that are long beside k. It is too small to be sifted with heads of 128.
+fn sifted_call(random: &mut Random) {
+    let (heads, queries) = random.pick(&[(4, 14), (3, 2), (16, 3), (32, 2), (64, 1)]);
+    let head_size = random.pick(&[64, 64, 256]);
+    let (cols, k) = (7000 + 4 * random.below(100), random.pick(&[1, 20, 70]));
+    call_with(random, Backend::Emu32, [heads, queries, 1, cols], head_size, k, 3 * queries * cols);
+}
+
+/// The sample of one query has nothing but winners, and that of another only losers.
+fn misleading_call() {
+    let (cols, k) = (7000, 40);
+    let mut problem = Problem::with_head_size(5, [2, 3, 1, cols], 64);
+    let is_sampled = |col: u32| {
+        let mixed = (col / 64).wrapping_mul(0x9e37_79b9);
+        (mixed ^ mixed >> 15).wrapping_mul(0x85eb_ca6b) >> 26 == col % 64
+    };
+    let terms =
+        |term: f32| (0..cols as u32).map(move |col| f16::from_f32(if is_sampled(col) { term } else { 0.0 }));
+    problem.mask = Some([4096.0, -4096.0, 0.0].into_iter().flat_map(terms).collect());
+    let mut indices = vec![-7; 3 * k];
+    let indexer = problem.indexer(k, Order::Index, Backend::Emu32).scratch_cap(70_000);
+    indexer.select(&problem.inputs(), &mut indices, None).unwrap();
+    assert_eq!(indices, problem.answer(k, Order::Index, false).0);
+}
 
 fn workload(backend: Backend, skipped_barrier: &Skipped) -> BTreeSet<String> {
     let seeded_call = |seed| {
         let random = &mut Random::new(seed);
+        let shared_kb = random.pick(&[28, 64, 99, 227, 227]);
         let mut machine =
-            machine(seed, random.pick(&[1, 2, 5, 40]), 256, random.pick(&[28, 64, 99, 227, 227]));
+            machine(seed, random.pick(&[1, 2, 5, 40]), random.pick(&[256, 256, 256, 512]), shared_kb);
         machine.max_blocks = random.pick(&[machine.max_blocks, 65_535]);
         machine.skipped_barrier.clone_from(skipped_barrier);
-        machine.run(|| random_call(random, backend))
+        let sifts = backend == Backend::Emu32 && shared_kb > 28;
+        machine.run(|| match seed % 30 {
+            1 | 2 if sifts => misleading_call(),
+            turn if sifts && turn % 3 == 0 => sifted_call(random),
+            _ => random_call(random, backend),
+        })
     };
-    seeds(60).flat_map(seeded_call).collect()
+    seeds(75).flat_map(seeded_call).collect()
 }
 
 #[test]
 fn random_calls_are_exact_at_width_32() {
-    assert_reached(
-        &workload(Backend::Emu32, &None),
-        &["score4", "score32", "score64", "scoreportable", "carry"],
-    );
+    let names = [
+        "score4",
+        "score32",
+        "score64",
+        "scoremany",
+        "scoreportable",
+        "carry",
+        "shift",
+        "picklisted",
+        "packed_tile",
+        "rescue",
+    ];
+    assert_reached(&workload(Backend::Emu32, &None), &names);
 }
 
 #[test]
 fn random_calls_are_exact_at_width_64() {
-    assert_reached(&workload(Backend::Emu64, &None), &["scoreportable", "carry"]);
+    assert_reached(&workload(Backend::Emu64, &None), &["scoreportable", "carry", "shift"]);
 }
 
 #[test]

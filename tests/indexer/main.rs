@@ -11,10 +11,13 @@ mod machines;
 mod meanings;
 #[path = "../support/random.rs"]
 mod random;
+mod range;
 mod refusals;
 
 use ggml_topk::ffi::{self, ggml_topk_exec, ggml_topk_indexer_desc};
-use ggml_topk::{Algo, Backend, HEAD_SIZE, Indexer, IndexerInputs, KeyType, Order, TopK, f16, reference};
+use ggml_topk::{
+    Algo, Backend, Flags, HEAD_SIZE, Indexer, IndexerInputs, KeyType, Order, TopK, f16, reference,
+};
 use random::{Random, seeds};
 
 fn backends() -> impl Iterator<Item = Backend> {
@@ -31,6 +34,7 @@ fn hash(seed: usize, i: usize, end: usize) -> usize {
 /// Packed arrays, with keys in half precision.
 struct Problem {
     heads: usize,
+    head_size: usize,
     queries: usize,
     streams: usize,
     cols: usize,
@@ -39,25 +43,44 @@ struct Problem {
     weights: Vec<f32>,
     mask: Option<Vec<f16>>,
     lengths: Option<Vec<i32>>,
+    starts: Option<Vec<i32>>,
+    visible: Option<Vec<u32>>,
+    /// Into `SEQUENCES` rows of `visible` for each stream.
+    sequences: Option<Vec<i32>>,
+    /// The keys of a page, and the table.
+    pages: Option<(usize, Vec<i32>)>,
+    key_scales: Option<Vec<f32>>,
 }
+
+const SEQUENCES: usize = 3;
 
 impl Problem {
     /// Fifty distinct keys make many ties. The mask hides whole tiles, and single cells.
-    fn new(seed: usize, [heads, queries, streams, cols]: [usize; 4]) -> Self {
+    fn new(seed: usize, sizes: [usize; 4]) -> Self {
+        Self::with_head_size(seed, sizes, HEAD_SIZE)
+    }
+
+    fn with_head_size(seed: usize, [heads, queries, streams, cols]: [usize; 4], head_size: usize) -> Self {
         let (rows, small) = (queries * streams, |seed, i| hash(seed, i, 5) as f32 - 2.0);
-        let key = |i| f16::from_f32(small(seed + hash(seed, i / HEAD_SIZE, 50), i % HEAD_SIZE)).to_le_bytes();
+        let key = |i| f16::from_f32(small(seed + hash(seed, i / head_size, 50), i % head_size)).to_le_bytes();
         let hidden = |i| hash(seed, i % cols / 300, 3) == 0 || hash(seed, i, 5) == 0;
         let term = |i| if hidden(i) { f16::NEG_INFINITY } else { f16::from_f32(small(seed + 1, i)) };
         Self {
             heads,
+            head_size,
             queries,
             streams,
             cols,
-            q: (0..rows * heads * HEAD_SIZE).map(|i| small(seed + 100, i)).collect(),
-            keys: (0..streams * cols * HEAD_SIZE).flat_map(key).collect(),
+            q: (0..rows * heads * head_size).map(|i| small(seed + 100, i)).collect(),
+            keys: (0..streams * cols * head_size).flat_map(key).collect(),
             weights: (0..rows * heads).map(|i| small(seed + 101, i)).collect(),
             mask: Some((0..rows * cols).map(term).collect()),
             lengths: None,
+            starts: None,
+            visible: None,
+            sequences: None,
+            pages: None,
+            key_scales: None,
         }
     }
 
@@ -68,15 +91,23 @@ impl Problem {
     fn inputs(&self) -> IndexerInputs<'_> {
         let mut inputs: IndexerInputs = IndexerInputs::new(&self.q[..], &self.keys[..], &self.weights[..]);
         (inputs.mask, inputs.lengths) = (self.mask.as_deref(), self.lengths.as_deref());
+        (inputs.starts, inputs.visible) = (self.starts.as_deref(), self.visible.as_deref());
+        (inputs.sequences, inputs.key_scales) = (self.sequences.as_deref(), self.key_scales.as_deref());
+        inputs.pages = self.pages.as_ref().map(|pages| &pages.1[..]);
         inputs
     }
 
     fn indexer(&self, k: usize, order: Order, backend: Backend) -> Indexer {
-        let top = TopK::new(self.rows(), self.cols, k).order(order).backend(backend);
-        top.indexer(self.heads, KeyType::F16).streams(self.streams)
+        self.typed_indexer(TopK::new(self.rows(), self.cols, k).order(order).backend(backend), KeyType::F16)
     }
 
-    /// In index order.
+    fn typed_indexer(&self, top: TopK, key_type: KeyType) -> Indexer {
+        let indexer = top.indexer(self.heads, key_type).head_size(self.head_size).streams(self.streams);
+        let indexer = indexer.sequences(if self.sequences.is_some() { SEQUENCES } else { 0 });
+        self.pages.as_ref().map_or(indexer, |&(size, _)| indexer.pages(size, self.streams * self.cols / size))
+    }
+
+    /// In index order, for heads of `HEAD_SIZE` and keys with no table or scales.
     fn desc(&self, k: usize, indices: &mut [i32]) -> ggml_topk_indexer_desc {
         let [heads, queries, cols, k] = [self.heads, self.queries, self.cols, k].map(|size| size as i64);
         ggml_topk_indexer_desc {
@@ -87,34 +118,87 @@ impl Problem {
             weights: self.weights.as_ptr(),
             mask: self.mask.as_ref().map_or(std::ptr::null(), |mask| mask.as_ptr().cast()),
             lengths: self.lengths.as_ref().map_or(std::ptr::null(), |lengths| lengths.as_ptr()),
+            starts: self.starts.as_ref().map_or(std::ptr::null(), |starts| starts.as_ptr()),
             indices: indices.as_mut_ptr(),
             ..ggml_topk_indexer_desc::packed(KeyType::F16, heads, queries, cols, k)
         }
     }
 
-    /// A row's scores, up to its length.
-    fn scores(&self, row: usize) -> Vec<f32> {
-        let length = self.lengths.as_ref().map_or(self.cols, |lengths| lengths[row].max(0) as usize);
-        let keys = self.keys.chunks(2 * HEAD_SIZE).skip(row / self.queries * self.cols);
-        let score = |(col, key): (usize, &[u8])| {
-            let (key, heads) = (KeyType::F16.decode(key), row * self.heads..(row + 1) * self.heads);
-            let dot =
-                |head: usize| self.q[head * HEAD_SIZE..].iter().zip(key).map(|(q, key)| q * key).sum::<f32>();
-            let sum: f32 = heads.map(|head| self.weights[head] * dot(head).max(0.0)).sum();
-            sum + self.mask.as_ref().map_or(0.0, |mask| mask[row * self.cols + col].to_f32())
+    /// The cells that a row sees.
+    fn seen(&self, row: usize) -> Vec<usize> {
+        let stated = |all: &Option<Vec<i32>>| all.as_ref().map(|all| all[row].max(0) as usize);
+        let start = stated(&self.starts).unwrap_or(0);
+        let bit_row = stated(&self.sequences)
+            .map_or(row, |own| row / self.queries * SEQUENCES + own.min(SEQUENCES - 1));
+        let shown = |col: &usize| {
+            self.visible
+                .as_ref()
+                .is_none_or(|words| words[bit_row * self.cols.div_ceil(32) + col / 32] >> (col % 32) & 1 == 1)
         };
-        keys.take(length.min(self.cols)).enumerate().map(score).collect()
+        (start..self.cols).take(stated(&self.lengths).unwrap_or(self.cols)).filter(shown).collect()
+    }
+
+    /// Their scores.
+    fn scores(&self, row: usize) -> Vec<f32> {
+        let (stream, size) = (row / self.queries, self.head_size);
+        let score = |col: usize| {
+            let stored = self.pages.as_ref().map_or(stream * self.cols + col, |(page_size, table)| {
+                let page = table[stream * self.cols.div_ceil(*page_size) + col / page_size].max(0) as usize;
+                page.min(self.streams * self.cols / page_size - 1) * page_size + col % page_size
+            });
+            let mut key = vec![0.0; size];
+            KeyType::F16.decode_row(&self.keys[2 * size * stored..][..2 * size], &mut key);
+            let dot =
+                |head: usize| self.q[head * size..].iter().zip(&key).map(|(q, key)| q * key).sum::<f32>();
+            let sum: f32 = (row * self.heads..(row + 1) * self.heads)
+                .map(|head| self.weights[head] * dot(head).max(0.0))
+                .sum();
+            let term = self.mask.as_ref().map_or(0.0, |mask| mask[row * self.cols + col].to_f32());
+            sum * self.key_scales.as_ref().map_or(1.0, |scales| scales[stored]) + term
+        };
+        self.seen(row).into_iter().map(score).collect()
     }
 
     /// The indices and the values of every row.
     fn answer(&self, k: usize, order: Order, drop_masked: bool) -> (Vec<i32>, Vec<f32>) {
-        let picks = (0..self.rows()).map(|row| self.scores(row)).flat_map(|scores| {
-            reference::top_k(&scores, k, order).into_iter().map(move |index| {
-                let score = usize::try_from(index).map_or(f32::NEG_INFINITY, |col| scores[col]);
-                (if drop_masked && score == f32::NEG_INFINITY { -1 } else { index }, score)
-            })
-        });
+        let picks =
+            (0..self.rows()).map(|row| (self.seen(row), self.scores(row))).flat_map(|(seen, scores)| {
+                reference::top_k(&scores, k, order).into_iter().map(move |place| {
+                    match usize::try_from(place) {
+                        Ok(at) if !drop_masked || scores[at] != f32::NEG_INFINITY => {
+                            (seen[at] as i32, scores[at])
+                        }
+                        _ => (-1, f32::NEG_INFINITY),
+                    }
+                })
+            });
         picks.unzip()
+    }
+
+    /// Adds any of the optional arrays, with some entries out of range.
+    fn vary(&mut self, random: &mut Random) {
+        let (rows, cols, stored) = (self.rows(), self.cols, self.streams * self.cols);
+        self.mask.take_if(|_| random.below(3) == 0);
+        let mut entries = |one_in, count, end| {
+            (random.below(one_in) == 0)
+                .then(|| (0..count).map(|_| random.below(end + 3) as i32 - 2).collect::<Vec<_>>())
+        };
+        (self.lengths, self.starts) = (entries(3, rows, cols + cols / 4), entries(4, rows, cols));
+        self.sequences = entries(6, rows, SEQUENCES);
+        self.key_scales =
+            entries(4, stored, 2).map(|scales| scales.iter().map(|scale| scale.abs() as f32).collect());
+        let page_size = [1, 16][cols % 2].min(1 << cols.ilog2());
+        self.pages = entries(4, self.streams * cols.div_ceil(page_size), stored / page_size)
+            .map(|table| (page_size, table));
+        if self.sequences.is_some() || random.below(4) == 0 {
+            // Runs that all see or that none does, and others with a few cells for each.
+            let (seed, words) = (random.seed as usize, cols.div_ceil(32));
+            let word = |i| {
+                [0, !0, 0x8000_0421 << hash(seed, i, 3) | 1 << hash(seed, i, 32)]
+                    [hash(seed, i % words / 40, 3)]
+            };
+            self.visible = Some((0..rows.max(self.streams * SEQUENCES) * words).map(word).collect());
+        }
     }
 }
 
@@ -133,28 +217,46 @@ fn random_call(random: &mut Random, backend: Backend) {
     let (heads, streams) = (random.pick(&[1, 4, 4, 4, 7, 32, 64]), random.pick(&[1, 1, 1, 3]));
     let (most_heads, most_k) = (random.pick(&[1usize, 64, 320]), random.pick(&[8, 300, 1500]));
     let queries = 1 + random.below(most_heads.div_ceil(heads.max(4) * streams));
-    let cols = 1 + random.below(1 + 150_000 / (heads.max(16) * queries * streams));
+    let cols = 1 + random.below(1 + 100_000 / (heads.max(16) * queries * streams));
     let cols = cols.next_multiple_of(random.pick(&[1, 8]));
     let k = (1 + random.below(most_k)).min(cols);
-    let mut problem = Problem::new(random.seed as usize, [heads, queries, streams, cols]);
-    problem.mask.take_if(|_| random.below(5) == 0);
-    let lengths = (0..problem.rows()).map(|_| random.below(cols + cols / 4 + 3) as i32 - 2).collect();
-    problem.lengths = (random.below(3) == 0).then_some(lengths);
-
-    let (order, drop_masked) = (random.pick(&[Order::Value, Order::Index]), random.below(3) == 0);
     let cap = (7000 + 40 * k) * random.pick(&[1, 1, 4, 1000]);
+    let head_size = random.pick(&[64, 128, 128, 128, 256]);
+    call_with(random, backend, [heads, queries, streams, cols], head_size, k, cap);
+}
+
+fn call_with(
+    random: &mut Random,
+    backend: Backend,
+    sizes: [usize; 4],
+    head_size: usize,
+    k: usize,
+    cap: usize,
+) {
+    let mut problem = Problem::with_head_size(random.seed as usize, sizes, head_size);
+    problem.vary(random);
+    let (order, drop_masked) = (random.pick(&[Order::Value, Order::Index]), random.below(3) == 0);
     // The same keys in single precision must be converted on their way to tensor cores.
     let (mut inputs, widened) = (problem.inputs(), random.below(3) == 0);
-    let values = problem.keys.chunks(KeyType::F16.size()).flat_map(|key| KeyType::F16.decode(key));
-    let wide: Vec<u8> = values.flat_map(f32::to_le_bytes).collect();
+    let values = problem.keys.as_chunks().0.iter().map(|&half| f16::from_le_bytes(half).to_f32());
+    // Powers of two that cancel change no score, but leave q and those keys outside the range of a half.
+    let factor = if widened { random.pick(&[1.0, 65536.0]) } else { 1.0 };
+    let wide: Vec<u8> = values.flat_map(|value| (value * factor).to_le_bytes()).collect();
+    let q: Vec<f32> = problem.q.iter().map(|value| value / factor).collect();
+    inputs.q = &q;
     let key_type;
     (inputs.keys, key_type) = if widened { (&wide[..], KeyType::F32) } else { (inputs.keys, KeyType::F16) };
-    let top = TopK::new(problem.rows(), cols, k).order(order).backend(backend);
-    let indexer = top.indexer(heads, key_type).streams(streams).drop_masked(drop_masked).scratch_cap(cap);
+    let top = TopK::new(problem.rows(), problem.cols, k)
+        .order(order)
+        .flags(random.pick(&[Flags::NONE, Flags::NO_WARPGROUPS]));
+    let indexer =
+        problem.typed_indexer(top.backend(backend), key_type).drop_masked(drop_masked).scratch_cap(cap);
     let mut given = (vec![-7; problem.rows() * k], vec![f32::NAN; problem.rows() * k]);
-    let seed = random.seed;
-    indexer.select(&inputs, &mut given.0, Some(&mut given.1)).unwrap_or_else(|e| panic!("seed {seed}: {e}"));
-    assert!(given == problem.answer(k, order, drop_masked), "seed {seed}: {indexer:?}");
+    let (seed, valued, right) = (random.seed, random.below(3) > 0, problem.answer(k, order, drop_masked));
+    indexer
+        .select(&inputs, &mut given.0, valued.then_some(&mut given.1))
+        .unwrap_or_else(|e| panic!("seed {seed}: {e}"));
+    assert!(given.0 == right.0 && (given.1 == right.1 || !valued), "seed {seed}: {indexer:?}");
 }
 
 #[test]

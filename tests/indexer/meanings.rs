@@ -60,6 +60,64 @@ fn a_masked_cell_stays_masked_whatever_its_key_and_nan_ranks_last() {
     }
 }
 
+#[test]
+fn a_short_request_among_packed_ones_gets_its_own_cells_and_then_padding() {
+    let requests = [0..4000, 4000..4100, 4100..9000];
+    let mut by_starts = Problem { mask: None, ..Problem::new(4, [4, 3, 1, 9000]) };
+    by_starts.starts = Some(requests.iter().map(|cells| cells.start).collect());
+    by_starts.lengths = Some(requests.iter().map(|cells| cells.len() as i32).collect());
+    let word = |cells: &std::ops::Range<i32>, word: i32| {
+        (0..32).map(|bit| u32::from(cells.contains(&(32 * word + bit))) << bit).sum()
+    };
+    let visible = Some(requests.iter().flat_map(|cells| (0..282).map(|at| word(cells, at))).collect());
+    let by_bits = Problem { mask: None, visible, ..Problem::new(4, [4, 3, 1, 9000]) };
+    for (backend, cap) in backends().flat_map(|backend| [20_000, 1 << 20].map(|cap| (backend, cap))) {
+        for problem in [&by_starts, &by_bits] {
+            let mut indices = vec![-7; 3 * 256];
+            let indexer = problem.indexer(256, Order::Index, backend).scratch_cap(cap);
+            indexer.select(&problem.inputs(), &mut indices, None).unwrap();
+            assert_eq!(indices[256..512], Vec::from_iter((4000..4100).chain([-1; 156])), "{backend}");
+            assert_eq!(indices, by_starts.answer(256, Order::Index, false).0, "{backend}");
+        }
+    }
+}
+
+#[test]
+fn a_hidden_cell_is_not_picked_even_before_one_that_scores_nan() {
+    let mut problem = Problem { visible: Some(vec![0b11010]), ..Problem::new(0, [4, 1, 1, 5]) };
+    problem.mask = Some([0.0, 0.0, 0.0, f32::NAN, f32::NEG_INFINITY].map(f16::from_f32).into());
+    for backend in backends() {
+        let mut indices = [0; 4];
+        problem.indexer(4, Order::Value, backend).select(&problem.inputs(), &mut indices, None).unwrap();
+        assert_eq!(indices, [1, 3, 4, -1], "{backend}");
+    }
+}
+
+/// Every cell has the same key, as the stride is 0. A call that visited them all would take a minute.
+#[test]
+fn the_cpu_finds_three_cells_in_the_largest_capacity() {
+    for start in [0, 1 << 30, i32::MAX - 3] {
+        let problem = Problem {
+            mask: None,
+            starts: Some(vec![start]),
+            lengths: Some(vec![3]),
+            ..Problem::new(0, [4, 1, 1, 1])
+        };
+        let mut indices = [-7; 4];
+        let desc = ggml_topk_indexer_desc {
+            cols: i32::MAX.into(),
+            key_strides: [0, 0],
+            ..problem.desc(4, &mut indices)
+        };
+        let mut exec = ggml_topk_exec::default();
+        let scratch = provide(&desc, &mut exec);
+        // SAFETY: the one key serves every cell.
+        assert_eq!(unsafe { ffi::ggml_topk_indexer(&desc, &exec) }, ffi::GGML_TOPK_OK);
+        assert_eq!(indices, [start, start + 1, start + 2, -1]);
+        assert!(scratch.iter().filter(|&&word| word != u128::MAX).count() < 100, "unseen cells were scored");
+    }
+}
+
 /// A copy of `bytes` that ends where a page that cannot be read begins.
 #[cfg(unix)]
 fn before_a_hole(bytes: &[u8]) -> *const c_void {

@@ -10,9 +10,15 @@ use std::ptr::{null, null_mut};
 type Spoil = fn(&mut ggml_topk_indexer_desc, &mut ggml_topk_exec);
 
 /// The support query sees these too.
-const DECLINED: [(Status, &str, Spoil); 15] = [
+const DECLINED: [(Status, &str, Spoil); 19] = [
     (Unsupported, "unknown key type 12", |desc, _| desc.key_type = 12),
-    (Unsupported, "head_size is 64", |desc, _| desc.head_size = 64),
+    (Unsupported, "head_size is 96", |desc, _| desc.head_size = 96),
+    (Unsupported, "page_size is 48", |desc, _| desc.page_size = 48),
+    (InvalidArgument, "page_count is -1", |desc, _| desc.page_count = -1),
+    (InvalidArgument, "sequence_count is -1", |desc, _| desc.sequence_count = -1),
+    (Misaligned, "the stride of visible", |desc, _| {
+        (desc.visible, desc.visible_strides) = (desc.q.cast(), [9, 0])
+    }),
     (Unsupported, "heads is 65", |desc, _| desc.heads = 65),
     (Unsupported, "cap of 100 bytes is too small", |desc, _| desc.scratch_cap = 100),
     (InvalidArgument, "heads is 0", |desc, _| desc.heads = 0),
@@ -31,7 +37,12 @@ const DECLINED_BY_GPUS: [(Status, &str, Spoil); 2] = [
     (Misaligned, "the stride of q", |desc, _| desc.q_strides[0] += 4),
     (Misaligned, "the stride of keys", |desc, _| desc.key_strides[0] += 8),
 ];
-const REFUSED: [(Status, &str, Spoil); 10] = [
+const REFUSED: [(Status, &str, Spoil); 15] = [
+    (InvalidArgument, "page_count is 0", |desc, _| desc.pages = desc.q.cast()),
+    (NullPointer, "pages is null", |desc, _| desc.page_count = 3),
+    (NullPointer, "sequences is null", |desc, _| desc.sequence_count = 3),
+    (NullPointer, "visible is null", |desc, _| (desc.sequences, desc.sequence_count) = (desc.q.cast(), 3)),
+    (Overlap, "indices and starts overlap", |desc, _| desc.starts = desc.indices),
     (NullPointer, "q is null", |desc, _| desc.q = null()),
     (NullPointer, "keys is null", |desc, _| desc.keys = null()),
     (NullPointer, "weights is null", |desc, _| desc.weights = null()),
@@ -76,7 +87,11 @@ fn the_c_api_names_the_cause() {
 #[test]
 fn short_slices_are_refused() {
     type Shorten = fn(&mut Problem);
-    let spoils: [(&str, Shorten); 6] = [
+    let spoils: [(&str, Shorten); 10] = [
+        ("starts has 5", |problem| problem.starts = Some(vec![1; 5])),
+        ("visible has 11", |problem| problem.visible = Some(vec![1; 11])),
+        ("pages has 9", |problem| problem.pages = Some((8, vec![1; 9]))),
+        ("key_scales has 79", |problem| problem.key_scales = Some(vec![1.0; 79])),
         ("q has 3071", |problem| problem.q.truncate(3071)),
         ("keys has 10240", |problem| problem.keys.truncate(10240)),
         ("weights has 23", |problem| problem.weights.truncate(23)),

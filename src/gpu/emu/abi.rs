@@ -16,6 +16,8 @@ pub enum Arm {
     TiedKeys,
     DirectCount,
     Shortcut,
+    PackedTile,
+    Rescue,
 }
 
 /// One buffer of the call that a launch belongs to.

@@ -16,8 +16,8 @@ use std::collections::BTreeSet;
 use std::ffi::{CStr, CString};
 
 /// The names under which [`Machine::run`] reports the kernels' branches that depend on the data.
-pub const ARMS: [&str; 12] = {
-    let mut names = [""; 12];
+pub const ARMS: [&str; 14] = {
+    let mut names = [""; 14];
     names[Arm::WholeRow as usize] = "whole_row";
     names[Arm::Resident as usize] = "resident";
     names[Arm::Scan as usize] = "stream";
@@ -30,6 +30,8 @@ pub const ARMS: [&str; 12] = {
     names[Arm::TiedKeys as usize] = "tied_keys";
     names[Arm::DirectCount as usize] = "direct_count";
     names[Arm::Shortcut as usize] = "shortcut";
+    names[Arm::PackedTile as usize] = "packed_tile";
+    names[Arm::Rescue as usize] = "rescue";
     names
 };
 

@@ -2,13 +2,26 @@
 
 use crate::KeyType;
 use crate::ops::topk::Outputs;
+use crate::ops::topk::abi::Call;
 
-/// The values of a head, and of a key.
-pub const KEY_VALUES: u32 = 128;
-/// The block of the tensor kernel.
-pub const SCORE_THREADS: u32 = 256;
-/// The heads that each of its warps keeps in registers.
-pub const WARP_HEADS: u32 = 64;
+/// The block of `score_few`.
+pub const FEW_THREADS: u32 = 256;
+/// The largest block of `score_many`: three warpgroups.
+pub const MANY_THREADS: u32 = 384;
+/// The heads that one product multiplies with a tile of keys. In `score_few`, each warp keeps that many.
+pub const PANEL_HEADS: u32 = 64;
+/// Room for `score_many`'s `Query`.
+pub const QUERY_BYTES: u32 = 48;
+/// Room for its `Bounds`.
+pub const BOUNDS_BYTES: u32 = 32;
+/// The candidates that a warp collects before it adds them to their rows' lists.
+pub const QUEUE_PLACES: u32 = 96;
+/// The cells among which `score_many` looks for visible ones to pack into tiles: a word for each lane.
+pub const PACKED_SPAN: u32 = 1024;
+/// The sample takes one cell in 2^this.
+pub const SAMPLE_SHIFT: u32 = 6;
+/// The words from one list's count to the next. With a line of cache each, additions do not queue.
+pub const COUNT_PITCH: u32 = 32;
 
 /// What is read. `ggml_topk_indexer_desc` explains the fields.
 #[derive(Clone, Copy, Debug, Default)]
@@ -17,15 +30,68 @@ pub struct Operands {
     pub q: *const f32,
     pub q_strides: [i64; 3],
     pub keys: *const u8,
-    pub key_strides: [i64; 2],
+    /// Between cells, streams and pages.
+    pub key_strides: [i64; 3],
+    pub key_scales: *const f32,
+    pub key_scale_strides: [i64; 3],
+    pub pages: *const i32,
+    pub pages_stride: i64,
     pub weights: *const f32,
     pub weight_strides: [i64; 2],
     pub mask: *const u16,
     pub mask_strides: [i64; 2],
+    pub visible: *const u32,
+    pub visible_strides: [i64; 2],
+    pub sequences: *const i32,
+    pub starts: *const i32,
     pub lengths: *const i32,
 }
 
-/// How the blocks of a launch share a piece, and how each lays out its shared memory.
+/// The checked types and sizes of the operands.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Form {
+    pub key_type: KeyType,
+    pub key_bytes: u32,
+    pub head_size: u32,
+    pub heads: u32,
+    pub cols: u32,
+    pub mask_streams: u32,
+    pub sequence_count: u32,
+    /// A page holds 2^this keys.
+    pub page_shift: u32,
+    pub page_count: u32,
+}
+
+/// Consecutive rows: either some queries of one stream, or all the queries of some.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct RowSlice {
+    pub first_row: u64,
+    pub first_stream: u32,
+    pub streams: u32,
+    pub first_query: u32,
+    pub queries: u32,
+}
+
+/// Which cells a launch scores, and where the scores go.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
+pub enum ScorePass {
+    /// Every cell, to `scores`. A cell that a row does not see gets -inf.
+    Matrix,
+    /// The cells between each row's start and end, to `scores`. A hidden one gets NaN, which ranks last.
+    Piece,
+    /// The sample, to `scores`, with NaN as for a piece. It also empties the lists.
+    Sample,
+    /// Every cell. Those that pass their row's threshold go to its list.
+    Sift,
+    /// The rows whose threshold let too few or too many cells pass, again: by one warp each, with no guess.
+    Rescue,
+}
+
+/// How the blocks of a launch share their work, and how each lays out its shared memory. A kernel ignores the fields
+/// that it has no use for.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub struct Tiling {
@@ -33,39 +99,75 @@ pub struct Tiling {
     pub queries: u32,
     /// The groups of that many queries in a stream.
     pub groups: u32,
-    /// The cells of one tile: a power of two.
-    pub cells: u32,
-    /// The blocks that take a group's tiles in turn.
+    /// The cells that a block takes at once: a power of two.
+    pub span: u32,
+    /// The blocks that take a group's spans in turn.
     pub parts: u32,
-    /// Where the next tile's keys land. This tile's come first.
+    /// A query's heads are padded to 2^this.
+    pub head_shift: u32,
+    /// Where a number lies for each head. The panels, or `score_few`'s tile of keys, come first.
+    pub weights_offset: u32,
+    pub queries_offset: u32,
+    pub bounds_offset: u32,
+    pub queues_offset: u32,
+    /// Where the next tile's keys land.
     pub landing_offset: u32,
+    /// Where a number lies for each key of the tile.
+    pub factors_offset: u32,
     /// Where the mask's terms lie for this tile and the next two.
     pub terms_offsets: [u32; 3],
     /// The bytes from one query's terms to the next's.
     pub terms_pitch: u32,
+    /// The tiles that a block asks L2 for while the previous kernel still runs.
+    pub prefetched_tiles: u32,
     /// Whether Hopper's warpgroup products may be used.
     pub warpgroups: bool,
+    /// Whether each lane has four neighbouring cells, and writes their scores as one vector.
+    pub writes_vectors: bool,
 }
 
-/// Scores a piece: `cols` columns from `first_col`, for `queries` queries in each of `streams` streams.
+/// Each row's list of the cells that passed its threshold, as ranks in no order.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Shortlists {
+    pub ranks: *mut u64,
+    /// The places that were asked for, which may be more than a list has.
+    pub counts: *mut u32,
+    /// The best `depth` of each row's sample, best first. The last is the threshold.
+    pub sample_places: *const i32,
+    pub sample_scores: *const f32,
+    pub depth: u32,
+    pub capacity: u32,
+    pub k: u32,
+}
+
+/// Scores the columns from `first_col` to `end_col` for a slice of the rows.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Scoring {
-    /// All but the keys start at the piece's first query.
     pub operands: Operands,
-    /// Receives the piece's scores.
+    pub form: Form,
+    pub slice: RowSlice,
+    pub pass: ScorePass,
+    /// What a seen cell scores in place of NaN: -inf if there is `visible`, and else NaN.
+    pub floor: f32,
+    pub first_col: u32,
+    pub end_col: u32,
+    /// The score of the slice's first row at `first_col`.
     pub scores: *mut f32,
     pub scores_stride: i64,
-    pub key_type: KeyType,
-    pub key_bytes: u32,
-    pub heads: u32,
-    pub queries: u32,
-    pub streams: u32,
-    pub first_stream: u32,
-    pub mask_streams: u32,
-    pub first_col: u32,
-    pub cols: u32,
+    pub lists: Shortlists,
     pub tiling: Tiling,
+}
+
+/// Selects each row's picks from its list.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct ListedCall {
+    /// It has no input.
+    pub call: Call,
+    pub lists: Shortlists,
+    pub drop_masked: bool,
 }
 
 /// Passes on what was selected from the columns before `next_col`. Lists have k slots a row.
@@ -74,18 +176,25 @@ pub struct Scoring {
 pub struct Carry {
     /// The winners' positions among the earlier picks, which the columns from `first_col` follow.
     pub positions: *const i32,
+    pub positions_stride: i64,
     /// The scores at those positions.
     pub scores: *const f32,
     pub scores_stride: i64,
     /// The indices of the earlier picks; null in the first chunk.
     pub earlier: *const i32,
+    /// The caller's. Either may be null.
+    pub starts: *const i32,
     pub lengths: *const i32,
-    /// If there are lengths, receives the length of each row in the next selection.
+    /// If not null, they receive the start and the length of each row in the next selection.
+    pub next_starts: *mut i32,
     pub next_lengths: *mut i32,
     pub to: Outputs,
     pub rows: u32,
+    pub cols: u32,
     pub k: u32,
     pub first_col: u32,
     pub next_col: u32,
     pub drop_masked: bool,
+    /// Whether to leave out the picks that score NaN, which are hidden cells, and close the gaps.
+    pub drop_hidden: bool,
 }

@@ -5,11 +5,14 @@ mod cpu;
 mod pieces;
 mod plan;
 mod problem;
+mod range;
+mod scorer;
+mod sift;
 mod steps;
 
 pub(crate) use abi::Operands;
 pub use problem::HEAD_SIZE;
-pub(crate) use problem::{DEFAULT_SCRATCH_CAP, IndexerBuffers, IndexerShape, Picks};
+pub(crate) use problem::{DEFAULT_SCRATCH_CAP, IndexerBuffers, IndexerShape, Picks, Sizes};
 
 use super::{Op, Plan};
 use crate::Backend;
@@ -18,17 +21,23 @@ use crate::exec::Exec;
 use crate::gpu::Gpu;
 use crate::span::Span;
 use crate::workers::Threads;
-use steps::IndexerPlan;
+use sift::SiftingPlan;
+use std::fmt;
+use steps::PiecewisePlan;
 
 impl Op for IndexerShape {
     type Buffers = IndexerBuffers;
 
     fn plan_cpu(&self, threads: Threads) -> Result<impl Plan<IndexerBuffers>> {
-        IndexerPlan::new(self, cpu::Cpu { threads })
+        PiecewisePlan::new(self, cpu::Cpu { threads })
     }
 
     fn plan_gpu(&self, gpu: Gpu) -> Result<impl Plan<IndexerBuffers>> {
-        IndexerPlan::new(self, plan::Planner::new(gpu, self.portable)?)
+        let planner = plan::Planner::new(gpu, self)?;
+        Ok(GpuPlan {
+            piecewise: PiecewisePlan::new(self, planner)?,
+            sifting: SiftingPlan::new(self, planner),
+        })
     }
 
     fn spans(
@@ -52,6 +61,31 @@ impl IndexerShape {
     pub fn support(&self, operands: &Operands, exec: &Exec) -> Result<bool> {
         operands.check_strides(self, exec.backend)?;
         self.scratch_size(exec)?;
-        Ok(exec.backend != Backend::Cpu && plan::Planner::new(Gpu::open(exec)?, self.portable)?.tensor_cores)
+        Ok(exec.backend != Backend::Cpu && plan::Planner::new(Gpu::open(exec)?, self)?.tensor_cores)
+    }
+}
+
+/// Which of the two runs may depend on the optional arrays, which a scratch query does not see.
+struct GpuPlan<'a> {
+    piecewise: PiecewisePlan<'a, plan::Planner>,
+    sifting: Option<SiftingPlan<'a>>,
+}
+
+impl Plan<IndexerBuffers> for GpuPlan<'_> {
+    fn scratch_size(&self) -> usize {
+        self.piecewise.scratch_size().max(self.sifting.as_ref().map_or(0, Plan::scratch_size))
+    }
+
+    unsafe fn run(&self, buffers: &IndexerBuffers, exec: &Exec) -> Result<()> {
+        let sifting = self.sifting.as_ref().filter(|plan| plan.serves(&buffers.operands));
+        // SAFETY: the caller's promise.
+        unsafe { sifting.map_or_else(|| self.piecewise.run(buffers, exec), |plan| plan.run(buffers, exec)) }
+    }
+}
+
+impl fmt::Display for GpuPlan<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.piecewise.fmt(f)?;
+        self.sifting.iter().try_for_each(|plan| write!(f, " or {plan} scratch={}", plan.scratch_size()))
     }
 }

@@ -1,9 +1,11 @@
 //! Divides the matrix of scores into pieces that fit the scratch cap: slices of its rows, in chunks of its columns.
 
+use super::abi::RowSlice;
 use super::problem::IndexerShape;
 use crate::Order;
 use crate::error::{Error, Result, Status};
 use crate::ops::topk::Shape;
+use std::ops::Range;
 
 /// Chunks start at multiples of this, so that tiles are whole and vectors stay aligned.
 const GRAIN: u32 = 256;
@@ -17,29 +19,12 @@ pub(super) struct Appetite {
     pub most_rows: u32,
 }
 
-/// Consecutive rows: either some queries of one stream, or all the queries of some.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Slice {
-    pub first_stream: u32,
-    pub streams: u32,
-    pub first_query: u32,
-    pub queries: u32,
-}
-
-impl Slice {
-    pub fn rows(&self) -> u32 {
-        self.streams * self.queries
-    }
-}
-
-/// The largest piece, and its scratch: the rows of scores, two lists of picks, the rows' lengths,
+/// The largest piece, and its scratch: the rows of scores, two lists of picks, the rows' lengths and starts,
 /// and then the selection's own.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Pieces {
-    pub slice: Slice,
+    pub slice: RowSlice,
     pub chunk: u32,
-    /// Whether picks pass through scratch, and not straight to the caller.
-    pub carries: bool,
     /// The cells in front of a row's chunk, which end with the scores that are carried.
     pub front: u64,
     /// The cells from one row of scores to the next.
@@ -56,7 +41,7 @@ impl Pieces {
     ) -> Result<Self> {
         let IndexerShape { top: Shape { rows, cols, k, .. }, scratch_cap: cap, .. } = *shape;
         if shape.all_scores || rows == 0 {
-            let whole = Self::of(shape, slice_of(shape, appetite.most_rows), cols);
+            let whole = Self::of(shape, shape.slice_of(appetite.most_rows), cols);
             return Ok(Self { scratch_size: 0, ..whole });
         }
         // The selection's need is known only once the pieces are.
@@ -77,15 +62,15 @@ impl Pieces {
         let Shape { rows, cols, k, .. } = shape.top;
         let bytes = |slice, chunk| Self::of(shape, slice, chunk).scratch_size;
         let wanted = rows.min(appetite.rows.into()) as u32;
-        let whole_rows = (room / bytes(slice_of(shape, 1), cols)).min(appetite.most_rows.into()) as u32;
+        let whole_rows = (room / bytes(shape.slice_of(1), cols)).min(appetite.most_rows.into()) as u32;
         (0..=wanted.ilog2()).map(|halvings| wanted >> halvings).find_map(|rows| {
             if whole_rows >= rows {
                 // A multiple of the rows that keep the backend busy has no ragged last wave.
                 let all = u64::from(whole_rows) >= shape.top.rows;
                 let rows = if all { whole_rows } else { whole_rows / rows * rows };
-                return Some(Self::of(shape, slice_of(shape, rows), cols));
+                return Some(Self::of(shape, shape.slice_of(rows), cols));
             }
-            let slice = slice_of(shape, rows);
+            let slice = shape.slice_of(rows);
             let longest = room.checked_sub(bytes(slice, 0))? / 4 / u64::from(slice.rows());
             let longest = longest.min((cols - 1).into()) as u32 / GRAIN * GRAIN;
             let least = if rows == 1 { k } else { k.saturating_mul(8) };
@@ -94,28 +79,21 @@ impl Pieces {
         })
     }
 
-    fn of(shape: &IndexerShape, slice: Slice, chunk: u32) -> Self {
+    fn of(shape: &IndexerShape, slice: RowSlice, chunk: u32) -> Self {
         let (rows, k) = (u64::from(slice.rows()), u64::from(shape.top.k));
         let chunked = chunk < shape.top.cols;
-        let carries = chunked || shape.drop_masked;
         let front = if chunked { k.next_multiple_of(LINE) } else { 0 };
         let pitch = front + u64::from(chunk).next_multiple_of(LINE);
-        let lists = if carries { (2 * k + 1).next_multiple_of(4) } else { 0 };
+        let lists = if chunked { (2 * k + 2).next_multiple_of(4) } else { 0 };
         let selection_offset = 4 * rows * (pitch + lists);
-        Self { slice, chunk, carries, front, pitch, selection_offset, scratch_size: selection_offset }
+        Self { slice, chunk, front, pitch, selection_offset, scratch_size: selection_offset }
     }
 
-    pub fn slices(&self, shape: &IndexerShape) -> impl Iterator<Item = Slice> {
-        let (Slice { streams, queries, .. }, shape) = (self.slice, *shape);
-        let all_streams = if shape.queries == 0 { 0 } else { shape.streams };
-        (0..all_streams).step_by(streams as usize).flat_map(move |first_stream| {
-            (0..shape.queries).step_by(queries as usize).map(move |first_query| Slice {
-                first_stream,
-                streams: streams.min(shape.streams - first_stream),
-                first_query,
-                queries: queries.min(shape.queries - first_query),
-            })
-        })
+    /// Where the chunk that follows `end_col` starts. Those outside `live` are skipped, but for the last, which puts
+    /// the picks in order.
+    pub fn next_chunk(&self, cols: u32, end_col: u32, live: &Range<u32>) -> u32 {
+        let wanted = if end_col < live.end { live.start } else { cols - 1 };
+        end_col.max(wanted / self.chunk * self.chunk)
     }
 
     /// The selection from a chunk and what was carried to it. Picks that are carried on stay in index order, so
@@ -130,18 +108,8 @@ impl Pieces {
 
     /// Every selection that a call makes is one of these.
     fn selections(&self, shape: &IndexerShape) -> [Shape; 6] {
-        let last = |all: u32, each: u32| (all - 1) % each + 1;
-        let Slice { streams, queries, .. } = self.slice;
-        let rows = [streams * queries, last(shape.streams, streams) * last(shape.queries, queries)];
-        let last_col = shape.top.cols - last(shape.top.cols, self.chunk);
+        let (rows, last_col) = (shape.slice_rows(self.slice), (shape.top.cols - 1) / self.chunk * self.chunk);
         let first_cols = [0, self.chunk.min(last_col), last_col];
         std::array::from_fn(|i| self.selection(shape, rows[i / 3], first_cols[i % 3]))
     }
-}
-
-/// The first slice of at most `rows`.
-fn slice_of(shape: &IndexerShape, rows: u32) -> Slice {
-    let queries = shape.queries.clamp(1, rows);
-    let streams = (rows / queries).min(shape.streams).max(1);
-    Slice { first_stream: 0, streams, first_query: 0, queries }
 }

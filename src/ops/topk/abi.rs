@@ -26,12 +26,13 @@ pub const PROBES: u32 = 64;
 /// Room for the kernels' `Control`, which starts a block's shared memory. The histogram follows it.
 pub const CONTROL_BYTES: u32 = 2304;
 
-/// The caller's memory. Strides are in bytes; `lengths` and `values` may be null.
+/// The caller's memory. Strides are in bytes; `starts`, `lengths` and `values` may be null.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub struct Buffers {
     pub input: *const u8,
     pub input_strides: [i64; 3],
+    pub starts: *const i32,
     pub lengths: *const i32,
     pub outputs: Outputs,
 }

@@ -8,7 +8,7 @@ pub(crate) mod reference;
 
 pub(crate) use abi::{Buffers, Outputs};
 pub use problem::MAX_COLS;
-pub(crate) use problem::{Logits, Shape};
+pub(crate) use problem::{Logits, Shape, stated_cells};
 
 use super::{Op, Plan};
 use crate::error::Result;
@@ -32,11 +32,12 @@ impl Op for Shape {
 
     #[inline(always)]
     fn spans(&self, buffers: &Buffers, _: Backend) -> Result<(impl AsRef<[Span]>, impl AsRef<[Span]>)> {
-        let Buffers { input, input_strides, lengths, outputs: out } = *buffers;
+        let Buffers { input, input_strides, starts, lengths, outputs: out } = *buffers;
         let (rows, cell) = (self.rows, self.format.size());
         let axes = [0, 1, 2].map(|axis| (self.extents[axis], input_strides[axis]));
         let read = [
             Span::new("input", input, cell, i128::from(self.cols) * cell as i128, &axes)?,
+            Span::optional("starts", starts, 1, rows)?,
             Span::optional("lengths", lengths, 1, rows)?,
         ];
         let valued = if out.values.is_null() { 0 } else { rows };

@@ -4,6 +4,7 @@ use super::{Buffers, Outputs};
 use crate::error::{Error, Result, Status, ensure};
 use crate::{Algo, Format, Order};
 use std::fmt;
+use std::ops::Range;
 
 /// The most columns that a row may have: every index fits an `i32`.
 pub const MAX_COLS: usize = i32::MAX as usize;
@@ -85,6 +86,23 @@ impl Logits {
         let Self { format, rows, cols } = self;
         Shape { format, order: Order::Value, algo: Algo::Auto, extents: [rows, 1, 1], rows, cols, k }
     }
+}
+
+/// The cells that a row's start and length leave of its `cols`.
+///
+/// # Safety
+/// Each array is null, or host memory that has this row.
+#[inline(always)]
+pub(crate) unsafe fn stated_cells(
+    starts: *const i32,
+    lengths: *const i32,
+    row: u64,
+    cols: u32,
+) -> Range<u32> {
+    // SAFETY: the caller's promise.
+    let stated = |all: *const i32| (!all.is_null()).then(|| unsafe { *all.add(row as usize) }.max(0) as u32);
+    let start = stated(starts).unwrap_or(0).min(cols);
+    start..(start + stated(lengths).unwrap_or(cols)).min(cols)
 }
 
 impl Buffers {

@@ -12,12 +12,17 @@ pub fn number(integers: bool, rng: &mut SmallRng) -> f32 {
 
 /// Fills whole blocks with numbers of about that size.
 pub fn fill(key_type: KeyType, bytes: &mut [u8], integers: bool, rng: &mut SmallRng) {
+    fill_scaled(key_type, bytes, integers, 1.0, rng);
+}
+
+/// The same, times `scale`, which `f8_e4m3` ignores.
+pub fn fill_scaled(key_type: KeyType, bytes: &mut [u8], integers: bool, scale: f32, rng: &mut SmallRng) {
     let half = |value: f32| f16::from_f32(value).to_le_bytes();
     match key_type {
-        KeyType::F32 => bytes.as_chunks_mut().0.fill_with(|| number(integers, rng).to_le_bytes()),
-        KeyType::F16 => bytes.as_chunks_mut().0.fill_with(|| half(number(integers, rng))),
+        KeyType::F32 => bytes.as_chunks_mut().0.fill_with(|| (scale * number(integers, rng)).to_le_bytes()),
+        KeyType::F16 => bytes.as_chunks_mut().0.fill_with(|| half(scale * number(integers, rng))),
         KeyType::Bf16 => {
-            bytes.as_chunks_mut().0.fill_with(|| bf16::from_f32(number(integers, rng)).to_le_bytes())
+            bytes.as_chunks_mut().0.fill_with(|| bf16::from_f32(scale * number(integers, rng)).to_le_bytes())
         }
         // 0x38 is 1 and 0x40 is 2.
         KeyType::F8E4m3 if integers => {
@@ -29,7 +34,7 @@ pub fn fill(key_type: KeyType, bytes: &mut [u8], integers: bool, rng: &mut Small
             let factors = if matches!(quantised, KeyType::Q4_1 | KeyType::Q5_1) { 2 } else { 1 };
             for block in bytes.chunks_mut(quantised.row_size(32)) {
                 let shrink = if integers { 1.0 } else { 0.03 };
-                block.as_chunks_mut().0[..factors].fill_with(|| half(shrink * number(integers, rng)));
+                block.as_chunks_mut().0[..factors].fill_with(|| half(shrink * scale * number(integers, rng)));
             }
         }
     }

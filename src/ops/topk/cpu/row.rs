@@ -2,13 +2,14 @@
 
 use super::key::Keyed;
 use super::pool::Pool;
-use crate::ops::topk::{Buffers, Shape};
+use crate::ops::topk::{Buffers, Shape, stated_cells};
 use crate::span::advance;
 use std::slice;
 
 pub struct Row<'a, T> {
-    /// Only those within the row's length.
+    /// Only those between the row's start and end.
     cells: &'a [T],
+    start: i32,
     indices: *mut i32,
     values: *mut f32,
     k: usize,
@@ -23,13 +24,13 @@ impl<'a, T: Keyed> Row<'a, T> {
         let [a, b, _] = shape.extents;
         let [i, j, l] = if row < a { [row, 0, 0] } else { [row % a, row / a % b, row / a / b] };
         let [si, sj, sl] = buffers.input_strides;
-        let cols = shape.cols as i32;
         // SAFETY: the caller's promise.
         unsafe {
-            let length = if buffers.lengths.is_null() { cols } else { *buffers.lengths.add(row as usize) };
-            let start = buffers.input.offset((i as i64 * si + j as i64 * sj + l as i64 * sl) as isize);
+            let stated = stated_cells(buffers.starts, buffers.lengths, row, shape.cols);
+            let first = buffers.input.offset((i as i64 * si + j as i64 * sj + l as i64 * sl) as isize);
             Self {
-                cells: slice::from_raw_parts(start.cast(), length.clamp(0, cols) as usize),
+                cells: slice::from_raw_parts(first.cast::<T>().add(stated.start as usize), stated.len()),
+                start: stated.start as i32,
                 indices: advance(buffers.outputs.indices, row, buffers.outputs.indices_stride).cast_mut(),
                 values: advance(buffers.outputs.values, row, buffers.outputs.values_stride).cast_mut(),
                 k: shape.k as usize,
@@ -72,6 +73,9 @@ impl<'a, T: Keyed> Row<'a, T> {
                 .zip(&*indices)
                 .for_each(|(slot, &index)| *slot = self.cells[index as usize].into());
             padding.fill(f32::NEG_INFINITY);
+        }
+        if self.start > 0 {
+            indices.iter_mut().for_each(|index| *index += self.start);
         }
     }
 }

@@ -93,6 +93,15 @@ impl GpuPlan {
         Planner::new(logits.best(logits.cols), gpu).plan([step])
     }
 
+    /// For an op whose one kernel selects among at most `capacity` ranks of each row. `None` if no block holds them.
+    pub fn listed(shape: &Shape, kernel: Kernel, capacity: u32, gpu: Gpu) -> Option<Self> {
+        let planner = Planner::new(*shape, gpu);
+        let threads =
+            planner.holding(capacity.max(planner.least_capacity(shape.k)), gpu.device.max_threads / 4);
+        let step = planner.selecting(kernel, threads, Layout { mergers: 1, ..Layout::default() })?;
+        (capacity <= planner.most_candidates()).then(|| planner.plan([step]))
+    }
+
     /// The launch of a step, for a batch of `rows`.
     pub fn launch(&self, step: &Step, rows: u64) -> Launch {
         let blocks = match step.grid {
@@ -139,7 +148,15 @@ impl Plan<Buffers> for GpuPlan {
 
     unsafe fn run(&self, buffers: &Buffers, exec: &Exec) -> Result<()> {
         // SAFETY: the caller's promise, and each of top-k's kernels takes a `Call`.
-        unsafe { self.each_launch(buffers, exec, |launch, call| gpu::launch(launch, &call, exec)) }
+        let run = |plan: &Self| unsafe {
+            plan.each_launch(buffers, exec, |launch, call| gpu::launch(launch, &call, exec))
+        };
+        run(self)?;
+        if buffers.starts.is_null() {
+            return Ok(());
+        }
+        let planner = Planner::new(self.shape, self.gpu);
+        run(&planner.plan([Step::new(Kernel::Shift, planner.whole_warps(self.shape.k), 0)]))
     }
 }
 

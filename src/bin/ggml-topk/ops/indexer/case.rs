@@ -1,7 +1,8 @@
 //! The indexer's cases. Each is captured once, and replayed: first with other lengths, if it has any.
 
 use super::call::{Request, Workload};
-use super::inputs::{Inputs, Mask, Spec};
+use super::inputs::{Inputs, Operand, Spec};
+use super::sight::{Apart, Mask, Sequences};
 use crate::call::{Call, Settings};
 use crate::check::{Case, Run, Scope, soak};
 use crate::device::{Device, on_host};
@@ -17,10 +18,10 @@ const ROOMY: u64 = 32_000_000;
 /// Heads, queries, streams, columns, k and the scratch cap.
 type Sizes = (usize, usize, usize, usize, usize, u64);
 
-/// These run with every key type. They reach each tensor-core kernel, with whole rows and with chunks.
+/// These run with every key type. They have whole rows and chunks.
 const TYPED: [Sizes; 3] =
     [(64, 2, 1, 700, 64, ROOMY), (32, 3, 2, 1100, 30, 12_000), (4, 19, 1, 1283, 100, 60_000)];
-const SMALL: [Sizes; 14] = [
+const SMALL: [Sizes; 16] = [
     (64, 1, 1, 1, 1, ROOMY),
     (64, 9, 1, 300, 300, ROOMY),
     (4, 2, 2, 256, 256, ROOMY),
@@ -35,8 +36,10 @@ const SMALL: [Sizes; 14] = [
     (2, 1, 1, 9000, 512, 24_000),
     (4, 0, 2, 100, 10, ROOMY),
     (64, 1, 1, 4096, 512, ROOMY),
+    (4, 21, 1, 6000, 30, 400_000),
+    (16, 2, 2, 7001, 100, 70_000),
 ];
-const LARGE: [Sizes; 8] = [
+const LARGE: [Sizes; 10] = [
     (64, 1, 1, 200_000, 2048, ROOMY),
     (64, 150, 1, 100_096, 2048, ROOMY),
     (4, 300, 1, 131_072, 512, ROOMY),
@@ -44,6 +47,8 @@ const LARGE: [Sizes; 8] = [
     (4, 1, 40, 30_000, 2048, ROOMY),
     (4, 2, 1, 1_048_576, 2048, 1_000_000),
     (32, 2100, 1, 4352, 2048, ROOMY),
+    (16, 70, 2, 60_000, 2048, ROOMY),
+    (32, 600, 1, 40_000, 1000, 8_000_000),
     (64, 3, 1, 150_000, 20_000, 1_000_000),
 ];
 
@@ -80,16 +85,49 @@ fn case(sizes: Sizes, key_type: KeyType, variant: usize, portable: bool) -> Box<
     let (integers, padding) = (variant % 3 != 1, usize::from(variant % 7 < 2));
     let dropping = if variant % 11 < 4 { GGML_TOPK_INDEXER_DROP_MASKED } else { 0 };
     let options = dropping | if portable { GGML_TOPK_INDEXER_PORTABLE } else { 0 };
-    let spec = Spec { key_type, heads, queries, streams, mask_streams, cols, mask, integers, padding };
+    let apart = [Apart::Mask, Apart::Bits, Apart::Mask, Apart::Starts, Apart::Shared][variant % 19 % 5];
+    let count = if variant % 19 < 3 { 1 } else { 3 };
+    let (operand, factor) =
+        [(Operand::Q, 1e25), (Operand::Keys, 1e-25), (Operand::Q, 1e-25), (Operand::Keys, 3000.0)]
+            [variant / 3 % 4];
+    let spec = Spec {
+        key_type,
+        heads,
+        head_size: [128, 64, 256, 128][variant % 23 % 4],
+        queries,
+        streams,
+        mask_streams,
+        cols,
+        mask,
+        sequences: Sequences { count, apart, run: [0, 1, 700][variant / 2 % 3] },
+        page_size: [0, 1, 0, 64][variant % 29 % 4],
+        key_scales: variant % 31 % 3 == 2,
+        integers,
+        scaled: (operand, if integers || variant % 37 % 2 == 0 { 1.0 } else { factor }),
+        padding,
+    };
     Box::new(IndexerCase { spec, request: Request { k, options, scratch_cap }, variant })
 }
 
 impl Case for IndexerCase {
     fn name(&self) -> String {
-        let Spec { key_type, heads, queries, streams, cols, mask, integers, .. } = self.spec;
+        let Spec {
+            key_type,
+            heads,
+            head_size,
+            queries,
+            streams,
+            cols,
+            mask,
+            sequences,
+            page_size,
+            integers,
+            ..
+        } = self.spec;
         let (Request { k, options, .. }, data) = (self.request, if integers { "integers" } else { "normal" });
         format!(
-            "indexer {streams}x{queries}x{cols} k{k} heads={heads} options={options} {key_type} {data} {mask}"
+            "indexer {streams}x{queries}x{cols} k{k} heads={heads}x{head_size} options={options} {key_type} {data} {mask} \
+            sequences={sequences} page={page_size}"
         )
     }
 
@@ -108,9 +146,12 @@ impl IndexerCase {
         let (cols, k) = (spec.cols as i32, request.k as i32);
         let lengths = [cols - 1, k - 1, cols / 2 + 3, -4, i32::MAX, k + 1, 256, 0, cols / 7, i32::MIN, 1];
         let lengths = lengths.into_iter().cycle().skip(variant).take(spec.rows());
-        let lengths = (variant % 13 < 5).then(|| lengths.collect());
-        let replays_first = lengths.is_some();
-        let workload = Workload::new(device, Inputs::new(spec, variant as u64), lengths, 1)?;
+        let mut inputs = Inputs::new(spec, variant as u64);
+        if variant % 13 < 5 {
+            inputs.lengths = lengths.collect();
+        }
+        let replays_first = !inputs.lengths.is_empty();
+        let workload = Workload::new(device, inputs, 1)?;
 
         let (order, values) = (Order::ALL[variant / 2 % 3], variant % 17 < 9);
         let settings = Settings { order, values, gap: spec.padding, threads: 2, ..Settings::default() };

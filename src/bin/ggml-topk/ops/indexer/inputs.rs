@@ -1,52 +1,59 @@
 //! Generated inputs of the indexer, and the scores that they should get.
 
+use super::sight::{Apart, Mask, Sequences};
+use crate::input::cache;
 use anyhow::{Result, ensure};
-use ggml_topk::{HEAD_SIZE, KeyType, bf16, f16};
+use ggml_topk::{KeyType, f16};
 use rand::rngs::SmallRng;
+use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
-use rand_distr::StandardNormal;
 use rayon::prelude::*;
 
+/// An operand that may be scaled far up or down.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub enum Mask {
-    /// No mask at all
-    Absent,
-    /// Zeros
-    Open,
-    /// The queries are spread evenly over the context, and none sees past itself
-    Causal,
-    /// Runs hidden from every query, random cells hidden from one, and non-zero terms elsewhere
-    Patchy,
-}
-
-impl std::fmt::Display for Mask {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.pad(&format!("{self:?}").to_lowercase())
-    }
+pub enum Operand {
+    Q,
+    Keys,
+    Weights,
+    Mask,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Spec {
     pub key_type: KeyType,
     pub heads: usize,
+    pub head_size: usize,
     pub queries: usize,
     pub streams: usize,
     pub mask_streams: usize,
     pub cols: usize,
     pub mask: Mask,
+    pub sequences: Sequences,
+    /// If not 0, the streams share shuffled pages of this many keys.
+    pub page_size: usize,
+    pub key_scales: bool,
     /// Whether to use small integers, which no backend rounds, and few distinct keys, so that scores tie.
     pub integers: bool,
+    /// Its numbers are multiplied by this.
+    pub scaled: (Operand, f32),
     /// The gap after each head, key, or row of the weights or the mask, in units of its alignment.
     pub padding: usize,
 }
 
+/// An array that the call does without is empty.
 pub struct Inputs {
     pub spec: Spec,
     pub q: Vec<f32>,
     pub keys: Vec<u8>,
+    pub key_scales: Vec<f32>,
+    pub pages: Vec<i32>,
     pub weights: Vec<f32>,
     /// The bits of f16 values.
     pub mask: Vec<u16>,
+    pub visible: Vec<u32>,
+    pub sequences: Vec<i32>,
+    pub starts: Vec<i32>,
+    pub lengths: Vec<i32>,
 }
 
 impl Spec {
@@ -56,45 +63,41 @@ impl Spec {
 
     /// The elements from one head, key, row of the weights and row of the mask to the next.
     pub fn pitches(&self) -> [usize; 4] {
-        let Self { key_type, heads, cols, padding, .. } = *self;
-        [HEAD_SIZE + 4 * padding, key_type.size() + 16 * padding, heads + padding, cols + padding]
+        let Self { head_size, heads, cols, padding, .. } = *self;
+        [head_size + 4 * padding, self.key_bytes() + 16 * padding, heads + padding, cols + padding]
     }
 
-    fn number(&self, rng: &mut SmallRng) -> f32 {
-        if self.integers { rng.random_range(-2..=2) as f32 } else { rng.sample(StandardNormal) }
+    pub fn key_bytes(&self) -> usize {
+        self.key_type.row_size(self.head_size)
     }
 
-    fn key(&self, bytes: &mut [u8], rng: &mut SmallRng) {
-        let half = |value: f32| f16::from_f32(value).to_le_bytes();
-        match self.key_type {
-            KeyType::F32 => bytes.as_chunks_mut().0.fill_with(|| self.number(rng).to_le_bytes()),
-            KeyType::F16 => bytes.as_chunks_mut().0.fill_with(|| half(self.number(rng))),
-            KeyType::Bf16 => {
-                bytes.as_chunks_mut().0.fill_with(|| bf16::from_f32(self.number(rng)).to_le_bytes())
-            }
-            // 0x38 is 1 and 0x40 is 2.
-            KeyType::F8E4m3 if self.integers => {
-                bytes.fill_with(|| [0, 0x38, 0x40, 0xb8, 0xc0][rng.random_range(0..5)])
-            }
-            KeyType::F8E4m3 => bytes.fill_with(|| rng.random_range(0..0x48) | rng.random::<u8>() & 0x80),
-            quantised => {
-                rng.fill(bytes);
-                let factors = if matches!(quantised, KeyType::Q4_1 | KeyType::Q5_1) { 2 } else { 1 };
-                for block in bytes.chunks_mut(quantised.size() / 4) {
-                    let shrink = if self.integers { 1.0 } else { 0.03 };
-                    block.as_chunks_mut().0[..factors].fill_with(|| half(shrink * self.number(rng)));
-                }
-            }
+    /// The rows of `visible` in a stream.
+    pub fn bit_rows(&self) -> usize {
+        match self.sequences.apart {
+            Apart::Bits => self.queries,
+            Apart::Shared => self.sequences.count,
+            Apart::Mask | Apart::Starts => 0,
         }
     }
 
+    fn scale(&self, operand: Operand) -> f32 {
+        if self.scaled.0 == operand { self.scaled.1 } else { 1.0 }
+    }
+
+    fn number(&self, operand: Operand, rng: &mut SmallRng) -> f32 {
+        self.scale(operand) * cache::number(self.integers, rng)
+    }
+
     fn term(&self, row: usize, col: usize, rng: &mut SmallRng) -> f32 {
+        let sequences = self.sequences;
+        let own = || sequences.of_cell(col) == sequences.of_query(row % self.queries, self.queries);
         match self.mask {
+            _ if sequences.count > 1 && sequences.apart == Apart::Mask && !own() => f32::NEG_INFINITY,
             Mask::Causal if col * self.queries >= (row % self.queries + 1) * self.cols => f32::NEG_INFINITY,
             Mask::Patchy if col / 397 % 3 != row / self.queries % 3 || rng.random_ratio(1, 4) => {
                 f32::NEG_INFINITY
             }
-            Mask::Patchy => self.number(rng),
+            Mask::Patchy => self.number(Operand::Mask, rng),
             _ => 0.0,
         }
     }
@@ -117,60 +120,117 @@ fn rows<T: Copy + Send>(
 impl Inputs {
     /// The gaps that `padding` leaves hold NaN, which spoils any score that reads one.
     pub fn new(spec: Spec, seed: u64) -> Self {
+        let Spec { queries, streams, cols, sequences, page_size, .. } = spec;
         let [head, key, weights, mask] = spec.pitches();
-        let numbers = |count, width, pitch, seed| {
-            rows(count, pitch, f32::NAN, seed, |_, row, rng| row[..width].fill_with(|| spec.number(rng)))
+        let numbers = |operand, count, width, pitch, seed| {
+            rows(count, pitch, f32::NAN, seed, |_, row, rng| {
+                row[..width].fill_with(|| spec.number(operand, rng))
+            })
         };
-        let mask_rows = if spec.mask == Mask::Absent { 0 } else { spec.queries * spec.mask_streams };
+        let mask_rows = if spec.mask == Mask::Absent { 0 } else { queries * spec.mask_streams };
+        let by_row = |apart, entry: &dyn Fn(usize) -> usize| {
+            let count = if sequences.apart == apart { spec.rows() } else { 0 };
+            (0..count).map(|row| entry(sequences.of_query(row % queries, queries)) as i32).collect()
+        };
+        let rng = &mut SmallRng::seed_from_u64(seed);
+        let page_count = if page_size == 0 { 0 } else { streams * cols.div_ceil(page_size) };
+        let mut pages: Vec<i32> = (0..page_count as i32).collect();
+        pages.shuffle(rng);
+        let stored_keys = (streams * cols).max(page_count * page_size);
+        let scale =
+            |_| if spec.integers { rng.random_range(0..4) as f32 } else { rng.random_range(0.5..2.0) };
         Self {
             spec,
-            q: numbers(spec.rows() * spec.heads, HEAD_SIZE, head, 4 * seed),
-            weights: numbers(spec.rows(), spec.heads, weights, 4 * seed + 1),
-            keys: rows(spec.cols * spec.streams, key, 0xFF, 4 * seed + 2, |_, key, rng| {
+            q: numbers(Operand::Q, spec.rows() * spec.heads, spec.head_size, head, 4 * seed),
+            weights: numbers(Operand::Weights, spec.rows(), spec.heads, weights, 4 * seed + 1),
+            keys: rows(stored_keys, key, 0xFF, 4 * seed + 2, |_, key, rng| {
                 if spec.integers {
                     *rng = SmallRng::seed_from_u64(seed << 8 | rng.random_range(0..100));
                 }
-                spec.key(&mut key[..spec.key_type.size()], rng);
+                cache::fill_scaled(
+                    spec.key_type,
+                    &mut key[..spec.key_bytes()],
+                    spec.integers,
+                    spec.scale(Operand::Keys),
+                    rng,
+                );
             }),
+            key_scales: (0..if spec.key_scales { stored_keys } else { 0 }).map(scale).collect(),
+            pages,
             mask: rows(mask_rows, mask, 0xFFFF, 4 * seed + 3, |row, terms, rng| {
-                for (col, term) in terms[..spec.cols].iter_mut().enumerate() {
+                for (col, term) in terms[..cols].iter_mut().enumerate() {
                     *term = f16::from_f32(spec.term(row, col, rng)).to_bits();
                 }
             }),
+            // Each stream of the mask gives its cells to other sequences.
+            visible: rows(spec.bit_rows() * spec.mask_streams, cols.div_ceil(32), 0, 0, |row, words, _| {
+                let own = sequences.of_query(row % spec.bit_rows(), spec.bit_rows());
+                let owns =
+                    |&col: &usize| (sequences.of_cell(col) + row / spec.bit_rows()) % sequences.count == own;
+                (0..32 * words.len()).filter(owns).for_each(|col| words[col / 32] |= 1 << (col % 32));
+            }),
+            sequences: by_row(Apart::Shared, &|sequence| sequence),
+            starts: by_row(Apart::Starts, &|sequence| sequence * cols / sequences.count),
+            lengths: by_row(Apart::Starts, &|_| cols / sequences.count),
         }
+    }
+
+    /// Whether a row sees a cell, by its start, its length and its bits.
+    pub fn sees(&self, row: usize) -> impl Fn(usize) -> bool {
+        let Spec { queries, mask_streams, cols, .. } = self.spec;
+        let stated = |all: &[i32]| all.get(row).map(|&entry| entry.max(0) as usize);
+        let start = stated(&self.starts).unwrap_or(0);
+        let cells = start..start + stated(&self.lengths).unwrap_or(cols);
+        let bit_row = row / queries % mask_streams * self.spec.bit_rows()
+            + stated(&self.sequences).unwrap_or(row % queries);
+        let words = self.visible.chunks(cols.div_ceil(32)).nth(bit_row);
+        move |col| cells.contains(&col) && words.is_none_or(|words| words[col / 32] >> (col % 32) & 1 == 1)
     }
 
     /// Compares a cell's score with one in double precision, by the bound of `docs/indexer.md`.
     pub fn verify(&self, row: usize, col: usize, given: f32, tensor_cores: bool) -> Result<()> {
-        let Spec { key_type, heads, queries, mask_streams, cols, integers, .. } = self.spec;
+        let Spec { key_type, heads, head_size, queries, mask_streams, cols, page_size, .. } = self.spec;
         let [head_pitch, key_pitch, weights_pitch, mask_pitch] = self.spec.pitches();
         let term = self.mask.get(row % (queries * mask_streams) * mask_pitch + col);
         let mut right = term.map_or(0.0, |&bits| f16::from_bits(bits).to_f64());
         let mut magnitude = 0.0;
-        if right != f64::NEG_INFINITY {
+        if !self.sees(row)(col) {
+            right = f64::NEG_INFINITY;
+        } else if right != f64::NEG_INFINITY {
             magnitude = right.abs();
-            let key =
-                key_type.decode(&self.keys[(row / queries * cols + col) * key_pitch..][..key_type.size()]);
-            let size = |value: f32| f64::from(value.abs().max(f16::MIN_POSITIVE.into()));
+            let stored = match page_size {
+                0 => row / queries * cols + col,
+                _ => {
+                    self.pages[row / queries * cols.div_ceil(page_size) + col / page_size] as usize
+                        * page_size
+                        + col % page_size
+                }
+            };
+            let mut key = vec![0.0; head_size];
+            key_type.decode_row(&self.keys[stored * key_pitch..][..self.spec.key_bytes()], &mut key);
+            let scale = self.key_scales.get(stored).map_or(1.0, |&scale| f64::from(scale));
+            let floor = |values: &[f32]| {
+                values.iter().fold(0.0, |floor, value| f64::max(floor, f64::from(value.abs()) / 16384.0))
+            };
+            let (size, key_floor) = (|value: f32, floor| f64::from(value.abs()).max(floor), floor(&key));
             for (head, &weight) in self.weights[row * weights_pitch..][..heads].iter().enumerate() {
-                let pairs = self.q[(row * heads + head) * head_pitch..].iter().zip(key);
-                let (dot, sizes) = pairs.fold((0.0, 0.0), |(dot, sizes), (&q, key)| {
-                    (dot + f64::from(q) * f64::from(key), sizes + size(q) * size(key))
+                let q = &self.q[(row * heads + head) * head_pitch..][..head_size];
+                let q_floor = floor(q);
+                let (dot, sizes) = q.iter().zip(&key).fold((0.0, 0.0), |(dot, sizes), (&q, &key)| {
+                    (dot + f64::from(q) * f64::from(key), sizes + size(q, q_floor) * size(key, key_floor))
                 });
-                right += f64::from(weight) * f64::max(dot, 0.0);
-                magnitude += f64::from(weight.abs()) * sizes;
+                right += scale * f64::from(weight) * f64::max(dot, 0.0);
+                magnitude += scale * f64::from(weight.abs()) * sizes;
             }
         }
-        let bound = magnitude
-            * if integers {
-                0.0
-            } else if tensor_cores {
-                1e-3
-            } else {
-                1e-5
-            };
-        let close = (right - bound..=right + bound).contains(&given.into());
-        ensure!(close, "row {row}, column {col}: the score is {given}, not within {bound:e} of {right}");
+        let bound = match (self.spec.integers, tensor_cores) {
+            (true, _) => 0.0,
+            (_, true) => magnitude / 1000.0 + 1e-40,
+            _ => magnitude / 100_000.0 + 1e-40,
+        };
+        // A NaN that `--scale` puts in leaves nothing to compare.
+        let close = (right - bound..=right + bound).contains(&given.into()) || (right + bound).is_nan();
+        ensure!(close, "row {row}, column {col}: the score is {given:e}, not within {bound:e} of {right:e}");
         Ok(())
     }
 }

@@ -3,18 +3,22 @@
 mod call;
 mod case;
 mod inputs;
+mod sight;
 
 use super::Op;
 use crate::bench::timing::{self, ROTATED_BYTES};
 use crate::bench::{Sweep, Table};
 use crate::call::{Call, Settings};
 use crate::check::{Case, Scope};
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use call::{Request, Workload};
+use clap::builder::TypedValueParser;
 use ggml_topk::KeyType;
 use ggml_topk::ffi::GGML_TOPK_INDEXER_PORTABLE;
-use inputs::{Inputs, Mask, Spec};
+use inputs::{Inputs, Operand, Spec};
 use itertools::{Itertools, iproduct};
+use sight::{Apart, Mask, Sequences};
+use std::num::NonZero;
 
 pub struct Indexer;
 
@@ -24,12 +28,40 @@ pub struct Options {
     #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "64,32,4")]
     #[arg(value_parser = clap::value_parser!(u8).range(1..=64))]
     heads: Vec<u8>,
-    /// f16, bf16, f32, q8_0, q5_1, q5_0, q4_1 or q4_0
+    /// f16, bf16, f32, q8_0, q5_1, q5_0, q4_1, q4_0, iq4_nl or f8_e4m3
     #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "f16")]
     keys: Vec<KeyType>,
     /// Which cells the queries see
     #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "open")]
     mask: Vec<Mask>,
+    /// The values of a head: 64, 128 or 256
+    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "128")]
+    #[arg(value_parser = clap::builder::PossibleValuesParser::new(["64", "128", "256"]).try_map(|size| size.parse::<usize>()))]
+    head_size: Vec<usize>,
+    /// Divide the rows among this many streams, each with the columns of --shape
+    #[arg(long, default_value = "1")]
+    streams: NonZero<usize>,
+    /// Divide each stream's queries and cells among this many sequences
+    #[arg(long, default_value = "1")]
+    sequences: NonZero<usize>,
+    /// How the sequences are kept apart
+    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "mask")]
+    apart: Vec<Apart>,
+    /// The sequences take runs of this many cells in turn, or with 0 any cells [default: one run each]
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    run: Vec<usize>,
+    /// Find the keys through a shuffled table, with this many to a page; 0 for none
+    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "0")]
+    page_size: Vec<u16>,
+    /// Give each key a scale
+    #[arg(long)]
+    key_scales: bool,
+    /// Multiply the numbers of --scaled by this, which may be nan
+    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "1")]
+    scale: Vec<f32>,
+    /// The operand that --scale applies to
+    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "keys")]
+    scaled: Vec<Operand>,
     /// The most scratch
     #[arg(long, value_name = "BYTES", default_value_t = 32_000_000, value_parser = clap::value_parser!(u64).range(1..))]
     scratch_cap: u64,
@@ -41,7 +73,8 @@ pub struct Options {
 impl Op for Indexer {
     const NAME: &str = "indexer";
     const SHAPES: &str = "512x200000x2048,8x200000x2048,1x200000x2048";
-    const COLUMNS: &str = "rows cols k us scores_us heads keys mask order length scratch";
+    const COLUMNS: &str =
+        "rows cols k us scores_us heads size keys mask sequences page scale order length scratch";
     type Options = Options;
 
     fn cases(scope: Scope) -> Vec<Box<dyn Case>> {
@@ -54,38 +87,83 @@ impl Op for Indexer {
 
     /// Times the whole step, and its scoring alone.
     fn bench(options: &Options, sweep: &Sweep, table: &mut Table) -> Result<()> {
-        let Options { heads, keys, mask, scratch_cap, no_tensor_cores } = options;
-        let options = if *no_tensor_cores { GGML_TOPK_INDEXER_PORTABLE } else { 0 };
-        for (&(queries, cols, k), &heads, &key_type, &mask, &length) in
-            iproduct!(&sweep.shapes, heads, keys, mask, &sweep.lengths)
-        {
-            let heads = usize::from(heads);
-            sweep.ensure_room((4 * queries + key_type.size()) * cols + 512 * heads * queries)?;
-            let (streams, mask_streams, integers, padding) = (1, 1, false, 0);
-            let spec =
-                Spec { key_type, heads, queries, streams, mask_streams, cols, mask, integers, padding };
-            let inputs = Inputs::new(spec, 0);
-            let copies = timing::copies(inputs.keys.len(), ROTATED_BYTES / 4);
-            let row_lengths = length.map(|length| vec![length.min(cols as u32) as i32; queries]);
-            let workload = Workload::new(sweep.device, inputs, row_lengths, copies)?;
-            let request = Request { k, options, scratch_cap: *scratch_cap };
-            let name = || format!("{queries}x{cols} k{k} heads={heads} {key_type}");
-
-            let scoring = workload.scoring(request, sweep.settings)?;
-            let scores_us = format!("{:.1}", timing::on_device(&scoring, copies)?);
-            let Some(scores) = table.unless_failed(scoring.verified_scores().with_context(name)) else {
-                continue;
-            };
-            for &order in sweep.orders {
-                let call = workload.call(request, Settings { order, ..sweep.settings })?;
-                let us = format!("{:.1}", timing::on_device(&call, copies)?);
-                let Some(()) = table.unless_failed(call.verify(&scores).with_context(name)) else { continue };
-                let (length, scratch) = (length.iter().join(""), call.buffers().exec.scratch_size);
-                table.row(&[
-                    &queries, &cols, &k, &us, &scores_us, &heads, &key_type, &mask, &order, &length, &scratch,
-                ])?;
+        let portable = if options.no_tensor_cores { GGML_TOPK_INDEXER_PORTABLE } else { 0 };
+        for (&(rows, cols, k), &length) in iproduct!(&sweep.shapes, &sweep.lengths) {
+            let request = Request { k, options: portable, scratch_cap: options.scratch_cap };
+            for spec in options.specs(rows, cols)? {
+                time(spec, length, request, sweep, table)?;
             }
         }
         Ok(())
     }
+}
+
+impl Options {
+    fn specs(&self, rows: usize, cols: usize) -> Result<Vec<Spec>> {
+        let (streams, count) = (self.streams.get(), self.sequences.get());
+        ensure!(rows.is_multiple_of(streams), "{streams} streams cannot share {rows} rows evenly");
+        let unmasked = count > 1 && self.apart.contains(&Apart::Mask) && self.mask.contains(&Mask::Absent);
+        ensure!(!unmasked, "an absent mask cannot keep sequences apart: add --apart");
+        let runs = self.run.iter().copied().pad_using(1, |_| cols.div_ceil(count));
+        let sequences = iproduct!(&self.apart, runs).map(|(&apart, run)| Sequences { count, apart, run });
+        let scaled = iproduct!(self.scaled.iter().copied(), self.scale.iter().copied());
+        let all = iproduct!(
+            &self.heads,
+            &self.head_size,
+            &self.keys,
+            &self.mask,
+            sequences,
+            &self.page_size,
+            scaled
+        );
+        let specs = all.map(|(&heads, &head_size, &key_type, &mask, sequences, &page_size, scaled)| Spec {
+            key_type,
+            heads: heads.into(),
+            head_size,
+            queries: rows / streams,
+            streams,
+            mask_streams: streams,
+            cols,
+            mask,
+            sequences,
+            page_size: page_size.into(),
+            key_scales: self.key_scales,
+            integers: false,
+            scaled,
+            padding: 0,
+        });
+        Ok(specs.collect())
+    }
+}
+
+fn time(spec: Spec, length: Option<u32>, request: Request, sweep: &Sweep, table: &mut Table) -> Result<()> {
+    let Spec { key_type, heads, head_size, cols, mask, sequences, page_size, scaled, .. } = spec;
+    let (rows, k) = (spec.rows(), request.k);
+    sweep.ensure_room((4 * rows + spec.key_bytes() * spec.streams) * cols + 4 * head_size * heads * rows)?;
+    let mut inputs = Inputs::new(spec, 0);
+    if let Some(length) = length {
+        inputs.lengths = vec![length.min(cols as u32) as i32; rows];
+    }
+    let copies = timing::copies(inputs.keys.len(), ROTATED_BYTES / 4);
+    let workload = Workload::new(sweep.device, inputs, copies)?;
+    let name = || format!("{rows}x{cols} k{k} heads={heads} {key_type}");
+    let scale =
+        if scaled.1 == 1.0 { "1".into() } else { format!("{:?}*{:e}", scaled.0, scaled.1).to_lowercase() };
+
+    let scoring = workload.scoring(request, sweep.settings)?;
+    let scores_us = format!("{:.1}", timing::on_device(&scoring, copies)?);
+    let Some(scores) = table.unless_failed(scoring.verified_scores().with_context(name)) else {
+        return Ok(());
+    };
+    for &order in sweep.orders {
+        let call = workload.call(request, Settings { order, ..sweep.settings })?;
+        let us = format!("{:.1}", timing::on_device(&call, copies)?);
+        let Some(()) = table.unless_failed(call.verify(&scores).with_context(name)) else { continue };
+        let (length, scratch) = (length.iter().join(""), call.buffers().exec.scratch_size);
+        table.row(&[
+            &rows, &cols, &k, &us, &scores_us, &heads, &head_size, &key_type, &mask, &sequences, &page_size,
+            &scale, &order, &length, &scratch,
+        ])?;
+    }
+    Ok(())
 }

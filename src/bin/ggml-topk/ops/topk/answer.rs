@@ -41,6 +41,13 @@ impl Answer {
         Self { by_index: ascending(&by_value), by_value }
     }
 
+    /// For a row that was made of these `cells`, in ascending order, of a longer one.
+    pub fn among(&self, cells: &[i32]) -> Self {
+        Self::new(
+            self.by_value.iter().map(|&index| usize::try_from(index).map_or(-1, |at| cells[at])).collect(),
+        )
+    }
+
     /// For a result in which the winners that are not `kept` have become -1.
     pub fn compare_kept(&self, given: &[i32], order: Order, kept: impl Fn(i32) -> bool) -> Result<()> {
         let right = if order == Order::Value { &self.by_value } else { &self.by_index };

@@ -13,10 +13,26 @@ template <class T, u32 COUNT> struct alignas(COUNT * sizeof(T)) Packed {
     T at[COUNT];
 };
 
+TOPK_DEVICE float largest_in(const Vector<F32>& four) {
+    return fmaxf(fmaxf(fabsf(four[0]), fabsf(four[1])), fmaxf(fabsf(four[2]), fabsf(four[3])));
+}
+
+// Whether any of the eight heads that a warp has read needs scaling.
+TOPK_DEVICE bool needs_scaling(const Vector<F32> (&fours)[8]) {
+    float largest = 0;
+    u32 reach_one = 0;
+    TOPK_UNROLL
+    for (u32 i = 0; i < 8; ++i) {
+        largest = fmaxf(largest, largest_in(fours[i]));
+        set_if_at_least(reach_one, 1u << i, largest_in(fours[i]), 1);
+    }
+    return (warp_or(reach_one) != 0xff) | (largest >= Scaling::LIMIT);
+}
+
 // A query's heads are padded to HEADS, with weights of zero.
-template <u32 HEADS> class Heads {
+template <u32 HEADS> class WarpHeads {
 public:
-    static constexpr u32 WARP_QUERIES = WARP_HEADS / HEADS;
+    static constexpr u32 WARP_QUERIES = PANEL_HEADS / HEADS;
     // A lane ends with this many neighbouring cells of each strip, from `first_cell`.
     static constexpr u32 CELLS = HEADS == 4 ? 4 : 1;
     // It has them for this many queries, from `first_query`.
@@ -26,9 +42,9 @@ public:
     u32 first_cell, first_query;
 
     // The heads come by way of `tile`, so that the block reads each once, in whole lines.
-    TOPK_DEVICE Heads(const Group& group, char* tile, u32 warp) : lane(lane_index()) {
+    TOPK_DEVICE WarpHeads(const Group& group, char* tile, u32 warp) : lane(lane_index()) {
         key_offset = opaque(tile_offset(lane / 16 * 8 + lane % 8, lane / 8 % 2));
-        const u32 first_head = WARP_HEADS * warp + lane / 4 * 8, heads = group.call.heads;
+        const u32 first_head = PANEL_HEADS * warp + lane / 4 * 8, heads = group.call.form.heads;
         first_cell = lane % 4 * 4 + lane / 4 % (4 / CELLS);
         first_query = first_head / HEADS;
         // Padding repeats a real head, so that no load waits for a branch.
@@ -38,27 +54,52 @@ public:
         for (u32 i = 0; i < 8; ++i)
             weights[i] = group.weight(query_of(first_head + i), within(first_head + i));
 
-        const u32 all = group.call.tiling.queries * HEADS, batch = least(all, group.call.tiling.cells);
+        const auto read = [&](u32 head) {
+            return reinterpret_cast<const Vector<F32>*>(group.head(query_of(head), within(head)))[lane];
+        };
+        const auto store = [&](u32 row, const Vector<F32>& four, float factor) {
+            reinterpret_cast<Packed<u32, 2>*>(tile + row * ROW_BYTES +
+                                              tile_offset(warp_index(), lane / 2))[lane % 2] = {
+                pack_halves(four[0] * factor, four[1] * factor),
+                pack_halves(four[2] * factor, four[3] * factor)};
+        };
+        float* const backs = shared_at<float>(group.call.tiling.weights_offset);
+        const u32 all = group.call.tiling.queries * HEADS, batch = least(all, group.call.tiling.span);
         TOPK_NO_UNROLL
         for (u32 first = 0; first < all; first += batch) {
             if (first > 0) block_sync();
-            // Each warp reads the heads of one quad in 64.
+            // Each warp reads the heads of one quad in 64. With no branch here, the loads of several rounds
+            // overlap.
+            bool unusual = false;
             for (u32 row = 0; row < batch; row += 64) {
                 Vector<F32> fours[8];
                 TOPK_UNROLL
-                for (u32 i = 0; i < 8; ++i) {
-                    const u32 head = first + row + 8 * warp_index() + i;
-                    fours[i] =
-                        reinterpret_cast<const Vector<F32>*>(group.head(query_of(head), within(head)))[lane];
-                }
+                for (u32 i = 0; i < 8; ++i) fours[i] = read(first + row + 8 * warp_index() + i);
                 TOPK_UNROLL
-                for (u32 i = 0; i < 8; ++i)
-                    reinterpret_cast<Packed<u32, 2>*>(tile + (row + 8 * i) * ROW_BYTES +
-                                                      tile_offset(warp_index(), lane / 2))[lane % 2] = {
-                        pack_halves(fours[i][0], fours[i][1]), pack_halves(fours[i][2], fours[i][3])};
+                for (u32 i = 0; i < 8; ++i) store(row + 8 * i, fours[i], 1);
+                unusual |= needs_scaling(fours);
             }
-            block_sync();
+            // Then each head is stored again, scaled into the range of halves, and its weight undoes that.
+            const bool scaled = block_any(unusual);
+            if (TOPK_RARELY(scaled)) {
+                TOPK_NO_UNROLL
+                for (u32 row = 0; row < batch; row += 64) {
+                    const u32 own = first + row + 8 * warp_index();
+                    Vector<F32> fours[8];
+                    TOPK_UNROLL
+                    for (u32 i = 0; i < 8; ++i) fours[i] = read(own + i);
+                    TOPK_UNROLL
+                    for (u32 i = 0; i < 8; ++i) {
+                        const Scaling scaling(float_from(warp_max(bits_of(fmaxf(largest_in(fours[i]), 0)))));
+                        store(row + 8 * i, fours[i], scaling.into_range);
+                        if (lane == 0) backs[own + i] = scaling.back;
+                    }
+                }
+                block_sync();
+            }
             if (64 * warp - first >= batch) continue;
+            TOPK_UNROLL
+            for (u32 i = 0; i < 8; ++i) weights[i] *= scaled ? backs[first_head + i] : 1;
             TOPK_UNROLL
             for (u32 i = 0; i < 32; ++i)
                 q[i / 8][i % 8] = warp_load_matrices(tile + (64 * warp - first + i / 8 * 16) * ROW_BYTES +

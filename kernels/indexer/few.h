@@ -1,30 +1,44 @@
-// Scores on tensor cores. Each warp keeps its heads for the whole launch, and tiles of keys flow past them.
-// When a group has too few queries for the block's warps, they share the cells of a tile as well.
+// Scores a few queries on tensor cores, at the speed at which their keys can be read. Each warp keeps its
+// heads for the whole launch, and tiles of keys flow past them. When a group has too few queries for the
+// block's warps, they share the cells of a tile as well.
 #pragma once
 
 #include "../platform/tensor.h"
 #include "group.h"
 #if defined(TOPK_HAS_TENSOR_CORES)
-#include "heads.h"
+#include "warp-heads.h"
 #endif
 
 namespace ggml_topk {
 namespace {
 
 #if defined(TOPK_HAS_TENSOR_CORES)
+// A masked cell stays masked whatever its key holds.
+TOPK_DEVICE float add_term(float sum, float term) { return term == -INFINITY ? term : sum + term; }
+
 // Adds the mask to a lane's sums for consecutive strips, and writes them. `cell` counts from `first`.
 template <u32 CELLS, u32 STRIPS>
 TOPK_DEVICE void put_scores(const Group& group, const Feed& feed, u32 query, u32 first, u32 cell,
                             Packed<float, CELLS> (&sums)[STRIPS]) {
     const u16* terms = reinterpret_cast<const u16*>(feed.terms + query * feed.terms_pitch) + cell;
+    if (TOPK_RARELY(feed.scaled)) {
+        TOPK_UNROLL
+        for (u32 strip = 0; strip < STRIPS; ++strip) {
+            const auto factors =
+                *reinterpret_cast<const Packed<float, CELLS>*>(feed.factors() + cell + strip * STRIP);
+            TOPK_UNROLL
+            for (u32 i = 0; i < CELLS; ++i) sums[strip].at[i] *= factors.at[i];
+        }
+    }
     TOPK_UNROLL
     for (u32 strip = 0; strip < STRIPS; ++strip) {
         const auto own = *reinterpret_cast<const Packed<u16, CELLS>*>(terms + strip * STRIP);
         TOPK_UNROLL
-        for (u32 i = 0; i < CELLS; ++i) sums[strip].at[i] = add_mask(sums[strip].at[i], own.at[i]);
+        for (u32 i = 0; i < CELLS; ++i)
+            sums[strip].at[i] = add_term(group.not_hidden(sums[strip].at[i]), float_from_half(own.at[i]));
     }
-    float* const scores = group.scores(query) + (first + cell);
-    const i32 left = query < group.queries ? i32(group.call.cols - first - cell) : 0;
+    float* const scores = group.score_at(query, first + cell);
+    const i32 left = query < group.queries ? i32(group.call.end_col - first - cell) : 0;
     if (left >= i32((STRIPS - 1) * STRIP + CELLS) && (CELLS == 1 || is_aligned(scores))) {
         TOPK_UNROLL
         for (u32 strip = 0; strip < STRIPS; ++strip)
@@ -37,18 +51,18 @@ TOPK_DEVICE void put_scores(const Group& group, const Feed& feed, u32 query, u32
     }
 }
 
-template <u32 HEADS> TOPK_ROOMY_KERNEL score_tensor(const Scoring call) {
-    using Own = Heads<HEADS>;
+template <u32 HEADS> TOPK_ROOMY_KERNEL score_few(const Scoring call) {
+    using Own = WarpHeads<HEADS>;
     const Group group(call);
     Feed feed(group);
-    const u32 query_warps = call.tiling.queries / Own::WARP_QUERIES, cells = call.tiling.cells;
+    const u32 query_warps = call.tiling.queries / Own::WARP_QUERIES, cells = call.tiling.span;
     // What is read from one lane, the compiler knows to be the same in all. Warpgroups are slow without that.
     const u32 warp = warp_read(warp_index(), 0);
     const Own heads(group, feed.keys, warp % query_warps);
 
     // Four warps with the same keys can multiply as one, four strips at a time.
     const bool grouped = HAS_WARPGROUPS && call.tiling.warpgroups && query_warps >= 4;
-    const u32 width = grouped ? 4 * STRIP : STRIP, step = SCORE_THREADS / WARP / query_warps * width;
+    const u32 width = grouped ? 4 * STRIP : STRIP, step = FEW_THREADS / WARP / query_warps * width;
     const u32 own_first = warp / query_warps * width;
     // Copies hold up the warps that start them, so half of the warps start theirs later in a long tile.
     const u32 fetch_at = own_first + (warp < 4 ? 0 : cells / step / 2 * step);
@@ -79,7 +93,7 @@ template <u32 HEADS> TOPK_ROOMY_KERNEL score_tensor(const Scoring call) {
 }
 #else
 // Host code needs its name, and no plan for such a device launches it.
-template <u32 HEADS> TOPK_ROOMY_KERNEL score_tensor(const Scoring) {}
+template <u32 HEADS> TOPK_ROOMY_KERNEL score_few(const Scoring) {}
 #endif
 
 } // namespace

@@ -1,0 +1,235 @@
+// Deals a group's cells to its warps, a tile at a time, and looks at what its queries see of each.
+//
+// Blocks take spans of cells in turn, and a block's warpgroups take their tiles in turn, four side by side. A
+// span is usually just those four tiles. A long one is packed: its tiles are made of only the cells that
+// `visible` shows to some query, so that another sequence's cells cost nothing, however finely the two
+// interleave.
+#pragma once
+
+#include "sieve.h"
+
+namespace ggml_topk {
+namespace {
+
+struct WarpTile {
+    u32 cell;        // this lane's, or ABSENT
+    u32 first;       // the lowest of the warp's
+    bool contiguous; // whether they are all the cells from there on
+    bool open;       // whether any key matters to any query
+    bool uniform;    // whether every query has the same term for every cell
+    u32 term;        // if so, that term
+
+    TOPK_DEVICE bool is_plain() const { return uniform && term == 0; }
+};
+
+// These are kept in shared memory, as registers are scarce.
+struct Bounds {
+    Interval any, all; // the cells between the start and the end of any query, and of all
+    Interval columns; // from the block's first span to the last that needs a score; in the sample, its places
+    u32 masked_end;   // from here on, -inf passes no threshold
+};
+
+static_assert(sizeof(Bounds) <= BOUNDS_BYTES);
+
+class Walk {
+public:
+    TOPK_DEVICE explicit Walk(const Group& group) : group(group), call(group.call) {}
+
+    // Reads the queries' starts and ends, and returns whether the block has any work. A barrier must follow.
+    TOPK_DEVICE bool begin(const Sieve& sieve) const {
+        Interval any = {ABSENT, 0}, all = {0, ABSENT};
+        u32 masked_end = call.pass == ScorePass::sift ? 0 : ABSENT;
+        TOPK_NO_UNROLL
+        for (u32 query = lane_index(); query < group.queries; query += WARP) {
+            const Interval own = group.cells(query);
+            if (own.start < own.end) any = {least(any.start, own.start), most(any.end, own.end)};
+            all = {most(all.start, own.start), least(all.end, own.end)};
+            if (call.pass == ScorePass::sift && call.operands.mask) {
+                const Rank threshold = sieve.sampled_threshold(query);
+                if (key_in(threshold) <= MASKED_KEY)
+                    masked_end =
+                        most(masked_end, key_in(threshold) == MASKED_KEY ? index_in(threshold) + 1 : ABSENT);
+            }
+        }
+        Bounds own = {{warp_min(any.start), warp_max(any.end)},
+                      {warp_max(all.start), warp_min(all.end)},
+                      {0, call.end_col},
+                      warp_max(masked_end)};
+        if (call.pass == ScorePass::sample)
+            own.columns.end >>= SAMPLE_SHIFT;
+        else if (call.pass != ScorePass::matrix)
+            own.columns = {least(own.any.start, call.end_col), own.any.end};
+        own.columns.start = call.first_col +
+                            ((own.columns.start - call.first_col) & ~(call.tiling.span - 1)) +
+                            group.part * call.tiling.span;
+        if (thread_index() == 0) bounds() = own;
+        return own.columns.start < own.columns.end;
+    }
+
+    // Whether the scores of masked cells, which need no keys, are wanted from this cell on.
+    TOPK_DEVICE bool wants_masked(u32 cell) const { return cell < bounds().masked_end; }
+
+    // The nearest cell whose key may be read.
+    TOPK_DEVICE u32 readable(u32 cell) const {
+        return least(most(cell, bounds().any.start), bounds().any.end - 1);
+    }
+
+    // From a warp's tile to its next, unless spans are packed.
+    TOPK_DEVICE u32 stride() const { return warpgroups() * call.tiling.parts * call.tiling.span; }
+
+    // Asks L2 for the mask of a tile.
+    TOPK_DEVICE void prefetch_terms(const Query* queries, u32 first) const {
+        if (!call.operands.mask || !bounds().all.holds(first)) return;
+        TOPK_NO_UNROLL
+        for (u32 query = lane_index(); query < group.queries; query += WARP)
+            prefetch(queries[query].sight.terms + first);
+    }
+
+    TOPK_DEVICE u32 width() const { return WARP >> group.is_wide(); }
+
+    template <class Visit> TOPK_DEVICE void each_tile(const Query* queries, Visit visit) const {
+        const u32 span = call.tiling.span, side_by_side = least(warp_count(), 4u) * width();
+        u32 turn = warp_read(warp_index(), 0) / 4;
+        TOPK_NO_UNROLL
+        for (u32 first = bounds().columns.start; first < bounds().columns.end;
+             first += call.tiling.parts * span) {
+            const u32 shown = span == PACKED_SPAN ? shown_word(queries, first) : 0;
+            const u32 count = span == PACKED_SPAN ? warp_sum(count_bits(shown)) : span;
+            TOPK_NO_UNROLL
+            for (u32 done = 0; done < count; done += side_by_side) {
+                if (turn-- > 0) continue;
+                turn = warpgroups() - 1;
+                const u32 place = done + warp_index() % 4 * width() + own_place();
+                u32 column = first + place;
+                if (count < span) column = first + find_shown(shown, place);
+                const bool samples = call.pass == ScorePass::sample;
+                const bool exists = own_place() < width() && place < count && column < bounds().columns.end;
+                WarpTile tile;
+                tile.cell = !exists ? ABSENT : samples ? sampled_cell(column) : column;
+                tile.first = warp_read(tile.cell, 0);
+                tile.contiguous = count == span && !samples;
+                if (tile.contiguous && bounds().all.holds(tile.first) &&
+                    tile.first + width() <= bounds().all.end && mask_is_aligned())
+                    look_at_run(queries, tile);
+                else
+                    look_at_cells(queries, tile);
+                visit(tile);
+            }
+        }
+    }
+
+private:
+    const Group& group;
+    const Scoring& call;
+
+    TOPK_DEVICE Bounds& bounds() const { return *shared_at<Bounds>(call.tiling.bounds_offset); }
+    TOPK_DEVICE u32 warpgroups() const { return (warp_count() + 3) / 4; }
+
+    // Keys load best if neighbouring quads have neighbouring cells.
+    TOPK_DEVICE u32 own_place() const {
+        return call.tiling.writes_vectors ? lane_index() : lane_index() % 4 * 8 + lane_index() / 4;
+    }
+
+    // Calls `use(load(query))` for every `step`-th query, perhaps more than once, with BATCH loads in flight.
+    template <u32 BATCH, class Load, class Use>
+    TOPK_DEVICE void each_query(u32 first, u32 step, Load load, Use use) const {
+        const u32 last = group.queries - 1;
+        if (last < step) return use(load(least(first, last)));
+        TOPK_NO_UNROLL
+        for (u32 done = 0; done <= last; done += BATCH * step) {
+            decltype(load(0)) loaded[BATCH];
+            TOPK_UNROLL
+            for (u32 i = 0; i < BATCH; ++i) loaded[i] = load(least(first + done + i * step, last));
+            TOPK_UNROLL
+            for (u32 i = 0; i < BATCH; ++i) use(loaded[i]);
+        }
+    }
+
+    // This lane's word of a span's bits, with those set that any query has.
+    TOPK_DEVICE u32 shown_word(const Query* queries, u32 first) const {
+        const u32 cell = first + 32 * lane_index();
+        u32 shown = 0;
+        each_query<8>(
+            0, 1,
+            [&](u32 query) {
+                const Sight& sight = queries[query].sight;
+                return most(cell, sight.cells.start) < least(cell + 32, sight.cells.end)
+                           ? sight.bits[cell / 32]
+                           : 0;
+            },
+            [&](u32 word) { shown |= word; });
+        return shown;
+    }
+
+    // Where the warp's words have their set bit number `n`, by two binary searches.
+    TOPK_DEVICE static u32 find_shown(u32 shown, u32 n) {
+        note(Arm::packed_tile);
+        const u32 before = warp_sum_below(count_bits(shown));
+        u32 lane = 0, bit = 0;
+        TOPK_UNROLL
+        for (u32 step = 16; step > 0; step /= 2) lane += warp_read(before, lane + step) <= n ? step : 0;
+        const u32 word = warp_read(shown, lane), within = n - warp_read(before, lane);
+        TOPK_UNROLL
+        for (u32 step = 16; step > 0; step /= 2)
+            bit += count_bits(word & ((1u << (bit + step)) - 1)) <= within ? step : 0;
+        return 32 * lane + bit;
+    }
+
+    TOPK_DEVICE bool mask_is_aligned() const {
+        const Operands& from = call.operands;
+        return !from.mask ||
+               (uintptr_t(from.mask) | from.mask_strides[0] | from.mask_strides[1]) % sizeof(Quad) == 0;
+    }
+
+    // The lanes share out the queries, and read whole words and vectors. It may call a tile open that is not.
+    TOPK_DEVICE void look_at_run(const Query* queries, WarpTile& tile) const {
+        tile.open = tile.uniform = true;
+        tile.term = 0;
+        if (call.operands.visible) {
+            const u32 wanted = ~0u >> (32 - width()) << tile.first % 32;
+            u32 shown = 0, hidden = 0;
+            each_query<4>(
+                lane_index(), WARP, [&](u32 query) { return queries[query].sight.bits[tile.first / 32]; },
+                [&](u32 word) { shown |= word, hidden |= ~word; });
+            tile.open = warp_ballot(shown & wanted);
+            tile.uniform = !tile.open || !warp_ballot(hidden & wanted);
+            tile.term = tile.open ? 0 : UNSEEN;
+        }
+        if (call.operands.mask && tile.open) {
+            const u32 cell = tile.first + (8 * lane_index() & (width() - 1));
+            u32 open = 0, terms = 0;
+            each_query<8>(
+                lane_index() / 4, WARP / 4,
+                [&](u32 query) {
+                    return load_once(reinterpret_cast<const Quad*>(queries[query].sight.terms + cell));
+                },
+                [&](const Quad& pairs) {
+                    for (const u32 pair : pairs.word) open |= pair ^ MASKED * TWICE, terms |= pair;
+                });
+            tile.open = warp_ballot(open);
+            tile.uniform &= !tile.open || !warp_ballot(terms);
+            tile.term = tile.open ? 0 : MASKED;
+        }
+    }
+
+    TOPK_DEVICE void look_at_cells(const Query* queries, WarpTile& tile) const {
+        u32 lowest = UNSEEN, highest = UNSEEN;
+        bool open = false;
+        if (warp_ballot(bounds().any.holds(tile.cell))) {
+            highest = 0;
+            each_query<16>(
+                0, 1, [&](u32 query) { return queries[query].sight.look(tile.cell); },
+                [&](const Sight::Look& look) {
+                    const u32 term = look.term(tile.cell);
+                    open |= is_open(term);
+                    lowest = least(lowest, term), highest = most(highest, term);
+                });
+        }
+        tile.open = warp_ballot(open);
+        tile.term = warp_min(lowest);
+        tile.uniform = !warp_ballot(tile.cell != ABSENT && highest != tile.term);
+    }
+};
+
+} // namespace
+} // namespace ggml_topk

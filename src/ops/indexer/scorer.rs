@@ -1,0 +1,269 @@
+//! Scores tiles of one stream's cells on the CPU. Products are `f32`, and their weighted sum is `f64`.
+
+use super::abi::{Form, ScorePass, Scoring};
+use super::problem::MAX_HEAD_SIZE;
+use super::range::{is_extreme, narrow, normalise};
+use crate::ops::topk::stated_cells;
+use crate::span::advance;
+use crate::{KeyType, f16};
+use fearless_simd::prelude::*;
+use fearless_simd::{Level, dispatch};
+use std::array::from_fn;
+use std::ops::Range;
+use std::slice;
+
+/// The keys that are decoded at once, and stay in the first cache while every query meets them. Each has a bit in
+/// a `u32`.
+pub(super) const TILE: usize = 32;
+pub(super) const MOST_QUERIES: usize = 32;
+/// The heads that share each load of a key.
+const HEADS_AT_ONCE: usize = 4;
+
+impl Scoring {
+    /// The cells of the piece that lie between the start and the end of a row of the slice.
+    ///
+    /// # Safety
+    /// The operands are host memory.
+    unsafe fn cells(&self, row: u32) -> Range<u32> {
+        let row = self.slice.first_row + u64::from(row);
+        // SAFETY: the caller's promise.
+        let stated =
+            unsafe { stated_cells(self.operands.starts, self.operands.lengths, row, self.form.cols) };
+        stated.start.max(self.first_col)..stated.end.min(self.end_col)
+    }
+
+    /// # Safety
+    /// As for `cells`. The stream is one of the call's, and the query one of the slice's.
+    #[inline(always)]
+    unsafe fn head(&self, stream: u32, query: u32, head: u32) -> &[f32] {
+        let (q, strides) = (self.operands.q, self.operands.q_strides);
+        let heads = advance(advance(q, stream, strides[2]), self.slice.first_query + query, strides[1]);
+        // SAFETY: the caller's promise.
+        unsafe { slice::from_raw_parts(advance(heads, head, strides[0]), self.form.head_size as usize) }
+    }
+
+    /// The columns in which any of these rows of the slice needs a score.
+    ///
+    /// # Safety
+    /// As for `cells`.
+    pub(super) unsafe fn cols_to_score(&self, rows: Range<u32>) -> Range<u32> {
+        if self.pass == ScorePass::Matrix {
+            return self.first_col..self.end_col;
+        }
+        // SAFETY: the caller's promise.
+        let seen = rows.map(|row| unsafe { self.cells(row) }).filter(|cells| !cells.is_empty());
+        seen.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or_default()
+    }
+}
+
+#[repr(align(64))]
+struct Aligned<const VALUES: usize>([f32; VALUES]);
+
+pub(super) struct Scorer<'a> {
+    call: &'a Scoring,
+    /// In the call, and not in the slice.
+    stream: u32,
+    /// In the slice.
+    first_row: u32,
+    /// For each query, a bit for each head that must be normalised.
+    extreme_heads: [u64; MOST_QUERIES],
+    normalised_heads: [Aligned<MAX_HEAD_SIZE>; HEADS_AT_ONCE],
+    keys: Aligned<{ TILE * MAX_HEAD_SIZE }>,
+    /// What each key's weighted sum is multiplied by.
+    factors: [f64; TILE],
+}
+
+impl<'a> Scorer<'a> {
+    /// # Safety
+    /// As for `Steps::score`. No other thread has these tiles of the slice's `stream`. The same holds for each method.
+    #[inline(never)]
+    pub unsafe fn score(call: &'a Scoring, stream: u32, tiles: &mut dyn Iterator<Item = Range<u32>>) {
+        let Some(first) = tiles.next() else { return };
+        let scorer = &mut Self {
+            call,
+            stream: call.slice.first_stream + stream,
+            first_row: stream * call.slice.queries,
+            extreme_heads: [0; _],
+            normalised_heads: [const { Aligned([0.0; _]) }; _],
+            keys: Aligned([0.0; _]),
+            factors: [0.0; _],
+        };
+        // SAFETY: the caller's promise.
+        dispatch!(Level::new(), simd => unsafe { scorer.score_tiles(simd, std::iter::once(first).chain(tiles)) });
+    }
+
+    #[inline(always)]
+    unsafe fn score_tiles<S: Simd>(&mut self, simd: S, tiles: impl Iterator<Item = Range<u32>>) {
+        let Scoring { form, slice, .. } = *self.call;
+        // SAFETY: the caller's promise.
+        unsafe {
+            for query in 0..slice.queries {
+                for head in 0..form.heads {
+                    self.extreme_heads[query as usize] |=
+                        u64::from(is_extreme(self.call.head(self.stream, query, head))) << head;
+                }
+            }
+            for tile in tiles {
+                // A key is decoded when a query first sees it.
+                let mut decoded = 0;
+                for query in 0..slice.queries {
+                    let row =
+                        advance(self.call.scores, self.first_row + query, self.call.scores_stride).cast_mut();
+                    let scores = slice::from_raw_parts_mut(
+                        row.add((tile.start - self.call.first_col) as usize),
+                        tile.len(),
+                    );
+                    let open = self.write_terms(query, &tile, scores);
+                    for cell in set_bits(open & !decoded) {
+                        self.decode(cell, tile.start + cell as u32);
+                    }
+                    decoded |= open;
+                    if open != 0 {
+                        self.add_products(simd, query, open, scores);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Writes the mask's terms, or what a hidden cell scores. Returns a bit for each cell whose key matters.
+    #[inline(always)]
+    unsafe fn write_terms(&self, query: u32, tile: &Range<u32>, scores: &mut [f32]) -> u32 {
+        let Scoring { operands: from, form, slice, pass, .. } = self.call;
+        let (row, query, mask_stream) =
+            (self.first_row + query, slice.first_query + query, self.stream % form.mask_streams);
+        scores.fill(if *pass == ScorePass::Matrix { f32::NEG_INFINITY } else { f32::NAN });
+        // SAFETY: the caller's promise; the mask and the bits are read only between the row's start and end.
+        unsafe {
+            let cells = self.call.cells(row);
+            let (start, end) = (cells.start.max(tile.start), cells.end.min(tile.end));
+            if start >= end {
+                return 0;
+            }
+            let mut seen = u32::MAX >> (32 - (end - start));
+            if !from.visible.is_null() {
+                let sequence = advance(from.sequences, slice.first_row + u64::from(row), 4).as_ref();
+                let bit_row =
+                    sequence.map_or(query, |&sequence| (sequence.max(0) as u32).min(form.sequence_count - 1));
+                let words = advance(
+                    advance(from.visible, mask_stream, from.visible_strides[1]),
+                    bit_row,
+                    from.visible_strides[0],
+                );
+                let [low, high] = [start, end - 1].map(|cell| u64::from(*words.add(cell as usize / 32)));
+                seen &= ((high << 32 | low) >> (start % 32)) as u32;
+            }
+            let mask =
+                advance(advance(from.mask, mask_stream, from.mask_strides[1]), query, from.mask_strides[0]);
+            let mut open = 0;
+            for cell in set_bits(seen << (start - tile.start)) {
+                let term = advance(mask, tile.start + cell as u32, 2).as_ref();
+                scores[cell] =
+                    term.map_or(0.0, |&bits| if bits == 0 { 0.0 } else { f16::from_bits(bits).to_f32() });
+                open |= u32::from(scores[cell] != f32::NEG_INFINITY) << cell;
+            }
+            open
+        }
+    }
+
+    /// Makes the key of `col` the tile's key number `cell`.
+    #[inline(always)]
+    unsafe fn decode(&mut self, cell: usize, col: u32) {
+        let (from, Form { key_type, key_bytes, head_size, page_shift, page_count, .. }) =
+            (&self.call.operands, self.call.form);
+        let key = &mut self.keys.0[cell * head_size as usize..][..head_size as usize];
+        // SAFETY: the caller's promise, and a row sees this cell.
+        unsafe {
+            let (page, within) =
+                match advance(advance(from.pages, self.stream, from.pages_stride), col >> page_shift, 4)
+                    .as_ref()
+                {
+                    Some(&page) => ((page.max(0) as u32).min(page_count - 1), col & ((1 << page_shift) - 1)),
+                    None => (0, col),
+                };
+            let place = |start: *const u8, [cell, stream, page_stride]: [i64; 3]| {
+                advance(advance(advance(start, self.stream, stream), page, page_stride), within, cell)
+            };
+            key_type.decode_row(
+                slice::from_raw_parts(place(from.keys, from.key_strides), key_bytes as usize),
+                key,
+            );
+            let scale = place(from.key_scales.cast(), from.key_scale_strides).cast::<f32>().as_ref();
+            self.factors[cell] = scale.map_or(1.0, |&scale| scale.into());
+        }
+        // The other types have no more range than a half.
+        if matches!(key_type, KeyType::F32 | KeyType::Bf16) && is_extreme(key) {
+            self.factors[cell] *= normalise(key);
+        }
+    }
+
+    /// Adds the sum over heads of weight x max(q . key, 0) to the terms of the `open` cells.
+    #[inline(always)]
+    unsafe fn add_products<S: Simd>(&mut self, simd: S, query: u32, open: u32, scores: &mut [f32]) {
+        let Scoring { operands: from, form, slice, .. } = self.call;
+        let size = form.head_size as usize;
+        let weights = advance(
+            advance(from.weights, self.stream, from.weight_strides[1]),
+            slice.first_query + query,
+            from.weight_strides[0],
+        );
+        let mut sums = [0.0; TILE];
+        for first in (0..form.heads).step_by(HEADS_AT_ONCE) {
+            let (mut heads, mut factors) = ([&[][..]; HEADS_AT_ONCE], [0.0; HEADS_AT_ONCE]);
+            for (i, copy) in self.normalised_heads.iter_mut().enumerate() {
+                // Padding repeats the last head, and is left out of the sum.
+                let head = (first + i as u32).min(form.heads - 1);
+                // SAFETY: the caller's promise.
+                (heads[i], factors[i]) = unsafe {
+                    (self.call.head(self.stream, query, head), f64::from(*weights.add(head as usize)))
+                };
+                if self.extreme_heads[query as usize] >> head & 1 == 1 {
+                    let copy = &mut copy.0[..size];
+                    copy.copy_from_slice(heads[i]);
+                    factors[i] *= normalise(copy);
+                    heads[i] = copy;
+                }
+            }
+            for cell in set_bits(open) {
+                let dots = dots(simd, &self.keys.0[cell * size..][..size], heads);
+                let terms: [f64; HEADS_AT_ONCE] = from_fn(|i| {
+                    if first + (i as u32) < form.heads {
+                        factors[i] * f64::from(dots[i].max(0.0))
+                    } else {
+                        0.0
+                    }
+                });
+                sums[cell] += (terms[0] + terms[1]) + (terms[2] + terms[3]);
+            }
+        }
+        for cell in set_bits(open) {
+            let score = narrow(sums[cell] * self.factors[cell] + f64::from(scores[cell]));
+            scores[cell] = if score.is_nan() { self.call.floor } else { score };
+        }
+    }
+}
+
+#[inline(always)]
+fn dots<S: Simd>(simd: S, key: &[f32], heads: [&[f32]; HEADS_AT_ONCE]) -> [f32; HEADS_AT_ONCE] {
+    let mut sums = [S::f32s::splat(simd, 0.0); HEADS_AT_ONCE];
+    let [a, b, c, d] = heads.map(|head| &head[..key.len()].as_chunks::<64>().0[..key.len() / 64]);
+    for (run, key) in key.as_chunks::<64>().0.iter().enumerate() {
+        for at in (0..64).step_by(S::f32s::LEN) {
+            let key = S::f32s::from_slice(simd, &key[at..][..S::f32s::LEN]);
+            for (sum, head) in sums.iter_mut().zip([a, b, c, d]) {
+                *sum = key.mul_add(S::f32s::from_slice(simd, &head[run][at..][..S::f32s::LEN]), *sum);
+            }
+        }
+    }
+    let [a, b, c, d] = sums;
+    [a.reduce_sum(), b.reduce_sum(), c.reduce_sum(), d.reduce_sum()]
+}
+
+#[inline(always)]
+fn set_bits(mut bits: u32) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let lowest = (bits != 0).then_some(bits.trailing_zeros() as usize);
+        bits &= bits.wrapping_sub(1);
+        lowest
+    })
+}
