@@ -31,6 +31,15 @@ fn misleading_call() {
     assert_eq!(indices, problem.answer(k, Order::Index, false).0);
 }
 
+/// Several warps carry their picks through several chunks.
+fn chunked_call(backend: Backend) {
+    let (problem, k) = (Problem { mask: None, ..Problem::new(6, [1, 1, 1, 2500]) }, 500);
+    let mut indices = vec![-7; k];
+    let indexer = problem.indexer(k, Order::Index, backend).portable(true).scratch_cap(10_000);
+    indexer.select(&problem.inputs(), &mut indices, None).unwrap();
+    assert_eq!(indices, problem.answer(k, Order::Index, false).0);
+}
+
 fn workload(backend: Backend, skipped_barrier: &Skipped) -> BTreeSet<String> {
     let seeded_call = |seed| {
         let random = &mut Random::new(seed);
@@ -42,6 +51,7 @@ fn workload(backend: Backend, skipped_barrier: &Skipped) -> BTreeSet<String> {
         let sifts = backend == Backend::Emu32 && shared_kb > 28;
         machine.run(|| match seed % 30 {
             1 | 2 if sifts => misleading_call(),
+            29 => chunked_call(backend),
             turn if sifts && turn % 3 == 0 => sifted_call(random),
             _ => random_call(random, backend),
         })
