@@ -67,8 +67,29 @@ constexpr static const uint32_t SAMPLE_SHIFT = 6;
 /// The words from one list's count to the next. With a line of cache each, additions do not queue.
 constexpr static const uint32_t COUNT_PITCH = 32;
 
-/// Room for the kernels' `Notes`.
-constexpr static const uint32_t NOTES_BYTES = 1024;
+/// Room for the kernels' `Notes` and `Stages`.
+constexpr static const uint32_t NOTES_BYTES = 1440;
+
+/// The largest block of `SampleDraw`. A larger one would leave its threads too few registers.
+constexpr static const uint32_t DRAW_THREADS = 512;
+
+/// The tokens of a shortlist that a thread of `SampleDraw` may have.
+constexpr static const uint32_t LISTED_PER_THREAD = 2;
+
+/// The cells of a group that each lane of its warp holds.
+constexpr static const uint32_t GROUP_STRIPES = 4;
+
+/// The groups that each warp of the survey reads.
+constexpr static const uint32_t TILE_GROUPS = 4;
+
+/// The survey's words for pairs to claim their cells in.
+constexpr static const uint32_t CLAIMS_PER_THREAD = 4;
+
+/// The sums of each bin of a row's histogram.
+constexpr static const uint32_t HISTOGRAM_WEIGHTS = 3;
+
+/// The entries of the table of quick masses.
+constexpr static const uint32_t OCTAVE_STEPS = 256;
 
 /// The ranks that are quicker to compare pairwise than to bin or sort.
 constexpr static const uint32_t FEW = 64;
@@ -102,6 +123,9 @@ constexpr static const uint32_t MAX_PARTS = 128;
 /// The entries of a table that the wide path probes at once, in each of its two levels.
 constexpr static const uint32_t PROBES = 64;
 
+/// The most winners that a thread of `Order` holds.
+constexpr static const uint32_t RUN_STRIPES = 8;
+
 /// Room for the kernels' `Control`, which starts a block's shared memory. The histogram follows it.
 constexpr static const uint32_t CONTROL_BYTES = 2304;
 
@@ -115,6 +139,7 @@ enum class Kernel : uint32_t {
     count,
     write,
     order,
+    interleave,
     shift,
     argsort,
     cub,
@@ -123,7 +148,9 @@ enum class Kernel : uint32_t {
     draft_merge,
     draft_finish,
     sample_rows,
-    sample_merge,
+    sample_survey,
+    sample_weigh,
+    sample_draw,
     score4,
     score32,
     score64,
@@ -649,6 +676,22 @@ struct Carry {
     bool drop_hidden;
 };
 
+/// What the survey notes of a group of cells.
+struct alignas(16) GroupNote {
+    /// The keys of its worst and its best token that may survive. They are crossed if it has none.
+    uint32_t low;
+    uint32_t high;
+    uint32_t first_patch;
+    uint32_t patches;
+};
+
+/// A logit that pairs have changed.
+struct alignas(8) Patch {
+    /// Within its group.
+    uint32_t cell;
+    float logit;
+};
+
 /// One row's settings, with llama.cpp's meanings. `ggml_topk_sample_params_init` turns them all off.
 /// If a later version adds fields, the descriptor will say
 /// which are present.
@@ -725,26 +768,34 @@ struct SampleOffsets {
     uint32_t claims;
     uint32_t list;
     uint32_t touched;
+    uint32_t powers;
+    uint32_t groups;
+    uint32_t tile;
 };
 
 struct Sampling {
     SampleBuffers buffers;
+    Format format;
     /// The lengths of each row's lists.
     uint32_t biases;
     uint32_t penalties;
     uint32_t listed;
     /// The largest top-k that a shortlist serves; 0 if there is no shortlist.
     uint32_t most_wanted;
-    /// The length of the shortlist for any other row.
+    /// The longest shortlist of any other row.
     uint32_t few_wanted;
     /// The words of the filter that marks the tokens which a bias or a penalty names.
     uint32_t filter_words;
+    /// The bins of a row's histogram.
+    uint32_t bins;
+    /// The candidates that a row's scratch holds. A histogram fits in their place.
+    uint32_t candidates;
     SampleOffsets offsets;
 };
 
 /// The argument of the sampler's kernels.
 struct SampleCall {
-    /// The selection of the shortlist.
+    /// The rows of the launch, and the selection of a shortlist.
     Call select;
     Sampling sampling;
 };

@@ -13,7 +13,10 @@
 #include "indexer/listed.h"
 #include "indexer/many.h"
 #include "indexer/portable.h"
-#include "sample/sample.h"
+#include "sample/draw.h"
+#include "sample/rows.h"
+#include "sample/survey.h"
+#include "sample/weigh.h"
 #include "topk/lanes.h"
 #include "topk/rows.h"
 #include "topk/split.h"
@@ -55,6 +58,7 @@ template <class Type, class Use> const char* with_kernel(Kernel kernel, [[maybe_
     case Kernel::count: TOPK_IF_RADIX(topk_count<Type>);
     case Kernel::write: TOPK_IF_RADIX(topk_write<Type>);
     case Kernel::order: TOPK_IF_RADIX(topk_order<Type>);
+    case Kernel::interleave: TOPK_IF_RADIX(topk_interleave<Type>);
     case Kernel::shift: return use(topk_shift);
     case Kernel::argsort: TOPK_IF_ARGSORT(topk_argsort<Type>);
     case Kernel::cub: break; // several launches, which launch.cu makes
@@ -65,7 +69,9 @@ template <class Type, class Use> const char* with_kernel(Kernel kernel, [[maybe_
     case Kernel::draft_finish: TOPK_IF_RADIX(draft_finish<Type>);
 
     case Kernel::sample_rows: TOPK_IF_RADIX(sample_rows<Type>);
-    case Kernel::sample_merge: TOPK_IF_RADIX(sample_merge<Type>);
+    case Kernel::sample_survey: TOPK_IF_RADIX(sample_survey<Type>);
+    case Kernel::sample_weigh: TOPK_IF_RADIX(sample_weigh);
+    case Kernel::sample_draw: TOPK_IF_RADIX(sample_draw);
 
     case Kernel::score4: TOPK_IF_RADIX(score_few<4>);
     case Kernel::score32: TOPK_IF_RADIX(score_few<32>);

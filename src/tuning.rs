@@ -132,13 +132,35 @@ tuning! {
     attend_tiles_ahead: u32 = 4,
     /// Attention: the most live cells that a block lists at once.
     attend_roster_cells: u32 = 1152,
+    /// `Order`: the runs that a row's winners are divided into, until they are as long as a block can sort.
+    order_runs: u32 = 16,
+    /// `Interleave`: the size of a block.
+    interleave_threads: u32 = 256,
 
     /// Draft and sample: up to this many cells a thread, one block is done before a second launch could be.
     logits_unsplit_cells: u32 = 11,
-    /// Sample: the top-k that the split is sized for, as the host cannot see a row's own.
+    /// Sample: the most pairs with which short or many rows stay in one block each.
+    sample_one_block_pairs: u32 = 256,
+    /// `SampleRows`: the top-k that the scan is sized for, as the host cannot see a row's own.
     sample_usual_k: u32 = 64,
-    /// Sample: the shortlist of a row whose top-k is off.
+    /// `SampleRows`: the shortlist of a row whose top-k is off.
     sample_open_shortlist: u32 = 128,
+    /// `SampleSurvey`: the size of a block, with few pairs.
+    sample_survey_threads: u32 = 128,
+    /// `SampleSurvey`: the pairs that pay for one more thread, since each block reads all of its row's.
+    sample_survey_pairs: u32 = 4,
+    /// `SampleWeigh`: the size of a block.
+    sample_weigh_threads: u32 = 256,
+    /// `SampleWeigh`: the groups a warp that pay for one more block.
+    sample_weigh_groups: u32 = 2,
+    /// `SampleDraw`: the size of a block that has an SM to itself.
+    sample_draw_threads: u32 = 512,
+    /// `SampleDraw`: the most blocks that share an SM.
+    sample_draws_per_sm: u32 = 4,
+    /// `SampleDraw`: the most tokens that its buffer holds for each thread of its own.
+    sample_buffer_tokens: u32 = 12,
+    /// `SampleDraw`: the most survivors of min-p that a draw by id sorts into a shortlist.
+    sample_few_survivors: u32 = 128,
 
     /// Indexer: the most waves of scoring blocks.
     indexer_waves: u32 = 8,

@@ -159,7 +159,8 @@ fn workload(backend: Backend, skipped_barrier: &Skipped) -> BTreeSet<String> {
 
 fn assert_every_arm_is_exact(backend: Backend) {
     let reached = workload(backend, &None);
-    let kernels = ["lanes", "resident", "rows", "split", "merge", "count", "write", "order", "argsort"];
+    let kernels =
+        ["lanes", "resident", "rows", "split", "merge", "count", "write", "order", "interleave", "argsort"];
     let arms = ARMS.into_iter().filter(|arm| !["packed_tile", "rescue"].contains(arm)); // the indexer's
     assert_reached(&reached, &kernels.into_iter().chain(arms).collect::<Vec<_>>());
 }

@@ -47,6 +47,7 @@ FAULTS = [
         "settings.next_step = step + 1;",
         "{} if (PLANTED) buffers.generators[row].step = step + 1;",
     ),
+    ("quick masses are trusted", "return u64(float(total) * QUICK_ERROR", "if (PLANTED) return 0; {}"),
     ("draft counts a repeated vector", "terms += i < count ? own : 0", "terms += i < count || PLANTED ? own : 0"),
     (
         "min-p drops the token on its bound",

@@ -74,9 +74,6 @@ template <u32 BYTES> TOPK_DEVICE void copy_async(void* shared, const void* globa
 
 TOPK_DEVICE void await_copies() { emu::end_copy_group(), emu::finish_copies(0); }
 
-// A barrier that tells whether any thread voted yes.
-TOPK_DEVICE bool block_any(bool vote, emu::Site site = {}) { return emu::barrier(site, vote); }
-
 TOPK_DEVICE u32 warp_or(u32 bits, emu::Site site = {}) {
     const u32* all = emu::exchange(bits, site);
     for (u32 lane = 0; lane < WARP; ++lane) bits |= all[lane];

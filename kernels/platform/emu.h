@@ -26,6 +26,7 @@ TOPK_DEVICE u32 block_index() { return emu::position.block; }
 TOPK_DEVICE char* shared_memory() { return emu::position.shared; }
 
 TOPK_DEVICE void block_sync(emu::Site site = {}) { emu::barrier(site); }
+TOPK_DEVICE bool block_any(bool vote, emu::Site site = {}) { return emu::barrier(site, vote); }
 
 TOPK_DEVICE u32 shared_add(u32* word, u32 amount) {
     const u32 before = *word;
@@ -34,7 +35,9 @@ TOPK_DEVICE u32 shared_add(u32* word, u32 amount) {
 }
 
 TOPK_DEVICE void shared_count(u32* word, bool counts, u32* spare) { ++*(counts ? word : spare); }
-TOPK_DEVICE void shared_sum(u32* word, u32 amount) { *word += amount; }
+TOPK_DEVICE u32 shared_sum(u32* word, u32 amount) { return shared_add(word, amount); }
+TOPK_DEVICE void shared_max(u32* word, u32 value) { *word = *word < value ? value : *word; }
+TOPK_DEVICE u64 global_sum(u64* word, u64 amount) { return (*word += amount) - amount; }
 TOPK_DEVICE void shared_or(u32* word, u32 bits) { *word |= bits; }
 
 TOPK_DEVICE LaneMask warp_ballot(bool vote, emu::Site site = {}) {
@@ -92,6 +95,7 @@ TOPK_DEVICE float quick_exp2(float power) { return exp2f(power); }
 TOPK_DEVICE float quick_log2(float value) { return log2f(value); }
 TOPK_DEVICE Quad load_once(const Quad* address) { return *address; }
 TOPK_DEVICE void prefetch(const void*) {}
+TOPK_DEVICE void prefetch_near(const void*) {}
 TOPK_DEVICE void release_next_kernel() {}
 TOPK_DEVICE void await_previous_kernel(emu::Site site = {}) { emu::await_previous_kernel(site); }
 template <class T> TOPK_DEVICE T load_early(const T* address) {

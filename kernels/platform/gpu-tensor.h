@@ -34,7 +34,6 @@ template <u32 BYTES> TOPK_DEVICE void copy_async(void* shared, const void* globa
 }
 
 TOPK_DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-TOPK_DEVICE bool block_any(bool vote) { return __syncthreads_or(vote); }
 TOPK_DEVICE u32 warp_or(u32 bits) { return __reduce_or_sync(ALL_LANES, bits); }
 TOPK_DEVICE float warp_read_across(float value, u32 distance) {
     return __shfl_xor_sync(ALL_LANES, value, distance);

@@ -64,6 +64,8 @@ TOPK_DEVICE char* shared_memory() {
 }
 
 TOPK_DEVICE void block_sync() { __syncthreads(); }
+// A barrier that returns whether any thread voted yes.
+TOPK_DEVICE bool block_any(bool vote) { return __syncthreads_or(vote); }
 
 // For a few lanes at a time, and amounts below 2^30. The offset is always 0: it keeps the compiler from
 // merging the lanes' additions, with a vote and shuffles that cost more than they save.
@@ -81,7 +83,12 @@ TOPK_DEVICE void shared_count(u32* word, bool counts, [[maybe_unused]] u32* spar
 #endif
 }
 
-TOPK_DEVICE void shared_sum(u32* word, u32 amount) { atomicAdd(word, amount); }
+// For any amount. Returns what the word held.
+TOPK_DEVICE u32 shared_sum(u32* word, u32 amount) { return atomicAdd(word, amount); }
+TOPK_DEVICE void shared_max(u32* word, u32 value) { atomicMax(word, value); }
+TOPK_DEVICE u64 global_sum(u64* word, u64 amount) {
+    return atomicAdd(reinterpret_cast<unsigned long long*>(word), static_cast<unsigned long long>(amount));
+}
 TOPK_DEVICE void shared_or(u32* word, u32 bits) { atomicOr(word, bits); }
 
 #if defined(TOPK_HIP)
@@ -158,6 +165,11 @@ TOPK_DEVICE Quad load_once(const Quad* address) {
 TOPK_DEVICE void prefetch(const void* address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
 }
+
+// The same, into this SM's own cache.
+TOPK_DEVICE void prefetch_near(const void* address) {
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global(address)));
+}
 #else
 TOPK_DEVICE void set_if_at_least(u32& bits, u32 bit, float value, float threshold) {
     bits |= value >= threshold ? bit : 0;
@@ -169,6 +181,7 @@ TOPK_DEVICE float quick_exp2(float power) { return exp2f(power); }
 #endif
 TOPK_DEVICE Quad load_once(const Quad* address) { return *address; }
 TOPK_DEVICE void prefetch(const void*) {}
+TOPK_DEVICE void prefetch_near(const void*) {}
 #endif
 
 // Lets the stream's next kernel start, if that is a dependent launch.

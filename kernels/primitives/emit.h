@@ -29,10 +29,12 @@ TOPK_DEVICE void each_in_order(const Cells& cells, BlockMemory memory, Rank thre
     for (u32 slot = thread_index(); slot < winners; slot += block_size()) visit(slot, ranks[slot]);
 }
 
-template <class Type, class Cells>
+// Index order comes here only for a few winners. BY_BINS is quicker for many, and takes more registers.
+template <bool BY_BINS = true, class Type, class Cells>
 TOPK_DEVICE void emit_by_comparing(const Row<Type>& row, const Cells& cells, BlockMemory memory,
                                    Rank threshold, Order order) {
     const auto put = [&](u32 slot, Rank rank) { row.put(slot, index_in(rank)); };
+    if (BY_BINS && row.winners > FEW) return each_best_first(cells, memory, threshold, row.winners, put);
     each_in_order(cells, memory, threshold, row.winners, order_mask(order), put);
 }
 

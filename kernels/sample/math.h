@@ -1,7 +1,7 @@
 // Arithmetic that gives the same bits on every machine. `src/ops/sample/math.rs` is its twin, and explains
 // it.
 //
-// No product here is added to anything except by `fma`, so a compiler finds nothing to contract.
+// No product in an exact mass is added to anything except by `fma`, so a compiler finds nothing to contract.
 #pragma once
 
 #include "../platform/platform.h"
@@ -41,19 +41,71 @@ TOPK_DEVICE u64 share(u64 total, double fraction) {
     return least(u64(fmax(ceil(double(total) * fmin(fmax(fraction, 0.0), 1.0)), 1.0)), total);
 }
 
+// A quick mass needs no double precision. It is within QUICK_ERROR of the exact one, plus QUICK_ROUNDING.
+constexpr float QUICK_ERROR = 0x1p-29f;
+constexpr u32 QUICK_ROUNDING = 2;
+
+// How far quick masses can move a running sum against its target, which is `fraction` of their `total`. The
+// errors before the token and after it partly cancel. The addend covers the rounding here.
+TOPK_DEVICE u64 quick_doubt(u64 total, u64 tokens, double fraction) {
+    const float before = fminf(fmaxf(float(fraction), 0), 1), part = 2.01f * before * (1 - before) + 0x1p-18f;
+    return u64(float(total) * QUICK_ERROR * part) + QUICK_ROUNDING * (tokens + 1);
+}
+
+// Fills the table of quick masses: 2^31 times each of the OCTAVE_STEPS powers from 1 down towards 1/2.
+TOPK_DEVICE void fill_powers(u32* powers) {
+    TOPK_NO_UNROLL
+    for (u32 step = thread_index(); step < OCTAVE_STEPS; step += block_size())
+        powers[step] = u32(series_exp(step * (-LN_2 / OCTAVE_STEPS), 32) / 2 + 0.5);
+}
+
+// How fast masses fall with the gap below the best logit.
+struct Decay {
+    double inverse_temperature;
+    u32 bits;                    // of the best token's mass
+    float steps_high, steps_low; // their sum is the steps of the table for a gap of 1
+    float widest_gap;            // where a mass is about 1
+
+    TOPK_DEVICE static Decay of(double inverse_temperature, u32 bits) {
+        const double steps = inverse_temperature * (LOG2_E * OCTAVE_STEPS);
+        const float high = float(steps);
+        return {inverse_temperature, bits, high, float(steps - high), float(bits * OCTAVE_STEPS - 1) / high};
+    }
+};
+
 // Turns logits into masses.
 struct Scale {
+    Decay decay;
     float top;
-    double inverse_temperature;
-    u32 bits; // of the best token's mass
+    const u32* powers; // null for exact masses
 
     TOPK_DEVICE double weight(float logit) const {
-        return series_exp(logit == top ? 0 : (double(logit) - double(top)) * inverse_temperature, bits);
+        const double gap = double(logit) - double(top);
+        return series_exp(logit == top ? 0 : gap * decay.inverse_temperature, decay.bits);
     }
 
     // The product in `weight` is exact, so it may be contracted.
     TOPK_DEVICE static u64 round(double weight) { return u64(weight + 0.5); }
-    TOPK_DEVICE u64 mass(float logit) const { return round(weight(logit)); }
+
+    TOPK_DEVICE u64 mass(float logit) const { return powers ? quick_mass(logit) : round(weight(logit)); }
+
+    // The gap is carried in two floats. It is a whole number of steps, which the table holds, and a rest of
+    // at most half a step. The table, the series and their product each err by about 2^-31.
+    TOPK_DEVICE u64 quick_mass(float logit) const {
+        constexpr float ROUNDER = 0x1.8p23f; // adding it leaves the nearest integer in the low bits
+        constexpr double STEP = -LN_2 / OCTAVE_STEPS;
+        const float gap = top - logit, excess = gap - top;
+        const float gap_low = (top - (gap - excess)) - (logit + excess);
+        const float steps = fmaf(gap, decay.steps_high, ROUNDER);
+        const float rest = fmaf(gap, decay.steps_high, ROUNDER - steps) +
+                           fmaf(gap, decay.steps_low, gap_low * decay.steps_high);
+        const float series =
+            rest * fmaf(rest, fmaf(rest, float(STEP * STEP * STEP / 6), float(STEP * STEP / 2)), float(STEP));
+        const u32 whole = bits_of(steps) - bits_of(ROUNDER), power = powers[whole % OCTAVE_STEPS];
+        const u32 product = power + bits_of(fmaf(float(power), series, ROUNDER)) - bits_of(ROUNDER);
+        return u64(gap <= decay.widest_gap ? product : 0) << 32 >>
+               (63 - decay.bits + whole / OCTAVE_STEPS) % 64;
+    }
 };
 
 } // namespace

@@ -16,23 +16,37 @@ struct alignas(16) Sums {
     TOPK_DEVICE Sums operator+(Sums other) const { return {first + other.first, second + other.second}; }
 };
 
+// In pieces whose sums fit a word.
+TOPK_DEVICE u64 warp_total(u64 value) {
+    constexpr u32 PIECE = 22, MASK = (1 << PIECE) - 1;
+    const u64 low = warp_sum(u32(value) & MASK), middle = warp_sum(u32(value >> PIECE) & MASK);
+    return low + (middle << PIECE) + (u64(warp_sum(u32(value >> 2 * PIECE))) << 2 * PIECE);
+}
+
+TOPK_DEVICE Sums warp_total(Sums sums) { return {warp_total(sums.first), warp_total(sums.second)}; }
+
 struct PrefixSums {
     Sums through; // this thread
     Sums total;
 };
 
+// What a token may weigh: its mass at temperature 1, its mass at the row's temperature, or 1.
+enum Weight : u32 { TOP_P_MASS, DRAW_MASS, COUNT };
+
 // A row's settings, in the form that the stages use.
 struct Settings {
-    double inverse_temperature, uniform;
+    Decay decays[2]; // for TOP_P_MASS and DRAW_MASS
+    double uniform;
     u64 next_step; // of the generator
     u32 limit;     // the most tokens that top-k leaves
-    u32 least_kept, mass_bits;
+    u32 least_kept;
     float top_p, log_min_p, divisor;
     bool draws_by_id;
 
     TOPK_DEVICE bool has_top_p() const { return top_p < 1; }
-    TOPK_DEVICE Scale top_p_scale(float top) const { return {top, 1, mass_bits}; }
-    TOPK_DEVICE Scale draw_scale(float top) const { return {top, inverse_temperature, mass_bits}; }
+    TOPK_DEVICE Scale scale(Weight weight, float top, const u32* powers = nullptr) const {
+        return {decays[weight], top, powers};
+    }
     // The lowest rank that min-p keeps.
     TOPK_DEVICE Rank min_p_threshold(float top) const { return Rank(key_of(top + log_min_p)) << 32; }
 };
@@ -42,7 +56,9 @@ struct Notes {
     Sums warp_sums[MAX_WARPS];
     u32 warp_lows[MAX_WARPS], warp_highs[MAX_WARPS];
     Settings settings;
-    u32 touched, listed, survivors, crossing;
+    Rank threshold;
+    bool in_doubt;
+    u32 wanted, touched, listed, held, groups, survivors;
 };
 
 static_assert(sizeof(Notes) <= NOTES_BYTES);
@@ -53,13 +69,16 @@ struct SampleMemory {
 
     template <class T> TOPK_DEVICE T* at(u32 offset) const { return reinterpret_cast<T*>(memory + offset); }
     TOPK_DEVICE Notes& notes() const { return *at<Notes>(sampling.offsets.notes); }
-    // These three follow each other, and have an item for each thread.
+    // These three have an item for each thread, and the first two for each token of a shortlist.
     TOPK_DEVICE Rank* sorted() const { return at<Rank>(sampling.offsets.sorted); }
     TOPK_DEVICE u64* masses() const { return at<u64>(sampling.offsets.masses); }
     TOPK_DEVICE u32* counts() const { return at<u32>(sampling.offsets.counts); }
     // A bit for each token, and after them a count for each quad of bits.
     TOPK_DEVICE u32* filter() const { return at<u32>(sampling.offsets.filter); }
     TOPK_DEVICE u32* claims() const { return at<u32>(sampling.offsets.claims); }
+    TOPK_DEVICE u32* powers() const { return at<u32>(sampling.offsets.powers); }
+    // The numbers of the `groups` that a pass reads.
+    TOPK_DEVICE u16* groups() const { return at<u16>(sampling.offsets.groups); }
     // The `listed` ranks, in no order.
     TOPK_DEVICE Rank* list() const { return at<Rank>(sampling.offsets.list); }
     // For a shortlist, the `touched` tokens' new ranks.
@@ -71,8 +90,16 @@ struct SampleMemory {
     TOPK_DEVICE u32 sort_list() const {
         block_sync();
         const u32 count = notes().listed;
-        Rank* const ranks = list();
-        if (TOPK_RARELY(count > least(4 * FEW, block_size()))) {
+        sort(list(), count);
+        return count;
+    }
+
+    // The most ranks that `sort` orders by comparing every pair.
+    TOPK_DEVICE static u32 most_compared() { return least(4 * FEW, block_size()); }
+
+    // Fills `sorted` with the best of `ranks`. It ends with a barrier.
+    TOPK_DEVICE void sort(Rank* ranks, u32 count) const {
+        if (TOPK_RARELY(count > most_compared())) {
             sort_best_first(ranks, count);
             if (thread_index() < count) sorted()[thread_index()] = ranks[thread_index()];
         } else {
@@ -88,7 +115,6 @@ struct SampleMemory {
             }
         }
         block_sync();
-        return count;
     }
 
     // A barrier must follow before any of it is used.
@@ -96,7 +122,7 @@ struct SampleMemory {
         TOPK_NO_UNROLL
         for (u32 word = 4 * thread_index(); word < sampling.filter_words / 4 * 5; word += 4 * block_size())
             quad_at(filter() + word) = {};
-        notes().touched = notes().listed = notes().survivors = 0;
+        if (thread_index() == 0) notes().touched = notes().listed = notes().groups = notes().survivors = 0;
     }
 
     // Over the first `threads`; the others must offer zeros. Another barrier must come between two calls.
@@ -112,12 +138,25 @@ struct SampleMemory {
         }
         block_sync();
         PrefixSums sums = {own, {}};
+        if (threads > 8 * WARP) {
+            const Sums warp = lane_index() * WARP < threads ? notes().warp_sums[lane_index()] : Sums{};
+            return {own + warp_total(lane_index() < warp_index() ? warp : Sums{}), warp_total(warp)};
+        }
         TOPK_NO_UNROLL
         for (u32 warp = 0; takes_part && warp * WARP < threads; ++warp) {
             if (warp == warp_index()) sums.through = own + sums.total;
             sums.total = sums.total + notes().warp_sums[warp];
         }
         return sums;
+    }
+
+    // The lowest and the highest of the threads' keys. It costs a barrier.
+    TOPK_DEVICE void reduce_bounds(u32& low, u32& high) const {
+        low = warp_min(low), high = warp_max(high);
+        if (lane_index() == 0) notes().warp_lows[warp_index()] = low, notes().warp_highs[warp_index()] = high;
+        block_sync();
+        const u32 warp = least(lane_index(), warp_count() - 1);
+        low = warp_min(notes().warp_lows[warp]), high = warp_max(notes().warp_highs[warp]);
     }
 
 private:

@@ -13,13 +13,18 @@ constexpr Rank VALID = Rank(MASKED_KEY + 1) << 32;
 
 TOPK_DEVICE float logit_in(Rank rank) { return value_of(key_in(rank)); }
 
-// Reads an input. `sample_merge` prepares before it waits, and only then is EARLY true.
+// Reads an input. A call's later launches prepare before they wait, and only then is EARLY true.
 template <bool EARLY, class T> TOPK_DEVICE T input_at(const T* address) {
     if constexpr (EARLY)
         return load_early(address);
     else
         return *address;
 }
+
+// A bias or a penalty.
+struct Pair {
+    u32 id, word;
+};
 
 struct Request {
     const Sampling& sampling;
@@ -40,6 +45,31 @@ struct Request {
                 read(own->presence_penalty)};
     }
 
+    TOPK_DEVICE const u8* cells() const {
+        return advance(sampling.buffers.input, row, sampling.buffers.input_stride);
+    }
+
+    // The two lists are one list of pairs here, with the biases first.
+    TOPK_DEVICE u32 pairs() const { return sampling.biases + sampling.penalties; }
+
+    TOPK_DEVICE Pair pair_at(u32 place) const {
+        const SampleBuffers& buffers = sampling.buffers;
+        const void* bias = advance(buffers.biases, row, buffers.biases_stride) + place;
+        const void* penalty =
+            advance(buffers.penalties, row, buffers.penalties_stride) + (place - sampling.biases);
+        return *static_cast<const Pair*>(place < sampling.biases ? bias : penalty);
+    }
+
+    TOPK_DEVICE float applied(const SampleParams& params, float logit, u32 place, Pair pair) const {
+        return place < sampling.biases ? logit + float_from(pair.word)
+                                       : penalised(params, logit, i32(pair.word));
+    }
+
+    // The most tokens that top-k leaves. Greedy is top-k 1.
+    TOPK_DEVICE u32 limit(const SampleParams& params) const {
+        return !(params.temperature > 0) ? 1 : params.top_k > 0 ? least(u32(params.top_k), cols) : cols;
+    }
+
     TOPK_DEVICE static float penalised(const SampleParams& params, float logit, i32 count) {
         // Adding zero rounds each product by itself, as the host does, where a compiler would contract it.
         const float scaled =
@@ -48,7 +78,7 @@ struct Request {
         return count > 0 ? scaled - term : logit;
     }
 
-    // For one thread. Greedy is top-k 1.
+    // For one thread.
     template <bool EARLY> TOPK_DEVICE Settings settings() const {
         const SampleBuffers& buffers = sampling.buffers;
         const SampleParams given = params<EARLY>();
@@ -62,13 +92,13 @@ struct Request {
             settings.uniform = input_at<EARLY>(buffers.uniforms + row);
         }
         const bool greedy = !(given.temperature > 0);
-        settings.limit = greedy ? 1 : given.top_k > 0 ? least(u32(given.top_k), cols) : cols;
-        settings.mass_bits = 63 - bit_width(settings.limit);
+        settings.limit = limit(given);
         settings.least_kept = u32(most(given.min_keep, 1));
         settings.top_p = given.top_p;
         settings.log_min_p = given.min_p > 0 ? float(series_log(least(given.min_p, 2.0f))) : -INFINITY;
         settings.divisor = greedy ? 1 : least(given.temperature, 3.40282347e38f);
-        settings.inverse_temperature = 1 / double(settings.divisor);
+        settings.decays[TOP_P_MASS] = Decay::of(1, 63 - bit_width(settings.limit));
+        settings.decays[DRAW_MASS] = Decay::of(1 / double(settings.divisor), 63 - bit_width(settings.limit));
         settings.draws_by_id = given.top_k <= 0 && !settings.has_top_p();
         return settings;
     }

@@ -1,23 +1,18 @@
-// A row after its biases and penalties, which is never stored.
+// A row after its biases and penalties, for a block that has no scratch to store it in.
 //
-// The two lists are one list of pairs here, and a token that a pair names is touched. Its pair's thread
-// supplies its logit, and a filter hides its cell. Only where the filter's bits and the pairs disagree in
-// number can a token have several pairs, and only there is the list searched.
+// A token that a pair names is touched. Its pair's thread supplies its logit, and a filter hides its cell.
+// Only where the filter's bits and the pairs disagree in number can a token have several pairs, and only
+// there is the list searched.
 #pragma once
 
 #include "../primitives/candidates.h"
 #include "../primitives/row.h"
-#include "request.h"
+#include "bins.h"
 
 namespace ggml_topk {
 namespace {
 
-// A bias or a penalty.
-struct Pair {
-    u32 id, word;
-};
-
-template <class Type, bool EARLY = false> class Tokens {
+template <class Type> class Tokens {
 public:
     TOPK_DEVICE Tokens(const Request& request, SampleMemory memory) : request(request), memory(memory) {}
 
@@ -46,9 +41,9 @@ public:
     // Calls `visit(rank)` once in the block for each touched token.
     template <class Visit> TOPK_DEVICE void each_touched(Visit visit) const {
         if (thread_index() >= pairs()) return;
-        const SampleParams params = request.params<EARLY>();
+        const SampleParams params = request.params<false>();
         each_pair([&](u32 own, u32 id) {
-            float logit = Type::widen(input_at<EARLY>(cells() + id));
+            float logit = Type::widen(cells()[id]);
             const u32 quad = bit_of(id) / 128;
             const Quad bits = quad_at(memory.filter() + 4 * quad);
             u32 marks = 0;
@@ -58,18 +53,34 @@ public:
 
             TOPK_NO_UNROLL
             for (u32 place = alone ? own : 0; place < (alone ? own + 1 : pairs()); ++place) {
-                const Pair pair = pair_at(place);
+                const Pair pair = request.pair_at(place);
                 if (pair.id != id) continue;
                 if (place < own) return;
-                logit = place < request.sampling.biases ? logit + float_from(pair.word)
-                                                        : request.penalised(params, logit, i32(pair.word));
+                logit = request.applied(params, logit, place, pair);
             }
             visit(rank_of(key_of(logit), id));
         });
     }
 
+    template <class Visit> TOPK_DEVICE void each(const Span span, Visit visit) const {
+        each_passing([&](Rank rank) { return span.holds(rank); }, visit);
+    }
+
+    // All the tokens that may survive. If there are none, its ends are crossed.
+    TOPK_DEVICE Span valid() const {
+        u32 low = ~0u, high = 0;
+        // Only a token that moves a bound needs a visit.
+        const auto moves = [&](Rank rank) {
+            return rank >= VALID && (key_in(rank) < low || key_in(rank) > high);
+        };
+        each_passing(moves,
+                     [&](Rank rank) { low = least(low, key_in(rank)), high = most(high, key_in(rank)); });
+        memory.reduce_bounds(low, high);
+        return Span::of_ranks(rank_of(low, request.cols - 1), rank_of(high, 0));
+    }
+
     // Calls `visit(rank)` once in the block for each token that passes `test(rank)`.
-    template <class Test, class Visit> TOPK_DEVICE void each(Test test, Visit visit) const {
+    template <class Test, class Visit> TOPK_DEVICE void each_passing(Test test, Visit visit) const {
         constexpr u32 IN_FLIGHT = 16;
         const u32 cols = request.cols, step = block_size();
         const auto rank_at = [&](u32 id) {
@@ -97,32 +108,17 @@ private:
     const Request& request;
     const SampleMemory memory;
 
-    TOPK_DEVICE u32 pairs() const { return request.sampling.biases + request.sampling.penalties; }
+    TOPK_DEVICE u32 pairs() const { return request.pairs(); }
 
     TOPK_DEVICE const typename Type::Cell* cells() const {
-        const SampleBuffers& buffers = request.sampling.buffers;
-        return reinterpret_cast<const typename Type::Cell*>(
-            advance(buffers.input, request.row, buffers.input_stride));
-    }
-
-    TOPK_DEVICE Pair pair_at(u32 place) const {
-        const SampleBuffers& buffers = request.sampling.buffers;
-        const u32 biases = request.sampling.biases;
-        const Pair* pair =
-            place < biases
-                ? reinterpret_cast<const Pair*>(advance(buffers.biases, request.row, buffers.biases_stride)) +
-                      place
-                : reinterpret_cast<const Pair*>(
-                      advance(buffers.penalties, request.row, buffers.penalties_stride)) +
-                      (place - biases);
-        return {input_at<EARLY>(&pair->id), input_at<EARLY>(&pair->word)};
+        return reinterpret_cast<const typename Type::Cell*>(request.cells());
     }
 
     // Calls `visit(place, id)` for this thread's pairs that name a token.
     template <class Visit> TOPK_DEVICE void each_pair(Visit visit) const {
         TOPK_NO_UNROLL
         for (u32 place = thread_index(); place < pairs(); place += block_size()) {
-            if (const u32 id = pair_at(place).id; id < request.cols) visit(place, id);
+            if (const u32 id = request.pair_at(place).id; id < request.cols) visit(place, id);
         }
     }
 
@@ -136,7 +132,7 @@ private:
     TOPK_DEVICE bool is_named(u32 id) const {
         u32 place = 0;
         TOPK_NO_UNROLL
-        while (place < pairs() && pair_at(place).id != id) ++place;
+        while (place < pairs() && request.pair_at(place).id != id) ++place;
         return place < pairs();
     }
 

@@ -78,7 +78,7 @@ TOPK_DEVICE void select_short_row(const Row<Type>& row, BlockMemory memory, cons
         return emit_handful(row, memory.control(), call.order);
     const Rank threshold = find_threshold(tile, memory, call.k);
     if (call.order == Order::value) {
-        emit_by_comparing(row, tile, memory, threshold, call.order);
+        emit_by_comparing<(STRIPES > GUARD_STRIPES)>(row, tile, memory, threshold, call.order);
     } else {
         tile.write_passing(memory.control(), threshold, row.indices);
         row.put_values();

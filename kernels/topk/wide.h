@@ -195,15 +195,87 @@ template <class Type> TOPK_KERNEL topk_write(const Call call) {
     });
 }
 
-// Turns index order into value order, by a block a row. The output is the only memory that is sure to be
-// large enough to sort in.
+template <class Type> TOPK_DEVICE Rank rank_in_slot(const Row<Type>& row, u32 slot) {
+    return rank_of(row.key(row.indices[slot]), row.indices[slot]);
+}
+
+// A run of a row's winners, as `topk_write` left them.
+class WinnerRun {
+public:
+    const u32 first, count;
+
+    template <class Type>
+    TOPK_DEVICE WinnerRun(const Row<Type>& row, u32 first, u32 length)
+        : first(first), count(least(length, row.winners - first)) {
+        TOPK_UNROLL
+        for (u32 i = 0; i < RUN_STRIPES; ++i) {
+            const u32 slot = first + least(i * block_size() + thread_index(), count - 1);
+            ranks[i] = rank_in_slot(row, slot);
+        }
+    }
+
+    template <class Visit> TOPK_DEVICE void each(Visit visit) const {
+        TOPK_UNROLL
+        for (u32 i = 0; i < RUN_STRIPES; ++i) visit(i * block_size() + thread_index() < count ? ranks[i] : 0);
+    }
+
+private:
+    Rank ranks[RUN_STRIPES];
+};
+
+// Turns index order into value order: each block sorts a run of `capacity` winners. If a row has several runs
+// they go to scratch, for `topk_interleave`. If they would not fit there, one block sorts in the output.
 template <class Type> TOPK_KERNEL topk_order(const Call call) {
-    const Row<Type> row(call, block_index());
-    const auto rank_at = [&](u32 slot) { return rank_of(row.key(row.indices[slot]), row.indices[slot]); };
-    block_sort(row.winners, [&](u32 a, u32 b) {
-        if (rank_at(a) < rank_at(b)) exchange(row.indices[a], row.indices[b]);
+    const BlockMemory memory{call.layout};
+    const u32 length = call.layout.capacity;
+    memory.clear();
+    const Assignment block(call.layout.parts);
+    const Row<Type> row(call, block.row);
+    if (length == 0) {
+        block_sort(row.winners, [&](u32 a, u32 b) {
+            if (rank_in_slot(row, a) < rank_in_slot(row, b)) exchange(row.indices[a], row.indices[b]);
+        });
+        return row.put_values();
+    }
+    if (block.part * length >= row.winners) return;
+    const WinnerRun run(row, block.part * length, length);
+    Rank* const sorted = reinterpret_cast<Rank*>(call.scratch) + block.row * call.k + run.first;
+    each_best_first(run, memory, EVERY_CELL, run.count, [&](u32 place, Rank rank) {
+        if (call.layout.parts > 1)
+            sorted[place] = rank;
+        else
+            row.put(place, index_in(rank));
     });
-    row.put_values();
+}
+
+// A thread for each winner. Its slot is the number of better ones in all the runs, found by bisection.
+template <class Type> TOPK_KERNEL topk_interleave(const Call call) {
+    constexpr u32 IN_FLIGHT = 8;
+    const Assignment block(call.layout.parts);
+    const Row<Type> row(call, block.row);
+    const Rank* const sorted = reinterpret_cast<const Rank*>(call.scratch) + block.row * call.k;
+    const u32 item = block.part * block_size() + thread_index(), length = call.layout.capacity;
+    if (item >= row.winners) return;
+    const Rank own = sorted[item];
+    const auto is_better = [&](u32 other) { return other < row.winners && sorted[other] > own; };
+
+    u32 slot = 0;
+    TOPK_NO_UNROLL
+    for (u32 first = 0; first < row.winners; first += IN_FLIGHT * length) {
+        u32 ends[IN_FLIGHT];
+        TOPK_UNROLL
+        for (u32 i = 0; i < IN_FLIGHT; ++i) ends[i] = first + i * length;
+        // The steps add up to `length`, since the last is made twice.
+        TOPK_NO_UNROLL
+        for (u32 left = length; left > 0; left /= 2) {
+            const u32 step = (left + 1) / 2;
+            TOPK_UNROLL
+            for (u32& end : ends) end += is_better(end + step - 1) ? step : 0;
+        }
+        TOPK_UNROLL
+        for (u32 i = 0; i < IN_FLIGHT; ++i) slot += ends[i] - (first + i * length);
+    }
+    row.put(slot, index_in(own));
 }
 
 } // namespace

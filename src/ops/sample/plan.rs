@@ -1,93 +1,247 @@
-//! The sampler on a GPU: top-k's scan finds a shortlist, and its last block goes on to draw from it.
+//! The sampler on a GPU: three launches that share each row among many blocks, or a block for each row.
 
 use super::SampleShape;
-use super::abi::{NOTES_BYTES, SampleBuffers, SampleCall, SampleOffsets, Sampling};
+use super::abi::{
+    CLAIMS_PER_THREAD, GROUP_STRIPES, HISTOGRAM_WEIGHTS, LISTED_PER_THREAD, NOTES_BYTES, OCTAVE_STEPS,
+    TILE_GROUPS,
+};
+use super::abi::{DRAW_THREADS, GroupNote, Patch, SampleBuffers, SampleCall, SampleOffsets, Sampling};
 use crate::SamplePath;
 use crate::error::Result;
 use crate::exec::Exec;
-use crate::gpu::abi::Kernel::{SampleMerge, SampleRows, Split};
+use crate::gpu::abi::Kernel::{SampleDraw, SampleRows, SampleSurvey, SampleWeigh};
 use crate::gpu::{self, Gpu, SharedMemory};
 use crate::ops::Plan;
-use crate::ops::topk::abi::{Buffers, CANDIDATES_PER_THREAD};
-use crate::ops::topk::plan::{GpuPlan, ScanRequest, Step};
+use crate::ops::topk::abi::{Buffers, CANDIDATES_PER_THREAD, Layout};
+use crate::ops::topk::plan::{GpuPlan, Grid, ScanRequest, Step};
 use std::fmt;
 
-/// The block that samples has a thread for each token of a shortlist.
-const SAMPLE_THREADS: u32 = 512;
+/// In `SampleRows`, the block has a thread for each token of a shortlist.
+const ROWS_THREADS: u32 = 512;
+/// Rows go in batches that take no more scratch than this.
+const SCRATCH_CAP: u64 = 16_000_000;
 
 pub(crate) struct SamplePlan {
     pub launches: GpuPlan,
-    /// It has no buffers yet.
-    sampling: Sampling,
+    /// For each step. They have no buffers yet.
+    samplings: Vec<Sampling>,
 }
 
 impl SamplePlan {
     pub fn new(shape: &SampleShape, gpu: Gpu) -> Self {
-        Self::shortlisting(shape, gpu).unwrap_or_else(|| {
-            let mut blocks =
-                (0..).map(|halvings| Step::new(SampleRows, gpu.device.max_threads >> halvings, 0));
-            let found = blocks.find_map(|mut step| Some((lay_out(shape, &mut step, 0, gpu)?, step)));
-            let (sampling, step) = found.expect("every device has room for a small block");
-            Self { launches: GpuPlan::reading(shape.logits, step, gpu), sampling }
-        })
+        let planner = Planner { shape, gpu };
+        let (logits, tuning) = (shape.logits, gpu.tuning);
+        // One launch is quicker for the usual settings if rows are short, or so many that each SM has several.
+        let one_block = (logits.cols <= tuning.logits_unsplit_cells * gpu.device.max_threads
+            || logits.rows > gpu.device.sms.into())
+            && shape.pairs() <= tuning.sample_one_block_pairs;
+        let surveyed = (shape.path == SamplePath::Auto && !one_block).then(|| planner.surveyed());
+        surveyed.flatten().or_else(|| planner.shortlisting()).unwrap_or_else(|| planner.in_passes())
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Planner<'a> {
+    shape: &'a SampleShape,
+    gpu: Gpu,
+}
+
+impl Planner<'_> {
+    fn sampling(&self) -> Sampling {
+        let SampleShape { logits, biases, penalties, listed, .. } = *self.shape;
+        let (buffers, offsets) = Default::default();
+        let format = logits.format;
+        Sampling {
+            buffers,
+            format,
+            biases,
+            penalties,
+            listed,
+            most_wanted: 0,
+            few_wanted: 0,
+            filter_words: 0,
+            bins: 0,
+            candidates: 0,
+            offsets,
+        }
     }
 
-    fn shortlisting(shape: &SampleShape, gpu: Gpu) -> Option<Self> {
-        let (logits, most_threads) = (shape.logits, gpu.device.max_threads);
+    /// The block sizes from `wanted` down. A selection needs at least 64 threads.
+    fn block_sizes(&self, wanted: u32) -> impl Iterator<Item = u32> {
+        let largest = wanted.min(self.gpu.device.max_threads);
+        (0..).map(move |halvings| largest >> halvings).take_while(|&threads| threads >= 64)
+    }
+
+    /// The survey, the weighing and the draw. `None` if a row is too long for the device.
+    fn surveyed(&self) -> Option<SamplePlan> {
+        let (Gpu { device, tuning, .. }, logits) = (self.gpu, self.shape.logits);
+        let groups = logits.cols.div_ceil(GROUP_STRIPES * device.warp);
+        let rows_per_sm =
+            logits.rows.div_ceil(device.sms.into()).clamp(1, tuning.sample_draws_per_sm.into()) as u32;
+        let threads =
+            (tuning.sample_draw_threads.min(DRAW_THREADS) / rows_per_sm.next_power_of_two()).max(64);
+        let (draw, drawing) =
+            self.block_sizes(threads).find_map(|threads| self.draw(threads, groups, rows_per_sm))?;
+        let base = Sampling { offsets: SampleOffsets::default(), ..drawing };
+
+        let (survey, surveying) = self
+            .block_sizes(
+                (self.shape.pairs() / tuning.sample_survey_pairs)
+                    .max(tuning.sample_survey_threads)
+                    .min(device.max_threads)
+                    .next_power_of_two(),
+            )
+            .find_map(|threads| {
+                let mut memory = SharedMemory::default();
+                let cells = if self.shape.pairs() > 0 { threads * TILE_GROUPS * GROUP_STRIPES } else { 0 };
+                let [notes, claims, tile] =
+                    [NOTES_BYTES, 4 * CLAIMS_PER_THREAD * threads, 4 * cells].map(|bytes| memory.add(bytes));
+                let parts = groups.div_ceil(threads / device.warp * TILE_GROUPS);
+                let step = self.shared_step(Step::new(SampleSurvey, threads, 0), memory, parts)?;
+                Some((
+                    step,
+                    Sampling { offsets: SampleOffsets { notes, claims, tile, ..base.offsets }, ..base },
+                ))
+            })?;
+
+        let threads = tuning.sample_weigh_threads.min(base.bins);
+        let selecting = Step::with_buffer(SampleWeigh, threads, 0);
+        let mut memory = SharedMemory { bytes: selecting.shared_bytes };
+        let [notes, masses, counts, powers] =
+            [NOTES_BYTES, 16 * base.bins, 4 * base.bins, 4 * OCTAVE_STEPS].map(|bytes| memory.add(bytes));
+        let weighing =
+            Sampling { offsets: SampleOffsets { notes, masses, counts, powers, ..base.offsets }, ..base };
+        let filling = u64::from(device.sms * device.max_threads / threads) / logits.rows.max(1);
+        let parts =
+            groups.div_ceil(threads / device.warp * tuning.sample_weigh_groups).min(filling as u32).max(1);
+        let weigh = self.shared_step(selecting, memory, parts)?;
+
+        let patches = self.shape.pairs().min(logits.cols).next_multiple_of(2);
+        let scratch_pitch = 8 * (2 + base.candidates)
+            + groups * size_of::<GroupNote>() as u32
+            + 4 * groups.next_multiple_of(4)
+            + patches * size_of::<Patch>() as u32;
+        let most_rows = (SCRATCH_CAP / u64::from(scratch_pitch))
+            .min((device.max_blocks / survey.layout.parts.max(parts)).into());
+        let batch =
+            (most_rows > 0).then(|| logits.rows.div_ceil(logits.rows.div_ceil(most_rows).max(1)).max(1))?;
+        let steps = [survey, weigh, draw]
+            .map(|step| Step { layout: Layout { scratch_pitch, ..step.layout }, ..step });
+        let launches = GpuPlan::reading(logits, steps, batch, scratch_pitch.into(), self.gpu);
+        Some(SamplePlan { launches, samplings: vec![surveying, weighing, drawing] })
+    }
+
+    /// A step in which `parts` blocks share each row.
+    fn shared_step(&self, step: Step, memory: SharedMemory, parts: u32) -> Option<Step> {
+        let layout = Layout { parts, ..step.layout };
+        let step = Step { grid: Grid::BlocksPerRow(parts), layout, shared_bytes: memory.bytes, ..step };
+        (memory.bytes <= self.gpu.device.shared_per_block).then_some(step)
+    }
+
+    /// Its buffer takes what shared memory is left, if that is enough for a few tokens a thread. The scratch
+    /// holds as many candidates, and a histogram must fit in their place.
+    fn draw(&self, threads: u32, groups: u32, blocks_per_sm: u32) -> Option<(Step, Sampling)> {
+        let with_capacity = |capacity| {
+            let step = Step::with_buffer(SampleDraw, threads, capacity);
+            let mut memory = SharedMemory { bytes: step.shared_bytes };
+            let offsets = SampleOffsets {
+                powers: memory.add(4 * OCTAVE_STEPS),
+                groups: memory.add(2 * groups.next_multiple_of(8)),
+                ..common_offsets(&mut memory, threads, LISTED_PER_THREAD * threads, threads)
+            };
+            (Step { shared_bytes: memory.bytes, ..step }, offsets)
+        };
+        u16::try_from(groups).ok()?;
+        let (shared_bytes, rest) = (self.gpu.device.shared_per_block, with_capacity(0).0.shared_bytes);
+        let [room, fair_room] =
+            [1, blocks_per_sm].map(|blocks| (shared_bytes / blocks).saturating_sub(rest) / 16 * 2);
+        let capacity = fair_room
+            .clamp((HISTOGRAM_WEIGHTS + 1) * threads, self.gpu.tuning.sample_buffer_tokens * threads);
+        let (step, offsets) = with_capacity(capacity);
+        let most_wanted = LISTED_PER_THREAD * threads;
+        let few_wanted = self.gpu.tuning.sample_few_survivors.min(threads);
+        (capacity <= room).then_some((
+            step,
+            Sampling {
+                most_wanted,
+                few_wanted,
+                bins: threads,
+                candidates: capacity,
+                offsets,
+                ..self.sampling()
+            },
+        ))
+    }
+
+    /// A block a row, which starts with top-k's scan.
+    fn shortlisting(&self) -> Option<SamplePlan> {
+        let (Self { shape, gpu }, most_threads) = (*self, self.gpu.device.max_threads);
         if shape.path == SamplePath::Reference || shape.pairs() > CANDIDATES_PER_THREAD * most_threads {
             return None;
         }
-        let most_wanted = SAMPLE_THREADS.min(most_threads);
+        let (logits, most_wanted) = (shape.logits, ROWS_THREADS.min(most_threads));
         let request = ScanRequest {
             logits,
             usual_k: logits.cols.min(gpu.tuning.sample_usual_k + shape.pairs()),
             most_k: logits.cols.min(most_wanted + shape.pairs()),
             shared_bytes: gpu.device.shared_per_block / 8 * 5,
             whole: SampleRows,
-            split: (shape.path == SamplePath::Auto).then_some([Split, SampleMerge]),
+            split: None,
         };
         let mut launches = GpuPlan::scan(&request, gpu)?;
 
-        // The last block's buffer grows to serve the largest top-k.
-        let (last, growth) = (launches.steps.last_mut()?, most_wanted / 4 * 5);
-        last.layout.capacity += growth;
-        last.shared_bytes += 8 * growth;
-        let holding = last.layout.capacity.div_ceil(CANDIDATES_PER_THREAD).next_power_of_two();
-        last.threads = Some(holding.max(last.threads).max(most_wanted)).filter(|&n| n <= most_threads)?;
-        Some(Self { sampling: lay_out(shape, last, most_wanted, gpu)?, launches })
+        // The buffer grows to serve the largest top-k.
+        let (step, growth) = (launches.steps.last_mut()?, most_wanted / 4 * 5);
+        step.layout.capacity += growth;
+        step.shared_bytes += 8 * growth;
+        let holding = step.layout.capacity.div_ceil(CANDIDATES_PER_THREAD).next_power_of_two();
+        step.threads = Some(holding.max(step.threads).max(most_wanted))
+            .filter(|&n| n <= most_threads && n <= step.layout.capacity)?;
+        Some(SamplePlan { samplings: vec![self.lay_out_rows(step, most_wanted)?], launches })
+    }
+
+    /// A block a row, with no shortlist.
+    fn in_passes(&self) -> SamplePlan {
+        let found = self.block_sizes(u32::MAX).find_map(|threads| {
+            // Only the buffer is used, so it starts where top-k's own arrays would.
+            let layout = Layout { capacity: threads, ..Layout::default() };
+            let mut step = Step { layout, ..Step::new(SampleRows, threads, 8 * threads) };
+            Some((self.lay_out_rows(&mut step, 0)?, step))
+        });
+        let (sampling, step) = found.expect("every device has room for a small block");
+        let launches =
+            GpuPlan::reading(self.shape.logits, [step], self.gpu.device.max_blocks.into(), 0, self.gpu);
+        SamplePlan { launches, samplings: vec![sampling] }
+    }
+
+    /// Adds the sampler's shared memory to a step of `SampleRows`. `None` if the device is too small.
+    fn lay_out_rows(&self, step: &mut Step, most_wanted: u32) -> Option<Sampling> {
+        let Self { shape, gpu } = *self;
+        // A pair may add two tokens to a shortlist, and the touched tokens have a list of their own.
+        let (pairs, threads) = (if most_wanted > 0 { shape.pairs() } else { 0 }, step.threads);
+        let with_filter = |words: u32| {
+            let mut memory = SharedMemory { bytes: step.shared_bytes };
+            let common = common_offsets(&mut memory, threads, threads, threads + 2 * pairs);
+            let [filter, claims, touched] = [4 * words, words, 8 * pairs].map(|bytes| memory.add(bytes));
+            (SampleOffsets { filter, claims, touched, ..common }, memory.bytes)
+        };
+        // A word of the filter takes five bytes, with its share of the claims.
+        let room = gpu.device.shared_per_block.checked_sub(with_filter(0).1)? / 5;
+        let most_bits = room.checked_ilog2().filter(|&bits| bits >= 4)?.min(14);
+        let whole = if shape.pairs() > 0 { shape.logits.cols.div_ceil(32).next_multiple_of(16) } else { 0 };
+        let filter_words = whole.min(1 << most_bits);
+        let (offsets, bytes) = with_filter(filter_words);
+        step.shared_bytes = bytes;
+        let few_wanted = gpu.tuning.sample_open_shortlist.min(most_wanted);
+        Some(Sampling { most_wanted, few_wanted, filter_words, offsets, ..self.sampling() })
     }
 }
 
-/// Adds the sampler's shared memory to a step. `None` if the device is too small.
-fn lay_out(shape: &SampleShape, step: &mut Step, most_wanted: u32, gpu: Gpu) -> Option<Sampling> {
-    // A pair may add two tokens to a shortlist, and the touched tokens have a list of their own.
-    let (pairs, threads) = (if most_wanted > 0 { shape.pairs() } else { 0 }, step.threads);
-    let with_filter = |words: u32| {
-        let mut memory = SharedMemory { bytes: step.shared_bytes };
-        let sizes = [
-            NOTES_BYTES,
-            8 * threads,
-            8 * threads,
-            4 * threads,
-            4 * words,
-            words,
-            8 * (threads + 2 * pairs),
-            8 * pairs,
-        ];
-        let [notes, sorted, masses, counts, filter, claims, list, touched] =
-            sizes.map(|bytes| memory.add(bytes));
-        (SampleOffsets { notes, sorted, masses, counts, filter, claims, list, touched }, memory.bytes)
-    };
-    // A word of the filter takes five bytes, with its share of the claims.
-    let room = gpu.device.shared_per_block.checked_sub(with_filter(0).1)? / 5;
-    let most_bits = room.checked_ilog2().filter(|&bits| bits >= 4)?.min(14);
-    let whole = if shape.pairs() > 0 { shape.logits.cols.div_ceil(32).next_multiple_of(16) } else { 0 };
-    let filter_words = whole.min(1 << most_bits);
-    let (offsets, bytes) = with_filter(filter_words);
-    step.shared_bytes = bytes;
-    let (SampleShape { biases, penalties, listed, .. }, buffers) = (*shape, SampleBuffers::default());
-    let few_wanted = gpu.tuning.sample_open_shortlist.min(most_wanted);
-    Some(Sampling { buffers, biases, penalties, listed, most_wanted, few_wanted, filter_words, offsets })
+/// The arrays of both kernels that draw.
+fn common_offsets(memory: &mut SharedMemory, threads: u32, sorted: u32, longest_list: u32) -> SampleOffsets {
+    let sizes = [NOTES_BYTES, 8 * sorted, 8 * sorted, 4 * threads, 8 * longest_list];
+    let [notes, sorted, masses, counts, list] = sizes.map(|bytes| memory.add(bytes));
+    SampleOffsets { notes, sorted, masses, counts, list, ..SampleOffsets::default() }
 }
 
 impl Plan<SampleBuffers> for SamplePlan {
@@ -96,13 +250,14 @@ impl Plan<SampleBuffers> for SamplePlan {
     }
 
     unsafe fn run(&self, buffers: &SampleBuffers, exec: &Exec) -> Result<()> {
-        let sampling = Sampling { buffers: *buffers, ..self.sampling };
         let logits = Buffers::reading(buffers.input, buffers.input_stride);
-        // SAFETY: the caller's promise, and each kernel gets its own op's argument.
+        // SAFETY: the caller's promise, and each of these kernels takes a `SampleCall`.
         unsafe {
-            self.launches.each_launch(&logits, exec, |launch, select| match launch.kernel {
-                Split => gpu::launch(launch, &select, exec),
-                _ => gpu::launch(launch, &SampleCall { select, sampling }, exec),
+            self.launches.each_launch(&logits, exec, |launch, select| {
+                let step = self.launches.steps.iter().position(|step| step.kernel == launch.kernel);
+                let sampling =
+                    Sampling { buffers: *buffers, ..self.samplings[step.expect("it was planned")] };
+                gpu::launch(launch, &SampleCall { select, sampling }, exec)
             })
         }
     }

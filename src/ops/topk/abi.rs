@@ -23,6 +23,8 @@ pub const CANDIDATES_PER_THREAD: u32 = 12;
 pub const MAX_PARTS: u32 = 128;
 /// The entries of a table that the wide path probes at once, in each of its two levels.
 pub const PROBES: u32 = 64;
+/// The most winners that a thread of `Order` holds.
+pub const RUN_STRIPES: u32 = 8;
 /// Room for the kernels' `Control`, which starts a block's shared memory. The histogram follows it.
 pub const CONTROL_BYTES: u32 = 2304;
 

@@ -7,6 +7,19 @@ use crate::gpu::abi::Kernel;
 use crate::ops::topk::Shape;
 use crate::ops::topk::abi::{CANDIDATES_PER_THREAD, CONTROL_BYTES, DEPTH, EDGES, FEW, Layout, WindowLayout};
 
+impl Step {
+    /// A block a row, with top-k's histogram and a buffer for `capacity` ranks.
+    pub fn with_buffer(kernel: Kernel, threads: u32, capacity: u32) -> Self {
+        let layout = Layout {
+            bins: bins(threads),
+            capacity,
+            buffer_offset: buffer_offset(threads),
+            ..Layout::default()
+        };
+        Self { layout, ..Self::new(kernel, threads, layout.buffer_offset + 8 * capacity) }
+    }
+}
+
 impl Planner {
     /// Adds the histogram and the buffer to a layout. `None` if the block or the device is too small for them.
     pub(super) fn step(

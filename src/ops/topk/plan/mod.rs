@@ -88,9 +88,19 @@ impl GpuPlan {
         Some(Self { shape: logits.best(most_k), ..plan })
     }
 
-    /// For an op whose one kernel reads rows of logits, and selects nothing first.
-    pub fn reading(logits: Logits, step: Step, gpu: Gpu) -> Self {
-        Planner::new(logits.best(logits.cols), gpu).plan([step])
+    /// For an op's own kernels, which read rows of logits in batches of at most `batch`.
+    pub fn reading(
+        logits: Logits,
+        steps: impl Into<Vec<Step>>,
+        batch: u64,
+        scratch_each: u64,
+        gpu: Gpu,
+    ) -> Self {
+        Planner::new(logits.best(logits.cols), gpu).batched(
+            steps,
+            batch,
+            logits.rows.min(batch) * scratch_each,
+        )
     }
 
     /// For an op whose one kernel selects among at most `capacity` ranks of each row. `None` if no block holds them.

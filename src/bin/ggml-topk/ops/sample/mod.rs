@@ -13,6 +13,7 @@ use anyhow::Result;
 use call::{Requests, SampleCall};
 use case::SampleCase;
 use ggml_topk::{Generator, Order, Penalty, SampleParams, SamplePath, reference};
+use std::num::NonZeroU16;
 
 pub struct Sample;
 
@@ -31,6 +32,12 @@ pub struct Options {
     /// The penalised tokens of a row, half of them among its best
     #[arg(long, value_name = "N", default_value_t = 64)]
     penalties: u16,
+    /// Name each penalised token this many times
+    #[arg(long, value_name = "N", default_value = "1")]
+    repeats: NonZeroU16,
+    /// Also list this many survivors of each row
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    listed: u16,
     /// auto, one-block or reference
     #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "auto")]
     path: Vec<SamplePath>,
@@ -63,9 +70,10 @@ impl Op for Sample {
     fn bench(options: &Options, sweep: &Sweep, table: &mut Table) -> Result<()> {
         logits::bench(sweep, table, &options.path, |matrix, input, k, path| {
             let requests = options.requests(matrix, k)?;
-            let call = SampleCall::new(input, &requests, 0, path, sweep.settings)?;
+            let call = SampleCall::new(input, &requests, options.listed.into(), path, sweep.settings)?;
             let timing = logits::time(&call, input, call.outputs[0])?;
-            call.verify(&requests.answer(matrix, 0, timing.launches as u64 - 1)).map(|()| timing)
+            call.verify(&requests.answer(matrix, options.listed.into(), timing.launches as u64 - 1))
+                .map(|()| timing)
         })
     }
 }
@@ -81,7 +89,8 @@ impl Options {
         let penalties = (0..rows).flat_map(|row| {
             let best = reference::top_k(&matrix.row(row, cols), count, Order::Value).into_iter().step_by(2);
             let others = (1..).map(move |n| ((row + n * 7919) % cols) as i32);
-            best.chain(others).take(count).map(|id| Penalty { id, count: 1 + id % 3 })
+            let distinct = count.div_ceil(self.repeats.get().into());
+            best.chain(others).take(distinct).cycle().take(count).map(|id| Penalty { id, count: 1 + id % 3 })
         });
         let generators = (0..rows as u64).map(|seed| Generator { seed, step: 0 }).collect();
         Ok(Requests {

@@ -1,0 +1,101 @@
+// Thresholds for a shortlist, from what the survey has noted. Every block of a row finds the same one.
+#pragma once
+
+#include "../primitives/threshold.h"
+#include "groups.h"
+
+namespace ggml_topk {
+namespace {
+
+// A few ranks in each thread.
+template <u32 EACH = GROUP_STRIPES> struct Ranks {
+    Rank ranks[EACH] = {};
+
+    TOPK_DEVICE Ranks() {}
+    TOPK_DEVICE Ranks(u32 group, const Cells& cells) {
+        TOPK_UNROLL
+        for (u32 i = 0; i < GROUP_STRIPES; ++i)
+            ranks[i] = rank_of(key_of(cells.logits[i]), group * GROUP + i * WARP + lane_index());
+    }
+
+    TOPK_DEVICE u32 size() const { return EACH * block_size(); }
+    template <class Visit> TOPK_DEVICE void each(Visit visit) const {
+        TOPK_UNROLL
+        for (const Rank rank : ranks) visit(rank);
+    }
+};
+
+// At least `wanted` valid tokens pass it, if the row has them, and seldom many more: it is the `wanted`-th
+// best of the groups' best tokens. A group's last id stands in for that token's, which can only lower it.
+TOPK_DEVICE Rank sure_threshold(const SurveyedRow& row, BlockMemory memory, u32 wanted) {
+    constexpr u32 SETS = 8;
+    Ranks<SETS> bests;
+    TOPK_NO_UNROLL
+    for (u32 first = thread_index(); first < row.groups; first += bests.size()) {
+        TOPK_UNROLL
+        for (u32 i = 0; i < SETS; ++i) {
+            const u32 group = first + i * block_size(),
+                      key = group < row.groups ? row.notes[group].high : NO_KEY;
+            bests.ranks[i] = most(bests.ranks[i], rank_of(key, group * GROUP + GROUP - 1));
+        }
+    }
+    return most(VALID, find_threshold(bests, memory, wanted, wanted / 8 + 16));
+}
+
+// The same by one warp, which bisects among the maxima of sets of groups. Returns 0 if ties are in the way.
+TOPK_DEVICE Rank quick_threshold(const SurveyedRow& row, u32 wanted) {
+    constexpr u32 SETS = 8, IN_FLIGHT = 10;
+    const u32 quads = (row.groups + 3) / 4;
+    u32 bests[SETS] = {};
+    TOPK_NO_UNROLL
+    for (u32 first = 0; first < quads; first += IN_FLIGHT * WARP) {
+        TOPK_UNROLL
+        for (u32 n = 0; n < IN_FLIGHT; ++n) {
+            const u32 quad = first + n * WARP + lane_index();
+            const Quad highs = quad < quads ? row.highs[quad] : Quad{};
+            TOPK_UNROLL
+            for (u32 i = 0; i < 4; ++i)
+                bests[(4 * n + i) % SETS] = most(bests[(4 * n + i) % SETS], highs.word[i]);
+        }
+    }
+    u32 above_masked = ~0u, high = 0;
+    TOPK_UNROLL
+    for (const u32 key : bests)
+        above_masked = least(above_masked, key - key_in(VALID)), high = most(high, key);
+    high = warp_max(high);
+    if (high < key_in(VALID)) return VALID;
+
+    // Enough sets reach `low`, unless too few are valid. Too few are above `high`.
+    u32 low = warp_min(above_masked) + key_in(VALID);
+    for (u32 trial = low + (high - low) / 4;; trial = high - (high - low) / 2) {
+        u32 reaching = 0;
+        TOPK_UNROLL
+        for (const u32 key : bests) reaching += key >= trial;
+        reaching = warp_sum(reaching);
+        if (reaching - wanted <= wanted / 4 + 4) return Rank(trial) << 32;
+        if (reaching < wanted && trial == low) return VALID;
+        if (low == high) break;
+        if (reaching < wanted)
+            high = trial - 1;
+        else
+            low = trial;
+    }
+
+    // In a row of equal logits, the first group holds enough of them.
+    const u32 equal =
+        count_own(Ranks<>(0, row.finish(row.load(0))), [&](Rank rank) { return key_in(rank) >= low; });
+    return warp_sum(equal) >= wanted ? rank_of(low, GROUP - 1) : 0;
+}
+
+// Whether a row has too few groups for those, so that its threshold is a guess.
+TOPK_DEVICE bool must_guess(const SurveyedRow& row, u32 wanted) { return wanted > row.groups / 8 * 7; }
+
+// About twice `wanted` tokens pass it. It comes from a sample of one group a warp.
+TOPK_DEVICE Rank guessed_threshold(const SurveyedRow& row, BlockMemory memory, u32 wanted) {
+    const u32 group = (2 * warp_index() + 1) * row.groups / (2 * warp_count());
+    const u32 rank = 2 * wanted * warp_count() / row.groups + 8;
+    return most(VALID, find_threshold(Ranks<>(group, row.finish(row.load(group))), memory, rank, rank / 8));
+}
+
+} // namespace
+} // namespace ggml_topk
