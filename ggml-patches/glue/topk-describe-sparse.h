@@ -17,6 +17,18 @@ static inline void ggml_topk_strides(int64_t * to, const ggml_tensor * tensor, s
     }
 }
 
+// Sets the `mask` of a descriptor, or its `visible` if the tensor holds bits.
+template <typename Desc>
+static void ggml_topk_describe_mask(Desc & desc, const ggml_tensor * mask, int64_t first_query) {
+    if (mask->type == GGML_TYPE_I32) {
+        desc.visible = ggml_topk_data<uint32_t>(mask, first_query*mask->nb[1]);
+        ggml_topk_strides(desc.visible_strides, mask, { 1, 3 });
+    } else {
+        desc.mask = ggml_topk_data<void>(mask, first_query*mask->nb[1]);
+        ggml_topk_strides(desc.mask_strides, mask, { 1, 3 });
+    }
+}
+
 // The picks of a fused node, or all scores of a GGML_OP_LIGHTNING_INDEXER.
 static inline std::optional<ggml_topk_indexer_desc> ggml_topk_describe_indexer(const ggml_tensor * node) {
     const ggml_tensor * q       = node->src[0];
@@ -30,7 +42,8 @@ static inline std::optional<ggml_topk_indexer_desc> ggml_topk_describe_indexer(c
     }
     // the support query sees strides, but no addresses
     const bool aligned = q->view_offs % 16 == 0 && keys->view_offs % 16 == 0;
-    if (!aligned || mask->type != GGML_TYPE_F16 || !ggml_is_contiguous(node)) {
+    const bool bits    = node->op == GGML_OP_CUSTOM && mask->type == GGML_TYPE_I32;
+    if (!aligned || (mask->type != GGML_TYPE_F16 && !bits) || !ggml_is_contiguous(node)) {
         return {};
     }
 
@@ -46,12 +59,17 @@ static inline std::optional<ggml_topk_indexer_desc> ggml_topk_describe_indexer(c
     desc.q            = ggml_topk_data<float>(q);
     desc.keys         = keys->data;
     desc.weights      = ggml_topk_data<float>(weights);
-    desc.mask         = mask->data;
 
     ggml_topk_strides(desc.q_strides,      q,       { 1, 2, 3 });
     ggml_topk_strides(desc.key_strides,    keys,    { 2, 3 });
     ggml_topk_strides(desc.weight_strides, weights, { 1, 3 });
-    ggml_topk_strides(desc.mask_strides,   mask,    { 1, 3 });
+    ggml_topk_describe_mask(desc, mask, 0);
+
+    if (node->op == GGML_OP_CUSTOM && node->op_params[GGML_TOPK_NODE_BY_ROW]) {
+        desc.page_count = desc.cols;
+        desc.cols       = node->src[4]->ne[0];
+        desc.pages      = ggml_topk_data<int32_t>(node->src[4]);
+    }
 
     if (node->op == GGML_OP_CUSTOM) {
         desc.options        = (uint32_t) node->op_params[GGML_TOPK_NODE_OPTIONS];
@@ -97,13 +115,8 @@ static inline ggml_topk_list ggml_topk_describe_list(
         list.blocks      = blocks->ne[1];
         list.block_cells = ggml_topk_data<int32_t>(blocks);
     }
-    const ggml_tensor * mask = ggml_topk_operand(node, places.mask);
-    if (mask && mask->type == GGML_TYPE_I32) {
-        list.visible = ggml_topk_data<uint32_t>(mask, first_query*mask->nb[1]);
-        ggml_topk_strides(list.visible_strides, mask, { 1, 3 });
-    } else if (mask) {
-        list.mask = ggml_topk_data<void>(mask, first_query*mask->nb[1]);
-        ggml_topk_strides(list.mask_strides, mask, { 1, 3 });
+    if (const ggml_tensor * mask = ggml_topk_operand(node, places.mask)) {
+        ggml_topk_describe_mask(list, mask, first_query);
     }
     return list;
 }

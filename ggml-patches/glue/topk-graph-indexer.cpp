@@ -5,11 +5,28 @@
 namespace topk {
 namespace {
 
-// Scores and selects in one node. Null if the layer's devices do not take it.
+// If the keys of `fused` are rows gathered from a cache, as pooled keys are, makes it read them there.
+void read_by_row(graph_pass & pass, ggml_tensor * fused) {
+    const ggml_tensor * keys = fused->src[1];
+    if (keys->op != GGML_OP_RESHAPE || keys->src[0]->op != GGML_OP_GET_ROWS || keys->ne[3] != 1) {
+        return;
+    }
+    ggml_tensor * cache = keys->src[0]->src[0], * rows = keys->src[0]->src[1];
+    if (is_persistent(cache) && ggml_is_matrix(cache) && cache->ne[0] == keys->ne[0] && ggml_is_contiguous(rows)) {
+        fused->src[1] = ggml_permute(pass.ctx, cache, 0, 2, 1, 3);
+        fused->src[4] = rows;
+        fused->op_params[GGML_TOPK_NODE_BY_ROW] = true;
+    }
+}
+
+// Scores and selects in one node, from the cache itself if it can. Null if the layer's devices do not take it.
 ggml_tensor * fuse(graph_pass & pass, const layer_devices & devices, ggml_tensor * scores, int64_t k, bool drop_masked) {
-    ggml_tensor * fused = ggml_topk_new_indexer(pass.ctx, scores, k, drop_masked);
-    for (ggml_tensor * keys : { uncopied(scores->src[1]), scores->src[1] }) {
-        fused->src[1] = keys;
+    for (const bool in_place : { true, false }) {
+        ggml_tensor * fused = ggml_topk_new_indexer(pass.ctx, scores, k, drop_masked);
+        if (in_place) {
+            fused->src[1] = uncopied(fused->src[1]);
+            read_by_row(pass, fused);
+        }
         if (devices.take(fused, scores)) {
             return pass.lend_scratch(fused, ggml_topk_indexer_bytes());
         }
@@ -49,7 +66,7 @@ const char * rewrite_indexer(graph_pass & pass, ggml_tensor * top_k) {
     if (pass.readers(scores) != 1 + (drop_masked ? (int) masks.size() : 0) || ((scores->flags | top_k->flags) & GGML_TENSOR_FLAG_OUTPUT)) {
         return "left alone (the model reads the scores)";
     }
-    if (!pass.has_room_for(2)) {
+    if (!pass.has_room_for(4)) {
         return "left alone (the graph is full)";
     }
 

@@ -108,4 +108,7 @@ inline ggml_tensor * uncopied(ggml_tensor * tensor) {
 const char * rewrite_indexer(graph_pass & pass, ggml_tensor * node);
 const char * rewrite_attention(graph_pass & pass, ggml_tensor * node);
 
+// Follows the commit of those steps, and commits. It is compiled only with the hooks of topk-bits.h.
+void pack_masks(graph_pass & pass);
+
 } // namespace topk

@@ -86,6 +86,12 @@ void llama_topk_rewrite_graph(const llama_model & model, const llm_graph_params 
         return;
     }
     pass.commit();
+#ifdef GGML_TOPK_MASK_BITS
+    // the hooks know only causal masks, and a bit cannot hold ALiBi's terms
+    if (params.cparams.causal_attn && !model.hparams.use_alibi) {
+        topk::pack_masks(pass);
+    }
+#endif
     topk::report(indexers, attention);
 
     // llama.cpp turns off a fused op of its own if one of these nodes is not on its layer's device.

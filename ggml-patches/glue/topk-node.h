@@ -14,7 +14,8 @@ enum class ggml_topk_node : int32_t {
     // src[0]  a row of logits
     // result  the best ids, then their log-probabilities among themselves
     draft,
-    // src     q, k, weights and mask, as for GGML_OP_LIGHTNING_INDEXER
+    // src     q, k, weights and mask, as for GGML_OP_LIGHTNING_INDEXER. An i32 mask holds bits
+    // src[4]  if GGML_TOPK_NODE_BY_ROW is set, the row of k that holds each cell's key, as for GGML_OP_GET_ROWS
     // result  the top k of its scores, as for GGML_OP_TOP_K
     indexer,
     // src     as its ggml_topk_attention_params say
@@ -28,7 +29,7 @@ enum class ggml_topk_node : int32_t {
 };
 
 // A node's op_params, past those of GGML_OP_CUSTOM.
-enum { GGML_TOPK_NODE_TAG = 8, GGML_TOPK_NODE_BIASES, GGML_TOPK_NODE_PENALTIES, GGML_TOPK_NODE_OPTIONS };
+enum { GGML_TOPK_NODE_TAG = 8, GGML_TOPK_NODE_BIASES, GGML_TOPK_NODE_PENALTIES, GGML_TOPK_NODE_OPTIONS, GGML_TOPK_NODE_BY_ROW };
 static_assert(sizeof(ggml_custom_op_params) <= GGML_TOPK_NODE_TAG*sizeof(int32_t), "the op_params overlap");
 
 static inline bool ggml_topk_is(const ggml_tensor * node, ggml_topk_node kind) {

@@ -38,8 +38,9 @@ llama() {
     # One of each way to read the scores: by top-k alone, and to drop masked picks.
     sparse_check deepseek32 picks
     sparse_check qwen4exp picks
+    sparse_check dots3note picks slots
     sparse_check dots3note attention slots
-    CONTEXT=200000 sparse_check deepseek32 buffer q8_0
+    CONTEXT=200000 sparse_check deepseek32 buffer bits q8_0
     GGML_NO_BACKTRACE=1 expect_failure "scale is 0.0, not a normal number" sparse_check dots3note failure
     sparse_check qwen4exp attention streams q8_0
     sparse_check kimi-k31 attention plain
@@ -81,6 +82,8 @@ llama_hooks() {
         ! grep -q sparse-attention "$work/$version/ggml/src/ggml-topk/features.cmake" ||
             hooks+=({llama-model,topk-graph}.cpp:llama_topk_rewrite_graph llama-context.cpp:llama_topk_extra_nodes
                 topk-graph-{indexer,attention}.cpp:graph_pass topk-graph-match.cpp:match_attention)
+        ! grep -q mask-bits "$work/$version/ggml/src/ggml-topk/features.cmake" ||
+            hooks+=({llama-kv-cache,llama-graph,topk-bits}.cpp:llama_topk_fill_ topk-graph-masks.cpp:pack_masks)
         [[ ! -e $tree/tools/server/server-context.cpp ]] || hooks+=(server-context.cpp:llama_topk_probabilities)
         compile "$build" "${hooks[@]}"
     done
