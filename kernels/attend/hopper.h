@@ -146,11 +146,10 @@ private:
 
     TOPK_DEVICE void start_values(u32 tile, u32 half, float (&totals)[VALUE / 2 / 8][4]) const {
         const float factors[2] = {factor_of(tile, 0), factor_of(tile, 1)};
-        char* const values = tile_at(tile);
+        const char* const weights = tile_at(tile) + tile_offset<KEY>(0, VALUE / 8);
+        const char* const values = tile_at(tile) + half * tile_offset<KEY>(0, VALUE / 2 / 8);
         shrink(totals, factors);
-        start_value_products<KEY, WEIGHT_PITCH, CELLS / 16>(totals, values + tile_offset<KEY>(0, VALUE / 8),
-                                                            values +
-                                                                half * tile_offset<KEY>(0, VALUE / 2 / 8));
+        start_value_products<KEY, WEIGHT_PITCH, CELLS / 16>(totals, weights, values);
     }
 };
 

@@ -53,7 +53,7 @@ public:
                 attend_to(tile, [&] {
                     if (loads_late) load_next();
                 });
-            if (!WIDE && tile >= 0 && !multiplies) meet();
+            if (!WIDE && tile >= 0 && !multiplies) meet(); // with those that add their slices
         }
         prefetch_next_block(call, roster.loader, LOADER_THREADS);
         block_sync(); // the totals take the place of the tiles
@@ -64,8 +64,10 @@ public:
 
 private:
     static constexpr u32 CELLS = WARP_TILE_CELLS, STEPS = KEY / 16 / SLICES, EIGHTS = VALUE / 8 / SLICES;
-    // With 64 heads, every warp multiplies, and only the two of a group have to meet.
-    static constexpr bool WIDE = KEY > VALUE&& SLICES == 2;
+    // With 64 heads, every warp multiplies, and only the two of a group meet to add their slices. Otherwise
+    // the whole block does: racecheck reports false races when some warps wait at one barrier while others
+    // pass another.
+    static constexpr bool WIDE = SLICES == 2 && KEY != VALUE;
 
     const AttendCall& call;
     const Staging& staging;
