@@ -103,7 +103,7 @@ fn case(sizes: Sizes, key_type: KeyType, variant: usize, portable: bool) -> Box<
         page_size: [0, 1, 0, 64][variant % 29 % 4],
         key_scales: variant % 31 % 3 == 2,
         integers,
-        scaled: (operand, if integers || variant % 37 % 2 == 0 { 1.0 } else { factor }),
+        scaled: (operand, if integers || (variant % 37).is_multiple_of(2) { 1.0 } else { factor }),
         padding,
     };
     Box::new(IndexerCase { spec, request: Request { k, options, scratch_cap }, variant })
