@@ -75,7 +75,7 @@ fn every_plan_fits_its_device_and_its_scratch_limit() {
         let [biases, penalties] = [0; 2].map(|_| size(random, 1 << 30) - 1);
         let path = random.pick(SamplePath::ALL);
         let sampled = SampleShape::new(format, [rows, cols, biases, penalties, k], path).unwrap();
-        check(SamplePlan::new(&sampled, gpu).launches, 16_000_000);
+        check(SamplePlan::new(&sampled, gpu).launches, 4_000_000);
     }
 }
 
@@ -139,8 +139,8 @@ fn each_regime_of_an_h100_gets_its_kernels() {
     let sample = |rows| SampleShape::new(Format::F32, [rows, 151_936, 0, 64, 0], SamplePath::Auto).unwrap();
     let sample = |rows| kernels(SamplePlan::new(&sample(rows), h100).launches);
     assert_eq!(sample(1), [SampleSurvey, SampleWeigh, SampleDraw]);
-    assert_eq!(sample(128), sample(1));
-    assert_eq!(sample(256), [SampleRows]);
+    assert_eq!(sample(64), sample(1));
+    assert_eq!(sample(128), [SampleRows]);
 }
 
 fn attention(

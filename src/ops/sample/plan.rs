@@ -18,8 +18,8 @@ use std::fmt;
 
 /// In `SampleRows`, the block has a thread for each token of a shortlist.
 const ROWS_THREADS: u32 = 512;
-/// Rows go in batches that take no more scratch than this.
-const SCRATCH_CAP: u64 = 16_000_000;
+/// What the manual promises of `radix`. Rows go in batches that take no more.
+const SCRATCH_CAP: u64 = 4_000_000;
 
 pub(crate) struct SamplePlan {
     pub launches: GpuPlan,
@@ -31,11 +31,13 @@ impl SamplePlan {
     pub fn new(shape: &SampleShape, gpu: Gpu) -> Self {
         let planner = Planner { shape, gpu };
         let (logits, tuning) = (shape.logits, gpu.tuning);
-        // One launch is quicker for the usual settings if rows are short, or so many that each SM has several.
-        let one_block = (logits.cols <= tuning.logits_unsplit_cells * gpu.device.max_threads
-            || logits.rows > gpu.device.sms.into())
-            && shape.pairs() <= tuning.sample_one_block_pairs;
-        let surveyed = (shape.path == SamplePath::Auto && !one_block).then(|| planner.surveyed());
+        // One launch is quicker for the usual settings if rows are short, or too many for the SMs or one batch.
+        let is_short = logits.cols <= tuning.logits_unsplit_cells * gpu.device.max_threads;
+        let pays = |plan: &Self| {
+            shape.pairs() > tuning.sample_one_block_pairs
+                || !is_short && logits.rows <= plan.launches.batch.min(gpu.device.sms.into())
+        };
+        let surveyed = (shape.path == SamplePath::Auto).then(|| planner.surveyed().filter(pays));
         surveyed.flatten().or_else(|| planner.shortlisting()).unwrap_or_else(|| planner.in_passes())
     }
 }
@@ -80,8 +82,15 @@ impl Planner<'_> {
             logits.rows.div_ceil(device.sms.into()).clamp(1, tuning.sample_draws_per_sm.into()) as u32;
         let threads =
             (tuning.sample_draw_threads.min(DRAW_THREADS) / rows_per_sm.next_power_of_two()).max(64);
-        let (draw, drawing) =
-            self.block_sizes(threads).find_map(|threads| self.draw(threads, groups, rows_per_sm))?;
+        let patches = self.shape.pairs().min(logits.cols).next_multiple_of(2);
+        let noted_bytes = 16
+            + groups * size_of::<GroupNote>() as u32
+            + 4 * groups.next_multiple_of(4)
+            + patches * size_of::<Patch>() as u32;
+        let affordable = ((SCRATCH_CAP / logits.rows.max(1)) as u32).saturating_sub(noted_bytes) / 16 * 2;
+        let (draw, drawing) = self
+            .block_sizes(threads)
+            .find_map(|threads| self.draw(threads, groups, rows_per_sm, affordable))?;
         let base = Sampling { offsets: SampleOffsets::default(), ..drawing };
 
         let (survey, surveying) = self
@@ -116,11 +125,7 @@ impl Planner<'_> {
             groups.div_ceil(threads / device.warp * tuning.sample_weigh_groups).min(filling as u32).max(1);
         let weigh = self.shared_step(selecting, memory, parts)?;
 
-        let patches = self.shape.pairs().min(logits.cols).next_multiple_of(2);
-        let scratch_pitch = 8 * (2 + base.candidates)
-            + groups * size_of::<GroupNote>() as u32
-            + 4 * groups.next_multiple_of(4)
-            + patches * size_of::<Patch>() as u32;
+        let scratch_pitch = noted_bytes + 8 * base.candidates;
         let most_rows = (SCRATCH_CAP / u64::from(scratch_pitch))
             .min((device.max_blocks / survey.layout.parts.max(parts)).into());
         let batch =
@@ -139,8 +144,14 @@ impl Planner<'_> {
     }
 
     /// Its buffer takes what shared memory is left, if that is enough for a few tokens a thread. The scratch
-    /// holds as many candidates, and a histogram must fit in their place.
-    fn draw(&self, threads: u32, groups: u32, blocks_per_sm: u32) -> Option<(Step, Sampling)> {
+    /// holds as many candidates, and a histogram must fit in their place. With `affordable` of them, all rows fit one batch.
+    fn draw(
+        &self,
+        threads: u32,
+        groups: u32,
+        blocks_per_sm: u32,
+        affordable: u32,
+    ) -> Option<(Step, Sampling)> {
         let with_capacity = |capacity| {
             let step = Step::with_buffer(SampleDraw, threads, capacity);
             let mut memory = SharedMemory { bytes: step.shared_bytes };
@@ -156,6 +167,7 @@ impl Planner<'_> {
         let [room, fair_room] =
             [1, blocks_per_sm].map(|blocks| (shared_bytes / blocks).saturating_sub(rest) / 16 * 2);
         let capacity = fair_room
+            .min(affordable)
             .clamp((HISTOGRAM_WEIGHTS + 1) * threads, self.gpu.tuning.sample_buffer_tokens * threads);
         let (step, offsets) = with_capacity(capacity);
         let most_wanted = LISTED_PER_THREAD * threads;

@@ -45,7 +45,7 @@ pub(crate) struct GpuPlan {
     gpu: Gpu,
     pub steps: Vec<Step>,
     /// The steps are repeated for each batch of this many rows.
-    batch: u64,
+    pub batch: u64,
     pub scratch_size: usize,
 }
 
