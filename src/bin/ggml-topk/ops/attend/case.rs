@@ -62,8 +62,11 @@ impl PickedCase {
             ([256, 256], 1, 8),
         ];
         let (sizes, kv_heads, most_heads) = shapes[seed as usize % shapes.len()];
-        let key_type =
-            if seed % 3 == 0 { KeyType::F16 } else { KeyType::ALL[seed as usize % KeyType::ALL.len()] };
+        let key_type = if seed.is_multiple_of(3) {
+            KeyType::F16
+        } else {
+            KeyType::ALL[seed as usize % KeyType::ALL.len()]
+        };
         let value_type =
             (sizes[1] < 512).then(|| if rng.random() { key_type } else { soak::pick(rng, KeyType::ALL) });
         let streams = soak::pick(rng, &[1, 1, 1, 3]);
