@@ -18,6 +18,7 @@
 #include "workload.h"
 
 #include <functional>
+#include <numeric>
 #include <set>
 #include <string>
 
@@ -91,10 +92,16 @@ static void substitute(ggml_tensor * top_k, Picks picks) {
     ggml_backend_tensor_set(top_k, picks.data(), 0, ggml_nbytes(top_k));
 }
 
+// Each row keeps its last pick, which it can see: with no visible cell, ggml's attention on a GPU gives NaN.
 static void pick_first_cells(ggml_tensor * node) {
-    Picks first(ggml_nelements(node));
-    for (size_t slot = 0; slot < first.size(); slot++) first[slot] = slot % node->ne[0];
-    ggml_backend_tensor_set(node, first.data(), 0, ggml_nbytes(node));
+    Picks picks = download<int32_t>(node);
+    const int32_t k = node->ne[0];
+    for (auto row = picks.begin(); row != picks.end(); row += k) {
+        const int32_t last = std::max(*std::max_element(row, row + k), k - 1);
+        std::iota(row, row + k, 0);
+        row[k - 1] = last;
+    }
+    ggml_backend_tensor_set(node, picks.data(), 0, ggml_nbytes(node));
 }
 
 static bool picks(llama_model * model, const llama_context_params & params, bool fuses) {

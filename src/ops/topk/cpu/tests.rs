@@ -40,7 +40,8 @@ fn assert_selects<T: Cell>(row: &[T], k: usize, order: Order, threads: usize) {
     exec.scratch = scratch.as_mut_ptr();
     for level in levels() {
         let mut indices = vec![-7; k];
-        let buffers = top.buffers((row.as_ptr(), row.len()), None, (indices.as_mut_ptr(), k), None).unwrap();
+        let buffers =
+            top.buffers((row.as_ptr(), row.len()), [None; 2], (indices.as_mut_ptr(), k), None).unwrap();
         // SAFETY: `buffers` checked the slices, and the scratch has the size that was asked for.
         unsafe { plan.run_with(level, &buffers, &exec) };
         assert!(indices == right, "{level:?}: {k} of {} {} in {order} order", row.len(), T::FORMAT);
