@@ -2,8 +2,20 @@
 
 use super::Problem;
 use crate::random::Random;
-use cudarc::driver::CudaContext;
-use ggml_topk::{Backend, Cuda, Heads, KeyType, List, Slots};
+use cudarc::driver::{CudaContext, CudaSlice};
+use ggml_topk::{Backend, Cuda, Heads, KeyType, List, Slots, f16};
+
+/// cudarc moves halves only with its feature `f16`, so here they travel as their bits.
+fn recast<From, To>(bits: CudaSlice<From>) -> CudaSlice<To> {
+    assert_eq!(size_of::<From>(), size_of::<To>());
+    let (stream, count) = (bits.stream().clone(), bits.len());
+    // SAFETY: the same allocation, for as many plain numbers of the same size.
+    unsafe { stream.upgrade_device_ptr(bits.leak(), count) }
+}
+
+fn bits(halves: &[f16]) -> Vec<u16> {
+    halves.iter().map(|half| half.to_bits()).collect()
+}
 
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
@@ -11,7 +23,8 @@ fn attends_and_gathers_from_device_buffers() -> Result<(), Box<dyn std::error::E
     let problem = Problem::new(&mut Random::new(0), KeyType::Q8_0, [576, 512], [3, 20, 700]);
     let stream = CudaContext::new(0)?.new_stream()?;
     let (q, keys) = (stream.clone_htod(&problem.q)?, stream.clone_htod(&problem.caches[0])?);
-    let (picks, mask) = (stream.clone_htod(&problem.picks)?, stream.clone_htod(&problem.mask)?);
+    let (picks, mask) =
+        (stream.clone_htod(&problem.picks)?, recast(stream.clone_htod(&bits(&problem.mask))?));
     let mut lists = [List::<Cuda>::new(&picks, problem.k, &keys, problem.cols)];
     lists[0].mask = Some(&mask);
     let (attention, heads) =
@@ -22,12 +35,15 @@ fn attends_and_gathers_from_device_buffers() -> Result<(), Box<dyn std::error::E
     attention.attend_cuda(&stream, &lists, &heads, &mut result, Some(&mut scratch))?;
     assert!(problem.is_result(&stream.clone_dtoh(&result)?));
 
-    let (mut rows, mut terms) = (stream.alloc_zeros(3 * 700 * 576)?, stream.alloc_zeros(3 * 700)?);
+    let (mut rows, mut terms) =
+        (recast(stream.alloc_zeros::<u16>(3 * 700 * 576)?), recast(stream.alloc_zeros::<u16>(3 * 700)?));
     attention.gather_cuda(
         &stream,
         &lists,
         Slots { slots: 700, keys: &mut rows, values: None, mask: &mut terms },
     )?;
-    assert!((stream.clone_dtoh(&rows)?, stream.clone_dtoh(&terms)?) == problem.gathered());
+    for (given, right) in [(rows, problem.gathered().0), (terms, problem.gathered().1)] {
+        assert!(stream.clone_dtoh(&recast::<f16, u16>(given))? == bits(&right));
+    }
     Ok(())
 }
