@@ -51,6 +51,7 @@ fn workload(backend: Backend, skipped_barrier: &Skipped) -> BTreeSet<String> {
         let sifts = backend == Backend::Emu32 && shared_kb > 28;
         machine.run(|| match seed % 30 {
             1 | 2 if sifts => misleading_call(),
+            4 | 5 => call_with(random, backend, [64, 3, 1, 400], 128, 20, 1 << 20),
             29 => chunked_call(backend),
             turn if sifts && turn % 3 == 0 => sifted_call(random),
             _ => random_call(random, backend),
