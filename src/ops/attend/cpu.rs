@@ -11,7 +11,7 @@ use crate::ops::Plan;
 use crate::workers::{ALIGNMENT, Threads, Workers};
 use crate::{Cell, Format, bf16, f16};
 use fearless_simd::{Level, dispatch, f32x16, prelude::*, u32x16};
-use std::f32::consts::LOG2_E;
+use std::f32::consts::{LN_2, LOG2_E};
 use std::{fmt, slice};
 
 const LANES: usize = 16;
@@ -19,6 +19,8 @@ const LANES: usize = 16;
 const TILE: usize = 16;
 /// The sums that are under way at once.
 const UNROLL: usize = 4;
+/// The products that are summed before they join a logit. Short sums round less.
+const RUN: usize = 64;
 /// The products of a vector and a number that pay for starting a thread.
 const PRODUCTS_PER_THREAD: u64 = 1 << 19;
 
@@ -154,16 +156,18 @@ fn weight<S: Simd>(logit: f32x16<S>, base: f32x16<S>) -> f32x16<S> {
 #[inline(always)]
 fn add_products<S: Simd>(simd: S, logits: &mut [f32x16<S>], q: &[Lanes], keys: &[f32], scale: f32) {
     for (logits, keys) in logits.chunks_exact_mut(UNROLL).zip(keys.chunks_exact(UNROLL * q.len())) {
-        let keys: [&[f32]; UNROLL] = std::array::from_fn(|n| &keys[n * q.len()..][..q.len()]);
-        let mut dots = [f32x16::splat(simd, 0.0); UNROLL];
-        for (at, q) in q.iter().enumerate() {
-            let q = f32x16::from_slice(simd, q);
-            for n in 0..UNROLL {
-                dots[n] = q.mul_add(keys[n][at], dots[n]);
+        for (run, first) in q.chunks(RUN).zip((0..).step_by(RUN)) {
+            let keys: [&[f32]; UNROLL] = std::array::from_fn(|n| &keys[n * q.len() + first..][..run.len()]);
+            let mut dots = [f32x16::splat(simd, 0.0); UNROLL];
+            for (at, q) in run.iter().enumerate() {
+                let q = f32x16::from_slice(simd, q);
+                for n in 0..UNROLL {
+                    dots[n] = q.mul_add(keys[n][at], dots[n]);
+                }
             }
-        }
-        for n in 0..UNROLL {
-            logits[n] = dots[n].mul_add(scale, logits[n]);
+            for n in 0..UNROLL {
+                logits[n] = dots[n].mul_add(scale, logits[n]);
+            }
         }
     }
 }
@@ -179,10 +183,7 @@ fn add_values<S: Simd>(
     pitch: usize,
 ) {
     for (totals, first) in totals.as_chunks_mut::<UNROLL>().0.iter_mut().zip((0..).step_by(UNROLL)) {
-        let mut sums = [shrink; UNROLL];
-        for n in 0..UNROLL {
-            sums[n] *= f32x16::from_slice(simd, &totals[n]);
-        }
+        let mut sums = [f32x16::splat(simd, 0.0); UNROLL];
         for (cell, weight) in weights.iter().enumerate() {
             let values = &rows[cell * pitch + first..][..UNROLL];
             for n in 0..UNROLL {
@@ -190,7 +191,7 @@ fn add_values<S: Simd>(
             }
         }
         for n in 0..UNROLL {
-            sums[n].store_slice(&mut totals[n]);
+            f32x16::from_slice(simd, &totals[n]).mul_add(shrink, sums[n]).store_slice(&mut totals[n]);
         }
     }
 }
@@ -247,18 +248,19 @@ impl fmt::Display for CpuPlan {
     }
 }
 
-/// For x up to 0, to three parts in a million, and exact at 0. NaN and whatever is lower count as -120.
+/// For x up to 0, to single precision, and exact at 0. NaN and whatever is lower count as -120.
 #[inline(always)]
 fn exp2<S: Simd>(x: f32x16<S>) -> f32x16<S> {
     // Adding this leaves the nearest integer in the low bits.
     const ROUNDER: f32 = (3 << 22) as f32;
-    // The quartic with the least relative error from -1/2 to 1/2.
-    const TERMS: [f32; 5] = [1.0, 0.693_124_2, 0.240_240_99, 0.055_906_456, 0.009_582_863];
+    // Taylor's series, for -1/2 to 1/2.
+    const TERMS: [f32; 8] =
+        [1.0, LN_2, 0.240_226_5, 0.055_504_11, 0.009_618_129, 0.001_333_355_8, 1.540_353e-4, 1.525_273e-5];
     let x = x.simd_gt(-120.0).select(x, f32x16::splat(x.simd, -120.0));
     let octaves = x + ROUNDER;
     let rest = x - (octaves - ROUNDER);
-    let mut series = f32x16::splat(x.simd, TERMS[4]);
-    for &term in TERMS[..4].iter().rev() {
+    let mut series = f32x16::splat(x.simd, TERMS[7]);
+    for &term in TERMS[..7].iter().rev() {
         series = series.mul_add(rest, term);
     }
     (series.bitcast::<u32x16<S>>() + (octaves.bitcast::<u32x16<S>>() << 23)).bitcast()

@@ -78,6 +78,7 @@ impl Planner<'_> {
     fn surveyed(&self) -> Option<SamplePlan> {
         let (Gpu { device, tuning, .. }, logits) = (self.gpu, self.shape.logits);
         let groups = logits.cols.div_ceil(GROUP_STRIPES * device.warp);
+        u16::try_from(groups).ok()?;
         let rows_per_sm =
             logits.rows.div_ceil(device.sms.into()).clamp(1, tuning.sample_draws_per_sm.into()) as u32;
         let threads =
@@ -162,7 +163,6 @@ impl Planner<'_> {
             };
             (Step { shared_bytes: memory.bytes, ..step }, offsets)
         };
-        u16::try_from(groups).ok()?;
         let (shared_bytes, rest) = (self.gpu.device.shared_per_block, with_capacity(0).0.shared_bytes);
         let [room, fair_room] =
             [1, blocks_per_sm].map(|blocks| (shared_bytes / blocks).saturating_sub(rest) / 16 * 2);
