@@ -24,7 +24,7 @@ FAULTS = [
         "count <= FEW) return compare_pairwise",
         "count <= FEW + PLANTED) return compare_pairwise",
     ),
-    ("a negative length is unsigned", "u32(most(stated, 0))", "(PLANTED ? u32(stated) : {})"),
+    ("a negative length is unsigned", ": array[row], 0))", ": array[row], PLANTED ? INT32_MIN : 0))"),
     (
         "the width is taken for the stride",
         "return i64(row) * strides[0];",
@@ -39,8 +39,8 @@ FAULTS = [
     ),
     (
         "a length is read before the wait",
-        "early ? load_early(lengths + row)",
-        "early && !PLANTED ? load_early(lengths + row)",
+        "early ? load_early(array + row)",
+        "early && !PLANTED ? load_early(array + row)",
     ),
     (
         "a generator is advanced before the wait",

@@ -212,7 +212,8 @@ impl Op for ggml_topk_indexer_desc {
 
 fn picked_cells(random: &mut Random, rows: i64, cols: i64, k: i64) -> ggml_topk_cells {
     let (key_type, cols) = (random.pick(KeyType::ALL), cols.div_euclid(128) + 1);
-    let mut cells = ggml_topk_cells::packed(key_type, [128; 2], 1, rows, cols, k.min(cols));
+    let mut cells =
+        ggml_topk_cells::packed(key_type, [if cfg!(miri) { 32 } else { 128 }; 2], 1, rows, cols, k.min(cols));
     cells.lists[1] = ggml_topk_list { k: random.below(3) as i64, block_size: 2, blocks: 5, ..cells.lists[0] };
     cells
 }
