@@ -1,7 +1,7 @@
 //! The indexer.
 
 use super::memory::{Host, Locate, Memory, Slices};
-use crate::error::{Result, ensure};
+use crate::error::Result;
 use crate::ops::indexer::{
     DEFAULT_SCRATCH_CAP, HEAD_SIZE, IndexerBuffers, IndexerShape, Operands, Picks, Sizes,
 };
@@ -172,14 +172,8 @@ impl Indexer {
     }
 
     pub(super) fn scoring(&self) -> Result<IndexerShape> {
-        let (rows, streams) = (self.top.rows, self.streams);
-        ensure!(
-            rows.is_multiple_of(streams),
-            InvalidArgument,
-            "{streams} streams cannot share {rows} rows evenly"
-        );
         let sizes = Sizes {
-            queries: (rows / streams.max(1)) as i128,
+            queries: self.top.rows_per_stream(self.streams)? as i128,
             cols: self.top.cols as i128,
             heads: self.heads as i128,
             head_size: self.head_size as i128,
