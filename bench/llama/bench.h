@@ -1,4 +1,4 @@
-// What measure.py calls. llama.cpp runs in its process, so that a profiler there sees the kernels.
+// What llama.py calls. llama.cpp runs in Python's process, so that a profiler there sees the kernels.
 #pragma once
 
 #include "llama-cpp.h"
@@ -13,9 +13,13 @@ void bench_start(const char * folder);
 // `narrowing` divides the widths and the heads.
 bool bench_write_model(const char * architecture, int narrowing, const char * path);
 
-// A model on `device`, and a context with flash attention. A `top_k` of 0 keeps the model's. Null on failure.
-Session * bench_open(const char * path, const char * device, const char * cache_type, int cells, int batch, int top_k, int threads);
-void bench_close(Session * session);
+// A `top_k` of 0 keeps the model's.
+bool bench_open_model(llama_model ** model, const char * path, const char * device, int top_k);
+void bench_close_model(llama_model * model);
+
+// A context with flash attention.
+bool bench_open_session(Session ** session, llama_model * model, const char * cache_type, int cells, int batch, int threads);
+void bench_close_session(Session * session);
 
 // The compute buffer of the session's device, or the one that is pinned on the host, in MiB.
 double bench_buffer(const Session * session, bool on_host);
@@ -24,6 +28,7 @@ double bench_buffer(const Session * session, bool on_host);
 bool bench_step(Session * session, int count);
 
 bool bench_save(Session * session, const char * path);
+// With no path, it only empties the cache.
 bool bench_restore(Session * session, const char * path);
 
 }

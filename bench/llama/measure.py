@@ -1,50 +1,27 @@
 """Times generated sparse-attention models in llama.cpp at several depths, patched and not, in ABBA order."""
 
 import argparse
-import ctypes
+import csv
 import os
 import statistics
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
 
+from llama import Llama, Session
+
 LAYERS = 4
-SINGLE_TOKENS = 32
+# A step size is timed for about this many tokens, within these many steps.
+TIMED_TOKENS, FEWEST_STEPS, MOST_STEPS = 256, 2, 48
 # The first steps of a new shape build the graph and capture it.
-WARM_TOKENS = 4
-PREFILLS = 2
+WARM_STEPS = 3
 # A cache is filled with few picks, which is quicker and leaves a state of the same form.
-FILLING_TOP_K = 32
-KERNELS_SHOWN = 12
-
-
-class Llama:
-    """The functions of bench.h."""
-
-    def __init__(self, library: Path, backends: Path) -> None:
-        self.library = ctypes.CDLL(str(library))
-        self.library.bench_open.restype = ctypes.c_void_p
-        self.library.bench_buffer.restype = ctypes.c_double
-        self.library.bench_start(bytes(backends))
-
-    def run(self, name: str, *arguments: object) -> None:
-        function = getattr(self.library, f"bench_{name}")
-        function.restype = ctypes.c_bool
-        if not function(*arguments):
-            sys.exit(f"bench_{name} failed")
-
-    @contextmanager
-    def session(self, model: Path, device: str, cache: str, *numbers: int) -> Iterator[ctypes.c_void_p]:
-        session = ctypes.c_void_p(self.library.bench_open(bytes(model), device.encode(), cache.encode(), *numbers))
-        if not session:
-            sys.exit(f"{model} did not start on {device}")
-        yield session
-        self.library.bench_close(session)
+FILLING_TOP_K, FILLING_BATCH = 32, 512
+KERNELS_SHOWN = 14
+COLUMNS = ["model", "cache", "depth", "tokens", "side", "tokens_a_second", "gpu_us_a_layer", "buffer_mib", "pinned_mib"]
 
 
 @dataclass
@@ -52,112 +29,143 @@ class Figures:
     """One side's results. The dictionaries are by the tokens of a step."""
 
     seconds: dict[int, list[float]] = field(default_factory=dict)
-    kernels: dict[int, dict[str, float]] = field(default_factory=dict)
+    kernels: dict[int, Counter[str]] = field(default_factory=dict)
     buffers: tuple[float, ...] = ()
 
     def speed(self, tokens: int) -> float:
         return tokens / statistics.median(self.seconds[tokens])
 
+    def gpu_time(self, tokens: int) -> str:
+        return f"{self.kernels[tokens].total() / 1000:.0f}" if tokens in self.kernels else ""
 
-def kernel_times(llama: Llama, session: ctypes.c_void_p, tokens: int, steps: int) -> dict[str, float]:
-    """Microseconds a layer of each kernel and copy, from CUPTI."""
+
+@dataclass
+class Cache:
+    """Keeps a session within `room` cells of the depth that `state` holds."""
+
+    session: Session
+    state: Path | None
+    room: int
+    left: int = 0
+
+    def make_room(self, tokens: int) -> None:
+        if tokens > self.left:
+            self.session.restore(self.state)
+            # The first step after a restore rebuilds llama.cpp's pools of the whole cache.
+            self.session.step(1)
+            self.left = self.room - 1
+        self.left -= tokens
+
+    def timed_step(self, tokens: int) -> float:
+        self.make_room(tokens)
+        start = time.perf_counter()
+        self.session.step(tokens)
+        return time.perf_counter() - start
+
+
+def kernel_times(cache: Cache, tokens: int) -> Counter[str]:
+    """Nanoseconds a layer of each kernel and copy, from CUPTI. Time in which kernels overlap counts for the earlier."""
     from torch.profiler import ProfilerActivity, profile
 
+    steps = max(1, 8 // tokens)
+    cache.make_room(steps * tokens)
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         for _ in range(steps):
-            llama.run("step", session, tokens)
-    return {event.key: event.device_time_total / steps / LAYERS for event in profiler.key_averages()}
+            cache.session.step(tokens)
+    events = [event for event in profiler.profiler.kineto_results.events() if event.device_type().name == "CUDA"]
+    times: Counter[str] = Counter()
+    busy_until = 0
+    for start, end, name in sorted((event.start_ns(), event.end_ns(), event.name()) for event in events):
+        times[name] += max(0, end - max(start, busy_until)) // (steps * LAYERS)
+        busy_until = max(busy_until, end)
+    return times
 
 
-def measure(llama: Llama, session: ctypes.c_void_p, state: Path, options: argparse.Namespace, figures: Figures) -> None:
-    def timed(tokens: int) -> None:
-        start = time.perf_counter()
-        llama.run("step", session, tokens)
-        figures.seconds.setdefault(tokens, []).append(time.perf_counter() - start)
-
-    figures.buffers = tuple(llama.library.bench_buffer(session, on_host) for on_host in (False, True))
-    # A GPU's first batch loads its kernels.
-    if options.device != "CPU":
-        llama.run("step", session, options.batch)
-    for _ in range(PREFILLS):
-        llama.run("restore", session, bytes(state))
-        timed(options.batch)
-    if options.kernels:
-        llama.run("restore", session, bytes(state))
-        figures.kernels[options.batch] = kernel_times(llama, session, options.batch, 1)
-
-    llama.run("restore", session, bytes(state))
-    for _ in range(WARM_TOKENS):
-        llama.run("step", session, 1)
-    for _ in range(SINGLE_TOKENS):
-        timed(1)
-    if options.kernels:
-        figures.kernels[1] = kernel_times(llama, session, 1, SINGLE_TOKENS)
+def measure(cache: Cache, options: argparse.Namespace, figures: Figures) -> None:
+    figures.buffers = cache.session.buffers()
+    for tokens in options.tokens:
+        for _ in range(WARM_STEPS if options.device != "CPU" or tokens == 1 else 0):
+            cache.timed_step(tokens)
+        steps = min(max(TIMED_TOKENS // tokens, FEWEST_STEPS), MOST_STEPS)
+        figures.seconds.setdefault(tokens, []).extend(cache.timed_step(tokens) for _ in range(steps))
+        if options.kernels and tokens not in figures.kernels:
+            figures.kernels[tokens] = kernel_times(cache, tokens)
 
 
-def compare(llama: Llama, model: Path, cache: str, depth: int, options: argparse.Namespace) -> dict[str, Figures]:
-    cells = depth + max(options.batch, WARM_TOKENS + 2 * SINGLE_TOKENS)
-    state = model.with_suffix(f".{cache}.{depth}.state")
-    os.environ["GGML_TOPK_DISABLE"] = "0"
-    if not state.exists():
-        with llama.session(model, options.device, cache, cells, 512, FILLING_TOP_K, options.threads) as session:
-            for done in range(0, depth, 512):
-                llama.run("step", session, min(512, depth - done))
-            llama.run("save", session, bytes(state))
-
-    sides = {"ours": Figures(), "upstream": Figures()}
-    for side in ("ours", "upstream", "upstream", "ours"):
-        os.environ["GGML_TOPK_DISABLE"] = str(int(side == "upstream"))
-        with llama.session(model, options.device, cache, cells, options.batch, 0, options.threads) as session:
-            measure(llama, session, state, options, sides[side])
-    return sides
+def filled_states(llama: Llama, model: Path, kind: str, depths: list[int]) -> dict[int, Path]:
+    """A saved cache for each depth but 0."""
+    states = {depth: model.with_suffix(f".{kind}.{depth}.state") for depth in sorted(depths) if depth}
+    if not all(state.exists() for state in states.values()):
+        os.environ["GGML_TOPK_DISABLE"] = "0"
+        with llama.model(model, FILLING_TOP_K) as loaded, loaded.session(kind, max(depths), FILLING_BATCH) as session:
+            for done, depth in zip([0, *states], states):
+                for start in range(done, depth, FILLING_BATCH):
+                    session.step(min(FILLING_BATCH, depth - start))
+                session.save(states[depth])
+    return states
 
 
-def show(title: str, sides: dict[str, Figures], batch: int) -> None:
-    print(f"{title}: tokens a second at batch {batch} and 1; MiB of compute buffer, and pinned")
+def show(title: str, sides: dict[str, Figures], steps: list[int]) -> None:
+    print(f"{title}: tokens a second in steps of {', '.join(map(str, steps))}; MiB of compute buffer, and pinned")
     for side, figures in sides.items():
-        buffers = "".join(f"{size:8.0f}" for size in figures.buffers)
-        print(f"  {side:9}{figures.speed(batch):10.1f}{figures.speed(1):10.1f}{buffers}")
-    print(
-        f"  {'ratio':9}" + "".join(f"{sides['ours'].speed(n) / sides['upstream'].speed(n):10.2f}" for n in (batch, 1))
-    )
+        numbers = [*map(figures.speed, steps), *figures.buffers]
+        print(f"  {side:9}" + "".join(f"{number:10.1f}" for number in numbers))
+    print(f"  {'ratio':9}" + "".join(f"{sides['ours'].speed(n) / sides['upstream'].speed(n):10.2f}" for n in steps))
     for side, figures in sides.items():
         for tokens, kernels in figures.kernels.items():
-            print(f"  {side}, batch {tokens}: {sum(kernels.values()):.0f} us of GPU time a layer")
-            for name, microseconds in Counter(kernels).most_common(KERNELS_SHOWN):
-                print(f"    {microseconds:10.1f}  {name[:90]}")
+            print(f"  {side}, steps of {tokens}: {figures.gpu_time(tokens)} us of GPU time a layer")
+            for name, nanoseconds in kernels.most_common(KERNELS_SHOWN):
+                print(f"    {nanoseconds / 1000:10.1f}  {name[:110]}")
     sys.stdout.flush()
 
 
-def main() -> None:
+def compare(llama: Llama, path: Path, kind: str, options: argparse.Namespace) -> dict[int, dict[str, Figures]]:
+    """Each side's figures, by depth."""
+    states = filled_states(llama, path, kind, options.depths)
+    batch = max(512, *options.tokens)
+    results = {}
+    with llama.model(path) as model:
+        for depth in options.depths:
+            room = max(batch + 1, depth // 100)
+            sides = results[depth] = {"ours": Figures(), "upstream": Figures()}
+            for side in ("ours", "upstream", "upstream", "ours"):
+                os.environ["GGML_TOPK_DISABLE"] = str(int(side == "upstream"))
+                with model.session(kind, depth + room, batch) as session:
+                    measure(Cache(session, states.get(depth), room), options, sides[side])
+            show(f"{path.stem}, {kind}, {depth} cells", sides, options.tokens)
+    return results
+
+
+def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="bench/context LLAMA_LIBRARIES", description=__doc__)
     parser.add_argument("backends", type=Path, help=argparse.SUPPRESS)
     parser.add_argument("folder", type=Path, help=argparse.SUPPRESS)
     architectures = ["deepseek32", "deepseek4", "qwen4exp"]
     parser.add_argument("--models", nargs="+", choices=architectures, default=architectures)
     parser.add_argument("--caches", nargs="+", choices=["f16", "q8_0"], default=["f16", "q8_0"])
-    parser.add_argument("--depths", nargs="+", type=int, default=[4096, 204800], help="cells in the cache, from 1")
-    parser.add_argument("--batch", type=int, default=512)
+    parser.add_argument("--depths", nargs="+", type=int, default=[4096, 204800], help="cells in the cache")
+    parser.add_argument("--tokens", nargs="+", type=int, default=[512, 1], help="in one step")
     parser.add_argument("--device", default="CUDA0")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--narrowing", type=int, choices=[1, 2, 4, 8], default=1, help="divides widths and heads")
     parser.add_argument("--kernels", action="store_true", help="also GPU time by kernel, which needs torch")
-    options = parser.parse_args()
+    return parser.parse_args()
 
-    llama = Llama(options.folder / "llama-bench.so", options.backends)
-    for architecture, cache in product(options.models, options.caches):
-        model = options.folder / f"{architecture}-{options.narrowing}.gguf"
-        if not model.exists():
-            llama.run("write_model", architecture.encode(), options.narrowing, bytes(model))
-        speeds: dict[str, list[float]] = {}
-        for depth in options.depths:
-            sides = compare(llama, model, cache, depth, options)
-            show(f"{architecture}, {cache}, {depth} cells", sides, options.batch)
-            for side, figures in sides.items():
-                speeds.setdefault(side, []).append(figures.speed(1))
-        if len(options.depths) > 1:
-            kept = ", ".join(f"{side} {decode[-1] / decode[0]:.0%}" for side, decode in speeds.items())
-            print(f"{architecture}, {cache}: of its decode at the first depth, the last keeps: {kept}")
+
+def main() -> None:
+    options = parse_options()
+    llama = Llama(options.folder / "llama-bench.so", options.backends, options.device, options.threads)
+    with open(options.folder / "context.csv", "w", newline="", buffering=1) as file:
+        table = csv.writer(file, lineterminator="\n")
+        table.writerow(COLUMNS)
+        for architecture, kind in product(options.models, options.caches):
+            path = options.folder / f"{architecture}-{options.narrowing}.gguf"
+            if not path.exists():
+                llama.write_model(architecture, options.narrowing, path)
+            for (depth, sides), tokens in product(compare(llama, path, kind, options).items(), options.tokens):
+                for side, figures in sides.items():
+                    numbers = [f"{figures.speed(tokens):.1f}", figures.gpu_time(tokens), *map(round, figures.buffers)]
+                    table.writerow([architecture, kind, depth, tokens, side, *numbers])
 
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@
 #include <vector>
 
 struct Session {
-    llama_model_ptr model;
     llama_context_ptr context;
     double buffers[2];
     std::mt19937 random;
@@ -27,9 +26,9 @@ void bench_start(const char * folder) {
     llama_backend_init();
 }
 
-Session * bench_open(const char * path, const char * device, const char * cache_type, int cells, int batch, int top_k, int threads) {
+bool bench_open_model(llama_model ** model, const char * path, const char * device, int top_k) {
     ggml_backend_dev_t devices[] = {ggml_backend_dev_by_name(device), nullptr};
-    if (!devices[0]) return nullptr;
+    if (!devices[0]) return false;
     if (ggml_backend_dev_type(devices[0]) == GGML_BACKEND_DEVICE_TYPE_CPU) devices[0] = nullptr;
 
     llama_model_kv_override overrides[4] = {};
@@ -39,10 +38,15 @@ Session * bench_open(const char * path, const char * device, const char * cache_
         overrides[i].tag = LLAMA_KV_OVERRIDE_TYPE_INT;
         overrides[i].val_i64 = top_k;
     }
-    llama_model_params model = llama_model_default_params();
-    model.devices = devices;
-    model.kv_overrides = overrides;
+    llama_model_params params = llama_model_default_params();
+    params.devices = devices;
+    params.kv_overrides = overrides;
+    return (*model = llama_model_load_from_file(path, params));
+}
 
+void bench_close_model(llama_model * model) { llama_model_free(model); }
+
+bool bench_open_session(Session ** session, llama_model * model, const char * cache_type, int cells, int batch, int threads) {
     // As the tools set it, where the API's default differs.
     llama_context_params context = llama_context_default_params();
     context.swa_full = false;
@@ -52,19 +56,16 @@ Session * bench_open(const char * path, const char * device, const char * cache_
     context.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED;
     context.type_k = context.type_v = strcmp(cache_type, "q8_0") == 0 ? GGML_TYPE_Q8_0 : GGML_TYPE_F16;
 
-    auto session = std::make_unique<Session>();
-    session->model.reset(llama_model_load_from_file(path, model));
-    if (session->model) session->context.reset(llama_init_from_model(session->model.get(), context));
-    std::copy_n(logged_buffers, 2, session->buffers);
-    return session->context ? session.release() : nullptr;
+    *session = new Session{llama_context_ptr(llama_init_from_model(model, context)), {logged_buffers[0], logged_buffers[1]}, {}};
+    return (*session)->context != nullptr;
 }
 
-void bench_close(Session * session) { delete session; }
+void bench_close_session(Session * session) { delete session; }
 
 double bench_buffer(const Session * session, bool on_host) { return session->buffers[on_host]; }
 
 bool bench_step(Session * session, int count) {
-    const int vocabulary = llama_vocab_n_tokens(llama_model_get_vocab(session->model.get()));
+    const int vocabulary = llama_vocab_n_tokens(llama_model_get_vocab(llama_get_model(session->context.get())));
     std::vector<llama_token> tokens(count);
     std::generate(tokens.begin(), tokens.end(), [&] { return session->random() % vocabulary; });
     if (llama_decode(session->context.get(), llama_batch_get_one(tokens.data(), count)) != 0) return false;
@@ -82,5 +83,5 @@ bool bench_restore(Session * session, const char * path) {
     size_t count;
     llama_memory_clear(llama_get_memory(session->context.get()), false);
     session->random.seed(2);
-    return llama_state_seq_load_file(session->context.get(), path, 0, &none, 1, &count) > 0;
+    return !path || llama_state_seq_load_file(session->context.get(), path, 0, &none, 1, &count) > 0;
 }

@@ -71,6 +71,37 @@ sparse() {
     return "$status"
 }
 
+# A model that does not lie whole on one card.
+placements() {
+    local name status=0
+    export GGML_CUDA_DEVICES=2
+    for name in deepseek32 deepseek4 qwen4exp; do
+        for place in layers experts partial; do
+            limited topk-sparse "$device" "$(generated "$name")" "$name" 32 600 attention fused gathered slots "$place" || status=1
+        done
+    done
+    # llama.cpp splits the tensors of only these.
+    for name in deepseek4 qwen4exp; do
+        limited topk-sparse "$device" "$(generated "$name")" "$name" 32 600 attention tensors || status=1
+    done
+    return "$status"
+}
+
+# llama-server with four slots in one quantised cache, a draft model and --fit, patched and not.
+sparse_server() {
+    need_in_kit llama-server
+    local disable model addresses=()
+    model=$(generated deepseek32)
+    for disable in 0 1; do
+        GGML_TOPK_DISABLE=$disable GGML_TOPK_ATTENTION=always serve "$log.$disable" llama-server -v -m "$model" -dev "$offload" -t 1 \
+            -md "$model" --spec-type draft-simple -devd "$offload" -td 1 -c 4096 -np 4 -kvu -ctk q8_0 -ctv q8_0 --fit on \
+            --override-kv deepseek32.context_length=int:4096,deepseek32.attention.indexer.top_k=int:32
+        addresses+=("$address")
+    done
+    limited python3 "$here/slots.py" "${addresses[@]}"
+    grep -m 1 "sparse attention: [0-9]* fused" "$log.0"
+}
+
 buffer() { limited topk-sparse "$device" "$(generated deepseek32)" deepseek32 2048 200000 buffer; }
 
 # Experts, groups of experts, and the edge of the rule that sends an argsort to the library.

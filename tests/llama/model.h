@@ -31,7 +31,7 @@ inline llama_context_params context_params = [] {
     return params;
 }();
 
-// Loads a model onto `device` alone. From then on llama.cpp prints only warnings and errors.
+// Loads a model onto `device` alone, or with none onto all GPUs. From then on llama.cpp prints only warnings and errors.
 inline llama_model_ptr load_model(ggml_backend_dev_t device, const char * path,
                                   llama_model_params params = llama_model_default_params()) {
     llama_log_set([](ggml_log_level level, const char * text, void *) {
@@ -39,8 +39,8 @@ inline llama_model_ptr load_model(ggml_backend_dev_t device, const char * path,
     }, nullptr);
     // ggml's RPC client claims every op, and a server aborts on a flash attention that its card or its build lacks.
     if (is_remote(device)) context_params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
-    ggml_backend_dev_t devices[2] = {is_cpu(device) ? nullptr : device, nullptr};
-    params.devices = devices;
+    ggml_backend_dev_t devices[2] = {device && !is_cpu(device) ? device : nullptr, nullptr};
+    if (device) params.devices = devices;
     llama_model_ptr model(llama_model_load_from_file(path, params));
     require(model != nullptr, "the model loads");
     return model;

@@ -10,6 +10,10 @@
 //        q8_0        with a quantised cache
 //        slots       as a server runs: three sequences in one cache, which are cut, shifted, saved and restored
 //        streams     the same, with a cache for each
+//        layers      with the layers split over all GPUs. GGML_CUDA_DEVICES=2 makes two of one card
+//        tensors     with each tensor split over them
+//        experts     with the experts on the CPU
+//        partial     with the first layers on the CPU
 //        fused, gathered, dense    the routes that attention may take. The default is fused
 //        sliced      ggml must score in slices
 //        bits        the buffer may grow by only a bit for each cell and token
@@ -227,12 +231,18 @@ int main(int argc, char ** argv) {
     top_k->val_i64 = atoi(argv[4]);
     llama_model_params params = llama_model_default_params();
     params.kv_overrides = top_k;
-    const llama_model_ptr model = load_model(device, argv[2], params);
+    words = {argv + 7, argv + argc};
+    const llama_model_tensor_buft_override experts[2] = {{"_exps", ggml_backend_cpu_buffer_type()}, {}};
+    if (words.count("experts")) params.tensor_buft_overrides = experts;
+    if (words.count("partial")) params.n_gpu_layers = 2; // the output counts as one
+    if (words.count("tensors")) params.split_mode = LLAMA_SPLIT_MODE_TENSOR;
+    const bool splits = words.count("layers") || words.count("tensors");
+    require(!splits || ggml_backend_reg_dev_count(ggml_backend_dev_backend_reg(device)) > 1, "there are several devices");
+    const llama_model_ptr model = load_model(splits ? nullptr : device, argv[2], params);
 
     const std::string check = argv[6];
     // The generated models have too few heads to take the library's attention unasked.
     if (!getenv("GGML_TOPK_ATTENTION")) set_setting("GGML_TOPK_ATTENTION", "always");
-    words = {argv + 7, argv + argc};
     llama_context_params context = context_params;
     context.swa_full = false; // as in the tools
     context.n_ctx = atoi(argv[5]);
@@ -250,7 +260,7 @@ int main(int argc, char ** argv) {
     printf("%-15s", argv[3]);
     for (const auto & word : words) printf(" %s", word.c_str());
     printf(": ");
-    const bool fuses = !is_remote(device) && ggml_topk_op_named("LIGHTNING_INDEXER") != GGML_OP_COUNT;
+    const bool fuses = !is_remote(device) && !words.count("tensors") && ggml_topk_op_named("LIGHTNING_INDEXER") != GGML_OP_COUNT;
     if (!fuses) words.insert("dense");
     if (check == "failure") return run_spoilt(model.get(), context), 0;
     if (check == "buffer") return !buffer(model.get(), context, device);
