@@ -180,6 +180,9 @@ function follow(verb, rest,   words, count, n, text) {
     } else if (verb == "append") {
         gsub(/ \| /, "\n", rest)
         insert(size[file], rest)
+    } else if (verb == "member") {
+        if (!find_struct(head(rest, ": "))) return misfit("has no struct " head(rest, ": "))
+        return add_hook("start", head(rest, ": "), tail(rest, ": "))
     } else if (verb == "start" || verb == "end" || verb == "only") {
         if ((text = find_function(head(rest, ": ")))) return misfit(text)
         return verb == "only" ? check_calls(head(rest, ": "), tail(rest, ": ")) : add_hook(verb, head(rest, ": "), tail(rest, ": "))
@@ -233,6 +236,13 @@ function find_function(name,   n, last, text, found) {
     if (found != 1) return found ? "defines " name " more than once" : "has no function " name
     for (closing = opening + 1; closing <= size[file]; closing++) if (code(closing) == indent(signature) "}") return ""
     return "has no end to " name
+}
+
+# Sets the lines `signature`, `opening` and `closing`, if there is such a struct.
+function find_struct(name) {
+    for (opening = 1; opening <= size[file]; opening++) if (index(line[file, opening], name) && code(opening) == "struct " name " {") break
+    for (closing = signature = opening; closing <= size[file]; closing++) if (code(closing) == "};") return 1
+    return 0
 }
 
 # The name of the only parameter of that type, or "".

@@ -25,6 +25,9 @@ inline ggml_tensor * llama_topk_bits_of(const ggml_tensor * mask) {
     return bits;
 }
 
+// Lets `token` see the cells from `first` up to `end`, and no others.
+void llama_topk_fill_range(const ggml_tensor * bits, size_t token, size_t first, size_t end);
+
 // Each hook returns true if `mask` itself needs no filling.
 
 // A token sees the cells of its sequence up to its own position.

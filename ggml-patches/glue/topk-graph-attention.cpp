@@ -10,21 +10,25 @@ constexpr int64_t CELL_PADDING = 256;
 // Gathering writes each pick and reads it again for each query, where dense attention shares its reads. It is used
 // once the cache has this many cells for each slot.
 constexpr int64_t GATHER_SPARSITY = 4;
-// The library's CPU code works on this many heads of a KV head at once.
-constexpr int64_t CPU_LANES = 16;
+// The library works on at least this many heads of a KV head at once, on the CPU and on tensor cores.
+constexpr int64_t HEADS_AT_ONCE = 16;
 // The most tensors that a layer adds before any slice.
 constexpr int64_t LAYER_TENSORS = 24;
 
 // Brings the lists to the form that the library's nodes take.
 void prepare_lists(graph_pass & pass, sparse_attention & found) {
+    // A window's cache has room for a whole batch, but each query sees only a few cells of it.
+    if (cell_list & second = found.lists[1]; second.keys && !second.picks) {
+        const int64_t  window = found.most_visible - found.lists[0].slots();
+        ggml_tensor *& picks  = pass.window_picks[second.mask];
+        if (!picks && window > 0 && window <= second.keys->ne[2]) {
+            picks = ggml_top_k(pass.ctx, second.mask, (int) window);
+        }
+        second.picks = picks;
+    }
     for (cell_list & list : found.lists) {
         if (list.scores) {
             list.picks = pass.shared(list.picks, "live", 0, [&] { return pass.drop_masked(list.picks, list.scores); });
-        }
-        // A window's cache has room for a whole batch, but each query sees only a few cells of it.
-        const int64_t window = found.most_visible - found.lists[0].slots();
-        if (list.keys && !list.picks && window > 0 && window <= list.keys->ne[2]) {
-            list.picks = pass.shared(list.mask, "window", window, [&] { return ggml_top_k(pass.ctx, list.mask, (int) window); });
         }
         if (list.mask && list.mask->type != GGML_TYPE_F16) {
             list.mask = pass.shared(list.mask, "f16", 0, [&] { return ggml_cast(pass.ctx, list.mask, GGML_TYPE_F16); });
@@ -124,18 +128,13 @@ bool prefers_dense(const sparse_attention & found) {
     return is_shallow(found) || (is_large_batch(found) && !found.flash);
 }
 
-// Whether so many lanes would idle that ggml's attention is quicker on the CPU.
-bool wastes_cpu_lanes(const sparse_attention & found) {
+// Whether ggml's attention is quicker because few heads share a key. It shares each key among queries too.
+bool has_too_few_heads(const sparse_attention & found, bool on_cpu) {
     const int64_t group = found.q->ne[1]/found.lists[0].keys->ne[1];
-    return group < CPU_LANES/2 || (group < CPU_LANES && is_large_batch(found) && is_shallow(found));
+    return (on_cpu && group < HEADS_AT_ONCE/2) || (group < HEADS_AT_ONCE && is_large_batch(found) && is_shallow(found));
 }
 
-} // namespace
-
-const char * rewrite_attention(graph_pass & pass, ggml_tensor * node) {
-    if (!is_sparse_attention(node)) {
-        return nullptr;
-    }
+const char * rewrite(graph_pass & pass, ggml_tensor * node) {
     const int route = ggml_topk_setting_attention.get();
     if (route == GGML_TOPK_ATTEND_NEVER) {
         return "left alone (GGML_TOPK_ATTENTION)";
@@ -149,7 +148,7 @@ const char * rewrite_attention(graph_pass & pass, ggml_tensor * node) {
     }
     const layer_devices devices = pass.devices_of(pass.layer);
     const bool          on_cpu  = devices.own && ggml_backend_dev_type(devices.own) == GGML_BACKEND_DEVICE_TYPE_CPU;
-    if (route == GGML_TOPK_ATTEND_AUTO && on_cpu && wastes_cpu_lanes(found)) {
+    if (route == GGML_TOPK_ATTEND_AUTO && has_too_few_heads(found, on_cpu)) {
         return "left alone (too few heads share a key)";
     }
     prepare_lists(pass, found);
@@ -167,7 +166,7 @@ const char * rewrite_attention(graph_pass & pass, ggml_tensor * node) {
     if (!devices.take(new_gather(pass, found, 0, 1), node)) {
         return "left alone (the library does not gather these cells on the device)";
     }
-    if (route == GGML_TOPK_ATTEND_AUTO && prefers_dense(found)) {
+    if (!found.lists[0].picks || (route == GGML_TOPK_ATTEND_AUTO && prefers_dense(found))) {
         return "left alone (gathering would not pay)";
     }
     const int64_t step = std::max(divide_up(MIN_SLICE_QUERIES, streams), divide_up(queries, MAX_SLICES));
@@ -178,6 +177,16 @@ const char * rewrite_attention(graph_pass & pass, ggml_tensor * node) {
         return attend_to_gathered(pass, node, found, first, count);
     }));
     return "gathered";
+}
+
+} // namespace
+
+const char * rewrite_attention(graph_pass & pass, ggml_tensor * node) {
+    return is_sparse_attention(node) ? rewrite(pass, node) : nullptr;
+}
+
+const char * rewrite_dense_attention(graph_pass & pass, ggml_tensor * node) {
+    return pass.window_picks.count(first_of_two_masks(node)) ? rewrite(pass, node) : nullptr;
 }
 
 } // namespace topk

@@ -14,6 +14,10 @@ inline bool is_view(const ggml_tensor * node) {
     return node->op == GGML_OP_VIEW || node->op == GGML_OP_RESHAPE || node->op == GGML_OP_PERMUTE || node->op == GGML_OP_TRANSPOSE;
 }
 
+inline bool is_input(const ggml_tensor * tensor) {
+    return (tensor->flags & GGML_TENSOR_FLAG_INPUT) != 0;
+}
+
 // Whether `tensor` lies in memory that outlives the graph, as a cache does.
 inline bool is_persistent(const ggml_tensor * tensor) {
     return (tensor->view_src ? tensor->view_src : tensor)->buffer != nullptr;
@@ -24,7 +28,7 @@ public:
     graph_editor(ggml_context * ctx, ggml_cgraph * graph) : ctx(ctx), graph(graph), order(graph->nodes, graph->nodes + graph->n_nodes) {
         // llama.cpp fills most inputs whether or not a node reads them
         std::copy_if(graph->leafs, graph->leafs + graph->n_leafs, std::back_inserter(roots), [&](const ggml_tensor * leaf) {
-            return (leaf->flags & GGML_TENSOR_FLAG_INPUT) || readers(leaf) == 0;
+            return is_input(leaf) || readers(leaf) == 0;
         });
         std::copy_if(order.begin(), order.end(), std::back_inserter(roots), [&](const ggml_tensor * node) {
             const bool writes_cache = !is_view(node) && is_persistent(node);

@@ -16,7 +16,7 @@ constexpr int64_t ROW_PADDING = 128;
 ggml_tensor * hooked_input(ggml_tensor * mask) {
     ggml_tensor * input = mask->op == GGML_OP_CPY ? mask->src[0] : mask;
     for (const std::string_view name : { "attn_inp_kq_mask", "dsv4_csa_kq_mask", "dsv4_hca_kq_mask", "dsv4_lid_kq_mask" }) {
-        if (input->name == name && (input->flags & GGML_TENSOR_FLAG_INPUT)) {
+        if (input->name == name && is_input(input)) {
             return input;
         }
     }
@@ -49,10 +49,10 @@ std::set<const ggml_tensor *> indexers_without_padding(const graph_pass & pass) 
 
 } // namespace
 
-void pack_masks(graph_pass & pass) {
+void pack_masks(graph_pass & pass, bool pools) {
     tensors    inputs;
-    const auto pack = [&](ggml_tensor *& mask) {
-        ggml_tensor * input = hooked_input(mask);
+    const auto pack = [&](ggml_tensor *& mask, bool of_pools) {
+        ggml_tensor * input = of_pools && is_input(mask) && mask->type == GGML_TYPE_F16 ? mask : hooked_input(mask);
         if (input && !llama_topk_bits_of(input) && pass.has_room_for(1)) {
             ggml_tensor * bits = ggml_new_tensor_4d(pass.ctx, GGML_TYPE_I32, GGML_PAD(input->ne[0], ROW_PADDING)/32, input->ne[1], 1, input->ne[3]);
             ggml_set_input(ggml_format_name(bits, "%s (bits)", input->name));
@@ -66,11 +66,11 @@ void pack_masks(graph_pass & pass) {
     const auto strict = indexers_without_padding(pass);
     for (ggml_tensor * node : pass.nodes()) {
         if (ggml_topk_is(node, ggml_topk_node::indexer) && !strict.count(node)) {
-            pack(node->src[3]);
+            pack(node->src[3], pools);
         }
         // the second list is a window, or shares the first one's mask
         if (const uint8_t place = reads_cells(node) ? ggml_topk_attention_params::of(node).lists[0].mask : 0) {
-            pack(node->src[place - 1]);
+            pack(node->src[place - 1], false);
         }
     }
     if (inputs.empty()) {

@@ -108,8 +108,10 @@ bool match_lists(ggml_tensor * keys, ggml_tensor * values, ggml_tensor * mask, s
     auto & [picked, second] = found.lists;
     ggml_tensor * extra = nullptr;
     if (is_concat(mask, 0)) {
-        // a recent window, and then the cache that is picked from
-        if (!is_concat(keys, 2) || !values_in_keys || !match_picks(mask->src[1], picked, extra) || extra) {
+        // a recent window, and then the cache that is picked from, or read whole
+        const bool whole = is_input(mask->src[1]);
+        picked.mask      = whole ? mask->src[1] : nullptr;
+        if (!is_concat(keys, 2) || !values_in_keys || !(whole || match_picks(mask->src[1], picked, extra)) || extra) {
             return false;
         }
         second.keys = keys->src[0];
@@ -135,6 +137,11 @@ bool is_sparse_attention(const ggml_tensor * node) {
         return depends_on_top_k(node->src[1]->src[1], MASK_DEPTH);
     }
     return node->op == GGML_OP_FLASH_ATTN_EXT && depends_on_top_k(node->src[3], MASK_DEPTH);
+}
+
+const ggml_tensor * first_of_two_masks(const ggml_tensor * node) {
+    const ggml_tensor * mask = node->op == GGML_OP_FLASH_ATTN_EXT ? node->src[3] : nullptr;
+    return mask && is_concat(mask, 0) && is_input(mask->src[0]) && is_input(mask->src[1]) ? mask->src[0] : nullptr;
 }
 
 const char * match_attention(ggml_tensor * node, sparse_attention & found) {

@@ -24,7 +24,10 @@ struct sparse_attention {
 // Whether `node` ends an attention whose mask depends on a top-k: flash attention, or the product with the values.
 bool is_sparse_attention(const ggml_tensor * node);
 
-// Fills `found` for such a node, and returns null. If the pattern is not exactly known, returns why, for the log.
+// If `node` is flash attention over two caches, each with an input mask, returns the first one's mask. Else null.
+const ggml_tensor * first_of_two_masks(const ggml_tensor * node);
+
+// Fills `found` for either kind of node, and returns null. If the pattern is not exactly known, returns why, for the log.
 const char * match_attention(ggml_tensor * node, sparse_attention & found);
 
 } // namespace topk

@@ -45,6 +45,8 @@ public:
 
     int                               layer = 0; // of the node that a step is given
     std::function<layer_devices(int)> devices_of;
+    // For the mask of a sliding window, the cells that each query sees.
+    std::map<const ggml_tensor *, ggml_tensor *> window_picks;
 
     // Returns make(), which is called once for each `source`, `purpose` and `part`. Layers must share what they
     // derive from an input, since each view of it is uploaded on its own.
@@ -107,8 +109,11 @@ inline ggml_tensor * uncopied(ggml_tensor * tensor) {
 // The steps. Each returns what it did, in words for the log, or null if `node` is not its business.
 const char * rewrite_indexer(graph_pass & pass, ggml_tensor * node);
 const char * rewrite_attention(graph_pass & pass, ggml_tensor * node);
+// For layers that attend to a window and all of a compressed cache. It follows rewrite_attention, which finds the window.
+const char * rewrite_dense_attention(graph_pass & pass, ggml_tensor * node);
 
 // Follows the commit of those steps, and commits. It is compiled only with the hooks of topk-bits.h.
-void pack_masks(graph_pass & pass);
+// With `pools`, the indexers pick pools of cells, and topk-pools.h fills their mask.
+void pack_masks(graph_pass & pass, bool pools);
 
 } // namespace topk

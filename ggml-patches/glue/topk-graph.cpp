@@ -30,6 +30,14 @@ layer_devices devices_of(int layer, const llama_model & model, const llm_graph_p
     return devices;
 }
 
+[[maybe_unused]] bool has_hooked_pools([[maybe_unused]] const llama_model & model) {
+#ifdef GGML_TOPK_POOLS
+    return model.hparams.indexer_kpool > 0;
+#else
+    return false;
+#endif
+}
+
 // Runs a step on every node. Returns its outcomes, as in "3 fused, 1 left alone (why)".
 std::string run_step(graph_pass & pass, const char * (*step)(graph_pass &, ggml_tensor *)) {
     std::map<std::string, int> outcomes;
@@ -82,6 +90,7 @@ void llama_topk_rewrite_graph(const llama_model & model, const llm_graph_params 
 
     const std::string indexers  = topk::run_step(pass, topk::rewrite_indexer);
     const std::string attention = topk::run_step(pass, topk::rewrite_attention);
+    const std::string dense     = topk::run_step(pass, topk::rewrite_dense_attention);
     if (indexers.empty() && attention.empty()) {
         return;
     }
@@ -89,10 +98,10 @@ void llama_topk_rewrite_graph(const llama_model & model, const llm_graph_params 
 #ifdef GGML_TOPK_MASK_BITS
     // the hooks know only causal masks, and a bit cannot hold ALiBi's terms
     if (params.cparams.causal_attn && !model.hparams.use_alibi) {
-        topk::pack_masks(pass);
+        topk::pack_masks(pass, topk::has_hooked_pools(model));
     }
 #endif
-    topk::report(indexers, attention);
+    topk::report(indexers, attention + (dense.empty() ? "" : "; attention to a compressed cache: " + dense));
 
     // llama.cpp turns off a fused op of its own if one of these nodes is not on its layer's device.
     auto & probed = params.res->fused_nodes;

@@ -34,6 +34,7 @@ ggml_topk_llama_feature(sparse-attention llama          HOOKED src/llama-model.c
 ggml_topk_llama_feature(slices           llama          HOOKED src/llama-context.cpp)
 ggml_topk_llama_feature(mask-bits        llama          HOOKED src/llama-kv-cache.cpp src/llama-graph.cpp
                         GLUE topk-bits.cpp topk-graph-masks.cpp)
+ggml_topk_llama_feature(pools            llama          HOOKED src/llama-memory-hybrid-idx.cpp)
 ggml_topk_llama_feature(sampler          llama          HOOKED src/llama-sampler.cpp GLUE topk-chain.cpp topk-sampling-host.cpp)
 ggml_topk_llama_feature(backend-sampler  llama          HOOKED src/llama-context.cpp GLUE topk-sampling-backend.cpp)
 ggml_topk_llama_feature(report           llama          HOOKED src/llama.cpp)
@@ -41,6 +42,11 @@ ggml_topk_llama_feature(tools-sampler    llama-common   HOOKED common/sampling.c
 ggml_topk_llama_feature(tools-log        llama-common   HOOKED common/log.cpp)
 ggml_topk_llama_feature(n-probs          server-context HOOKED tools/server/server-context.cpp)
 
-if ("mask-bits" IN_LIST GGML_TOPK_FEATURES)
-    set_property(SOURCE "${topk_glue}/topk-graph.cpp" TARGET_DIRECTORY llama APPEND PROPERTY COMPILE_DEFINITIONS GGML_TOPK_MASK_BITS)
-endif()
+# The graph pass packs only the masks that a hook fills.
+foreach (topk_feature mask-bits pools)
+    if (topk_feature IN_LIST GGML_TOPK_FEATURES)
+        string(TOUPPER "GGML_TOPK_${topk_feature}" topk_macro)
+        string(REPLACE "-" "_" topk_macro "${topk_macro}")
+        set_property(SOURCE "${topk_glue}/topk-graph.cpp" TARGET_DIRECTORY llama APPEND PROPERTY COMPILE_DEFINITIONS ${topk_macro})
+    endif()
+endforeach()

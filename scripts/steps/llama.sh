@@ -43,6 +43,11 @@ llama() {
     CONTEXT=200000 sparse_check deepseek32 buffer bits q8_0
     GGML_NO_BACKTRACE=1 expect_failure "scale is 0.0, not a normal number" sparse_check dots3note failure
     sparse_check qwen4exp attention streams q8_0
+    # Pools that follow the order of cells, and their positions.
+    sparse_check qwen4exp attention slots
+    sparse_check glm5-next attention slots
+    # Deep enough for the layers without an indexer to see their compressed cache.
+    CONTEXT=300 sparse_check deepseek4 attention
     sparse_check kimi-k31 attention plain
     GGML_TOPK_ATTENTION=never sparse_check dots3note attention dense
     GGML_TOPK_ATTENTION=gather GGML_TOPK_INDEXER=never sparse_check qwen4exp attention gathered streams
@@ -84,6 +89,7 @@ llama_hooks() {
                 topk-graph-{indexer,attention}.cpp:graph_pass topk-graph-match.cpp:match_attention)
         ! grep -q mask-bits "$work/$version/ggml/src/ggml-topk/features.cmake" ||
             hooks+=({llama-kv-cache,llama-graph,topk-bits}.cpp:llama_topk_fill_ topk-graph-masks.cpp:pack_masks)
+        ! grep -q pools "$work/$version/ggml/src/ggml-topk/features.cmake" || hooks+=(llama-memory-hybrid-idx.cpp:llama_topk_fill_range)
         [[ ! -e $tree/tools/server/server-context.cpp ]] || hooks+=(server-context.cpp:llama_topk_probabilities)
         compile "$build" "${hooks[@]}"
     done

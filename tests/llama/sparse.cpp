@@ -147,6 +147,8 @@ static bool picks(llama_model * model, const llama_context_params & params, bool
 static bool attention(llama_model * model, const llama_context_params & params) {
     // The rounding of f32 sums in another order, and how much worse than upstream's our error may happen to be.
     constexpr double NOISE = 2e-6, SLACK = 2;
+    // How far upstream's scores may be from ours, as a share of the largest. A cell that we hid wrongly is further.
+    constexpr double OTHER_SCORES = 0.05;
 
     // The slices of a batch follow one another, so the picks are kept as one stream.
     Picks made;
@@ -159,11 +161,15 @@ static bool attention(llama_model * model, const llama_context_params & params) 
     const auto misled = run(model, params, pick_first_cells).logits;
 
     set_setting("GGML_TOPK_DISABLE", "1");
+    double miss = 0;
     const auto replay = [&](const llama_context_params & params) {
         size_t used = upstream_nodes = 0;
+        miss = 0;
         const Run upstream = run(model, params, [&](ggml_tensor * node) {
             require(!is_fused(node) && used + ggml_nelements(node) <= made.size(), "upstream's graph picks as often");
-            substitute(node, Picks(&made[used], &made[used] + ggml_nelements(node)));
+            const Picks picks(&made[used], &made[used] + ggml_nelements(node));
+            substitute(node, picks);
+            miss = std::max(miss, worst_miss(picks, download<float>(node->src[0]), ggml_nrows(node), std::count(picks.begin(), picks.end(), -1) > 0));
             used += ggml_nelements(node);
             upstream_nodes++;
         });
@@ -176,8 +182,9 @@ static bool attention(llama_model * model, const llama_context_params & params) 
     const auto reference = replay(exact), upstream = replay(params);
 
     const double error = distance(reference, ours.logits), theirs = distance(reference, upstream), other = distance(reference, misled);
-    printf("%d attend and %d gather nodes; off f32 by %.1e, upstream by %.1e, other picks by %.1e\n", ours.attended,
-           ours.gathered, error, theirs, other);
+    printf("%d attend and %d gather nodes; off f32 by %.1e, upstream by %.1e, other picks by %.1e; worst miss %.1e\n",
+           ours.attended, ours.gathered, error, theirs, other, miss);
+    require(miss <= OTHER_SCORES, "upstream's scores and masks agree with our picks");
     const std::string route = ours.attended ? "fused" : ours.gathered ? "gathered" : "dense";
     require(words.count(route) || (route == "fused" && !words.count("gathered") && !words.count("dense")), "attention takes its route");
     require((nodes > upstream_nodes) == (words.count("sliced") > 0), "the scores are sliced if they should be");
