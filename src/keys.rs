@@ -1,7 +1,6 @@
 //! How a row of a KV cache is stored.
 
-use crate::{HEAD_SIZE, KeyType, f16};
-use half::slice::HalfFloatSliceExt;
+use crate::{HEAD_SIZE, KeyType};
 
 /// The values of a quantised block.
 pub(crate) const BLOCK: usize = 32;
@@ -47,10 +46,10 @@ impl KeyType {
     #[inline(always)]
     pub fn decode_row(self, row: &[u8], values: &mut [f32]) {
         assert_eq!(row.len(), self.row_size(values.len()), "the bytes of a {self} row");
-        // SAFETY: any two bytes are an f16.
-        let aligned = unsafe { row.align_to::<f16>() };
-        if let (Self::F16, true, ([], halves, [])) = (self, cfg!(target_endian = "little"), aligned) {
-            return halves.convert_to_f32_slice(values);
+        #[cfg(target_arch = "x86_64")]
+        if self == Self::F16 && is_x86_feature_detected!("f16c") {
+            // SAFETY: the processor has the feature.
+            return unsafe { widen_row(row, values) };
         }
         for (values, block) in values.as_chunks_mut().0.iter_mut().zip(row.chunks_exact(self.row_size(BLOCK)))
         {
@@ -63,7 +62,7 @@ impl KeyType {
     fn decode_block(self, block: &[u8], values: &mut [f32; BLOCK]) {
         use std::array::from_fn;
         let (halves, words) = (block.as_chunks::<2>().0, block.as_chunks::<4>().0);
-        let half = |at: usize| f16::from_le_bytes(halves[at]).to_f32();
+        let half = |at: usize| widen(u16::from_le_bytes(halves[at]));
         let nibbles = || {
             let bytes = block.last_chunk::<{ BLOCK / 2 }>().expect("the block ends in nibbles");
             let both = [bytes.map(|byte| byte & 15), bytes.map(|byte| byte >> 4)];
@@ -78,10 +77,7 @@ impl KeyType {
         };
         *values = match self {
             Self::F32 => from_fn(|i| f32::from_le_bytes(words[i])),
-            Self::F16 => {
-                return from_fn::<_, BLOCK, _>(|i| f16::from_le_bytes(halves[i]))
-                    .convert_to_f32_slice(values);
-            }
+            Self::F16 => from_fn(half),
             Self::Bf16 => from_fn(|i| f32::from_bits(u32::from(u16::from_le_bytes(halves[i])) << 16)),
             Self::F8E4m3 => from_fn(|i| e4m3(block[i])),
             Self::Q4_0 => linear(-8.0 * half(0), None),
@@ -100,6 +96,27 @@ impl KeyType {
     }
 }
 
+/// An `f16`'s value. Unlike `f16::to_f32`, which is a call, this is inlined and vectorised.
+#[inline(always)]
+fn widen(bits: u16) -> f32 {
+    let magnitude = match u32::from(bits & 0x7fff) {
+        small @ ..0x400 => (small as i32 as f32 / 16_777_216.0).to_bits(),
+        special @ 0x7c00.. => special << 13 | 255 << 23,
+        normal => (normal << 13) + (112 << 23),
+    };
+    f32::from_bits(magnitude | u32::from(bits & 0x8000) << 16)
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "f16c")]
+fn widen_row(row: &[u8], values: &mut [f32]) {
+    use std::arch::x86_64::{_mm_loadu_si128, _mm256_cvtph_ps, _mm256_storeu_ps};
+    for (values, halves) in values.as_chunks_mut::<8>().0.iter_mut().zip(row.as_chunks::<16>().0) {
+        // SAFETY: each array is one vector.
+        unsafe { _mm256_storeu_ps(values.as_mut_ptr(), _mm256_cvtph_ps(_mm_loadu_si128(halves.as_ptr().cast()))) }
+    }
+}
+
 /// Without a subnormal operand, which would be slow.
 #[inline(always)]
 fn e4m3(byte: u8) -> f32 {
@@ -113,3 +130,11 @@ fn e4m3(byte: u8) -> f32 {
 
 /// What the nibbles of `iq4_nl` stand for.
 const IQ4_LEVELS: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
+
+#[test]
+fn widens_every_half() {
+    for bits in 0..=u16::MAX {
+        let (ours, exact) = (widen(bits), crate::f16::from_bits(bits).to_f32());
+        assert!(ours.to_bits() == exact.to_bits() || ours.is_nan() && exact.is_nan(), "{bits:#x}");
+    }
+}

@@ -58,6 +58,13 @@ public:
         }
     }
 
+    // A new node that is `node` in all but its address.
+    ggml_tensor * duplicate(const ggml_tensor * node) const {
+        ggml_tensor * copy = ggml_dup_tensor(ctx, node);
+        *copy              = *node;
+        return copy;
+    }
+
     // Lets `input` leave the graph if nothing reads it.
     void release(const ggml_tensor * input) { roots.erase(std::remove(roots.begin(), roots.end(), input), roots.end()); }
 

@@ -111,6 +111,8 @@ const char * rewrite_indexer(graph_pass & pass, ggml_tensor * node);
 const char * rewrite_attention(graph_pass & pass, ggml_tensor * node);
 // For layers that attend to a window and all of a compressed cache. It follows rewrite_attention, which finds the window.
 const char * rewrite_dense_attention(graph_pass & pass, ggml_tensor * node);
+// For the pooling of keys. It is compiled only with the hooks of topk-pools.h.
+const char * rewrite_pooling(graph_pass & pass, ggml_tensor * node);
 
 // Follows the commit of those steps, and commits. It is compiled only with the hooks of topk-bits.h.
 // With `pools`, the indexers pick pools of cells, and topk-pools.h fills their mask.

@@ -30,14 +30,6 @@ layer_devices devices_of(int layer, const llama_model & model, const llm_graph_p
     return devices;
 }
 
-[[maybe_unused]] bool has_hooked_pools([[maybe_unused]] const llama_model & model) {
-#ifdef GGML_TOPK_POOLS
-    return model.hparams.indexer_kpool > 0;
-#else
-    return false;
-#endif
-}
-
 // Runs a step on every node. Returns its outcomes, as in "3 fused, 1 left alone (why)".
 std::string run_step(graph_pass & pass, const char * (*step)(graph_pass &, ggml_tensor *)) {
     std::map<std::string, int> outcomes;
@@ -59,11 +51,10 @@ std::string run_step(graph_pass & pass, const char * (*step)(graph_pass &, ggml_
 }
 
 // Graphs are built again and again, so each line is logged only once.
-void report(const std::string & indexers, const std::string & attention) {
+void report(const std::string & line) {
     static std::mutex            mutex;
     static std::set<std::string> reported;
 
-    const std::string line = "indexers: " + (indexers.empty() ? "none" : indexers) + "; sparse attention: " + (attention.empty() ? "none" : attention);
     const std::lock_guard<std::mutex> lock(mutex);
     if (reported.insert(line).second) {
         GGML_LOG_INFO("ggml-topk: %s\n", line.c_str());
@@ -88,20 +79,32 @@ void llama_topk_rewrite_graph(const llama_model & model, const llm_graph_params 
     topk::graph_pass pass(params.res->get_ctx(), graph);
     pass.devices_of = [&](int layer) { return topk::devices_of(layer, model, params); };
 
-    const std::string indexers  = topk::run_step(pass, topk::rewrite_indexer);
-    const std::string attention = topk::run_step(pass, topk::rewrite_attention);
-    const std::string dense     = topk::run_step(pass, topk::rewrite_dense_attention);
-    if (indexers.empty() && attention.empty()) {
+    std::string line;
+    const auto  run = [&](const std::string & subject, auto step) {
+        if (const std::string outcomes = topk::run_step(pass, step); !outcomes.empty()) {
+            line += (line.empty() ? "" : "; ") + subject + ": " + outcomes;
+        }
+    };
+    run("indexers", topk::rewrite_indexer);
+    run("sparse attention", topk::rewrite_attention);
+    run("attention to a compressed cache", topk::rewrite_dense_attention);
+    [[maybe_unused]] bool has_pools = false;
+#ifdef GGML_TOPK_POOLS
+    if ((has_pools = model.hparams.indexer_kpool > 0)) {
+        run("pooling", topk::rewrite_pooling);
+    }
+#endif
+    if (line.empty()) {
         return;
     }
     pass.commit();
 #ifdef GGML_TOPK_MASK_BITS
     // the hooks know only causal masks, and a bit cannot hold ALiBi's terms
     if (params.cparams.causal_attn && !model.hparams.use_alibi) {
-        topk::pack_masks(pass, topk::has_hooked_pools(model));
+        topk::pack_masks(pass, has_pools);
     }
 #endif
-    topk::report(indexers, attention + (dense.empty() ? "" : "; attention to a compressed cache: " + dense));
+    topk::report(line);
 
     // llama.cpp turns off a fused op of its own if one of these nodes is not on its layer's device.
     auto & probed = params.res->fused_nodes;

@@ -43,9 +43,11 @@ llama() {
     CONTEXT=200000 sparse_check deepseek32 buffer bits q8_0
     GGML_NO_BACKTRACE=1 expect_failure "scale is 0.0, not a normal number" sparse_check dots3note failure
     sparse_check qwen4exp attention streams q8_0
-    # Pools that follow the order of cells, and their positions.
-    sparse_check qwen4exp attention slots
-    sparse_check glm5-next attention slots
+    # Pools that follow the order of cells, and pools that follow positions. So little memory has them pooled in slices.
+    for name in qwen4exp glm5-next; do
+        GGML_TOPK_INDEXER_MB=1 CONTEXT=400 sparse_check "$name" attention slots
+        CONTEXT=200000 sparse_check "$name" buffer bits
+    done
     # Deep enough for the layers without an indexer to see their compressed cache.
     CONTEXT=300 sparse_check deepseek4 attention
     sparse_check kimi-k31 attention plain
@@ -89,7 +91,8 @@ llama_hooks() {
                 topk-graph-{indexer,attention}.cpp:graph_pass topk-graph-match.cpp:match_attention)
         ! grep -q mask-bits "$work/$version/ggml/src/ggml-topk/features.cmake" ||
             hooks+=({llama-kv-cache,llama-graph,topk-bits}.cpp:llama_topk_fill_ topk-graph-masks.cpp:pack_masks)
-        ! grep -q pools "$work/$version/ggml/src/ggml-topk/features.cmake" || hooks+=(llama-memory-hybrid-idx.cpp:llama_topk_fill_range)
+        ! grep -q pools "$work/$version/ggml/src/ggml-topk/features.cmake" ||
+            hooks+=(llama-memory-hybrid-idx.cpp:llama_topk_fill_range topk-graph-pools.cpp:rewrite_pooling)
         [[ ! -e $tree/tools/server/server-context.cpp ]] || hooks+=(server-context.cpp:llama_topk_probabilities)
         compile "$build" "${hooks[@]}"
     done
