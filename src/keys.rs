@@ -113,7 +113,9 @@ fn widen_row(row: &[u8], values: &mut [f32]) {
     use std::arch::x86_64::{_mm_loadu_si128, _mm256_cvtph_ps, _mm256_storeu_ps};
     for (values, halves) in values.as_chunks_mut::<8>().0.iter_mut().zip(row.as_chunks::<16>().0) {
         // SAFETY: each array is one vector.
-        unsafe { _mm256_storeu_ps(values.as_mut_ptr(), _mm256_cvtph_ps(_mm_loadu_si128(halves.as_ptr().cast()))) }
+        unsafe {
+            _mm256_storeu_ps(values.as_mut_ptr(), _mm256_cvtph_ps(_mm_loadu_si128(halves.as_ptr().cast())))
+        }
     }
 }
 

@@ -121,3 +121,15 @@ pub(crate) fn advance<T>(start: *const T, count: impl Into<u64>, stride: i64) ->
     let bytes = if start.is_null() { 0 } else { (count.into() as i64).wrapping_mul(stride) };
     start.wrapping_byte_offset(bytes as isize)
 }
+
+/// Asks for `bytes` of memory from `start` on, at any address. AArch64 has no stable way to.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+pub(crate) fn prefetch(start: *const u8, bytes: usize) {
+    #[cfg(target_arch = "x86_64")]
+    for line in (0..bytes).step_by(64) {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        // SAFETY: a prefetch is only a hint, and reads nothing.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(start.wrapping_add(line).cast()) };
+    }
+}

@@ -100,6 +100,8 @@ sparse_server() {
     done
     limited python3 "$here/slots.py" "${addresses[@]}"
     grep -m 1 "sparse attention: [0-9]* fused" "$log.0"
+    # The model and its draft, each as --fit tried it and as it then ran.
+    grep -o " $device compute buffer size =.*" "$log.0" | uniq -c | grep "^ *4 " || fail "--fit expected another compute buffer"
 }
 
 buffer() { limited topk-sparse "$device" "$(generated deepseek32)" deepseek32 2048 200000 buffer; }

@@ -141,3 +141,11 @@ fn random_calls_are_right_on_the_cpu() {
         problem.assert_gathers(attention);
     }
 }
+
+#[test]
+fn threads_share_the_picks_of_one_query() {
+    for (heads, threads) in [(3, 4), (20, 7)] {
+        let problem = Problem::new(&mut Random::new(1), KeyType::F16, [576, 512], [1, heads, 2100]);
+        problem.assert_attends(problem.attention(Backend::Cpu).threads(threads));
+    }
+}

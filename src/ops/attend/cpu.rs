@@ -8,10 +8,14 @@ use crate::cell::with_cell;
 use crate::error::Result;
 use crate::exec::Exec;
 use crate::ops::Plan;
+use crate::span::prefetch;
 use crate::workers::{ALIGNMENT, Threads, Workers};
 use crate::{Cell, Format, bf16, f16};
 use fearless_simd::{Level, dispatch, f32x16, prelude::*, u32x16};
+use std::array::from_fn;
 use std::f32::consts::{LN_2, LOG2_E};
+use std::mem::replace;
+use std::ops::Range;
 use std::{fmt, slice};
 
 const LANES: usize = 16;
@@ -21,6 +25,8 @@ const TILE: usize = 16;
 const UNROLL: usize = 4;
 /// The products that are summed before they join a logit. Short sums round less.
 const RUN: usize = 64;
+/// The fewest slots that pay for a part, whose totals must be joined with the others.
+const MIN_PART_SLOTS: u32 = 64;
 /// The products of a vector and a number that pay for starting a thread.
 const PRODUCTS_PER_THREAD: u64 = 1 << 19;
 
@@ -29,94 +35,160 @@ type Lanes = [f32; LANES];
 
 pub(super) struct CpuPlan {
     shape: AttendShape,
-    /// The groups of sixteen heads that share a KV head.
+    /// The groups of sixteen heads that share a KV head. A task is one group of one query.
     groups: u32,
+    /// The workers that share each task's slots. There are several only if tasks are fewer than workers.
+    parts: u32,
     workers: Workers,
+}
+
+/// What a worker has gathered of a task's result. It lies at the start of the worker's scratch.
+struct Partial<'a> {
+    /// The softmax's base and its sum.
+    softmax: &'a mut [Lanes; 2],
+    totals: &'a mut [Lanes],
 }
 
 impl CpuPlan {
     pub fn new(shape: &AttendShape, threads: Threads) -> Result<Self> {
         let (cells, groups) = (shape.cells, shape.group_heads().div_ceil(LANES as u32));
         let numbers = u64::from(cells.formats[0].size + cells.formats[1].size);
-        let (tasks, bytes) =
-            (u64::from(cells.rows() * cells.kv_heads * groups), 4 * numbers * (LANES + TILE) as u64);
+        let tasks = u64::from(cells.rows() * cells.kv_heads * groups);
+        let bytes = 4 * (numbers + 2) * (LANES + TILE) as u64;
         let worthwhile = tasks.saturating_mul(numbers * u64::from(cells.slots())) / PRODUCTS_PER_THREAD;
-        let count = threads.available(worthwhile).min(tasks).min((SCRATCH_CAP - ALIGNMENT as u64) / bytes);
-        Ok(Self { shape: *shape, groups, workers: Workers::new(count, bytes)? })
+        let offered = threads.available(worthwhile).min((SCRATCH_CAP - ALIGNMENT as u64) / bytes);
+        let parts = (offered / tasks.max(1)).min((cells.slots() / MIN_PART_SLOTS).into()).max(1);
+        let workers = Workers::new(offered.min(tasks * parts), bytes)?;
+        Ok(Self { shape: *shape, groups, parts: if threads.can_wait() { parts as u32 } else { 1 }, workers })
+    }
+
+    /// A task's row, its KV head, and its heads.
+    fn place(&self, task: u32) -> (u32, u32, Range<u32>) {
+        let (kv_heads, group_heads) = (self.shape.cells.kv_heads, self.shape.group_heads());
+        let (row, kv_head) = (task / self.groups / kv_heads, task / self.groups % kv_heads);
+        let first = kv_head * group_heads + task % self.groups * LANES as u32;
+        (row, kv_head, first..(first + LANES as u32).min((kv_head + 1) * group_heads))
     }
 
     /// # Safety
-    /// As for `run`, with a worker's scratch. No other thread has this task.
+    /// `scratch` is a worker's, and nothing else uses it while the result lives.
+    unsafe fn partial<'a>(&self, scratch: *mut u8) -> Partial<'a> {
+        let (softmax, size) = (scratch.cast::<[Lanes; 2]>(), self.shape.cells.formats[1].size as usize);
+        // SAFETY: `new` sized the scratch for these arrays.
+        unsafe {
+            Partial { softmax: &mut *softmax, totals: slice::from_raw_parts_mut(softmax.add(1).cast(), size) }
+        }
+    }
+
+    /// Attends to one part of a task's slots, and leaves a `Partial` in `scratch`.
+    ///
+    /// # Safety
+    /// As for `run`, with a worker's scratch.
     #[inline(always)]
-    unsafe fn serve<S: Simd>(
+    unsafe fn accumulate<S: Simd>(
         &self,
         simd: S,
-        cells: &PickedCells,
-        buffers: &HeadBuffers,
+        buffers: &AttendBuffers,
         task: u32,
+        part: u32,
         scratch: *mut u8,
     ) {
-        let (shape, [keys, values]) = (&self.shape, cells.shape.formats);
-        let (row, kv_head) =
-            (task / self.groups / cells.shape.kv_heads, task / self.groups % cells.shape.kv_heads);
+        let (shape, (row, kv_head, heads)) = (&self.shape, self.place(task));
+        let cells = PickedCells { shape: shape.cells, lists: buffers.lists };
         let (query, stream) = (row % cells.shape.queries, row / cells.shape.queries);
-        let heads = (kv_head * shape.group_heads()..(kv_head + 1) * shape.group_heads())
-            .skip((task % self.groups) as usize * LANES)
-            .take(LANES);
+        let [keys, values] = cells.shape.formats;
         let (key_size, value_size) = (keys.size as usize, values.size as usize);
-        // SAFETY: `new` sized the scratch for these arrays.
-        let all = unsafe {
-            slice::from_raw_parts_mut(scratch.cast::<f32>(), (key_size + value_size) * (LANES + TILE))
+        // SAFETY: `new` sized the scratch for these arrays, after the `Partial`.
+        let (Partial { softmax: kept, totals }, rest) = unsafe {
+            let (start, size) = (
+                scratch.cast::<Lanes>().add(2 + value_size),
+                key_size * LANES + (key_size + value_size) * TILE,
+            );
+            (self.partial(scratch), slice::from_raw_parts_mut(start.cast::<f32>(), size))
         };
-        let (by_head, tile) = all.split_at_mut((key_size + value_size) * LANES);
-        by_head.fill(0.0);
-        let (q, totals) = by_head.as_chunks_mut::<LANES>().0.split_at_mut(key_size);
-        let (tile_keys, tile_values) = tile.split_at_mut(key_size * TILE);
-        for (lane, head) in heads.clone().enumerate() {
+        let (q, tile) = rest.split_at_mut(key_size * LANES);
+        let (q, (tile_keys, tile_values)) =
+            (q.as_chunks_mut::<LANES>().0, tile.split_at_mut(key_size * TILE));
+        q.fill([0.0; LANES]);
+        totals.fill([0.0; LANES]);
+        for (lane, head) in heads.enumerate() {
+            let head = at(buffers.heads.q, [head, query, stream], buffers.heads.q_strides);
             // SAFETY: the caller's promise.
-            unsafe {
-                read_head(shape.q_format, at(buffers.q, [head, query, stream], buffers.q_strides), q, lane)
-            };
+            unsafe { read_head(shape.q_format, head, q, lane) };
         }
 
-        let mut softmax = Softmax { base: f32x16::splat(simd, f32::MIN), sum: f32x16::splat(simd, 0.0) };
+        // Dealing the slots round keeps the parts even when only the first are live.
+        let slots = (part..cells.shape.slots()).step_by(self.parts as usize);
         // SAFETY: the caller's promise.
-        let mut live =
-            (0..cells.shape.slots()).filter_map(|slot| unsafe { cells.cell_in(row, kv_head, slot) });
-        loop {
+        let live = slots.filter_map(|slot| unsafe { cells.cell_in(row, kv_head, slot) });
+        // Picks lie far apart, so their rows are fetched while the cells before them are multiplied.
+        let mut live = live.inspect(|cell| {
+            cell.rows[..cells.shape.sides as usize].iter().for_each(|row| prefetch(row.as_ptr(), row.len()))
+        });
+        let mut coming: [_; UNROLL] = from_fn(|_| live.next());
+        let mut softmax = Softmax { base: f32x16::splat(simd, f32::MIN), sum: f32x16::splat(simd, 0.0) };
+        while coming[0].is_some() {
             let (mut logits, mut count) = ([f32x16::splat(simd, 0.0); TILE], 0);
-            for (n, cell) in live.by_ref().take(TILE).enumerate() {
-                keys.kind.decode_row(cell.rows[0], &mut tile_keys[n * key_size..][..key_size]);
-                if cells.shape.sides == 2 {
-                    values.kind.decode_row(cell.rows[1], &mut tile_values[n * value_size..][..value_size]);
+            while count < TILE && coming[0].is_some() {
+                let (first, unrolled) = (count, &mut tile_keys[count * key_size..][..UNROLL * key_size]);
+                for (cell, key) in coming.iter_mut().zip(unrolled.chunks_exact_mut(key_size)) {
+                    let Some(cell) = replace(cell, live.next()) else {
+                        key.fill(0.0);
+                        continue;
+                    };
+                    keys.kind.decode_row(cell.rows[0], key);
+                    if cells.shape.sides == 2 {
+                        values
+                            .kind
+                            .decode_row(cell.rows[1], &mut tile_values[count * value_size..][..value_size]);
+                    }
+                    (logits[count], count) = (f32x16::splat(simd, cell.term.to_f32()), count + 1);
                 }
-                (logits[n], count) = (f32x16::splat(simd, cell.term.to_f32()), n + 1);
+                add_products(simd, &mut logits[first..][..UNROLL], q, unrolled, shape.scale);
             }
-            if count == 0 {
-                break;
-            }
-            tile_keys[count * key_size..count.next_multiple_of(UNROLL) * key_size].fill(0.0);
-            add_products(simd, &mut logits[..count.next_multiple_of(UNROLL)], q, tile_keys, shape.scale);
             let shrink = softmax.weigh(&mut logits[..count]);
             let (rows, pitch) =
                 if cells.shape.sides == 2 { (&*tile_values, value_size) } else { (&*tile_keys, key_size) };
             add_values(simd, totals, shrink, &logits[..count], rows, pitch);
         }
+        *kept = [softmax.base.into(), softmax.sum.into()];
+    }
 
+    /// Writes a task's result from the scratch of its parts, which begins with that of `first_worker`.
+    ///
+    /// # Safety
+    /// As for `run`. Those workers have accumulated, and no other thread uses their scratch.
+    unsafe fn finish(&self, buffers: &HeadBuffers, task: u32, scratch: *mut u8, first_worker: usize) {
+        // SAFETY: the caller's promise.
+        let partial =
+            |part: u32| unsafe { self.partial(self.workers.scratch(scratch, first_worker + part as usize)) };
+        let mut whole = partial(0);
+        (1..self.parts).for_each(|part| whole.absorb(&partial(part)));
+
+        let (row, _, heads) = self.place(task);
+        let (query, stream) = (row % self.shape.cells.queries, row / self.shape.cells.queries);
         for (lane, head) in heads.enumerate() {
-            let (base, sum) = (softmax.base[lane], softmax.sum[lane]);
+            let [base, sum] = whole.softmax.map(|lanes| lanes[lane]);
             // SAFETY: the caller's promise.
             unsafe {
                 let sink = at(buffers.sinks, [head], [4]).as_ref().map_or(0.0, |sink| (sink - base).exp());
                 let factor = if sum == 0.0 { 0.0 } else { 1.0 / (sum + sink) };
                 let result = at(buffers.result.cast_const(), [head, query, stream], buffers.result_strides);
-                write_head(
-                    shape.result_format,
-                    result.cast_mut(),
-                    totals.iter().map(|total| total[lane] * factor),
-                );
+                let numbers = whole.totals.iter().map(|total| total[lane] * factor);
+                write_head(self.shape.result_format, result.cast_mut(), numbers);
             }
         }
+    }
+}
+
+impl Partial<'_> {
+    fn absorb(&mut self, other: &Self) {
+        let base: Lanes = from_fn(|lane| self.softmax[0][lane].max(other.softmax[0][lane]));
+        let [own, others]: [Lanes; 2] =
+            [self.softmax[0], other.softmax[0]].map(|old| from_fn(|lane| (old[lane] - base[lane]).exp()));
+        let add = |a: &Lanes, b: &Lanes| from_fn(|lane| a[lane] * own[lane] + b[lane] * others[lane]);
+        *self.softmax = [base, add(&self.softmax[1], &other.softmax[1])];
+        self.totals.iter_mut().zip(&*other.totals).for_each(|(total, more)| *total = add(total, more));
     }
 }
 
@@ -152,22 +224,20 @@ fn weight<S: Simd>(logit: f32x16<S>, base: f32x16<S>) -> f32x16<S> {
     power.simd_gt(-60.0).select(exp2(power), power.simd_eq(power).select(zero, power))
 }
 
-/// Adds `scale` times the product of the heads and each key to that key's logits.
+/// Adds `scale` times the product of the heads and each of `UNROLL` keys to that key's logits.
 #[inline(always)]
 fn add_products<S: Simd>(simd: S, logits: &mut [f32x16<S>], q: &[Lanes], keys: &[f32], scale: f32) {
-    for (logits, keys) in logits.chunks_exact_mut(UNROLL).zip(keys.chunks_exact(UNROLL * q.len())) {
-        for (run, first) in q.chunks(RUN).zip((0..).step_by(RUN)) {
-            let keys: [&[f32]; UNROLL] = std::array::from_fn(|n| &keys[n * q.len() + first..][..run.len()]);
-            let mut dots = [f32x16::splat(simd, 0.0); UNROLL];
-            for (at, q) in run.iter().enumerate() {
-                let q = f32x16::from_slice(simd, q);
-                for n in 0..UNROLL {
-                    dots[n] = q.mul_add(keys[n][at], dots[n]);
-                }
-            }
+    for (run, first) in q.chunks(RUN).zip((0..).step_by(RUN)) {
+        let keys: [&[f32]; UNROLL] = from_fn(|n| &keys[n * q.len() + first..][..run.len()]);
+        let mut dots = [f32x16::splat(simd, 0.0); UNROLL];
+        for (at, q) in run.iter().enumerate() {
+            let q = f32x16::from_slice(simd, q);
             for n in 0..UNROLL {
-                logits[n] = dots[n].mul_add(scale, logits[n]);
+                dots[n] = q.mul_add(keys[n][at], dots[n]);
             }
+        }
+        for n in 0..UNROLL {
+            logits[n] = dots[n].mul_add(scale, logits[n]);
         }
     }
 }
@@ -227,16 +297,36 @@ impl Plan<AttendBuffers> for CpuPlan {
     }
 
     unsafe fn run(&self, buffers: &AttendBuffers, exec: &Exec) -> Result<()> {
-        let cells = PickedCells { shape: self.shape.cells, lists: buffers.lists };
-        let tasks = cells.shape.rows() * cells.shape.kv_heads * self.groups;
-        // SAFETY: the caller's promise, and each task has one worker.
+        let (tasks, parts) = (self.shape.cells.rows() * self.shape.cells.kv_heads * self.groups, self.parts);
+        // SAFETY: the caller's promise. Each part of a task has one worker, and with several parts no worker has
+        // another, so its scratch lasts until it is read between the two waits.
         unsafe {
             self.workers.run(exec.threads, &|worker| {
                 let scratch = self.workers.scratch(exec.scratch, worker);
-                for task in self.workers.deal(worker, tasks.into(), 1).flatten() {
-                    dispatch!(Level::new(), simd => self.serve(simd, &cells, &buffers.heads, task as u32, scratch));
+                for item in self.workers.deal(worker, (tasks * parts).into(), 1).flatten() {
+                    let (task, part) = (item as u32 / parts, item as u32 % parts);
+                    dispatch!(Level::new(), simd => self.accumulate(simd, buffers, task, part, scratch));
+                    if parts == 1 {
+                        self.finish(&buffers.heads, task, exec.scratch, worker);
+                    }
                 }
             });
+            if parts > 1 {
+                exec.threads.wait();
+                // Joining is too little work to start threads for.
+                let joiners = Workers::new(exec.threads.available(1), 0)?;
+                joiners.run(exec.threads, &|joiner| {
+                    for task in joiners.deal(joiner, tasks.into(), 1).flatten() {
+                        self.finish(
+                            &buffers.heads,
+                            task as u32,
+                            exec.scratch,
+                            task as usize * parts as usize,
+                        );
+                    }
+                });
+                exec.threads.wait();
+            }
         }
         Ok(())
     }

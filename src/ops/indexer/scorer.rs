@@ -4,7 +4,7 @@ use super::abi::{Form, ScorePass, Scoring};
 use super::problem::MAX_HEAD_SIZE;
 use super::range::{is_extreme, narrow, normalise};
 use crate::ops::topk::stated_cells;
-use crate::span::advance;
+use crate::span::{advance, prefetch};
 use crate::{KeyType, f16};
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch};
@@ -184,10 +184,10 @@ impl<'a> Scorer<'a> {
             let place = |start: *const u8, [cell, stream, page_stride]: [i64; 3]| {
                 advance(advance(advance(start, self.stream, stream), page, page_stride), within, cell)
             };
-            key_type.decode_row(
-                slice::from_raw_parts(place(from.keys, from.key_strides), key_bytes as usize),
-                key,
-            );
+            let stored = place(from.keys, from.key_strides);
+            // The next tile usually follows this one.
+            prefetch(advance(stored, TILE as u32, from.key_strides[0]), key_bytes as usize);
+            key_type.decode_row(slice::from_raw_parts(stored, key_bytes as usize), key);
             let scale = place(from.key_scales.cast(), from.key_scale_strides).cast::<f32>().as_ref();
             self.factors[cell] = scale.map_or(1.0, |&scale| scale.into());
         }

@@ -11,6 +11,7 @@ use super::filter::{Bits, Filter, WORD, list_bits, set_bits, widen};
 use super::guess::{MOST_SURE, guess, sure_threshold};
 use super::key::Keyed;
 use super::pool::Pool;
+use crate::span::prefetch;
 use fearless_simd::prelude::*;
 use std::ops::Range;
 
@@ -185,7 +186,7 @@ impl<'a, 'p, S: Simd, T: Keyed> Scan<'a, 'p, S, T> {
         let (mut at, mut len) = (cells.start, self.pool.len);
         let mut places = S::i32s::from_fn(simd, |lane| (at + lane) as i32);
         for word in self.row[cells].as_chunks::<WORD>().0 {
-            prefetch(word, self.ahead);
+            prefetch(word.as_ptr().cast::<u8>().wrapping_offset(self.ahead), size_of_val(word));
             let (keys, indices) =
                 (&mut self.pool.keys[len..][..2 * WORD], &mut self.pool.indices[len..][..2 * WORD]);
             let mut packed = 0;
@@ -211,7 +212,7 @@ impl<'a, 'p, S: Simd, T: Keyed> Scan<'a, 'p, S, T> {
     fn mark(&self, words: &[[T::Bits; WORD]], filter: Filter, masks: &mut [u64; TILE_WORDS]) -> u64 {
         let (simd, rare, mut marked) = (self.simd, self.row.len() >= RARE * self.k, 0u64);
         for (mask, word) in masks.iter_mut().zip(words) {
-            prefetch(word, self.ahead);
+            prefetch(word.as_ptr().cast::<u8>().wrapping_offset(self.ahead), size_of_val(word));
             let any = if rare {
                 T::Bits::any_passing(simd, word, filter)
             } else {
@@ -301,19 +302,5 @@ impl<'a, 'p, S: Simd, T: Keyed> Scan<'a, 'p, S, T> {
         for bits in self.pool.keys[first..][..count].chunks_exact_mut(S::i32s::LEN) {
             T::keys(S::i32s::from_slice(self.simd, bits)).store_slice(bits);
         }
-    }
-}
-
-/// Asks for the memory that lies `ahead` bytes after `word`. AArch64 has no stable way to.
-#[inline(always)]
-#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
-fn prefetch<B>(word: &[B; WORD], ahead: isize) {
-    #[cfg(target_arch = "x86_64")]
-    for line in (0..size_of_val(word)).step_by(CACHE_LINE) {
-        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
-        // SAFETY: a prefetch is only a hint, and any address will do.
-        unsafe {
-            _mm_prefetch::<_MM_HINT_T1>(word.as_ptr().cast::<i8>().wrapping_offset(ahead).wrapping_add(line))
-        };
     }
 }
