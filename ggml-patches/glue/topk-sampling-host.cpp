@@ -92,12 +92,12 @@ struct selector {
     const float *     row;
     int32_t           n_vocab;
 
-    // The best k, by ascending id.
-    bool top_k(int32_t k, candidates & cur) const {
+    // The best k: best first if `sorted`, and otherwise by ascending id.
+    bool top_k(int32_t k, bool sorted, candidates & cur) const {
         std::vector<llama_token> ids(k);
         ggml_topk_desc desc;
         ggml_topk_desc_init(&desc, sizeof(desc), GGML_TOPK_TYPE_F32, 1, n_vocab, k);
-        desc.order   = GGML_TOPK_ORDER_INDEX;
+        desc.order   = sorted ? GGML_TOPK_ORDER_VALUE : GGML_TOPK_ORDER_INDEX;
         desc.input   = row;
         desc.indices = ids.data();
         if (!host.run(desc, ggml_topk_scratch_size, ggml_backend_topk)) {
@@ -178,16 +178,17 @@ bool sample_row(llama_sampler * chain, const llama_topk_stages & stages, const f
 
     const bool lists_top_k = params.top_k > 0 && (params.top_k <= SHORT_TOP_K || !match.draws);
     if (lists_top_k || match.is_greedy()) {
-        if (!select.top_k(lists_top_k ? std::min(params.top_k, n_vocab) : 1, cur)) {
+        if (!select.top_k(lists_top_k ? std::min(params.top_k, n_vocab) : 1, false, cur)) {
             return false;
         }
         finish(stages, first, cur, false, result);
         return true;
     }
 
+    // With no `dist` only the count is wanted, and any uniform will do.
     llama_token   token;
-    const float   uniform = match.dist ? (float) llama_topk_peek_uniform(match.dist) : 0.0f;
-    const int32_t count   = select.sample(params, uniform, cuts ? SHORT_LIST : 0, token, cur);
+    const float   uniform = match.dist ? (float) llama_topk_peek_uniform(match.dist) : 0.5f;
+    const int32_t count   = select.sample(params, uniform, 0, token, cur);
     if (match.dist && count > std::max(SHORT_LIST, params.min_keep)) {
         advance(match.dist);
         if (first == 0) {
@@ -196,15 +197,12 @@ bool sample_row(llama_sampler * chain, const llama_topk_stages & stages, const f
         leave_unlisted(state, params, token, cur, result);
         return true;
     }
-    if (count == 0 || ((size_t) count > cur.size() && !select.sample(params, uniform, count, token, cur))) {
-        return false;
-    }
 
     // Top-k and top-p leave llama.cpp's list sorted. Min-p alone leaves it by id, unless min_keep overrides it, so
     // that stage runs again to decide.
     const bool sorted = params.top_k > 0 || params.top_p < 1;
-    if (!sorted) {
-        std::sort(cur.begin(), cur.end(), [](const auto & a, const auto & b) { return a.id < b.id; });
+    if (count == 0 || !select.top_k(count, sorted, cur)) {
+        return false;
     }
     finish(stages, sorted ? match.after_cuts : first, cur, sorted, result);
     return true;
@@ -262,7 +260,7 @@ void llama_topk_list(llama_sampler * chain, candidates & cur, llama_token_data_a
 
     candidates  all;
     llama_token ignored;
-    if (const int32_t count = state.row.empty() ? 0 : select.sample(state.params, 0, 0, ignored, all)) {
+    if (const int32_t count = state.row.empty() ? 0 : select.sample(state.params, 0.5f, 0, ignored, all)) {
         select.sample(state.params, 0, count, ignored, all);
     }
     const auto drawn = std::find_if(all.begin(), all.end(), [&](const auto & entry) { return entry.id == cur[0].id; });

@@ -4,8 +4,11 @@
 //!     Otherwise the row is copied, and the pairs are applied to the copy.
 //!  2. The tokens that top-k, min-p and a bound on top-p leave go into a pool, in the order of their ids.
 //!  3. Top-p and the draw find where a running mass reaches its target, in `masses`.
+//!
+//! With top-k off and nothing to list, `quick` tries first, and seldom leaves these stages anything to do.
 
 mod masses;
+mod quick;
 mod stages;
 
 use super::reference::{self, Survivor};
@@ -18,7 +21,7 @@ use crate::ops::topk::Logits;
 use crate::ops::topk::cpu::{Keyed, Pool, SLACK};
 use crate::span::advance;
 use crate::workers::{Threads, Workers};
-use crate::{Bias, Order, Penalty, SampleParams, SamplePath};
+use crate::{Bias, Format, Order, Penalty, SampleParams, SamplePath};
 use fearless_simd::{Level, prelude::*};
 use stages::Stages;
 use std::{fmt, slice};
@@ -27,6 +30,8 @@ use std::{fmt, slice};
 const TOKENS_PER_PAIR: usize = 128;
 /// With a winner in more than one token in this many, the copy costs little beside the selection.
 const TOKENS_PER_WINNER: usize = 16;
+/// In a shorter row, exact masses cost less than the bins of quick ones.
+const QUICK_TOKENS: usize = 2048;
 
 pub(super) struct CpuPlan {
     shape: SampleShape,
@@ -174,9 +179,33 @@ impl<'a> Request<'a> {
             }
             // SAFETY: the caller's promise.
             let mut memory = unsafe { Memory::new(logits, scratch) };
+            if let Some((token, count)) = self.draw_quickly(simd, cells, &mut memory) {
+                return self.write(token as i32, count, std::iter::empty());
+            }
             let shortlisted = self.load(simd, cells, &mut memory);
             Stages { simd, request: self }.run(memory, shortlisted);
         })
+    }
+
+    #[inline(always)]
+    fn draw_quickly<S: Simd, T: Keyed>(
+        &self,
+        simd: S,
+        cells: &[T],
+        memory: &mut Memory,
+    ) -> Option<(usize, usize)> {
+        let cols = cells.len();
+        if self.shape.listed > 0 || cols < QUICK_TOKENS || (self.params.limit(cols as u32) as usize) < cols {
+            return None;
+        }
+        let logits = if T::FORMAT == Format::F32 && self.touched().next().is_none() {
+            // SAFETY: the cells are `f32`.
+            unsafe { slice::from_raw_parts(cells.as_ptr().cast(), cols) }
+        } else {
+            self.load(simd, cells, memory);
+            memory.logits(cols)
+        };
+        quick::draw(simd, logits, &self.params, self.uniform)
     }
 
     /// Puts the logits, after their pairs, in `memory.row`: all of them, or those of a shortlist that holds the
