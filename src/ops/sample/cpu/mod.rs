@@ -27,7 +27,7 @@ use stages::Stages;
 use std::{fmt, slice};
 
 /// With a pair for more than one token in this many, copying the row costs less than sorting the pairs' ids.
-const TOKENS_PER_PAIR: usize = 128;
+const TOKENS_PER_PAIR: usize = 80;
 /// With a winner in more than one token in this many, the copy costs little beside the selection.
 const TOKENS_PER_WINNER: usize = 16;
 /// In a shorter row, exact masses cost less than the bins of quick ones.
@@ -73,11 +73,6 @@ impl<'a> Memory<'a> {
         }
     }
 
-    fn logits(&mut self, cols: usize) -> &mut [f32] {
-        // SAFETY: the two types have one layout, and any bits are valid in both.
-        unsafe { slice::from_raw_parts_mut(self.row[..cols].as_mut_ptr().cast(), cols) }
-    }
-
     /// Starts `indices` with those of the best `k` cells, in ascending order.
     fn select<T: Keyed>(&mut self, cells: *const T, cols: usize, k: usize) {
         let logits = Logits { format: T::FORMAT, rows: 1, cols: cols as u32 };
@@ -91,6 +86,11 @@ impl<'a> Memory<'a> {
         let keys = unsafe { slice::from_raw_parts_mut(self.rest.cast(), self.indices.len()) };
         (self.row, Pool { keys, indices: self.indices, len })
     }
+}
+
+fn as_logits(bits: &mut [i32]) -> &mut [f32] {
+    // SAFETY: the two types have one layout, and any bits are valid in both.
+    unsafe { slice::from_raw_parts_mut(bits.as_mut_ptr().cast(), bits.len()) }
 }
 
 impl Plan<SampleBuffers> for CpuPlan {
@@ -177,11 +177,12 @@ impl<'a> Request<'a> {
                 let (token, survivors) = reference::sample(cells, &self.params, self.biases, self.penalties, self.uniform);
                 return self.write(token, survivors.len(), survivors.into_iter());
             }
-            // SAFETY: the caller's promise.
-            let mut memory = unsafe { Memory::new(logits, scratch) };
-            if let Some((token, count)) = self.draw_quickly(simd, cells, &mut memory) {
+            // SAFETY: the caller's promise, and each use ends before the next.
+            let memory = || unsafe { Memory::new(logits, scratch) };
+            if let Some((token, count)) = self.draw_quickly(simd, cells, memory()) {
                 return self.write(token as i32, count, std::iter::empty());
             }
+            let mut memory = memory();
             let shortlisted = self.load(simd, cells, &mut memory);
             Stages { simd, request: self }.run(memory, shortlisted);
         })
@@ -192,20 +193,24 @@ impl<'a> Request<'a> {
         &self,
         simd: S,
         cells: &[T],
-        memory: &mut Memory,
+        mut memory: Memory,
     ) -> Option<(usize, usize)> {
         let cols = cells.len();
         if self.shape.listed > 0 || cols < QUICK_TOKENS || (self.params.limit(cols as u32) as usize) < cols {
             return None;
         }
-        let logits = if T::FORMAT == Format::F32 && self.touched().next().is_none() {
-            // SAFETY: the cells are `f32`.
+        let in_place = T::FORMAT == Format::F32 && self.touched().next().is_none();
+        if !in_place {
+            self.load(simd, cells, &mut memory);
+        }
+        let (row, pool) = memory.into_pool(0);
+        // SAFETY: in place, the cells are `f32`.
+        let logits = if in_place {
             unsafe { slice::from_raw_parts(cells.as_ptr().cast(), cols) }
         } else {
-            self.load(simd, cells, memory);
-            memory.logits(cols)
+            &*as_logits(&mut row[..cols])
         };
-        quick::draw(simd, logits, &self.params, self.uniform)
+        quick::draw(simd, logits, &self.params, self.uniform, pool)
     }
 
     /// Puts the logits, after their pairs, in `memory.row`: all of them, or those of a shortlist that holds the
@@ -230,7 +235,7 @@ impl<'a> Request<'a> {
             }
         }
         if pairs > 0 {
-            reference::adjust(memory.logits(cols), &self.params, self.biases, self.penalties);
+            reference::adjust(as_logits(&mut memory.row[..cols]), &self.params, self.biases, self.penalties);
         }
         shortlisted
     }

@@ -3,9 +3,10 @@
 //! A stage stands only if their error cannot have moved it to a neighbouring token. Otherwise there is no
 //! answer here, and the exact stages give it.
 
+use super::as_logits;
 use super::masses::key_of;
 use crate::SampleParams;
-use crate::ops::topk::cpu::WORD;
+use crate::ops::topk::cpu::{Pool, WORD};
 use fearless_simd::prelude::*;
 use std::cmp::Reverse;
 use std::f32::consts::LN_2;
@@ -13,6 +14,9 @@ use std::f64::consts::LOG2_E;
 
 /// Bounds the relative error of a mass, in roundings to `f32`. Summing four of them adds two more.
 const ROUNDINGS: f64 = 3.5;
+/// The vectors that go through the series side by side, to hide its latency.
+const QUAD: usize = 4;
+const SAMPLED: usize = 256;
 const BINS: usize = 1024;
 /// The most tokens of one bin that are sorted.
 const MOST_SORTED: usize = 4096;
@@ -24,9 +28,9 @@ const WIDEST_SPREAD: f32 = 32.0;
 struct Masses {
     /// Their sum is the octaves for each unit of a logit.
     octaves: [f32; 2],
-    /// Adding it leaves a mass's exponent, with its bias, in the low bits.
+    /// Adding it leaves a mass's exponent in the low bits.
     rounder: f32,
-    /// Lower logits, and NaN, get this one's mass, which is too small to matter.
+    /// Lower logits, and NaN, get no mass.
     floor: f32,
 }
 
@@ -37,31 +41,47 @@ impl Masses {
         let (high, best) = (octaves as f32, (f64::from(top) * octaves).round() as f32);
         ((1e-6..1e6).contains(&high) && best.abs() < 65536.0).then(|| Self {
             octaves: [high, (octaves - f64::from(high)) as f32],
-            rounder: ((3 << 22) + 127) as f32 - best,
+            rounder: (3 << 22) as f32 - best,
             floor: top - 100.0 / high,
         })
     }
 
+    /// The same, with no mass below `least`.
+    fn down_to(self, least: f32) -> Self {
+        Self { floor: self.floor.max(least), ..self }
+    }
+
     #[inline(always)]
-    fn of<S: Simd>(&self, logits: S::f32s) -> S::f32s {
+    fn of<S: Simd, const N: usize>(&self, logits: [S::f32s; N]) -> [S::f32s; N] {
         // 2^x, fitted from -0.505 to 0.505.
         const SERIES: [f32; 7] =
             [1.0, LN_2, 0.240_226_48, 0.055_503_257, 0.009_618_383, 0.001_340_117_2, 0.000_153_7];
-        let (simd, [high, low]) = (logits.token(), self.octaves);
-        // The addend makes subnormals normal, since some processors multiply them slowly.
-        let logits = logits.simd_gt(self.floor).select(logits, S::f32s::splat(simd, self.floor)) + 1e-24;
-        let whole = logits.mul_add_precise(high, self.rounder);
-        let rest = logits.mul_add_precise(low, logits.mul_sub_precise(high, whole - self.rounder));
-        let mut series = S::f32s::splat(simd, SERIES[6]);
-        for &term in SERIES[..6].iter().rev() {
-            series = series.mul_add_precise(rest, term);
+        let (simd, [high, low]) = (logits[0].token(), self.octaves);
+        let (mut whole, mut rest, mut masses) = (logits, logits, [S::f32s::splat(simd, SERIES[6]); N]);
+        for n in 0..N {
+            // The addend makes subnormals normal, since some processors multiply them slowly.
+            let logits = logits[n] + 1e-24;
+            whole[n] = logits.mul_add_precise(high, self.rounder);
+            rest[n] = logits.mul_add_precise(low, logits.mul_sub_precise(high, whole[n] - self.rounder));
         }
-        series * (whole.bitcast::<S::u32s>() << 23).bitcast::<S::f32s>()
+        for &term in SERIES[..6].iter().rev() {
+            for n in 0..N {
+                masses[n] = masses[n].mul_add_precise(rest[n], term);
+            }
+        }
+        for n in 0..N {
+            let bits = masses[n].bitcast::<S::i32s>() + (whole[n].bitcast::<S::i32s>() << 23);
+            masses[n] = (bits & logits[n].simd_ge(self.floor).to_vector()).bitcast();
+        }
+        masses
     }
 
     #[inline(always)]
     fn of_one<S: Simd>(&self, simd: S, logit: f32) -> f64 {
-        self.of::<S>(S::f32s::splat(simd, logit))[0].into()
+        simd.vectorize(
+            #[inline(always)]
+            || self.of::<S, 1>([S::f32s::splat(simd, logit)])[0][0].into(),
+        )
     }
 }
 
@@ -96,149 +116,226 @@ impl Target {
     }
 }
 
-/// The token and the number of survivors.
+/// The token and the number of survivors, if top-k is off. The pool is empty, and has room for the row.
 #[inline(always)]
-pub fn draw<S: Simd>(simd: S, logits: &[f32], params: &SampleParams, uniform: f64) -> Option<(usize, usize)> {
+pub fn draw<S: Simd>(
+    simd: S,
+    logits: &[f32],
+    params: &SampleParams,
+    uniform: f64,
+    pool: Pool,
+) -> Option<(usize, usize)> {
     simd.vectorize(
         #[inline(always)]
         || {
-            let (words, rest) = logits.as_chunks();
-            let mut last = [f32::NAN; WORD];
-            last[..rest.len()].copy_from_slice(rest);
-            let mut row = Row { simd, logits, words, last, top: 0.0, least: 0.0 };
+            let mut row = Row::new(simd, logits, 0.0, 0.0);
             row.top = row.best();
-            row.least = params.min_logit(row.top);
-            let masses = Masses::new(row.top, params.divisor())?;
+            row.least = Some(params.min_logit(row.top)).filter(|&least| least <= row.top)?;
+            let masses =
+                [Masses::new(row.top, 1.0)?, Masses::new(row.top, params.divisor())?.down_to(row.least)];
             let drawn = if params.draws_by_id() {
-                row.draw_by_id(masses, uniform)
+                row.draw_by_id(masses[1], uniform)?
             } else {
-                row.draw_best_first(masses, params, uniform)
+                // A top-k of the whole row also draws best first, and its top-p may be off.
+                let top_p = params.has_top_p().then_some(f64::from(params.top_p));
+                let Pool { keys, indices, .. } = pool;
+                let bound = row.bound(masses[0], top_p.unwrap_or(1.0));
+                let (logits, dropped) = match bound {
+                    Some(bound) => row.thin(bound, masses[0], as_logits(keys), indices),
+                    None => (logits, 0.0),
+                };
+                let rest = Dropped {
+                    mass: dropped,
+                    by_min_p: bound.is_none_or(|bound| bound == row.least),
+                    cols: row.logits.len(),
+                };
+                let (place, survivors) = Row::new(simd, logits, row.top, row.least)
+                    .draw_best_first(masses, top_p, uniform, rest)?;
+                (if bound.is_some() { indices[place] as usize } else { place }, survivors)
             };
-            drawn.filter(|&(_, survivors)| survivors >= params.least_kept())
+            (drawn.1 >= params.least_kept()).then_some(drawn)
         },
     )
+}
+
+/// The light tokens that were left out of a row.
+struct Dropped {
+    /// For top-p.
+    mass: f64,
+    /// Whether min-p drops them all.
+    by_min_p: bool,
+    /// The tokens of the whole row.
+    cols: usize,
 }
 
 struct Row<'a, S> {
     simd: S,
     logits: &'a [f32],
-    words: &'a [[f32; WORD]],
-    /// The logits after the whole words, padded with NaN.
+    /// The logits after the whole quads, padded with NaN.
     last: [f32; WORD],
     top: f32,
     /// The lowest logit that min-p keeps.
     least: f32,
 }
 
-impl<S: Simd> Row<'_, S> {
+impl<'a, S: Simd> Row<'a, S> {
     #[inline(always)]
-    fn vector(&self, word: usize, n: usize) -> S::f32s {
-        let word = self.words.get(word).unwrap_or(&self.last);
-        S::f32s::from_slice(self.simd, &word[n * S::f32s::LEN..][..S::f32s::LEN])
+    fn new(simd: S, logits: &'a [f32], top: f32, least: f32) -> Self {
+        let (rest, mut last) = (logits.chunks_exact(QUAD * S::f32s::LEN).remainder(), [f32::NAN; WORD]);
+        last[..rest.len()].copy_from_slice(rest);
+        Self { simd, logits, last, top, least }
+    }
+
+    /// How many there are of `quad`.
+    #[inline(always)]
+    fn quads(&self) -> usize {
+        self.logits.len().div_ceil(QUAD * S::f32s::LEN)
+    }
+
+    #[inline(always)]
+    fn quad(&self, number: usize) -> [S::f32s; QUAD] {
+        let lanes = S::f32s::LEN;
+        let logits = self
+            .logits
+            .get(number * QUAD * lanes..(number + 1) * QUAD * lanes)
+            .unwrap_or(&self.last[..QUAD * lanes]);
+        let mut quad = [S::f32s::splat(self.simd, 0.0); QUAD];
+        for (n, vector) in quad.iter_mut().enumerate() {
+            *vector = S::f32s::from_slice(self.simd, &logits[n * lanes..][..lanes]);
+        }
+        quad
     }
 
     #[inline(always)]
     fn best(&self) -> f32 {
-        let mut best = [S::f32s::splat(self.simd, f32::NEG_INFINITY); 4];
-        for word in 0..=self.words.len() {
-            for n in 0..WORD / S::f32s::LEN {
-                let logits = self.vector(word, n);
-                best[n % 4] = logits.simd_gt(best[n % 4]).select(logits, best[n % 4]);
+        let mut best = [S::f32s::splat(self.simd, f32::NEG_INFINITY); QUAD];
+        for quad in 0..self.quads() {
+            for (best, logits) in best.iter_mut().zip(self.quad(quad)) {
+                *best = logits.simd_gt(*best).select(logits, *best);
             }
         }
         best[0].max(best[1]).max(best[2].max(best[3])).reduce_max()
     }
 
-    /// Sums the survivors' masses in runs of words, and then goes through one run.
+    /// Sums the survivors' masses in runs of quads, and then goes through one run.
     #[inline(always)]
     fn draw_by_id(&self, masses: Masses, uniform: f64) -> Option<(usize, usize)> {
-        let (simd, words, zero) = (self.simd, self.words.len() + 1, S::f32s::splat(self.simd, 0.0));
-        let (mut sums, run, mut counts) = ([0.0; BINS], words.div_ceil(BINS).max(4), S::i32s::splat(simd, 0));
-        for (sum, first) in sums.iter_mut().zip((0..words).step_by(run)) {
-            let mut wide = S::f64s::splat(simd, 0.0);
-            for word in first..words.min(first + run) {
-                let mut any = self.vector(word, 0).simd_ge(self.least);
-                (1..WORD / S::f32s::LEN).for_each(
-                    #[inline(always)]
-                    |n| any |= self.vector(word, n).simd_ge(self.least),
-                );
-                if !any.any_true() {
-                    continue;
-                }
-                for quad in 0..WORD / S::f32s::LEN / 4 {
-                    let mut own = [zero; 4];
-                    for (n, own) in own.iter_mut().enumerate() {
-                        let logits = self.vector(word, 4 * quad + n);
-                        let survives = logits.simd_ge(self.least);
-                        *own = survives.select(masses.of::<S>(logits), zero);
-                        counts -= survives.to_vector();
-                    }
-                    let (low, high) = ((own[0] + own[1]) + (own[2] + own[3])).widen();
-                    wide += low + high;
+        let (simd, run) = (self.simd, self.quads().div_ceil(BINS).max(8));
+        let (mut sums, mut counts) = ([0.0; BINS], S::i32s::splat(simd, 0));
+        for (sum, first) in sums.iter_mut().zip((0..self.quads()).step_by(run)) {
+            let (mut wide, before, quads) =
+                (S::f64s::splat(simd, 0.0), counts, first..self.quads().min(first + run));
+            for quad in quads.clone() {
+                for logits in self.quad(quad) {
+                    counts -= logits.simd_ge(self.least).to_vector();
                 }
             }
-            *sum = wide.reduce_sum();
+            if counts.simd_gt(before).any_true() {
+                for quad in quads {
+                    wide += sum_of::<S>(masses.of::<S, QUAD>(self.quad(quad)));
+                }
+                *sum = wide.reduce_sum();
+            }
         }
         let mut target = Target::new(sums.iter().sum(), uniform, self.logits.len());
-        let first = WORD * run * target.reach(sums.into_iter())?;
-        let place = target.reach(self.logits[first..].iter().map(
-            #[inline(always)]
-            |&logit| self.surviving_mass(&masses, logit),
-        ))?;
+        let first = QUAD * S::f32s::LEN * run * target.reach(sums.into_iter())?;
+        let place = target.reach(self.logits[first..].iter().map(|&logit| masses.of_one(simd, logit)))?;
         Some((first + place, counts.reduce_sum() as usize))
     }
 
+    /// Logits from all over the row, lowest first. NaN counts as -inf.
+    fn sample(&self) -> [f32; SAMPLED] {
+        let logit = |n: usize| self.logits[n * self.logits.len() / SAMPLED].max(f32::NEG_INFINITY);
+        let mut sample = std::array::from_fn(logit);
+        sample.sort_unstable_by(f32::total_cmp);
+        sample
+    }
+
+    /// A logit that every survivor very likely reaches: by a sample, the tokens below it have half the mass that
+    /// top-p drops. `None` if too few are below it to pay for a pass.
     #[inline(always)]
-    fn surviving_mass(&self, masses: &Masses, logit: f32) -> f64 {
-        if logit >= self.least { masses.of_one(self.simd, logit) } else { 0.0 }
+    fn bound(&self, masses: Masses, top_p: f64) -> Option<f32> {
+        // The sample's best few say little about the row. The row's best has a mass of at least 0.7.
+        let (sample, mut light) = (self.sample(), [0.0; SAMPLED - 8]);
+        for (mass, &logit) in light.iter_mut().zip(&sample) {
+            *mass = masses.of_one(self.simd, logit) * (self.logits.len() / SAMPLED) as f64;
+        }
+        let mut left = (0.7 + light.iter().sum::<f64>()) * (1.0 - top_p) / 2.0;
+        let below = light.iter().take_while(|&mass| (left -= mass, left > 0.0).1).count();
+        let bound = sample[below].max(self.least);
+        (sample[SAMPLED / 3] < bound).then_some(bound)
+    }
+
+    /// Copies the logits that reach `bound`, with their ids. Returns them, and the mass of the others.
+    #[inline(always)]
+    fn thin<'k>(
+        &self,
+        bound: f32,
+        masses: Masses,
+        kept: &'k mut [f32],
+        indices: &mut [i32],
+    ) -> (&'k [f32], f64) {
+        let (simd, lanes, zero) = (self.simd, S::f32s::LEN, S::f32s::splat(self.simd, 0.0));
+        let (mut len, mut dropped, mut ids) =
+            (0, S::f64s::splat(simd, 0.0), S::i32s::from_fn(simd, |lane| lane as i32));
+        for quad in 0..self.quads() {
+            let logits = self.quad(quad);
+            let mut light = masses.of::<S, QUAD>(logits);
+            for (light, logits) in light.iter_mut().zip(logits) {
+                let passing = logits.simd_ge(bound);
+                *light = passing.select(zero, *light);
+                logits.compress(passing).store_slice(&mut kept[len..][..lanes]);
+                ids.compress(passing).store_slice(&mut indices[len..][..lanes]);
+                len += passing.to_bitmask().count_ones() as usize;
+                ids += lanes as i32;
+            }
+            dropped += sum_of::<S>(light);
+        }
+        (&kept[..len], dropped.reduce_sum())
     }
 
     /// Sums the masses for top-p and for the draw into bins by logit, and sorts the bin that each ends in.
     #[inline(always)]
-    fn draw_best_first(&self, masses: Masses, params: &SampleParams, uniform: f64) -> Option<(usize, usize)> {
-        let (simd, tokens, unscaled) = (self.simd, self.logits.len(), Masses::new(self.top, 1.0)?);
-        let (density, mut ids) = (self.density()?, [0; MOST_SORTED]);
+    fn draw_best_first(
+        &self,
+        [unscaled, masses]: [Masses; 2],
+        top_p: Option<f64>,
+        uniform: f64,
+        rest: Dropped,
+    ) -> Option<(usize, usize)> {
+        let (simd, tokens) = (self.simd, rest.cols);
+        let (density, mut ids) = (self.density(), [0; MOST_SORTED]);
         let sums = self.histogram(density, [unscaled, masses]);
 
-        // With no top-p, the nucleus ends past the last bin.
-        let (mut total, mut survivors) = (sums.iter().map(|sum| sum[1]).sum(), None);
-        if params.has_top_p() {
-            let mut target = Target::new(sums.iter().map(|sum| sum[0]).sum(), params.top_p.into(), tokens);
-            let bin = target.reach(sums.iter().map(|sum| sum[0]))?;
-            let (ids, earlier) = self.sorted(density, bin, &mut ids)?;
-            let logits = ids.iter().map(|&id| self.logits[id as usize]);
-            let last = target.reach(logits.clone().map(
-                #[inline(always)]
-                |logit| unscaled.of_one(simd, logit),
-            ))?;
-            let kept = logits.take(last + 1).filter(|&logit| logit >= self.least);
-            survivors = Some(earlier + kept.clone().count());
-            total = sums[..bin].iter().map(|sum| sum[1]).sum::<f64>();
-            for logit in kept {
-                total += masses.of_one(simd, logit);
-            }
-        }
-        let survivors = survivors.or_else(
-            #[inline(always)]
-            || Some(self.sorted(density, BINS, &mut ids)?.1),
-        )?;
+        let binned: f64 = sums.iter().map(|sum| sum[0]).sum();
+        let nucleus = top_p.map(|top_p| Target::new(binned + rest.mass, top_p, tokens));
+        let (total, survivors) =
+            match nucleus.filter(|target| !rest.by_min_p || target.need - target.margin <= binned) {
+                // The nucleus holds every token that min-p keeps.
+                None => (sums.iter().map(|sum| sum[1]).sum(), self.sorted(density, BINS, &mut ids)?.1),
+                Some(mut target) => {
+                    let bin = target.reach(sums.iter().map(|sum| sum[0]))?;
+                    let (ids, earlier) = self.sorted(density, bin, &mut ids)?;
+                    let logits = ids.iter().map(|&id| self.logits[id as usize]);
+                    let last = target.reach(logits.clone().map(|logit| unscaled.of_one(simd, logit)))?;
+                    let (mut total, mut survivors) = (sums[..bin].iter().map(|sum| sum[1]).sum(), earlier);
+                    for logit in logits.take(last + 1).filter(|&logit| logit >= self.least) {
+                        (total, survivors) = (total + masses.of_one(simd, logit), survivors + 1);
+                    }
+                    (total, survivors)
+                }
+            };
 
         let mut target = Target::new(total, uniform, tokens);
         let (ids, _) = self.sorted(density, target.reach(sums.iter().map(|sum| sum[1]))?, &mut ids)?;
-        let place = target.reach(ids.iter().map(
-            #[inline(always)]
-            |&id| self.surviving_mass(&masses, self.logits[id as usize]),
-        ))?;
+        let place = target.reach(ids.iter().map(|&id| masses.of_one(simd, self.logits[id as usize])))?;
         Some((ids[place] as usize, survivors))
     }
 
     /// The bins for each unit of a logit. A few low tokens must not stretch them, so a sample says where they end.
-    fn density(&self) -> Option<f32> {
-        let mut gaps: [f32; 256] =
-            std::array::from_fn(|n| self.top - self.logits[n * self.logits.len() / 256]);
-        gaps.iter_mut().filter(|gap| !gap.is_finite()).for_each(|gap| *gap = 0.0);
-        let spread = *gaps.select_nth_unstable_by(253, f32::total_cmp).1;
-        (spread > 1e-20).then(|| BINS as f32 / spread.min(WIDEST_SPREAD))
+    fn density(&self) -> f32 {
+        let low = self.sample().into_iter().filter(|logit| logit.is_finite()).nth(2).unwrap_or(f32::MIN);
+        BINS as f32 / (self.top - low).clamp(1e-20, WIDEST_SPREAD)
     }
 
     #[inline(always)]
@@ -250,22 +347,26 @@ impl<S: Simd> Row<'_, S> {
         bins.simd_lt(last).select(bins, last).to_int()
     }
 
-    /// Each bin's mass by both scales. The second leaves out what min-p drops.
+    /// Each bin's mass by both scales.
     #[inline(always)]
     fn histogram(&self, density: f32, masses: [Masses; 2]) -> [[f64; 2]; BINS] {
-        let (lanes, zero, mut sums) = (S::f32s::LEN, S::f32s::splat(self.simd, 0.0), [[0.0; 2]; BINS]);
-        let (mut bins, mut pairs) = ([0; WORD], [[0.0; 2]; WORD]);
-        for word in 0..=self.words.len() {
-            for n in 0..WORD / lanes {
-                let logits = self.vector(word, n);
-                self.bins(logits, density).store_slice(&mut bins[n * lanes..][..lanes]);
-                let second = logits.simd_ge(self.least).select(masses[1].of::<S>(logits), zero);
-                let (low, high) = masses[0].of::<S>(logits).interleave(second);
-                let (to_low, to_high) = pairs[n * lanes..][..lanes].as_flattened_mut().split_at_mut(lanes);
-                low.store_slice(to_low);
-                high.store_slice(to_high);
+        let (lanes, mut sums) = (S::f32s::LEN, [[0.0; 2]; BINS]);
+        let (mut bins, mut pairs) = ([0; 8 * WORD], [[0.0; 2]; 8 * WORD]);
+        let run = bins.len() / (QUAD * lanes);
+        for first in (0..self.quads()).step_by(run) {
+            let quads = run.min(self.quads() - first);
+            for quad in 0..quads {
+                let logits = self.quad(first + quad);
+                let [unscaled, scaled] = [masses[0].of::<S, QUAD>(logits), masses[1].of::<S, QUAD>(logits)];
+                for n in 0..QUAD {
+                    let (at, (low, high)) = ((quad * QUAD + n) * lanes, unscaled[n].interleave(scaled[n]));
+                    self.bins(logits[n], density).store_slice(&mut bins[at..][..lanes]);
+                    let (to_low, to_high) = pairs[at..][..lanes].as_flattened_mut().split_at_mut(lanes);
+                    low.store_slice(to_low);
+                    high.store_slice(to_high);
+                }
             }
-            for (&bin, &[first, second]) in bins.iter().zip(&pairs) {
+            for (&bin, &[first, second]) in bins[..quads * QUAD * lanes].iter().zip(&pairs) {
                 let sum = &mut sums[bin as usize % BINS];
                 *sum = [sum[0] + f64::from(first), sum[1] + f64::from(second)];
             }
@@ -278,22 +379,27 @@ impl<S: Simd> Row<'_, S> {
     #[inline(always)]
     fn sorted<'i>(&self, density: f32, bin: usize, ids: &'i mut [u32]) -> Option<(&'i [u32], usize)> {
         let (lanes, mut len, mut earlier) = (S::f32s::LEN, 0, S::i32s::splat(self.simd, 0));
-        for word in 0..=self.words.len() {
+        for quad in 0..self.quads() {
             let mut inside = 0;
-            for n in 0..WORD / lanes {
-                let logits = self.vector(word, n);
+            for (n, logits) in self.quad(quad).into_iter().enumerate() {
                 let bins = self.bins(logits, density);
                 earlier -= (bins.simd_lt(bin as i32) & logits.simd_ge(self.least)).to_vector();
                 inside |= (bins.simd_eq(bin as i32) & logits.simd_ge(f32::MIN)).to_bitmask() << (n * lanes);
             }
             while inside != 0 {
-                *ids.get_mut(len)? = (word * WORD) as u32 + inside.trailing_zeros();
+                *ids.get_mut(len)? = (quad * QUAD * lanes) as u32 + inside.trailing_zeros();
                 (len, inside) = (len + 1, inside & (inside - 1));
             }
         }
         sort_best_first(&mut ids[..len], self.logits);
         Some((&ids[..len], earlier.reduce_sum() as usize))
     }
+}
+
+#[inline(always)]
+fn sum_of<S: Simd>([a, b, c, d]: [S::f32s; QUAD]) -> S::f64s {
+    let (low, high) = ((a + b) + (c + d)).widen();
+    low + high
 }
 
 fn sort_best_first(ids: &mut [u32], logits: &[f32]) {
