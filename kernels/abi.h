@@ -68,7 +68,10 @@ constexpr static const uint32_t SAMPLE_SHIFT = 6;
 constexpr static const uint32_t COUNT_PITCH = 32;
 
 /// Room for the kernels' `Notes` and `Stages`.
-constexpr static const uint32_t NOTES_BYTES = 1440;
+constexpr static const uint32_t NOTES_BYTES = 1488;
+
+/// Room for the `Head` of a row's scratch.
+constexpr static const uint32_t HEAD_BYTES = 128;
 
 /// The largest block of `SampleDraw`. A larger one would leave its threads too few registers.
 constexpr static const uint32_t DRAW_THREADS = 512;
@@ -81,9 +84,6 @@ constexpr static const uint32_t GROUP_STRIPES = 4;
 
 /// The groups that each warp of the survey reads.
 constexpr static const uint32_t TILE_GROUPS = 4;
-
-/// The survey's words for pairs to claim their cells in.
-constexpr static const uint32_t CLAIMS_PER_THREAD = 4;
 
 /// The sums of each bin of a row's histogram.
 constexpr static const uint32_t HISTOGRAM_WEIGHTS = 3;
@@ -149,7 +149,6 @@ enum class Kernel : uint32_t {
     draft_finish,
     sample_rows,
     sample_survey,
-    sample_weigh,
     sample_draw,
     score4,
     score32,
@@ -676,22 +675,6 @@ struct Carry {
     bool drop_hidden;
 };
 
-/// What the survey notes of a group of cells.
-struct alignas(16) GroupNote {
-    /// The keys of its worst and its best token that may survive. They are crossed if it has none.
-    uint32_t low;
-    uint32_t high;
-    uint32_t first_patch;
-    uint32_t patches;
-};
-
-/// A logit that pairs have changed.
-struct alignas(8) Patch {
-    /// Within its group.
-    uint32_t cell;
-    float logit;
-};
-
 /// One row's settings, with llama.cpp's meanings. `ggml_topk_sample_params_init` turns them all off.
 /// If a later version adds fields, the descriptor will say
 /// which are present.
@@ -782,7 +765,7 @@ struct Sampling {
     uint32_t listed;
     /// The largest top-k that a shortlist serves; 0 if there is no shortlist.
     uint32_t most_wanted;
-    /// The longest shortlist of any other row.
+    /// The largest top-k that one block collects alone, and the longest shortlist of a row with none.
     uint32_t few_wanted;
     /// The words of the filter that marks the tokens which a bias or a penalty names.
     uint32_t filter_words;
@@ -790,6 +773,10 @@ struct Sampling {
     uint32_t bins;
     /// The candidates that a row's scratch holds. A histogram fits in their place.
     uint32_t candidates;
+    /// The patches that it holds.
+    uint32_t patches;
+    /// The survey's words for pairs to claim their cells in: a power of two.
+    uint32_t claims;
     SampleOffsets offsets;
 };
 

@@ -16,7 +16,6 @@
 #include "sample/draw.h"
 #include "sample/rows.h"
 #include "sample/survey.h"
-#include "sample/weigh.h"
 #include "topk/lanes.h"
 #include "topk/rows.h"
 #include "topk/split.h"
@@ -70,7 +69,6 @@ template <class Type, class Use> const char* with_kernel(Kernel kernel, [[maybe_
 
     case Kernel::sample_rows: TOPK_IF_RADIX(sample_rows<Type>);
     case Kernel::sample_survey: TOPK_IF_RADIX(sample_survey<Type>);
-    case Kernel::sample_weigh: TOPK_IF_RADIX(sample_weigh);
     case Kernel::sample_draw: TOPK_IF_RADIX(sample_draw);
 
     case Kernel::score4: TOPK_IF_RADIX(score_few<4>);

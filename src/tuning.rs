@@ -137,8 +137,10 @@ tuning! {
     /// `Interleave`: the size of a block.
     interleave_threads: u32 = 256,
 
-    /// Draft and sample: up to this many cells a thread, one block is done before a second launch could be.
+    /// Draft: up to this many cells a thread, one block is done before a second launch could be.
     logits_unsplit_cells: u32 = 11,
+    /// The same for the sampler.
+    sample_one_block_cells: u32 = 7,
     /// Sample: the most pairs with which short or many rows stay in one block each.
     sample_one_block_pairs: u32 = 256,
     /// `SampleRows`: the top-k that the scan is sized for, as the host cannot see a row's own.
@@ -147,19 +149,21 @@ tuning! {
     sample_open_shortlist: u32 = 128,
     /// `SampleSurvey`: the size of a block, with few pairs.
     sample_survey_threads: u32 = 128,
+    /// The same with the most pairs.
+    sample_survey_most_threads: u32 = 512,
     /// `SampleSurvey`: the pairs that pay for one more thread, since each block reads all of its row's.
     sample_survey_pairs: u32 = 4,
-    /// `SampleWeigh`: the size of a block.
-    sample_weigh_threads: u32 = 256,
-    /// `SampleWeigh`: the groups a warp that pay for one more block.
-    sample_weigh_groups: u32 = 2,
+    /// `SampleDraw`: the groups a warp that pay for one more block.
+    sample_draw_groups: u32 = 1,
+    /// `SampleDraw`: the share of the SMs that one row may take. The next kernel starts early on the others.
+    sample_draw_share: f64 = 0.57,
     /// `SampleDraw`: the size of a block that has an SM to itself.
     sample_draw_threads: u32 = 512,
     /// `SampleDraw`: the most blocks that share an SM.
     sample_draws_per_sm: u32 = 4,
     /// `SampleDraw`: the most tokens that its buffer holds for each thread of its own.
     sample_buffer_tokens: u32 = 12,
-    /// `SampleDraw`: the most survivors of min-p that a draw by id sorts into a shortlist.
+    /// `SampleDraw`: the largest top-k that one block collects alone, and the most survivors of min-p that it sorts.
     sample_few_survivors: u32 = 128,
 
     /// Indexer: the most waves of scoring blocks.

@@ -39,6 +39,11 @@ TOPK_DEVICE u32 shared_sum(u32* word, u32 amount) { return shared_add(word, amou
 TOPK_DEVICE void shared_max(u32* word, u32 value) { *word = *word < value ? value : *word; }
 TOPK_DEVICE u64 global_sum(u64* word, u64 amount) { return (*word += amount) - amount; }
 TOPK_DEVICE void shared_or(u32* word, u32 bits) { *word |= bits; }
+TOPK_DEVICE bool arrives_last(u32* arrived, u32 own, u32 all, emu::Site site = {}) {
+    return emu::barrier(site, thread_index() == 0 && (*arrived += own) == all);
+}
+// Blocks run one after another here, so none sees a later one arrive.
+TOPK_DEVICE bool sees_all_arrive(const u32*, u32) { return false; }
 
 TOPK_DEVICE LaneMask warp_ballot(bool vote, emu::Site site = {}) {
     const u32* votes = emu::exchange(vote, site);
@@ -95,7 +100,6 @@ TOPK_DEVICE float quick_exp2(float power) { return exp2f(power); }
 TOPK_DEVICE float quick_log2(float value) { return log2f(value); }
 TOPK_DEVICE Quad load_once(const Quad* address) { return *address; }
 TOPK_DEVICE void prefetch(const void*) {}
-TOPK_DEVICE void prefetch_near(const void*) {}
 TOPK_DEVICE void release_next_kernel() {}
 TOPK_DEVICE void await_previous_kernel(emu::Site site = {}) { emu::await_previous_kernel(site); }
 template <class T> TOPK_DEVICE T load_early(const T* address) {

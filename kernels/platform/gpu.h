@@ -91,6 +91,41 @@ TOPK_DEVICE u64 global_sum(u64* word, u64 amount) {
 }
 TOPK_DEVICE void shared_or(u32* word, u32 bits) { atomicOr(word, bits); }
 
+// Orders this thread's accesses to global memory, as other blocks see them.
+TOPK_DEVICE void device_fence() {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 700
+    asm volatile("fence.acq_rel.gpu;" ::: "memory");
+#else
+    __threadfence();
+#endif
+}
+
+// A barrier that adds this block's `own` parts to `arrived`, which starts at 0, and returns whether they were
+// the last of `all`. That block sees all that the others wrote before. No block waits for another.
+TOPK_DEVICE bool arrives_last(u32* arrived, u32 own, u32 all) {
+    bool is_last = false;
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        device_fence();
+        is_last = atomicAdd(arrived, own) + own == all;
+        device_fence();
+    }
+    return __syncthreads_or(is_last);
+}
+
+// A barrier that returns whether the rest arrive soon; this block then sees their writes too. It gives up
+// after some microseconds, since they may be waiting for this block's SM.
+TOPK_DEVICE bool sees_all_arrive(const volatile u32* arrived, u32 all) {
+    constexpr u32 POLLS = 32;
+    bool seen = false;
+    if (threadIdx.x == 0) {
+        TOPK_NO_UNROLL
+        for (u32 poll = 0; poll < POLLS && !seen; ++poll) seen = *arrived == all;
+        device_fence();
+    }
+    return __syncthreads_or(seen);
+}
+
 #if defined(TOPK_HIP)
 TOPK_DEVICE LaneMask warp_ballot(bool vote) { return LaneMask(__ballot(vote)); }
 TOPK_DEVICE u32 warp_read(u32 value, u32 lane) { return __shfl(value, lane, WARP); }
@@ -165,11 +200,6 @@ TOPK_DEVICE Quad load_once(const Quad* address) {
 TOPK_DEVICE void prefetch(const void* address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
 }
-
-// The same, into this SM's own cache.
-TOPK_DEVICE void prefetch_near(const void* address) {
-    asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global(address)));
-}
 #else
 TOPK_DEVICE void set_if_at_least(u32& bits, u32 bit, float value, float threshold) {
     bits |= value >= threshold ? bit : 0;
@@ -181,7 +211,6 @@ TOPK_DEVICE float quick_exp2(float power) { return exp2f(power); }
 #endif
 TOPK_DEVICE Quad load_once(const Quad* address) { return *address; }
 TOPK_DEVICE void prefetch(const void*) {}
-TOPK_DEVICE void prefetch_near(const void*) {}
 #endif
 
 // Lets the stream's next kernel start, if that is a dependent launch.

@@ -33,9 +33,14 @@ public:
                                   : u32(least((span.high - position) >> shift, u64(bins - 1)));
     }
 
-    // The same for a span of ranks, without making one unless it must.
-    TOPK_DEVICE u32 of(float logit, u32 id) const {
-        return bins_per_logit > 0 ? of_logit(logit) : (*this)(rank_of(key_of(logit), id));
+    // The same for a span of ranks, without making any unless it must. The ids are `step` apart.
+    template <u32 N>
+    TOPK_DEVICE void deal(const float (&logits)[N], u32 id, u32 step, u32 (&found)[N]) const {
+        TOPK_UNROLL
+        for (u32 i = 0; i < N; ++i) found[i] = of_logit(logits[i]);
+        if (!TOPK_RARELY(bins_per_logit == 0)) return;
+        TOPK_UNROLL
+        for (u32 i = 0; i < N; ++i) found[i] = (*this)(rank_of(key_of(logits[i]), id + i * step));
     }
 
     TOPK_DEVICE Span span_of(u32 bin) const {
@@ -69,9 +74,13 @@ struct WideSums {
     TOPK_DEVICE void clear(u32 place) const { words[place] = words[count + place] = 0; }
     TOPK_DEVICE u64 operator[](u32 place) const { return u64(words[count + place]) << 32 | words[place]; }
 
-    TOPK_DEVICE void add(u32 place, u64 amount) const {
-        const u32 high = u32(amount >> 32) + (shared_sum(words + place, u32(amount)) > ~u32(amount));
-        if (high > 0) shared_sum(words + count + place, high);
+    // The additions overlap, as there is no branch between them.
+    template <u32 N> TOPK_DEVICE void add(const u32 (&places)[N], const u64 (&amounts)[N]) const {
+        u32 lows[N];
+        TOPK_UNROLL
+        for (u32 i = 0; i < N; ++i) lows[i] = shared_sum(words + places[i], u32(amounts[i]));
+        TOPK_UNROLL
+        for (u32 i = 0; i < N; ++i) shared_sum(words + count + places[i], u32((amounts[i] + lows[i]) >> 32));
     }
 };
 

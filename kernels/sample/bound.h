@@ -42,22 +42,14 @@ TOPK_DEVICE Rank sure_threshold(const SurveyedRow& row, BlockMemory memory, u32 
     return most(VALID, find_threshold(bests, memory, wanted, wanted / 8 + 16));
 }
 
-// The same by one warp, which bisects among the maxima of sets of groups. Returns 0 if ties are in the way.
-TOPK_DEVICE Rank quick_threshold(const SurveyedRow& row, u32 wanted) {
-    constexpr u32 SETS = 8, IN_FLIGHT = 10;
-    const u32 quads = (row.groups + 3) / 4;
+// The same by one warp, which bisects among `maxima`: the best key of each thread's groups. Returns 0 if ties
+// are in the way.
+TOPK_DEVICE Rank quick_threshold(const SurveyedRow& row, const u32* maxima, u32 wanted) {
+    constexpr u32 SETS = 8;
     u32 bests[SETS] = {};
-    TOPK_NO_UNROLL
-    for (u32 first = 0; first < quads; first += IN_FLIGHT * WARP) {
-        TOPK_UNROLL
-        for (u32 n = 0; n < IN_FLIGHT; ++n) {
-            const u32 quad = first + n * WARP + lane_index();
-            const Quad highs = quad < quads ? row.highs[quad] : Quad{};
-            TOPK_UNROLL
-            for (u32 i = 0; i < 4; ++i)
-                bests[(4 * n + i) % SETS] = most(bests[(4 * n + i) % SETS], highs.word[i]);
-        }
-    }
+    TOPK_UNROLL
+    for (u32 n = 0; n < DRAW_THREADS / WARP; ++n)
+        bests[n % SETS] = most(bests[n % SETS], n < warp_count() ? maxima[n * WARP + lane_index()] : NO_KEY);
     u32 above_masked = ~0u, high = 0;
     TOPK_UNROLL
     for (const u32 key : bests)
@@ -82,8 +74,7 @@ TOPK_DEVICE Rank quick_threshold(const SurveyedRow& row, u32 wanted) {
     }
 
     // In a row of equal logits, the first group holds enough of them.
-    const u32 equal =
-        count_own(Ranks<>(0, row.finish(row.load(0))), [&](Rank rank) { return key_in(rank) >= low; });
+    const u32 equal = count_own(Ranks<>(0, row.cells_of(0)), [&](Rank rank) { return key_in(rank) >= low; });
     return warp_sum(equal) >= wanted ? rank_of(low, GROUP - 1) : 0;
 }
 
@@ -94,7 +85,22 @@ TOPK_DEVICE bool must_guess(const SurveyedRow& row, u32 wanted) { return wanted 
 TOPK_DEVICE Rank guessed_threshold(const SurveyedRow& row, BlockMemory memory, u32 wanted) {
     const u32 group = (2 * warp_index() + 1) * row.groups / (2 * warp_count());
     const u32 rank = 2 * wanted * warp_count() / row.groups + 8;
-    return most(VALID, find_threshold(Ranks<>(group, row.finish(row.load(group))), memory, rank, rank / 8));
+    return most(VALID, find_threshold(Ranks<>(group, row.cells_of(group)), memory, rank, rank / 8));
+}
+
+// A threshold by the quickest of those ways that applies. `SurveyedRow::open` comes first.
+TOPK_DEVICE Rank shortlist_threshold(const SurveyedRow& row, BlockMemory block, SampleMemory memory,
+                                     u32 wanted) {
+    if (TOPK_RARELY(must_guess(row, wanted))) return guessed_threshold(row, block, wanted);
+    if (4 * wanted <= block_size()) {
+        if (warp_index() == 0) {
+            const Rank threshold = quick_threshold(row, memory.counts(), wanted);
+            if (lane_index() == 0) memory.notes().threshold = threshold;
+        }
+        block_sync();
+        if (!TOPK_RARELY(memory.notes().threshold == 0)) return memory.notes().threshold;
+    }
+    return sure_threshold(row, block, wanted);
 }
 
 } // namespace

@@ -1,47 +1,16 @@
-// The sampler's last launch: a block for each row draws its token, from the candidates or the histogram that
-// `sample_weigh` has left.
+// The sampler's second launch. With a small top-k, the blocks of a row collect the candidates of a shortlist,
+// and the last to finish draws; the smallest need so few groups that one block reads them. For any other row
+// the blocks fill a histogram first.
 #pragma once
 
-#include "../primitives/candidates.h"
-#include "../primitives/sort.h"
-#include "bound.h"
 #include "list.h"
+#include "nucleus.h"
 #include "passes.h"
+#include "shortlist.h"
+#include "weigh.h"
 
 namespace ggml_topk {
 namespace {
-
-// Copies the tokens that pass `threshold` into the buffer, as far as they fit, and returns their number.
-TOPK_DEVICE u32 copy_passing(const SurveyedRow& row, BlockMemory block, Rank threshold) {
-    u32* const claimed = &block.control().claimed;
-    if (thread_index() == 0) *claimed = 0;
-    row.each(Span::of_ranks(threshold, rank_of(key_of(INFINITY), 0)), [&](Rank rank) {
-        const u32 place = shared_sum(claimed, 1);
-        if (place < block.layout.capacity) block.buffer()[place] = rank;
-    });
-    block_sync();
-    return *claimed;
-}
-
-// Sorts the row's best `wanted` valid tokens, and returns their number. `count` candidates were found at
-// `source`; if there is none, a pass finds them.
-TOPK_DEVICE u32 shortlist(const SurveyedRow& row, BlockMemory block, SampleMemory memory, u32 wanted,
-                          const Rank* source, u32 count) {
-    const u32 capacity = block.layout.capacity;
-    Rank threshold = source ? VALID : sure_threshold(row, block, wanted);
-    for (;; source = nullptr) {
-        if (!source) count = copy_passing(row, block, threshold), source = block.buffer();
-        const Candidates candidates(source, least(count, capacity));
-        const bool fits = count <= LISTED_PER_THREAD * block_size();
-        if (!fits) threshold = most(threshold, find_threshold(candidates, block, wanted));
-        // If there were too many, those that were kept have raised the threshold for another pass.
-        if (count > capacity) continue;
-        each_best_first(candidates, block, threshold, fits ? count : wanted,
-                        [&](u32 place, Rank rank) { memory.sorted()[place] = rank; });
-        block_sync();
-        return least(count, wanted);
-    }
-}
 
 // The draw by id when nothing is listed: the histogram gives the bin, whose tokens then have a thread each.
 // `own` is this thread's bin, and `sums` their prefix sums. Returns false if quick masses leave a doubt.
@@ -63,7 +32,7 @@ TOPK_DEVICE bool draw_by_id(const Request& request, const SurveyedRow& row, cons
         const u32 id = start + thread_index();
         u64 mass = 0;
         if (start + warp_index() * WARP < end) {
-            const float logit = row.finish(row.load(id / GROUP))[id % GROUP / WARP];
+            const float logit = row.cells_of(id / GROUP)[id % GROUP / WARP];
             if (logit >= logit_in(histogram.span.lowest)) mass = scale.mass(logit);
         }
         const PrefixSums tokens = memory.prefix_sum({mass, 0});
@@ -82,55 +51,78 @@ TOPK_SIZED_KERNEL(DRAW_THREADS, 1) sample_draw(const SampleCall sample) {
     const Sampling& sampling = sample.sampling;
     const SampleMemory memory{sampling};
     const BlockMemory block{call.layout};
-    const Request request{sampling, call.first_row + block_index(), call.cols};
-    const SurveyedRow row(request, call, block_index());
+    // Each row's first part starts before any row's second, since it may be the only one with work.
+    const u32 row_in_launch = block_index() % u32(call.rows);
+    const Share share = {block_index() / u32(call.rows), call.layout.parts};
+    const Request request{sampling, call.first_row + row_in_launch, call.cols};
+    const SurveyedRow row(request, call, row_in_launch);
     const Settings& settings = memory.notes().settings;
     block.clear();
     memory.clear();
-    if (thread_index() == block_size() - 1) memory.notes().settings = request.settings<true>();
-    block_sync();
-    u32 wanted = settings.limit, count = 0;
-    bool has_candidates = wanted <= sampling.most_wanted;
-    if (!has_candidates) fill_powers(memory.powers());
     await_previous_kernel();
 
-    if (has_candidates) {
-        const Rank own = row.sums[thread_index()];
-        count = u32(*row.claimed);
-        has_candidates = count >= wanted || !must_guess(row, wanted);
-        if (!TOPK_RARELY(!has_candidates || count == 0 || count > memory.most_compared())) {
-            memory.list()[thread_index()] = own;
-            block_sync();
-            memory.sort(memory.list(), count);
-            draw_from_list<1>(request, memory, least(count, wanted), true, 0);
-            return;
+    const Span valid = row.open();
+    if (TOPK_RARELY(valid.high < valid.low)) {
+        if (share.part == 0) request.put_nothing();
+        return;
+    }
+    u32 wanted = settings.limit, count = 0;
+    bool must_find = true, is_sorted = false;
+    if (!TOPK_RARELY(wanted > sampling.most_wanted)) {
+        const bool alone = wanted <= sampling.few_wanted;
+        if (alone && share.part > 0) return;
+        const AtLeast candidates = {shortlist_threshold(row, block, memory, wanted)};
+        hold(row, block, memory, candidates, alone ? Share{} : share);
+        if (TOPK_RARELY(!alone) && !join_held(row, block, memory, 1, share.parts, 0)) return;
+        count = memory.notes().held;
+        must_find = count < wanted && must_guess(row, wanted);
+        if (!TOPK_RARELY(must_find || count > call.layout.capacity)) {
+            wanted = least(wanted, count);
+            is_sorted = count <= least(MOST_PAIRWISE, memory.most_compared());
+            if (is_sorted)
+                memory.sort(block.buffer(), count);
+            else
+                is_sorted = sort_by_bins(block, memory, wanted, count, logit_in(candidates.threshold),
+                                         logit_in(valid.high));
         }
     } else {
-        const Sums own = {row.sums[DRAW_MASS * sampling.bins + thread_index()],
-                          row.sums[COUNT * sampling.bins + thread_index()]};
-        const Span valid = row.valid();
-        if (valid.high < valid.low) return request.put_nothing();
-        Histogram histogram = row.histogram(settings, valid);
-        const u32* powers = row.powers(settings, valid);
+        Histogram histogram = histogram_of(request, row, settings, valid);
+        const u32* powers = allows_quick_masses(sampling, settings, valid) ? memory.powers() : nullptr;
+        const Scale scale = settings.scale(DRAW_MASS, logit_in(valid.high), powers);
+        fill_powers(memory.powers());
+        settings.draws_by_id ? weigh_by_id(row, share, histogram, scale)
+                             : weigh_by_rank(row, memory, share, histogram, scale);
+        bool draws = arrives_last(&row.head->weighed, 1, share.parts);
+        if (!settings.draws_by_id && sampling.listed == 0 && powers &&
+            (draws || sees_all_arrive(&row.head->weighed, share.parts))) {
+            const Nucleus nucleus(request, block, histogram);
+            if (StageSpans spans; nucleus.find_spans(spans))
+                draws = nucleus.gather(row, spans, share.parts) && !nucleus.draw();
+        }
+        if (!draws) return;
+
         if (settings.draws_by_id) {
+            const Sums own = {histogram.at(DRAW_MASS, thread_index()), histogram.at(COUNT, thread_index())};
             const PrefixSums sums = memory.prefix_sum(own);
             // If min-p leaves few tokens, a shortlist can hold them, and those that `min_keep` adds.
             wanted = most(u32(sums.total.second), settings.least_kept);
             if (sums.total.second < settings.least_kept) {
                 histogram.sums = nullptr;
             } else if (sampling.listed == 0) {
-                if (draw_by_id(request, row, histogram,
-                               settings.scale(DRAW_MASS, logit_in(valid.high), powers), own, sums))
-                    return;
+                if (draw_by_id(request, row, histogram, scale, own, sums)) return;
                 histogram.sums = nullptr, powers = nullptr;
             }
         }
         if (wanted > sampling.few_wanted)
             return sample_in_passes(request, row, call.layout, valid, histogram, powers);
     }
-    const u32 length = shortlist(row, block, memory, wanted, has_candidates ? row.sums : nullptr, count);
-    if (length == 0) return request.put_nothing();
-    draw_from_list<LISTED_PER_THREAD>(request, memory, length, true, 0);
+    // The row has a valid token, so the list is not empty.
+    const u32 length =
+        TOPK_RARELY(!is_sorted) ? shortlist(row, block, memory, wanted, must_find, count) : wanted;
+    if (TOPK_RARELY(length > block_size()))
+        draw_from_list<LISTED_PER_THREAD>(request, memory, length, true, 0);
+    else
+        draw_from_list<1>(request, memory, length, true, 0);
 }
 
 } // namespace

@@ -10,24 +10,50 @@ namespace {
 // What a warp reads at once: GROUP_STRIPES cells a lane, WARP apart.
 constexpr u32 GROUP = GROUP_STRIPES * WARP;
 
-struct Cells {
+// `items[place]`, for an array in registers, which cannot be indexed. Its size is a power of two.
+template <class T, u32 SIZE> TOPK_DEVICE T item_of(const T (&items)[SIZE], u32 place) {
+    if constexpr (SIZE == 1) {
+        return items[0];
+    } else {
+        T half[SIZE / 2];
+        TOPK_UNROLL
+        for (u32 i = 0; i < SIZE / 2; ++i) {
+            const T even = items[2 * i], odd = items[2 * i + 1];
+            half[i] = place % 2 ? odd : even;
+        }
+        return item_of(half, place / 2);
+    }
+}
+
+// A lane's logits of one group. Past the row's end they are NaN.
+struct alignas(16) Cells {
     float logits[GROUP_STRIPES];
 
-    // Registers cannot be indexed.
-    TOPK_DEVICE float operator[](u32 stripe) const {
-        float logit = logits[0];
-        TOPK_UNROLL
-        for (u32 i = 1; i < GROUP_STRIPES; ++i) logit = i == stripe ? logits[i] : logit;
-        return logit;
-    }
+    TOPK_DEVICE float operator[](u32 stripe) const { return item_of(logits, stripe); }
+};
 
-    // A bit for each stripe.
-    template <class Test> TOPK_DEVICE u32 passing(Test test) const {
-        u32 bits = 0;
-        TOPK_UNROLL
-        for (u32 i = 0; i < GROUP_STRIPES; ++i) bits |= test(logits[i]) ? 1u << i : 0;
-        return bits;
-    }
+// A lane with a logit that pairs have changed, or with a cell past the row's end, is `patched`: it takes its
+// `Cells` from the row's patches, where those of a group follow each other.
+struct alignas(8) GroupNote {
+    u32 low, high; // the keys of its worst and its best token that may survive, crossed if it has none
+    LaneMask patched;
+    u32 first_patch;
+};
+
+static_assert(sizeof(GroupNote) == 8 + WARP / 4, "as the planner has it");
+
+// The start of a row's scratch.
+struct Head {
+    Settings settings;
+    u64 claimed, taken;  // the candidates, and the parts of a pass
+    u32 weighed, joined; // the parts that are done
+};
+
+static_assert(sizeof(Head) <= HEAD_BYTES);
+
+// Which of a row's groups a block takes: every `parts`-th, from `part` on.
+struct Share {
+    u32 part = 0, parts = 1;
 };
 
 // A row's cells and its scratch. The type of the cells is looked at as they are read, so that the
@@ -35,227 +61,198 @@ struct Cells {
 class SurveyedRow {
 public:
     const u32 groups;
-    u64* const claimed; // the number of the candidates
-    u64* const sums;    // the histogram, or the candidates of a shortlist
+    Head* const head;
+    u64* const sums; // the histogram, or the candidates of a shortlist
+    Cells* const patches;
     GroupNote* const notes;
-    Quad* const highs; // a packed copy of each group's `high`, for a quick first look
-    Patch* const patches;
 
     TOPK_DEVICE SurveyedRow(const Request& request, const Call& call, u32 row_in_launch)
         : groups((call.cols - 1) / GROUP + 1),
-          claimed(reinterpret_cast<u64*>(advance(call.scratch, row_in_launch, call.layout.scratch_pitch))),
-          sums(claimed + 2), notes(reinterpret_cast<GroupNote*>(sums + request.sampling.candidates)),
-          highs(reinterpret_cast<Quad*>(notes + groups)),
-          patches(reinterpret_cast<Patch*>(highs + (groups + 3) / 4)), request(request) {}
+          head(reinterpret_cast<Head*>(advance(call.scratch, row_in_launch, call.layout.scratch_pitch))),
+          sums(reinterpret_cast<u64*>(head) + HEAD_BYTES / 8),
+          patches(reinterpret_cast<Cells*>(sums + request.sampling.candidates)),
+          notes(reinterpret_cast<GroupNote*>(patches + request.sampling.patches)), request(request) {}
 
-    // A group whose loads have started. Past the row's end its cells are NaN.
-    struct Loading {
-        u32 bits[GROUP_STRIPES];
-        u32 group, patches;
-        Patch patch; // this lane's, of the first WARP
-    };
-
-    TOPK_DEVICE Loading load(u32 group) const {
-        Loading loading = {{}, group, 0, {}};
-        const u32 first = group * GROUP + lane_index();
-        const i32 left = i32(request.cols - first);
-        const auto load = [&](const auto* cells) {
-            TOPK_UNROLL
-            for (u32 i = 0; i < GROUP_STRIPES; ++i)
-                loading.bits[i] = i32(i * WARP) < left ? cells[i * WARP] : ~0u;
-        };
-        if (request.sampling.format == Format::f32) {
-            load(reinterpret_cast<const u32*>(request.cells()) + first);
-        } else {
-            load(reinterpret_cast<const u16*>(request.cells()) + first);
-        }
-        const GroupNote note = notes[group];
-        loading.patches = note.patches;
-        if (lane_index() < note.patches) loading.patch = patches[note.first_patch + lane_index()];
-        return loading;
-    }
-
-    // Eight neighbouring lanes call it for each group.
-    TOPK_DEVICE void prefetch_group(u32 group) const {
-        const u32 id = least(group * GROUP + lane_index() % 8 * (GROUP / 8), request.cols - 1);
-        prefetch_near(request.cells() + id * (request.sampling.format == Format::f32 ? 4 : 2));
-        prefetch_near(notes + group);
-    }
-
-    // Every lane of the warp calls it.
-    TOPK_DEVICE Cells finish(Loading loading) const {
-        Cells cells;
-        with_cell_type([&](auto type) {
-            TOPK_UNROLL
-            for (u32 i = 0; i < GROUP_STRIPES; ++i) cells.logits[i] = type.widen(loading.bits[i]);
-        });
-        TOPK_NO_UNROLL
-        for (u32 n = 0; n < loading.patches; ++n) {
-            if (TOPK_RARELY(n >= WARP && n % WARP == 0))
-                loading.patch =
-                    patches[notes[loading.group].first_patch + least(n + lane_index(), loading.patches - 1)];
-            const u32 cell = warp_read(loading.patch.cell, n % WARP) - lane_index();
-            const float logit = float_from(warp_read(bits_of(loading.patch.logit), n % WARP));
-            TOPK_UNROLL
-            for (u32 i = 0; i < GROUP_STRIPES; ++i)
-                cells.logits[i] = cell == i * WARP ? logit : cells.logits[i];
-        }
-        return cells;
-    }
-
-    // Calls `visit(group, cells)` for the groups of this warp's lanes that are `wanted`. Every lane calls it.
-    template <class Visit> TOPK_DEVICE void each_group(u32 group, bool wanted, Visit visit) const {
-        LaneMask left = warp_ballot(wanted);
-        const auto load_first = [&] { return load(warp_read(group, count_bits(~left & (left - 1)))); };
-        if (!left) return;
-        TOPK_NO_UNROLL
-        for (Loading next = load_first(); left;) {
-            const Loading loading = next;
-            if ((left &= left - 1)) next = load_first();
-            visit(loading.group, finish(loading));
-        }
-    }
-
-    // All the tokens that may survive. If there are none, its ends are crossed. It costs a barrier.
-    TOPK_DEVICE Span valid() const {
+    // Returns all the tokens that may survive; if there are none, its ends are crossed. It leaves the row's
+    // settings in the notes, and in `counts` the best key of each thread's groups. It costs a barrier.
+    TOPK_DEVICE Span open() const {
+        const SampleMemory memory{request.sampling};
+        const u32 place = least(thread_index(), u32(sizeof(Settings) - 1) / 16);
+        const Quad piece = reinterpret_cast<const Quad*>(&head->settings)[place];
         u32 low = ~0u, high = 0;
-        for (u32 group = thread_index(); group < groups; group += block_size())
-            low = least(low, notes[group].low), high = most(high, notes[group].high);
-        SampleMemory{request.sampling}.reduce_bounds(low, high);
+        each_note({}, [&](const auto& own, u32, u32) {
+            TOPK_UNROLL
+            for (const GroupNote& note : own) low = least(low, note.low), high = most(high, note.high);
+        });
+        if (place == thread_index()) reinterpret_cast<Quad*>(&memory.notes().settings)[place] = piece;
+        memory.counts()[thread_index()] = high;
+        memory.reduce_bounds(low, high);
         return Span::of_ranks(rank_of(low, request.cols - 1), rank_of(high, 0));
     }
 
-    // What `sample_weigh` fills. Every lane calls it.
-    TOPK_DEVICE Histogram histogram(const Settings& settings, const Span& valid) const {
-        const u32 bins = request.sampling.bins;
-        if (settings.draws_by_id) {
-            // There is no top-k or top-p, so the bins can leave out what min-p drops. Each has whole groups.
-            const Span span =
-                Span::of_ids(most(valid.low, settings.min_p_threshold(logit_in(valid.high))), request.cols);
-            return {sums, span, Span::of_ids(0, most(request.cols, bins * GROUP)).low, bins};
-        }
-        // A few low tokens must not stretch the bins, so they end at the median of some groups' lows.
-        const GroupNote note = notes[lane_index() * groups / WARP];
-        const u32 own = note.low <= note.high ? note.low : key_in(valid.low);
-        u32 lower = 0;
-        TOPK_UNROLL
-        for (u32 lane = 0; lane < WARP; lane += WARP / 8) lower += warp_read(own, lane) < own;
-        const u32 median = warp_max(lower < 4 ? own : 0);
-        return {sums, valid, rank_of(median, request.cols - 1), bins};
+    TOPK_DEVICE Cells cells_of(u32 group) const {
+        Cells cells;
+        with_cell_type(
+            [&](auto type) { cells = load(type, group, notes[group].patched, notes[group].first_patch); });
+        return cells;
     }
 
-    // The table of quick masses, or null if they will not do: a listed probability needs the exact total, and
-    // extreme numbers would overflow.
-    TOPK_DEVICE const u32* powers(const Settings& settings, const Span& valid) const {
-        const Sampling& sampling = request.sampling;
-        const bool tame = fabsf(logit_in(valid.high)) < 0x1p60f && settings.divisor > 0x1p-20f &&
-                          settings.divisor < 0x1p20f;
-        return tame && !(sampling.buffers.probs && sampling.listed > 0) ? SampleMemory{sampling}.powers()
-                                                                        : nullptr;
-    }
-
-    // A pass that reads only the groups which may hold a token of the span. See `passes.h`.
-    template <class Visit> TOPK_DEVICE void each(const Span span, Visit visit) const {
-        const u16* const listed = SampleMemory{request.sampling}.groups();
-        const u32 counts = list_groups(span), plain = u16(counts), patched = counts >> 16;
-        const float least_logit = logit_in(span.by_id ? span.lowest : most(span.low, span.lowest));
-        const float most_logit = span.by_id ? INFINITY : logit_in(span.high);
-        const auto may_pass = [&](float logit) { return logit >= least_logit && logit <= most_logit; };
-        const auto offer = [&](float logit, u32 group, u32 stripe) {
-            const Rank rank = rank_of(key_of(logit), group * GROUP + stripe * WARP + lane_index());
-            if (span.holds(rank)) visit(rank);
-        };
-
-        // Each warp has a run of the list, so that the first tokens to be visited are spread over the row.
-        const u32 shift = bit_width(warp_count()) - 1, end = (warp_index() + 1) * plain >> shift;
-        TOPK_NO_UNROLL
-        for (u32 at = warp_index() * plain >> shift; at < end; at += IN_FLIGHT) {
-            u32 passing = 0;
-            with_cell_type([&](auto type) {
-                const auto* cells =
-                    reinterpret_cast<const typename decltype(type)::Cell*>(request.cells()) + lane_index();
-                float logits[IN_FLIGHT * GROUP_STRIPES];
-                TOPK_UNROLL
-                for (u32 n = 0; n < IN_FLIGHT; ++n) {
-                    const auto* group = cells + listed[least(at + n, end - 1)] * GROUP;
-                    TOPK_UNROLL
-                    for (u32 i = 0; i < GROUP_STRIPES; ++i)
-                        logits[n * GROUP_STRIPES + i] = type.widen(group[i * WARP]);
-                }
-                if (const u32 next = at + IN_FLIGHT + lane_index() / GROUP_STRIPES; next < end)
-                    prefetch_near(cells - lane_index() + listed[next] * GROUP +
-                                  lane_index() % GROUP_STRIPES * WARP);
-                TOPK_UNROLL
-                for (u32 i = 0; i < IN_FLIGHT * GROUP_STRIPES; ++i)
-                    passing |= may_pass(logits[i]) ? 1u << i : 0;
-            });
-            if (end - at < IN_FLIGHT) passing &= (1u << (end - at) * GROUP_STRIPES) - 1;
-            // Reading these again, from the cache, leaves one copy of the visit's code.
+    // Calls `visit(group, cells)`, in every lane of one warp, for each group of the share that may hold a
+    // token of `span`. It starts with a barrier, and another must come between two passes.
+    template <class Visit> TOPK_DEVICE void each_group(Share share, AtLeast span, Visit visit) const {
+        each_batch(share, span, [&](Batch& batch) {
+            // Moving the batch along leaves one copy of the visit's code.
             TOPK_NO_UNROLL
-            for (; passing; passing &= passing - 1) {
-                const u32 cell = lowest_bit(passing), group = listed[at + cell / GROUP_STRIPES],
-                          stripe = cell % GROUP_STRIPES;
-                offer(unpatched(group * GROUP + stripe * WARP + lane_index()), group, stripe);
+            for (u32 left = batch.count; left > 0; --left) {
+                visit(batch.groups[0], batch.cells[0]);
+                TOPK_UNROLL
+                for (u32 n = 1; n < AT_ONCE; ++n)
+                    batch.groups[n - 1] = batch.groups[n], batch.cells[n - 1] = batch.cells[n];
             }
-        }
+        });
+    }
 
-        TOPK_NO_UNROLL
-        for (u32 first = warp_index(); first < patched; first += block_size()) {
-            const u32 at = first + (lane_index() << shift);
-            each_group(at < patched ? listed[groups - 1 - at] : 0, at < patched,
-                       [&](u32 group, const Cells& cells) {
-                           TOPK_NO_UNROLL
-                           for (u32 passing = cells.passing(may_pass); passing; passing &= passing - 1)
-                               offer(cells[lowest_bit(passing)], group, lowest_bit(passing));
-                       });
-        }
+    // The same with `visit(rank)`, once in the block for each token. `span` is a `Span`, or has its tests.
+    template <class Spans, class Visit>
+    TOPK_DEVICE void each(const Spans span, Visit visit, Share share = {}) const {
+        each_batch(share, span, [&](const Batch& batch) {
+            float logits[AT_ONCE * GROUP_STRIPES];
+            u32 passing = 0;
+            TOPK_UNROLL
+            for (u32 i = 0; i < AT_ONCE * GROUP_STRIPES; ++i) {
+                logits[i] = batch.cells[i / GROUP_STRIPES].logits[i % GROUP_STRIPES];
+                passing |= span.may_hold(logits[i]) ? 1u << i : 0;
+            }
+            TOPK_NO_UNROLL
+            for (passing &= (1u << batch.count * GROUP_STRIPES) - 1; passing; passing &= passing - 1) {
+                const u32 cell = lowest_bit(passing), group = item_of(batch.groups, cell / GROUP_STRIPES);
+                const Rank rank = rank_of(key_of(item_of(logits, cell)),
+                                          group * GROUP + cell % GROUP_STRIPES * WARP + lane_index());
+                if (span.holds(rank)) visit(rank);
+            }
+        });
     }
 
 private:
-    static constexpr u32 IN_FLIGHT = 8;
+    // The groups that a warp loads before it looks at any, and the notes that a thread does.
+    static constexpr u32 AT_ONCE = 4;
+
+    struct Batch {
+        Cells cells[AT_ONCE];
+        u32 groups[AT_ONCE];
+        u32 count;
+    };
 
     const Request& request;
     mutable u32 listed_so_far = 0;
 
     template <class Use> TOPK_DEVICE void with_cell_type(Use use) const {
-        switch (request.sampling.format) {
-        case Format::f32: return use(F32{});
-        case Format::f16: return use(F16{});
-        case Format::bf16: return use(Bf16{});
+        const Format format = request.sampling.format;
+        if (!TOPK_RARELY(format != Format::f32)) return use(F32{});
+        format == Format::f16 ? use(F16{}) : use(Bf16{});
+    }
+
+    template <class Type> TOPK_DEVICE Cells load(Type, u32 group, LaneMask patched, u32 first_patch) const {
+        const bool is_patched = patched >> lane_index() & 1;
+        const auto* const source =
+            reinterpret_cast<const typename Type::Cell*>(request.cells()) + (group * GROUP + lane_index());
+        Cells cells;
+        if (is_patched) {
+            cells = patches[first_patch + count_bits(patched & lanes_below())];
+        } else {
+            TOPK_UNROLL
+            for (u32 i = 0; i < GROUP_STRIPES; ++i) cells.logits[i] = Type::widen(source[i * WARP]);
+        }
+        return cells;
+    }
+
+    // Calls `visit(notes, first, step)` with a few of the share's notes in each thread, `step` groups apart.
+    // Past the row's end their keys are crossed.
+    template <class Visit> TOPK_DEVICE void each_note(Share share, Visit visit) const {
+        const u32 step = block_size() * share.parts, own = thread_index() * share.parts + share.part;
+        TOPK_NO_UNROLL
+        for (u32 start = 0; start < groups; start += AT_ONCE * step) {
+            GroupNote loaded[AT_ONCE];
+            TOPK_UNROLL
+            for (u32 n = 0; n < AT_ONCE; ++n) {
+                const u32 group = start + own + n * step;
+                loaded[n] = group < groups ? notes[group] : GroupNote{~0u, NO_KEY, 0, 0};
+            }
+            visit(loaded, start + own, step);
         }
     }
 
-    TOPK_DEVICE float unpatched(u32 id) const {
-        float logit = 0;
-        with_cell_type([&](auto type) {
-            logit = type.widen(reinterpret_cast<const typename decltype(type)::Cell*>(request.cells())[id]);
-        });
-        return logit;
-    }
-
-    // Lists the groups that a pass must read: from the front those that are whole and have no patch, and the
-    // others from the back. Returns their two numbers, in halves.
-    TOPK_DEVICE u32 list_groups(const Span& span) const {
+    // Lists the groups of the share that may hold a token of the span, and returns their number.
+    template <class Spans> TOPK_DEVICE u32 list_groups(Share share, const Spans& span) const {
         const SampleMemory memory{request.sampling};
         // The counter is never reset, which saves a barrier.
         const u32 start = listed_so_far;
-        for (u32 group = thread_index(); group < groups; group += block_size()) {
-            const GroupNote note = notes[group];
-            const Rank best = rank_of(note.high, group * GROUP),
-                       worst = rank_of(note.low, group * GROUP + GROUP - 1);
-            if (best < span.lowest || turn(best, span.by_id) < span.low ||
-                turn(worst, span.by_id) > span.high)
-                continue;
-            if (note.patches == 0 && group + 1 < groups) {
-                memory.groups()[u16(shared_sum(&memory.notes().groups, 1) - start)] = u16(group);
-            } else {
-                memory.groups()[groups - 1 - ((shared_sum(&memory.notes().groups, 1 << 16) - start) >> 16)] =
-                    u16(group);
+        each_note(share, [&](const auto& own, u32 first, u32 step) {
+            LaneMask wanted[AT_ONCE];
+            u32 count = 0;
+            TOPK_UNROLL
+            for (u32 n = 0; n < AT_ONCE; ++n) {
+                const u32 id = (first + n * step) * GROUP;
+                wanted[n] =
+                    warp_ballot(span.may_meet(rank_of(own[n].low, id + GROUP - 1), rank_of(own[n].high, id)));
+                count += count_bits(wanted[n]);
             }
-        }
+            u32 place = warp_claim(&memory.notes().groups, count) - start;
+            TOPK_UNROLL
+            for (u32 n = 0; n < AT_ONCE; ++n) {
+                if (wanted[n] >> lane_index() & 1)
+                    memory.groups()[place + count_bits(wanted[n] & lanes_below())] = u16(first + n * step);
+                place += count_bits(wanted[n]);
+            }
+        });
         block_sync();
         listed_so_far = memory.notes().groups;
         return listed_so_far - start;
+    }
+
+    // Each warp has a run of the list, so that the first tokens to be visited are spread over the row.
+    template <class Spans, class Visit>
+    TOPK_DEVICE void each_batch(Share share, const Spans& span, Visit visit) const {
+        const u32 count = list_groups(share, span), shift = bit_width(warp_count()) - 1;
+        const u32 begin = warp_index() * count >> shift,
+                  length = ((warp_index() + 1) * count >> shift) - begin;
+        // Each lane looks up one of the next WARP groups.
+        u32 group = 0;
+        GroupNote note = {};
+        TOPK_NO_UNROLL
+        for (u32 at = 0; at < length; at += AT_ONCE) {
+            if (at % WARP == 0) {
+                group = SampleMemory{request.sampling}.groups()[begin + least(at + lane_index(), length - 1)];
+                note = notes[group];
+            }
+            Batch batch;
+            LaneMask patched[AT_ONCE];
+            u32 first_patches[AT_ONCE];
+            batch.count = least(length - at, AT_ONCE);
+            TOPK_UNROLL
+            for (u32 n = 0; n < AT_ONCE; ++n) {
+                const u32 lane = at % WARP + n;
+                batch.groups[n] = warp_read(group, lane),
+                first_patches[n] = warp_read(note.first_patch, lane);
+                patched[n] = warp_read(u32(note.patched), lane);
+                if constexpr (WARP > 32)
+                    patched[n] |= LaneMask(u64(warp_read(u32(u64(note.patched) >> 32), lane)) << 32);
+            }
+            with_cell_type([&](auto type) {
+                TOPK_UNROLL
+                for (u32 n = 0; n < AT_ONCE; ++n)
+                    batch.cells[n] = load(type, batch.groups[n], patched[n], first_patches[n]);
+            });
+            if (TOPK_RARELY(at + AT_ONCE < length))
+                prefetch_cells(warp_read(group, (at + AT_ONCE + lane_index() / 8) % WARP));
+            visit(batch);
+        }
+    }
+
+    // Eight neighbouring lanes call it for each group.
+    TOPK_DEVICE void prefetch_cells(u32 group) const {
+        const u32 id = least(group * GROUP + lane_index() % 8 * (GROUP / 8), request.cols - 1);
+        prefetch(request.cells() + id * (request.sampling.format == Format::f32 ? 4 : 2));
     }
 };
 

@@ -34,7 +34,7 @@ struct PrefixSums {
 enum Weight : u32 { TOP_P_MASS, DRAW_MASS, COUNT };
 
 // A row's settings, in the form that the stages use.
-struct Settings {
+struct alignas(16) Settings {
     Decay decays[2]; // for TOP_P_MASS and DRAW_MASS
     double uniform;
     u64 next_step; // of the generator
@@ -57,8 +57,12 @@ struct Notes {
     u32 warp_lows[MAX_WARPS], warp_highs[MAX_WARPS];
     Settings settings;
     Rank threshold;
+    struct {
+        u64 need; // the weight that is wanted from the bin
+        u32 bin, count;
+    } crossing;
     bool in_doubt;
-    u32 wanted, touched, listed, held, groups, survivors;
+    u32 touched, listed, held, groups, survivors, start, part;
 };
 
 static_assert(sizeof(Notes) <= NOTES_BYTES);
@@ -122,7 +126,8 @@ struct SampleMemory {
         TOPK_NO_UNROLL
         for (u32 word = 4 * thread_index(); word < sampling.filter_words / 4 * 5; word += 4 * block_size())
             quad_at(filter() + word) = {};
-        if (thread_index() == 0) notes().touched = notes().listed = notes().groups = notes().survivors = 0;
+        if (thread_index() == 0)
+            notes().touched = notes().listed = notes().held = notes().groups = notes().survivors = 0;
     }
 
     // Over the first `threads`; the others must offer zeros. Another barrier must come between two calls.
@@ -148,6 +153,17 @@ struct SampleMemory {
             sums.total = sums.total + notes().warp_sums[warp];
         }
         return sums;
+    }
+
+    // For `sample_draw`, whose few warps leave room for the two masses' totals to follow each other. A
+    // barrier must come before any other sum.
+    TOPK_DEVICE Sums block_total(Sums own, Weight mass) const {
+        static_assert(2 * DRAW_THREADS <= MAX_THREADS);
+        Sums* const warp_sums = notes().warp_sums + mass * warp_count();
+        own = warp_total(own);
+        if (lane_index() == 0) warp_sums[warp_index()] = own;
+        block_sync();
+        return warp_total(lane_index() < warp_count() ? warp_sums[lane_index()] : Sums{});
     }
 
     // The lowest and the highest of the threads' keys. It costs a barrier.

@@ -43,7 +43,7 @@ template <class Tokens> struct RoundTokens {
             if (count == 0) return;
             const u32 place = bin * round.copies + (own & (round.copies - 1));
             shared_sum(memory.counts() + place, count);
-            weights.add(place, weight);
+            weights.add({place}, {weight});
         };
         const auto add = [&](Rank rank) {
             const u32 next = round.binning(turn(rank, round.span.by_id));

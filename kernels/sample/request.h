@@ -13,17 +13,20 @@ constexpr Rank VALID = Rank(MASKED_KEY + 1) << 32;
 
 TOPK_DEVICE float logit_in(Rank rank) { return value_of(key_in(rank)); }
 
-// Reads an input. A call's later launches prepare before they wait, and only then is EARLY true.
-template <bool EARLY, class T> TOPK_DEVICE T input_at(const T* address) {
-    if constexpr (EARLY)
-        return load_early(address);
-    else
-        return *address;
-}
-
 // A bias or a penalty.
 struct Pair {
     u32 id, word;
+};
+
+// A row's two lists as one, with the biases first.
+struct PairList {
+    const Pair *biases, *penalties;
+    u32 bias_count;
+
+    TOPK_DEVICE Pair operator[](u32 place) const {
+        const bool is_bias = place < bias_count;
+        return (is_bias ? biases : penalties)[is_bias ? place : place - bias_count];
+    }
 };
 
 struct Request {
@@ -31,68 +34,51 @@ struct Request {
     const u64 row;
     const u32 cols;
 
-    template <bool EARLY> TOPK_DEVICE SampleParams params() const {
-        const SampleParams* own = advance(sampling.buffers.params, row, sampling.buffers.params_stride);
-        const auto read = [](const auto& field) { return input_at<EARLY>(&field); };
-        const float repeat = read(own->repeat_penalty);
-        return {read(own->top_k),
-                read(own->top_p),
-                read(own->min_p),
-                read(own->min_keep),
-                read(own->temperature),
-                repeat == 0 ? 1 : repeat,
-                read(own->frequency_penalty),
-                read(own->presence_penalty)};
+    TOPK_DEVICE SampleParams params() const {
+        return *advance(sampling.buffers.params, row, sampling.buffers.params_stride);
     }
 
     TOPK_DEVICE const u8* cells() const {
         return advance(sampling.buffers.input, row, sampling.buffers.input_stride);
     }
 
-    // The two lists are one list of pairs here, with the biases first.
     TOPK_DEVICE u32 pairs() const { return sampling.biases + sampling.penalties; }
 
-    TOPK_DEVICE Pair pair_at(u32 place) const {
+    TOPK_DEVICE PairList pair_list() const {
         const SampleBuffers& buffers = sampling.buffers;
-        const void* bias = advance(buffers.biases, row, buffers.biases_stride) + place;
-        const void* penalty =
-            advance(buffers.penalties, row, buffers.penalties_stride) + (place - sampling.biases);
-        return *static_cast<const Pair*>(place < sampling.biases ? bias : penalty);
+        return {reinterpret_cast<const Pair*>(advance(buffers.biases, row, buffers.biases_stride)),
+                reinterpret_cast<const Pair*>(advance(buffers.penalties, row, buffers.penalties_stride)),
+                sampling.biases};
     }
+    TOPK_DEVICE Pair pair_at(u32 place) const { return pair_list()[place]; }
 
     TOPK_DEVICE float applied(const SampleParams& params, float logit, u32 place, Pair pair) const {
         return place < sampling.biases ? logit + float_from(pair.word)
                                        : penalised(params, logit, i32(pair.word));
     }
 
-    // The most tokens that top-k leaves. Greedy is top-k 1.
-    TOPK_DEVICE u32 limit(const SampleParams& params) const {
-        return !(params.temperature > 0) ? 1 : params.top_k > 0 ? least(u32(params.top_k), cols) : cols;
-    }
-
     TOPK_DEVICE static float penalised(const SampleParams& params, float logit, i32 count) {
+        const float repeat = params.repeat_penalty == 0 ? 1 : params.repeat_penalty;
         // Adding zero rounds each product by itself, as the host does, where a compiler would contract it.
-        const float scaled =
-            logit <= 0 ? fmaf(logit, params.repeat_penalty, 0) : logit / params.repeat_penalty;
+        const float scaled = logit <= 0 ? fmaf(logit, repeat, 0) : logit / repeat;
         const float term = fmaf(float(count), params.frequency_penalty, 0) + params.presence_penalty;
         return count > 0 ? scaled - term : logit;
     }
 
     // For one thread.
-    template <bool EARLY> TOPK_DEVICE Settings settings() const {
+    TOPK_DEVICE Settings settings() const {
         const SampleBuffers& buffers = sampling.buffers;
-        const SampleParams given = params<EARLY>();
+        const SampleParams given = params();
         Settings settings;
         if (buffers.generators) {
-            const Generator* generator = buffers.generators + row;
-            const u64 seed = input_at<EARLY>(&generator->seed), step = input_at<EARLY>(&generator->step);
+            const auto [seed, step] = buffers.generators[row];
             settings.uniform = double(mix(mix(seed, 1), step) >> 11) * 0x1p-53;
             settings.next_step = step + 1;
         } else {
-            settings.uniform = input_at<EARLY>(buffers.uniforms + row);
+            settings.uniform = buffers.uniforms[row];
         }
         const bool greedy = !(given.temperature > 0);
-        settings.limit = limit(given);
+        settings.limit = greedy ? 1 : given.top_k > 0 ? least(u32(given.top_k), cols) : cols;
         settings.least_kept = u32(most(given.min_keep, 1));
         settings.top_p = given.top_p;
         settings.log_min_p = given.min_p > 0 ? float(series_log(least(given.min_p, 2.0f))) : -INFINITY;

@@ -24,7 +24,7 @@ TOPK_DEVICE void prepare(const Call& call, const Request& request, SampleMemory 
     memory.clear();
     block_sync();
     // The last thread seldom has a pair to see to.
-    if (thread_index() == block_size() - 1) notes.settings = request.settings<false>();
+    if (thread_index() == block_size() - 1) notes.settings = request.settings();
     tokens.mark_touched();
     block_sync();
     if (request.sampling.most_wanted == 0) return;

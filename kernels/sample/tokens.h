@@ -41,7 +41,7 @@ public:
     // Calls `visit(rank)` once in the block for each touched token.
     template <class Visit> TOPK_DEVICE void each_touched(Visit visit) const {
         if (thread_index() >= pairs()) return;
-        const SampleParams params = request.params<false>();
+        const SampleParams params = request.params();
         each_pair([&](u32 own, u32 id) {
             float logit = Type::widen(cells()[id]);
             const u32 quad = bit_of(id) / 128;

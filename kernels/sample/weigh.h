@@ -1,134 +1,96 @@
-// The sampler's second launch, on many SMs at once. If a row's top-k is small it collects the candidates of a
-// shortlist. Otherwise it sums the weights of the row's tokens into a histogram.
+// Sums the weights of a row's tokens into a histogram. Each of the row's blocks adds its share.
 #pragma once
 
-#include "bound.h"
+#include "groups.h"
 
 namespace ggml_topk {
 namespace {
 
-TOPK_DEVICE u32 first_own_group(u32 parts) { return warp_index() * parts + Assignment(parts).part; }
+// Every lane calls it.
+TOPK_DEVICE Histogram histogram_of(const Request& request, const SurveyedRow& row, const Settings& settings,
+                                   const Span& valid) {
+    const u32 bins = request.sampling.bins;
+    if (settings.draws_by_id) {
+        // There is no top-k or top-p, so the bins can leave out what min-p drops. Each has whole groups.
+        const Span span =
+            Span::of_ids(most(valid.low, settings.min_p_threshold(logit_in(valid.high))), request.cols);
+        return {row.sums, span, Span::of_ids(0, most(request.cols, bins * GROUP)).low, bins};
+    }
+    // A few low tokens must not stretch the bins, so they end at the median of some groups' lows.
+    const GroupNote note = row.notes[lane_index() * row.groups / WARP];
+    const u32 own = note.low <= note.high ? note.low : key_in(valid.low);
+    u32 lower = 0;
+    TOPK_UNROLL
+    for (u32 lane = 0; lane < WARP; lane += WARP / 8) lower += warp_read(own, lane) < own;
+    const u32 median = warp_max(lower < 4 ? own : 0);
+    return {row.sums, valid, rank_of(median, request.cols - 1), bins};
+}
 
-// Calls `visit(group, cells)` for this warp's share of the groups whose best token may reach `lowest`.
-template <class Visit>
-TOPK_DEVICE void each_own_group(const SurveyedRow& row, u32 parts, Rank lowest, Visit visit) {
-    const u32 step = parts * warp_count();
-    TOPK_NO_UNROLL
-    for (u32 first = first_own_group(parts); first < row.groups; first += WARP * step) {
-        const u32 group = first + lane_index() * step;
-        row.each_group(group, group < row.groups && rank_of(row.notes[group].high, group * GROUP) >= lowest,
-                       visit);
+// Whether quick masses will do: a listed probability needs the exact total, and extreme numbers would
+// overflow.
+TOPK_DEVICE bool allows_quick_masses(const Sampling& sampling, const Settings& settings, const Span& valid) {
+    const bool tame =
+        fabsf(logit_in(valid.high)) < 0x1p60f && settings.divisor > 0x1p-20f && settings.divisor < 0x1p20f;
+    return tame && !(sampling.buffers.probs && sampling.listed > 0);
+}
+
+// With no branch between them, a lane's masses overlap. Those of NaN and -inf are 0.
+TOPK_DEVICE void weigh_cells(const Scale& scale, const Cells& cells, u64 (&masses)[GROUP_STRIPES]) {
+    if (TOPK_RARELY(!scale.powers)) {
+        TOPK_UNROLL
+        for (u32 i = 0; i < GROUP_STRIPES; ++i) masses[i] = Scale::round(scale.weight(cells.logits[i]));
+    } else {
+        TOPK_UNROLL
+        for (u32 i = 0; i < GROUP_STRIPES; ++i) masses[i] = scale.quick_mass(cells.logits[i]);
     }
 }
 
-TOPK_DEVICE void collect_candidates(const SurveyedRow& row, const Layout& layout, u32 wanted,
-                                    const Sampling& sampling) {
-    const u32 capacity = sampling.candidates, pairs = sampling.biases + sampling.penalties;
-    const BlockMemory memory{layout};
-    Notes& notes = SampleMemory{sampling}.notes();
-    // The first groups' cells and notes, and the first patches, are on their way while the threshold is
-    // found.
-    if (const u32 group = first_own_group(layout.parts) + lane_index() / 8 * layout.parts * warp_count();
-        group < row.groups)
-        row.prefetch_group(group);
-    if (warp_index() + 1 == warp_count() && 16 * lane_index() < least(pairs, row.groups))
-        prefetch_near(row.patches + 16 * lane_index());
-    const bool guesses = must_guess(row, wanted);
-    Rank threshold = 0;
-    if (wanted <= 4 * WARP && !guesses) {
-        if (warp_index() == 0) {
-            threshold = quick_threshold(row, wanted);
-            if (lane_index() == 0) notes.threshold = threshold;
-        }
-        block_sync();
-        threshold = notes.threshold;
-    }
-    if (threshold == 0)
-        threshold = guesses ? guessed_threshold(row, memory, wanted) : sure_threshold(row, memory, wanted);
-
-    each_own_group(row, layout.parts, threshold, [&](u32 group, const Cells& cells) {
-        const Ranks<> ranks(group, cells);
-        const u32 own = count_own(ranks, [&](Rank rank) { return rank >= threshold; });
-        const u32 all = warp_sum(own), first = lane_index() == 0 ? u32(global_sum(row.claimed, all)) : 0;
-        u32 place = warp_sum_below(own);
-        place += warp_read(first, 0);
-        ranks.each([&](Rank rank) {
-            if (rank >= threshold && place < capacity) row.sums[place++] = rank;
-        });
-    });
-}
-
-TOPK_KERNEL sample_weigh(const SampleCall sample) {
-    const Call& call = sample.select;
-    const Sampling& sampling = sample.sampling;
-    const SampleMemory memory{sampling};
-    const Assignment own(call.layout.parts);
-    const Request request{sampling, call.first_row + own.row, call.cols};
-    release_next_kernel();
-
-    // One thread reads the settings, since early loads bypass the cache.
-    Notes& notes = memory.notes();
-    if (thread_index() == 0) notes.wanted = request.limit(request.params<true>());
-    block_sync();
-    const u32 limit = notes.wanted, bins = sampling.bins;
-    u32* const counts = memory.counts();
-    const WideSums masses = {reinterpret_cast<u32*>(memory.masses()), 2 * bins};
-    BlockMemory{call.layout}.clear();
-    if (limit > sampling.most_wanted) {
-        if (thread_index() == block_size() - 1) memory.notes().settings = request.settings<true>();
-        fill_powers(memory.powers());
-        for (u32 bin = thread_index(); bin < bins; bin += block_size())
-            counts[bin] = 0, masses.clear(bin), masses.clear(bins + bin);
-    }
-    const SurveyedRow row(request, call, own.row);
-    await_previous_kernel();
-    if (limit <= sampling.most_wanted) return collect_candidates(row, call.layout, limit, sampling);
-
-    const Span valid = row.valid();
-    if (valid.high < valid.low) return;
-    const Settings& settings = memory.notes().settings;
-    const Histogram histogram = row.histogram(settings, valid);
-    const Binning binning = histogram.binning();
-    const float top = logit_in(valid.high), least_logit = logit_in(histogram.span.lowest);
-    const Scale draw = settings.scale(DRAW_MASS, top, row.powers(settings, valid));
-    const Scale top_p = settings.scale(TOP_P_MASS, top, draw.powers);
-    const bool has_top_p = settings.has_top_p();
-
-    if (histogram.span.by_id) {
-        each_own_group(row, call.layout.parts, histogram.span.lowest, [&](u32 group, const Cells& cells) {
-            u64 mass = 0;
-            u32 count = 0;
-            TOPK_UNROLL
-            for (const float logit : cells.logits) {
-                if (logit >= least_logit) mass += draw.mass(logit), ++count;
-            }
-            mass = warp_total(mass), count = warp_sum(count);
-            if (lane_index() > 0) return;
-            global_sum(&histogram.at(DRAW_MASS, group * GROUP / binning.ids()), mass);
-            global_sum(&histogram.at(COUNT, group * GROUP / binning.ids()), count);
-        });
-        return;
-    }
-
-    const bool masses_differ = has_top_p && settings.divisor != 1;
-    each_own_group(row, call.layout.parts, valid.low, [&](u32 group, const Cells& cells) {
+TOPK_DEVICE void weigh_by_id(const SurveyedRow& row, Share share, const Histogram& histogram,
+                             const Scale& scale) {
+    const float least_logit = logit_in(histogram.span.lowest);
+    const u32 shift = bit_width(histogram.binning().ids() / GROUP) - 1;
+    // The first lane adds to a bin's mass, and the second to its count.
+    u64* const sums = &histogram.at(lane_index() == 0 ? DRAW_MASS : COUNT, 0);
+    row.each_group(share, AtLeast{histogram.span.lowest}, [&](u32 group, const Cells& cells) {
+        u64 masses[GROUP_STRIPES], mass = 0;
+        u32 count = 0;
+        weigh_cells(scale, cells, masses);
         TOPK_UNROLL
         for (u32 i = 0; i < GROUP_STRIPES; ++i) {
-            const float logit = cells.logits[i];
-            if (!(logit > -INFINITY)) continue;
-            const u32 bin = binning.of(logit, group * GROUP + i * WARP + lane_index());
-            shared_count(counts + bin, true, counts + bin);
-            masses.add(bins + bin, draw.mass(logit));
-            if (masses_differ) masses.add(bin, top_p.mass(logit));
+            if (cells.logits[i] >= least_logit) mass += masses[i], ++count;
         }
+        mass = warp_total(mass), count = warp_sum(count);
+        if (lane_index() < 2) global_sum(sums + (group >> shift), lane_index() == 0 ? mass : count);
+    });
+}
+
+// The block sums its share in shared memory first.
+TOPK_DEVICE void weigh_by_rank(const SurveyedRow& row, SampleMemory memory, Share share,
+                               const Histogram& histogram, const Scale& draw) {
+    const Settings& settings = memory.notes().settings;
+    const Scale top_p = settings.scale(TOP_P_MASS, draw.top, draw.powers);
+    const Binning binning = histogram.binning();
+    const bool has_top_p = settings.has_top_p(), masses_differ = has_top_p && settings.divisor != 1;
+    const u32 own = thread_index();
+    u32 *const counts = memory.counts(), *const words = reinterpret_cast<u32*>(memory.masses());
+    const WideSums draw_sums = {words, block_size()}, top_p_sums = {words + 2 * block_size(), block_size()};
+    counts[own] = 0, draw_sums.clear(own), top_p_sums.clear(own);
+    row.each_group(share, AtLeast{VALID}, [&](u32 group, const Cells& cells) {
+        u32 bins[GROUP_STRIPES];
+        u64 masses[GROUP_STRIPES];
+        binning.deal(cells.logits, group * GROUP + lane_index(), WARP, bins);
+        TOPK_UNROLL
+        for (u32 i = 0; i < GROUP_STRIPES; ++i)
+            shared_count(counts + bins[i], cells.logits[i] > -INFINITY, &memory.notes().start);
+        weigh_cells(draw, cells, masses), draw_sums.add(bins, masses);
+        if (masses_differ) weigh_cells(top_p, cells, masses), top_p_sums.add(bins, masses);
     });
     block_sync();
-    for (u32 bin = thread_index(); bin < bins; bin += block_size()) {
-        if (counts[bin] == 0) continue;
-        global_sum(&histogram.at(COUNT, bin), counts[bin]);
-        global_sum(&histogram.at(DRAW_MASS, bin), masses[bins + bin]);
-        if (has_top_p) global_sum(&histogram.at(TOP_P_MASS, bin), masses[masses_differ ? bin : bins + bin]);
-    }
+    if (counts[own] == 0) return;
+    global_sum(&histogram.at(COUNT, own), counts[own]);
+    global_sum(&histogram.at(DRAW_MASS, own), draw_sums[own]);
+    if (has_top_p)
+        global_sum(&histogram.at(TOP_P_MASS, own), masses_differ ? top_p_sums[own] : draw_sums[own]);
 }
 
 } // namespace

@@ -28,7 +28,6 @@ pub enum Kernel {
     DraftFinish,
     SampleRows,
     SampleSurvey,
-    SampleWeigh,
     SampleDraw,
     Score4,
     Score32,

@@ -138,7 +138,7 @@ fn each_regime_of_an_h100_gets_its_kernels() {
 
     let sample = |rows| SampleShape::new(Format::F32, [rows, 151_936, 0, 64, 0], SamplePath::Auto).unwrap();
     let sample = |rows| kernels(SamplePlan::new(&sample(rows), h100).launches);
-    assert_eq!(sample(1), [SampleSurvey, SampleWeigh, SampleDraw]);
+    assert_eq!(sample(1), [SampleSurvey, SampleDraw]);
     assert_eq!(sample(64), sample(1));
     assert_eq!(sample(128), [SampleRows]);
 }

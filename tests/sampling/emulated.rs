@@ -2,7 +2,7 @@
 
 use crate::machines::{Skipped, assert_every_barrier_is_needed, assert_reached, machine};
 use crate::random::{Random, seeds};
-use crate::seeded::{call, small_call};
+use crate::seeded::{call, long_nucleus, small_call};
 use crate::{Request, sample};
 use ggml_topk::{Backend, Batch, Generator, Host, SamplePath, Sampler, reference};
 use std::collections::BTreeSet;
@@ -23,8 +23,11 @@ fn workload(backend: Backend, skipped_barrier: &Skipped) -> BTreeSet<String> {
         let (multiprocessors, threads) = (random.pick(&[1, 4, 16]), random.pick(&[64, 128, 256, 256]));
         let mut machine = machine(seed, multiprocessors, threads, random.pick(&[16, 28, 64, 64]));
         machine.skipped_barrier.clone_from(skipped_barrier);
-        machine
-            .run(|| if seed % 40 == 1 { short_nucleus(random, backend) } else { small_call(random, backend) })
+        machine.run(|| match seed % 40 {
+            1 => short_nucleus(random, backend),
+            2 | 12 | 22 | 32 => long_nucleus(random, backend),
+            _ => small_call(random, backend),
+        })
     };
     seeds(800).flat_map(seeded_call).collect()
 }
@@ -32,7 +35,7 @@ fn workload(backend: Backend, skipped_barrier: &Skipped) -> BTreeSet<String> {
 fn assert_every_kernel_is_exact(backend: Backend) {
     let reached = workload(backend, &None);
     let kernels = ["draftrows", "draftsplit", "draftmerge", "draftfinish"];
-    assert_reached(&reached, &["samplerows", "samplesurvey", "sampleweigh", "sampledraw"]);
+    assert_reached(&reached, &["samplerows", "samplesurvey", "sampledraw"]);
     assert_reached(&reached, &kernels);
     assert_reached(&reached, &["refill", "shortcut"]);
 }
@@ -73,16 +76,16 @@ fn draws_at_the_edge_of_a_token_are_exact() {
         let edges: Vec<f64> = row.iter().scan(0.0, add).collect();
         let generator = generator_at(edges[random.below(COLS)] / edges[COLS - 1]);
 
-        let (params, mut generators, mut tokens) = ([crate::params(|p| p.top_k = top_k)], [generator], [-7]);
-        let mut batch = Batch::<Host>::new(&params, &mut tokens);
-        batch.generators = Some(&mut generators[..]);
-        machine(seed, 4, 256, 64)
-            .run(|| Sampler::new(1, COLS).backend(Backend::Emu32).sample(&row, batch).unwrap());
-        assert_eq!(
-            tokens[0],
-            reference::sample(&row, &params[0], &[], &[], generator.uniform()).0,
-            "seed {seed}"
-        );
+        let params = [crate::params(|p| p.top_k = top_k)];
+        let expected = reference::sample(&row, &params[0], &[], &[], generator.uniform()).0;
+        for backend in [Backend::Cpu, Backend::Emu32] {
+            let (mut generators, mut tokens) = ([generator], [-7]);
+            let mut batch = Batch::<Host>::new(&params, &mut tokens);
+            batch.generators = Some(&mut generators[..]);
+            machine(seed, 4, 256, 64)
+                .run(|| Sampler::new(1, COLS).backend(backend).sample(&row, batch).unwrap());
+            assert_eq!(tokens[0], expected, "seed {seed} on {backend}");
+        }
     }
 }
 

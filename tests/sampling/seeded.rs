@@ -127,8 +127,26 @@ pub fn small_call(random: &mut Random, backend: Backend) {
     call(random, backend, rows, cols);
 }
 
+/// Stages that all end far down a row of ordinary logits, some of them rounded into ties, with nothing listed.
+pub fn long_nucleus(random: &mut Random, backend: Backend) {
+    let (cols, steps) = (3000 + random.below(9000), random.pick(&[8.0, 200.0, 1e6, 1e6]));
+    let spread = random.pick(&[0.01, 1.0, 1.0, 3.0]);
+    let row: Vec<f32> = (0..cols).map(|_| spread * (steps * random.bell()).round() / steps).collect();
+    let params = params(|p| {
+        p.top_k = random.pick(&[0, 0, 600, 1023, 2500, i32::MAX]);
+        p.top_p = random.pick(&[1.0, 0.95, 0.95, 0.5]);
+        p.min_p = random.pick(&[0.0, 0.05, 0.3]);
+        p.min_keep = random.pick(&[0, 0, 0, 300]);
+        p.temperature = random.pick(&[1.0, 0.7]);
+    });
+    let request = Request { params, uniform: random.unit(), ..Request::default() };
+    let found = sample(Sampler::new(1, cols).backend(backend), &row, std::slice::from_ref(&request), 0);
+    assert_eq!(found, [request.expected(&row, 0)], "seed {}", random.seed);
+}
+
 #[test]
 fn the_cpu_equals_the_reference() {
     seeds(1000).for_each(|seed| small_call(&mut Random::new(seed), Backend::Cpu));
+    seeds(1000).for_each(|seed| long_nucleus(&mut Random::new(seed), Backend::Cpu));
     (0..6).for_each(|seed| call(&mut Random::new(seed), Backend::Cpu, 7, 262_145));
 }

@@ -4,7 +4,9 @@ use crate::ops::topk::abi::Call;
 use crate::{Bias, Format, Generator, Penalty, SampleParams};
 
 /// Room for the kernels' `Notes` and `Stages`.
-pub const NOTES_BYTES: u32 = 1440;
+pub const NOTES_BYTES: u32 = 1488;
+/// Room for the `Head` of a row's scratch.
+pub const HEAD_BYTES: u32 = 128;
 /// The largest block of `SampleDraw`. A larger one would leave its threads too few registers.
 pub const DRAW_THREADS: u32 = 512;
 /// The tokens of a shortlist that a thread of `SampleDraw` may have.
@@ -13,30 +15,10 @@ pub const LISTED_PER_THREAD: u32 = 2;
 pub const GROUP_STRIPES: u32 = 4;
 /// The groups that each warp of the survey reads.
 pub const TILE_GROUPS: u32 = 4;
-/// The survey's words for pairs to claim their cells in.
-pub const CLAIMS_PER_THREAD: u32 = 4;
 /// The sums of each bin of a row's histogram.
 pub const HISTOGRAM_WEIGHTS: u32 = 3;
 /// The entries of the table of quick masses.
 pub const OCTAVE_STEPS: u32 = 256;
-
-/// What the survey notes of a group of cells.
-#[repr(C, align(16))]
-pub struct GroupNote {
-    /// The keys of its worst and its best token that may survive. They are crossed if it has none.
-    pub low: u32,
-    pub high: u32,
-    pub first_patch: u32,
-    pub patches: u32,
-}
-
-/// A logit that pairs have changed.
-#[repr(C, align(8))]
-pub struct Patch {
-    /// Within its group.
-    pub cell: u32,
-    pub logit: f32,
-}
 
 /// The caller's memory, as `ggml_topk_sample_desc` explains it.
 #[derive(Clone, Copy, Debug, Default)]
@@ -87,7 +69,7 @@ pub struct Sampling {
     pub listed: u32,
     /// The largest top-k that a shortlist serves; 0 if there is no shortlist.
     pub most_wanted: u32,
-    /// The longest shortlist of any other row.
+    /// The largest top-k that one block collects alone, and the longest shortlist of a row with none.
     pub few_wanted: u32,
     /// The words of the filter that marks the tokens which a bias or a penalty names.
     pub filter_words: u32,
@@ -95,6 +77,10 @@ pub struct Sampling {
     pub bins: u32,
     /// The candidates that a row's scratch holds. A histogram fits in their place.
     pub candidates: u32,
+    /// The patches that it holds.
+    pub patches: u32,
+    /// The survey's words for pairs to claim their cells in: a power of two.
+    pub claims: u32,
     pub offsets: SampleOffsets,
 }
 

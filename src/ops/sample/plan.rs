@@ -1,15 +1,14 @@
-//! The sampler on a GPU: three launches that share each row among many blocks, or a block for each row.
+//! The sampler on a GPU: two launches that share each row among many blocks, or a block for each row.
 
 use super::SampleShape;
+use super::abi::{DRAW_THREADS, SampleBuffers, SampleCall, SampleOffsets, Sampling};
 use super::abi::{
-    CLAIMS_PER_THREAD, GROUP_STRIPES, HISTOGRAM_WEIGHTS, LISTED_PER_THREAD, NOTES_BYTES, OCTAVE_STEPS,
-    TILE_GROUPS,
+    GROUP_STRIPES, HEAD_BYTES, HISTOGRAM_WEIGHTS, LISTED_PER_THREAD, NOTES_BYTES, OCTAVE_STEPS, TILE_GROUPS,
 };
-use super::abi::{DRAW_THREADS, GroupNote, Patch, SampleBuffers, SampleCall, SampleOffsets, Sampling};
 use crate::SamplePath;
 use crate::error::Result;
 use crate::exec::Exec;
-use crate::gpu::abi::Kernel::{SampleDraw, SampleRows, SampleSurvey, SampleWeigh};
+use crate::gpu::abi::Kernel::{SampleDraw, SampleRows, SampleSurvey};
 use crate::gpu::{self, Gpu, SharedMemory};
 use crate::ops::Plan;
 use crate::ops::topk::abi::{Buffers, CANDIDATES_PER_THREAD, Layout};
@@ -32,7 +31,7 @@ impl SamplePlan {
         let planner = Planner { shape, gpu };
         let (logits, tuning) = (shape.logits, gpu.tuning);
         // One launch is quicker for the usual settings if rows are short, or too many for the SMs or one batch.
-        let is_short = logits.cols <= tuning.logits_unsplit_cells * gpu.device.max_threads;
+        let is_short = logits.cols <= tuning.sample_one_block_cells * gpu.device.max_threads;
         let pays = |plan: &Self| {
             shape.pairs() > tuning.sample_one_block_pairs
                 || !is_short && logits.rows <= plan.launches.batch.min(gpu.device.sms.into())
@@ -64,6 +63,8 @@ impl Planner<'_> {
             filter_words: 0,
             bins: 0,
             candidates: 0,
+            patches: 0,
+            claims: 0,
             offsets,
         }
     }
@@ -74,7 +75,7 @@ impl Planner<'_> {
         (0..).map(move |halvings| largest >> halvings).take_while(|&threads| threads >= 64)
     }
 
-    /// The survey, the weighing and the draw. `None` if a row is too long for the device.
+    /// The survey and the draw. `None` if a row is too long for the device.
     fn surveyed(&self) -> Option<SamplePlan> {
         let (Gpu { device, tuning, .. }, logits) = (self.gpu, self.shape.logits);
         let groups = logits.cols.div_ceil(GROUP_STRIPES * device.warp);
@@ -83,58 +84,64 @@ impl Planner<'_> {
             logits.rows.div_ceil(device.sms.into()).clamp(1, tuning.sample_draws_per_sm.into()) as u32;
         let threads =
             (tuning.sample_draw_threads.min(DRAW_THREADS) / rows_per_sm.next_power_of_two()).max(64);
-        let patches = self.shape.pairs().min(logits.cols).next_multiple_of(2);
-        let noted_bytes = 16
-            + groups * size_of::<GroupNote>() as u32
-            + 4 * groups.next_multiple_of(4)
-            + patches * size_of::<Patch>() as u32;
-        let affordable = ((SCRATCH_CAP / logits.rows.max(1)) as u32).saturating_sub(noted_bytes) / 16 * 2;
+        // A lane is patched for a pair, or at the row's end.
+        let patches = (self.shape.pairs() + device.warp).min(groups * device.warp);
+        let noted_bytes =
+            HEAD_BYTES + groups.next_multiple_of(2) * (8 + device.warp / 4) + patches * 4 * GROUP_STRIPES;
+        // The candidates get what is left in as few batches as can be.
+        let fitting = SCRATCH_CAP / u64::from(noted_bytes + 8 * (HISTOGRAM_WEIGHTS + 1) * threads);
+        let affordable = ((SCRATCH_CAP / even_batch(logits.rows, fitting)?) as u32 - noted_bytes) / 16 * 2;
         let (draw, drawing) = self
             .block_sizes(threads)
             .find_map(|threads| self.draw(threads, groups, rows_per_sm, affordable))?;
-        let base = Sampling { offsets: SampleOffsets::default(), ..drawing };
+        let base = Sampling { offsets: SampleOffsets::default(), patches, ..drawing };
 
-        let (survey, surveying) = self
-            .block_sizes(
-                (self.shape.pairs() / tuning.sample_survey_pairs)
-                    .max(tuning.sample_survey_threads)
-                    .min(device.max_threads)
-                    .next_power_of_two(),
-            )
-            .find_map(|threads| {
-                let mut memory = SharedMemory::default();
-                let cells = if self.shape.pairs() > 0 { threads * TILE_GROUPS * GROUP_STRIPES } else { 0 };
-                let [notes, claims, tile] =
-                    [NOTES_BYTES, 4 * CLAIMS_PER_THREAD * threads, 4 * cells].map(|bytes| memory.add(bytes));
-                let parts = groups.div_ceil(threads / device.warp * TILE_GROUPS);
-                let step = self.shared_step(Step::new(SampleSurvey, threads, 0), memory, parts)?;
-                Some((
-                    step,
-                    Sampling { offsets: SampleOffsets { notes, claims, tile, ..base.offsets }, ..base },
-                ))
-            })?;
+        let (survey, surveying) = self.survey(groups, base)?;
 
-        let threads = tuning.sample_weigh_threads.min(base.bins);
-        let selecting = Step::with_buffer(SampleWeigh, threads, 0);
-        let mut memory = SharedMemory { bytes: selecting.shared_bytes };
-        let [notes, masses, counts, powers] =
-            [NOTES_BYTES, 16 * base.bins, 4 * base.bins, 4 * OCTAVE_STEPS].map(|bytes| memory.add(bytes));
-        let weighing =
-            Sampling { offsets: SampleOffsets { notes, masses, counts, powers, ..base.offsets }, ..base };
-        let filling = u64::from(device.sms * device.max_threads / threads) / logits.rows.max(1);
-        let parts =
-            groups.div_ceil(threads / device.warp * tuning.sample_weigh_groups).min(filling as u32).max(1);
-        let weigh = self.shared_step(selecting, memory, parts)?;
+        let filling = (u64::from(device.sms * (DRAW_THREADS / threads)) / logits.rows.max(1))
+            .min((f64::from(device.sms) * tuning.sample_draw_share).ceil() as u64);
+        let parts = groups
+            .div_ceil(draw.threads / device.warp * tuning.sample_draw_groups)
+            .min(filling as u32)
+            .max(1);
+        let draw = self.shared_step(draw, SharedMemory { bytes: draw.shared_bytes }, parts)?;
 
         let scratch_pitch = noted_bytes + 8 * base.candidates;
         let most_rows = (SCRATCH_CAP / u64::from(scratch_pitch))
             .min((device.max_blocks / survey.layout.parts.max(parts)).into());
-        let batch =
-            (most_rows > 0).then(|| logits.rows.div_ceil(logits.rows.div_ceil(most_rows).max(1)).max(1))?;
-        let steps = [survey, weigh, draw]
-            .map(|step| Step { layout: Layout { scratch_pitch, ..step.layout }, ..step });
+        let batch = even_batch(logits.rows, most_rows)?;
+        let steps =
+            [survey, draw].map(|step| Step { layout: Layout { scratch_pitch, ..step.layout }, ..step });
         let launches = GpuPlan::reading(logits, steps, batch, scratch_pitch.into(), self.gpu);
-        Some(SamplePlan { launches, samplings: vec![surveying, weighing, drawing] })
+        Some(SamplePlan { launches, samplings: vec![surveying, Sampling { patches, ..drawing }] })
+    }
+
+    fn survey(&self, groups: u32, base: Sampling) -> Option<(Step, Sampling)> {
+        let (Gpu { device, tuning, .. }, pairs) = (self.gpu, self.shape.pairs());
+        let wanted = (pairs / tuning.sample_survey_pairs)
+            .max(tuning.sample_survey_threads)
+            .min(tuning.sample_survey_most_threads);
+        let with_claims = |threads: u32, claims: u32| {
+            let mut memory = SharedMemory::default();
+            let cells = if pairs > 0 { threads * TILE_GROUPS * GROUP_STRIPES } else { 0 };
+            let offsets = SampleOffsets {
+                notes: memory.add(NOTES_BYTES),
+                claims: memory.add(4 * claims),
+                tile: memory.add(4 * cells),
+                ..base.offsets
+            };
+            // The last block prepares the draw.
+            let parts = groups.div_ceil(threads / device.warp * TILE_GROUPS) + 1;
+            Some((
+                self.shared_step(Step::new(SampleSurvey, threads, 0), memory, parts)?,
+                Sampling { offsets, claims, ..base },
+            ))
+        };
+        // Cells that share a claim take a round each, so a long list gets a claim for every cell, if there is room.
+        self.block_sizes(wanted.next_power_of_two()).find_map(|threads| {
+            let own = (pairs > threads).then(|| with_claims(threads, threads * TILE_GROUPS * GROUP_STRIPES));
+            own.flatten().or_else(|| with_claims(threads, 4 * threads))
+        })
     }
 
     /// A step in which `parts` blocks share each row.
@@ -145,7 +152,7 @@ impl Planner<'_> {
     }
 
     /// Its buffer takes what shared memory is left, if that is enough for a few tokens a thread. The scratch
-    /// holds as many candidates, and a histogram must fit in their place. With `affordable` of them, all rows fit one batch.
+    /// holds as many candidates, and a histogram must fit in their place. With `affordable` of them, the rows need no further batch.
     fn draw(
         &self,
         threads: u32,
@@ -159,7 +166,13 @@ impl Planner<'_> {
             let offsets = SampleOffsets {
                 powers: memory.add(4 * OCTAVE_STEPS),
                 groups: memory.add(2 * groups.next_multiple_of(8)),
-                ..common_offsets(&mut memory, threads, LISTED_PER_THREAD * threads, threads)
+                // The list may hold a shortlist, and the rest of the bin that it ends in.
+                ..common_offsets(
+                    &mut memory,
+                    threads,
+                    LISTED_PER_THREAD * threads,
+                    LISTED_PER_THREAD * threads + threads / 2,
+                )
             };
             (Step { shared_bytes: memory.bytes, ..step }, offsets)
         };
@@ -247,6 +260,11 @@ impl Planner<'_> {
         let few_wanted = gpu.tuning.sample_open_shortlist.min(most_wanted);
         Some(Sampling { most_wanted, few_wanted, filter_words, offsets, ..self.sampling() })
     }
+}
+
+/// The rows of a batch, if all batches are alike and have at most `most`.
+fn even_batch(rows: u64, most: u64) -> Option<u64> {
+    (most > 0).then(|| rows.div_ceil(rows.div_ceil(most).max(1)).max(1))
 }
 
 /// The arrays of both kernels that draw.
