@@ -11,6 +11,9 @@
 struct llama_ubatch;
 class llama_kv_cells;
 
+// The pass gives this flag to the inputs that have views. Others can be pointed at memory that is already filled.
+constexpr int32_t LLAMA_TOPK_HAS_VIEWS = 1 << 29;
+
 // An input has no use for its op_params.
 inline void llama_topk_pair_bits(ggml_tensor * mask, ggml_tensor * bits) {
     memcpy(mask->op_params, &bits, sizeof(bits));

@@ -128,10 +128,46 @@ bool prefers_dense(const sparse_attention & found) {
     return is_shallow(found) || (is_large_batch(found) && !found.flash);
 }
 
-// Whether ggml's attention is quicker because few heads share a key. It shares each key among queries too.
-bool has_too_few_heads(const sparse_attention & found, bool on_cpu) {
-    const int64_t group = found.q->ne[1]/found.lists[0].keys->ne[1];
-    return (on_cpu && group < HEADS_AT_ONCE/2) || (group < HEADS_AT_ONCE && is_large_batch(found) && is_shallow(found));
+int64_t heads_per_key(const sparse_attention & found) {
+    return found.q->ne[1]/found.lists[0].keys->ne[1];
+}
+
+// With few heads to a key, ggml's attention is quicker for a large batch in a shallow cache: it shares each key among
+// queries too. A graph whose nodes change makes ggml plan its memory again for each batch. So this keeps both nodes at
+// any depth, with one result, and computes one. Returns the outcome, or null if it does not know `node`'s mask.
+const char * keep_both(graph_pass & pass, ggml_tensor * node, ggml_tensor * attend, const sparse_attention & found) {
+    tensors masks;
+    for (ggml_tensor * mask = node->src[3]; found.flash && mask; mask = mask->src[0]) {
+        masks.push_back(mask);
+    }
+    const auto is_scratch = [](const ggml_tensor * mask) {
+        return !is_input(mask) && (mask->op == GGML_OP_RESHAPE || is_top_k_mask(mask) || mask->op == GGML_OP_FILL || mask->op == GGML_OP_NONE);
+    };
+    if (masks.empty() || !std::all_of(masks.begin(), masks.end(), is_scratch) || !is_view(node->src[1]) || !is_view(node->src[2])) {
+        return nullptr;
+    }
+    ggml_tensor * dense = pass.duplicate(node);
+    attend->view_src    = dense;
+    pass.replace(node, pass.add_source(attend, dense));
+    if (is_shallow(found) && is_large_batch(found)) {
+        pass.skip(node);
+        return "left to ggml (the cache is shallow)";
+    }
+    // The idle nodes hold the memory of the deepest cache that they serve.
+    const int64_t cells = std::min(found.lists[0].keys->ne[2], GATHER_SPARSITY*padded_slots(found));
+    for (const int side : { 1, 2 }) {
+        dense->src[side]        = pass.duplicate(dense->src[side]);
+        dense->src[side]->ne[1] = cells;
+    }
+    for (ggml_tensor * mask : masks) {
+        mask->ne[0] = cells;
+        for (int axis = 1; axis < GGML_MAX_DIMS; axis++) {
+            mask->nb[axis] = mask->nb[axis - 1]*mask->ne[axis - 1];
+        }
+        pass.skip(mask);
+    }
+    pass.skip(dense);
+    return "fused";
 }
 
 const char * rewrite(graph_pass & pass, ggml_tensor * node) {
@@ -146,9 +182,9 @@ const char * rewrite(graph_pass & pass, ggml_tensor * node) {
     if (!pass.has_room_for(LAYER_TENSORS)) {
         return "left alone (the graph is full)";
     }
-    const layer_devices devices = pass.devices_of(pass.layer);
+    const layer_devices devices = pass.devices();
     const bool          on_cpu  = devices.own && ggml_backend_dev_type(devices.own) == GGML_BACKEND_DEVICE_TYPE_CPU;
-    if (route == GGML_TOPK_ATTEND_AUTO && has_too_few_heads(found, on_cpu)) {
+    if (route == GGML_TOPK_ATTEND_AUTO && on_cpu && heads_per_key(found) < HEADS_AT_ONCE/2) {
         return "left alone (too few heads share a key)";
     }
     prepare_lists(pass, found);
@@ -160,7 +196,17 @@ const char * rewrite(graph_pass & pass, ggml_tensor * node) {
 
     ggml_tensor * attend = new_node(pass, ggml_topk_node::attend, { found.value_size, found.q->ne[1], queries, streams }, found, 0);
     if (route != GGML_TOPK_ATTEND_GATHER && devices.take(attend, node)) {
-        install(pass.lend_scratch(attend, GGML_TOPK_SCRATCH_BYTES));
+        pass.lend_scratch(attend, GGML_TOPK_SCRATCH_BYTES);
+        if (route == GGML_TOPK_ATTEND_AUTO && heads_per_key(found) < HEADS_AT_ONCE) {
+            const bool one_device = devices.helpers.empty() && ggml_backend_dev_supports_op(devices.own, node);
+            if (const char * outcome = one_device ? keep_both(pass, node, attend, found) : nullptr) {
+                return outcome;
+            }
+            if (is_shallow(found) && is_large_batch(found)) {
+                return "left alone (too few heads share a key)";
+            }
+        }
+        install(attend);
         return "fused";
     }
     if (!devices.take(new_gather(pass, found, 0, 1), node)) {

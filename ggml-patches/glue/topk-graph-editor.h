@@ -38,10 +38,12 @@ public:
 
     ggml_context * const ctx;
 
-    // These three tell of the graph as of the last commit.
+    // These two tell of the graph as the model built it, until the commit.
     const tensors & nodes() const { return order; }
+    int readers(const ggml_tensor * tensor) const { return graph->use_counts[ggml_hash_find(&graph->visited_hash_set, tensor)]; }
+
+    // Whether the committed graph has `tensor`.
     bool contains(ggml_tensor * tensor) const { return ggml_hash_contains(&graph->visited_hash_set, tensor); }
-    int  readers(const ggml_tensor * tensor) const { return graph->use_counts[ggml_hash_find(&graph->visited_hash_set, tensor)]; }
 
     // The context holds as many tensors as the graph does nodes, and ggml aborts when either is full.
     bool has_room_for(int64_t count) const { return ggml_used_mem(ctx) + count*ggml_tensor_overhead() <= ggml_get_mem_size(ctx); }
@@ -58,6 +60,13 @@ public:
         }
     }
 
+    static ggml_tensor * add_source(ggml_tensor * node, ggml_tensor * source) {
+        ggml_tensor ** unused = std::find(std::begin(node->src), std::end(node->src), nullptr);
+        GGML_ASSERT(unused != std::end(node->src));
+        *unused = source;
+        return node;
+    }
+
     // A new node that is `node` in all but its address.
     ggml_tensor * duplicate(const ggml_tensor * node) const {
         ggml_tensor * copy = ggml_dup_tensor(ctx, node);
@@ -68,36 +77,67 @@ public:
     // Lets `input` leave the graph if nothing reads it.
     void release(const ggml_tensor * input) { roots.erase(std::remove(roots.begin(), roots.end(), input), roots.end()); }
 
+    // Keeps `node` in the graph, with its memory, but does not compute it.
+    void skip(ggml_tensor * node) { skipped.push_back(node); }
+
+    // The tensors that are needed now, each after its sources.
+    tensors needed() const {
+        tensors found;
+        for (ggml_tensor * root : roots) {
+            mark(root, found);
+        }
+        for (ggml_tensor * tensor : found) {
+            tensor->flags &= ~MARK;
+        }
+        return found;
+    }
+
     // Lists the nodes anew. Old ones keep their order, and a new one comes just before its first reader. Leaves keep
     // their order too, since ggml reuses the last graph's memory plan for them by their places in the list.
     void commit() {
-        // Expanding marks every node to be computed, but a graph may hold branches that are not.
-        std::vector<int32_t> flags(order.size());
-        std::transform(order.begin(), order.end(), flags.begin(), [](const ggml_tensor * node) { return node->flags; });
-
-        tensors all(graph->leafs, graph->leafs + graph->n_leafs);
-        all.insert(all.end(), order.begin(), order.end());
-
-        ggml_graph_clear(graph);
-        expand(roots);
-        all.erase(std::remove_if(all.begin(), all.end(), [&](ggml_tensor * tensor) { return !contains(tensor); }), all.end());
-        ggml_graph_clear(graph);
-        expand(all);
-
-        for (size_t i = 0; i < order.size(); i++) {
-            order[i]->flags = flags[i];
+        tensors kept;
+        for (ggml_tensor * root : roots) {
+            mark(root, kept);
         }
-        order.assign(graph->nodes, graph->nodes + graph->n_nodes);
+        tensors old(graph->leafs, graph->leafs + graph->n_leafs);
+        old.insert(old.end(), order.begin(), order.end());
+        // Expanding marks every node to be computed, but the model may have built branches that are not.
+        std::copy_if(order.begin(), order.end(), std::back_inserter(skipped), [](const ggml_tensor * node) {
+            return !(node->flags & GGML_TENSOR_FLAG_COMPUTE);
+        });
+
+        ggml_graph_clear(graph);
+        for (ggml_tensor * tensor : old) {
+            if (tensor->flags & MARK) {
+                ggml_build_forward_expand(graph, tensor);
+            }
+        }
+        for (ggml_tensor * tensor : kept) {
+            tensor->flags &= ~MARK;
+        }
+        for (ggml_tensor * node : skipped) {
+            node->flags &= ~GGML_TENSOR_FLAG_COMPUTE;
+        }
     }
 
 private:
+    // A flag that ggml does not use. It is cheaper than a set, and the pass runs for every batch of a prompt.
+    static constexpr int32_t MARK = 1 << 30;
+
     ggml_cgraph * graph;
     tensors       order;
     tensors       roots; // what the graph keeps for its own sake
+    tensors       skipped;
 
-    void expand(const tensors & all) {
-        for (ggml_tensor * tensor : all) {
-            ggml_build_forward_expand(graph, tensor);
+    static void mark(ggml_tensor * tensor, tensors & marked) {
+        if (!(tensor->flags & MARK)) {
+            tensor->flags |= MARK;
+            for (ggml_tensor * source : tensor->src) {
+                if (source) {
+                    mark(source, marked);
+                }
+            }
+            marked.push_back(tensor);
         }
     }
 };

@@ -70,7 +70,7 @@ const char * rewrite_indexer(graph_pass & pass, ggml_tensor * top_k) {
         return "left alone (the graph is full)";
     }
 
-    const layer_devices devices = pass.devices_of(pass.layer);
+    const layer_devices devices = pass.devices();
     ggml_tensor *       picks   = fuse(pass, devices, scores, top_k->ne[0], drop_masked);
     const char *        outcome = "fused";
     if (!picks) {

@@ -28,10 +28,10 @@ bool reads_cells(const ggml_tensor * node) {
 }
 
 // With bits, an indexer pads its picks with -1. These indexers have a reader that would take that for a cell.
-std::set<const ggml_tensor *> indexers_without_padding(const graph_pass & pass) {
+std::set<const ggml_tensor *> indexers_without_padding(const tensors & needed) {
     std::set<const ggml_tensor *> strict;
     const auto passes_on = [](const ggml_tensor * node) { return is_view(node) || node->op == GGML_OP_CONT; };
-    for (const ggml_tensor * node : pass.nodes()) {
+    for (const ggml_tensor * node : needed) {
         if (passes_on(node) || reads_cells(node) || is_top_k_mask(node)) {
             continue;
         }
@@ -49,7 +49,7 @@ std::set<const ggml_tensor *> indexers_without_padding(const graph_pass & pass) 
 
 } // namespace
 
-void pack_masks(graph_pass & pass, bool pools) {
+tensors pack_masks(graph_pass & pass, bool pools) {
     tensors    inputs;
     const auto pack = [&](ggml_tensor *& mask, bool of_pools) {
         ggml_tensor * input = of_pools && is_input(mask) && mask->type == GGML_TYPE_F16 ? mask : hooked_input(mask);
@@ -63,8 +63,12 @@ void pack_masks(graph_pass & pass, bool pools) {
         mask = llama_topk_bits_of(input) ? llama_topk_bits_of(input) : mask;
     };
 
-    const auto strict = indexers_without_padding(pass);
-    for (ggml_tensor * node : pass.nodes()) {
+    const tensors needed = pass.needed();
+    const auto    strict = indexers_without_padding(needed);
+    for (ggml_tensor * node : needed) {
+        if (node->view_src && is_input(node->view_src)) {
+            node->view_src->flags |= LLAMA_TOPK_HAS_VIEWS;
+        }
         if (ggml_topk_is(node, ggml_topk_node::indexer) && !strict.count(node)) {
             pack(node->src[3], pools);
         }
@@ -73,12 +77,11 @@ void pack_masks(graph_pass & pass, bool pools) {
             pack(node->src[place - 1], false);
         }
     }
-    if (inputs.empty()) {
-        return;
-    }
-    pass.commit();
+    return inputs;
+}
 
-    // llama.cpp neither fills a mask without a buffer, nor checks its shape before it reuses the graph.
+// llama.cpp neither fills a mask without a buffer, nor checks its shape before it reuses the graph.
+void settle_masks(const graph_pass & pass, const tensors & inputs) {
     static ggml_backend_buffer_t no_memory = ggml_backend_buft_alloc_buffer(ggml_backend_cpu_buffer_type(), 0);
     for (ggml_tensor * input : inputs) {
         input->buffer = pass.contains(input) ? nullptr : no_memory;

@@ -43,8 +43,8 @@ class graph_pass : public graph_editor {
 public:
     using graph_editor::graph_editor;
 
-    int                               layer = 0; // of the node that a step is given
-    std::function<layer_devices(int)> devices_of;
+    size_t                         place = 0; // of the node that a step is given
+    std::function<layer_devices()> devices;   // of that node's layer
     // For the mask of a sliding window, the cells that each query sees.
     std::map<const ggml_tensor *, ggml_tensor *> window_picks;
 
@@ -59,10 +59,7 @@ public:
     // Gives `node` its scratch in the compute buffer, where llama.cpp counts it. The size does not follow the batch,
     // because a tensor that outgrows its reservation makes ggml plan the buffer again.
     ggml_tensor * lend_scratch(ggml_tensor * node, size_t bytes) {
-        ggml_tensor ** unused = std::find(std::begin(node->src), std::end(node->src), nullptr);
-        GGML_ASSERT(unused != std::end(node->src));
-        *unused = ggml_topk_new_node(ctx, ggml_topk_node::scratch, { (int64_t) (bytes/sizeof(int32_t)), 1, 1, 1 }, nullptr, 0);
-        return node;
+        return add_source(node, ggml_topk_new_node(ctx, ggml_topk_node::scratch, { (int64_t) (bytes/sizeof(int32_t)), 1, 1, 1 }, nullptr, 0));
     }
 
     // Queries `first` to `first + count` of `tensor`, whose queries lie along `axis`.
@@ -114,8 +111,9 @@ const char * rewrite_dense_attention(graph_pass & pass, ggml_tensor * node);
 // For the pooling of keys. It is compiled only with the hooks of topk-pools.h.
 const char * rewrite_pooling(graph_pass & pass, ggml_tensor * node);
 
-// Follows the commit of those steps, and commits. It is compiled only with the hooks of topk-bits.h.
-// With `pools`, the indexers pick pools of cells, and topk-pools.h fills their mask.
-void pack_masks(graph_pass & pass, bool pools);
+// These are compiled only with the hooks of topk-bits.h. The first follows the steps, and returns the masks that it
+// packed. With `pools`, the indexers pick pools of cells, and topk-pools.h fills their mask. The second follows the commit.
+tensors pack_masks(graph_pass & pass, bool pools);
+void    settle_masks(const graph_pass & pass, const tensors & inputs);
 
 } // namespace topk

@@ -1,5 +1,5 @@
-// After an edit or a restore, llama.cpp pools a whole cache's keys again in one go, and so reserves room for several
-// f32 copies of them. This step pools them in slices.
+// After an edit or a restore, llama.cpp pools a whole cache's keys again in one go, which takes several f32 copies of
+// them. This step pools them in slices, and a hook has llama.cpp reserve room for only one slice.
 
 #include "topk-graph-pass.h"
 
@@ -7,10 +7,6 @@
 
 namespace topk {
 namespace {
-
-constexpr int64_t MAX_POOL_SLICES = 16;
-// The copies of its keys that a slice may hold at once.
-constexpr int64_t COPIES = 4;
 
 ggml_tensor * base_of(ggml_tensor * tensor) {
     return tensor->view_src ? tensor->view_src : tensor;
@@ -92,19 +88,19 @@ private:
 } // namespace
 
 const char * rewrite_pooling(graph_pass & pass, ggml_tensor * node) {
-    if (node->op != GGML_OP_SET_ROWS || !is_persistent(node) || !is_input(node->src[1]) || node->src[1]->ne[0] < MAX_POOL_SLICES) {
+    if (node->op != GGML_OP_SET_ROWS || !is_persistent(node) || !is_input(node->src[1]) || node->src[1]->ne[0] == 1) {
         return nullptr;
     }
     pooling found(node);
     if (!found.match(node->src[0]) || !found.gather) {
         return nullptr;
     }
-    const int64_t slices = std::min(divide_up(COPIES*ggml_nbytes(found.gather), ggml_topk_indexer_bytes()), MAX_POOL_SLICES);
-    if (slices == 1 || !pass.has_room_for(slices*(found.nodes.size() + 8))) {
+    const int64_t step = ggml_topk_pools_at_once(ggml_nrows(node), found.gather->ne[1]/found.pools);
+    if (step >= found.pools || !pass.has_room_for(divide_up(found.pools, step)*(found.nodes.size() + 8))) {
         return nullptr;
     }
     ggml_tensor * last = nullptr;
-    for (int64_t first = 0, step = divide_up(found.pools, slices); first < found.pools; first += step) {
+    for (int64_t first = 0; first < found.pools; first += step) {
         last = found.slice(pass, first, std::min(step, found.pools - first), last);
     }
     std::copy(std::begin(last->src), std::end(last->src), node->src);

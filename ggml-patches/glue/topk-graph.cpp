@@ -16,6 +16,16 @@ namespace {
 // From this many tokens on, ggml's GPU backends take over the work of a layer on the CPU.
 constexpr uint32_t OFFLOAD_TOKENS = 32;
 
+// llama.cpp names a layer's tensors "name-LAYER". An unnamed one is in the layer of the one before it.
+int layer_of(const graph_pass & pass) {
+    for (size_t i = pass.place + 1; i-- > 0;) {
+        if (const char * dash = strrchr(pass.nodes()[i]->name, '-'); dash && isdigit((unsigned char) dash[1])) {
+            return atoi(dash + 1);
+        }
+    }
+    return 0;
+}
+
 layer_devices devices_of(int layer, const llama_model & model, const llm_graph_params & params) {
     layer_devices devices;
     devices.own = layer < (int) model.layers.size() ? model.dev_layer(layer) : nullptr;
@@ -33,12 +43,9 @@ layer_devices devices_of(int layer, const llama_model & model, const llm_graph_p
 // Runs a step on every node. Returns its outcomes, as in "3 fused, 1 left alone (why)".
 std::string run_step(graph_pass & pass, const char * (*step)(graph_pass &, ggml_tensor *)) {
     std::map<std::string, int> outcomes;
-    pass.layer = 0;
-    for (ggml_tensor * node : pass.nodes()) {
-        // llama.cpp names a layer's tensors "name-LAYER". An unnamed one is in the layer of the one before it.
-        if (const char * dash = strrchr(node->name, '-'); dash && isdigit((unsigned char) dash[1])) {
-            pass.layer = atoi(dash + 1);
-        }
+    for (size_t i = 0; i < pass.nodes().size(); i++) {
+        ggml_tensor * node = pass.nodes()[i];
+        pass.place         = i;
         if (const char * outcome = step(pass, node)) {
             outcomes[outcome]++;
         }
@@ -77,7 +84,7 @@ void llama_topk_rewrite_graph(const llama_model & model, const llm_graph_params 
         return;
     }
     topk::graph_pass pass(params.res->get_ctx(), graph);
-    pass.devices_of = [&](int layer) { return topk::devices_of(layer, model, params); };
+    pass.devices = [&] { return topk::devices_of(topk::layer_of(pass), model, params); };
 
     std::string line;
     const auto  run = [&](const std::string & subject, auto step) {
@@ -97,12 +104,13 @@ void llama_topk_rewrite_graph(const llama_model & model, const llm_graph_params 
     if (line.empty()) {
         return;
     }
-    pass.commit();
 #ifdef GGML_TOPK_MASK_BITS
     // the hooks know only causal masks, and a bit cannot hold ALiBi's terms
-    if (params.cparams.causal_attn && !model.hparams.use_alibi) {
-        topk::pack_masks(pass, has_pools);
-    }
+    const auto packed = params.cparams.causal_attn && !model.hparams.use_alibi ? topk::pack_masks(pass, has_pools) : topk::tensors();
+    pass.commit();
+    topk::settle_masks(pass, packed);
+#else
+    pass.commit();
 #endif
     topk::report(line);
 

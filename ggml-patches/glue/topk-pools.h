@@ -5,6 +5,7 @@
 // hooks.txt lists each private name that is used.
 #pragma once
 
+#include "ggml-cpp.h"
 #include "llama-batch.h"
 #include "llama-kv-cache.h"
 #include "topk-bits.h"
@@ -15,10 +16,37 @@
 #include <cmath>
 #include <utility>
 
+// The numbers of an input, kept from one graph to the next in the same kind of memory, which a GPU has pinned.
+class llama_topk_kept_input {
+public:
+    // Returns false if that lost the numbers.
+    bool make_room_for(const ggml_tensor * input) {
+        if (buffer && ggml_backend_buffer_get_size(buffer.get()) >= ggml_nbytes(input)) {
+            return true;
+        }
+        buffer.reset(ggml_backend_buft_alloc_buffer(ggml_backend_buffer_get_type(input->buffer), 2*ggml_nbytes(input)));
+        GGML_ASSERT(buffer && "ggml-topk has no host memory for the list of pools");
+        return false;
+    }
+
+    int32_t * numbers() const { return (int32_t *) ggml_backend_buffer_get_base(buffer.get()); }
+
+    void give_to(ggml_tensor * input, bool seen_by_pass) const {
+        if (seen_by_pass && !(input->flags & LLAMA_TOPK_HAS_VIEWS)) {
+            input->data = numbers();
+        } else {
+            memcpy(input->data, numbers(), ggml_nbytes(input));
+        }
+    }
+
+private:
+    ggml_backend_buffer_ptr buffer;
+};
+
 // A member of llama.cpp's layout of the pools, which lives as long as the cache.
 struct llama_topk_pools {
     // The pools of the last batch's sequences: the row of each one's pooled key, and its cells.
-    std::vector<int32_t> rows, cells;
+    llama_topk_kept_input rows, cells;
     struct span {
         size_t first = 0, count = 0;
     };
@@ -53,12 +81,6 @@ private:
         std::swap(generation, state.generation);
     }
 };
-
-// The most pools that a cache holds, if the sequences that share a cell also share its pool. llama.cpp reserves room
-// to pool that many for every sequence. If ever more are needed, ggml enlarges the buffer.
-inline uint32_t llama_topk_most_pools(const llama_kv_cache & cache, uint32_t pool_size) {
-    return std::max(cache.get_size()*cache.get_n_stream()/pool_size, 1u);
-}
 
 struct llama_topk_pool_inputs {
     ggml_tensor * rows;          // [pools]
@@ -177,9 +199,10 @@ private:
 
     void list_all_pools(const llama_pos * edited, int32_t no_cell) {
         llama_topk_pools & kept    = layout.topk;
-        const bool         follows = std::exchange(kept.listed_batch, kept.batches) + 1 == kept.batches;
-        kept.rows.resize(ggml_nelements(to.rows));
-        kept.cells.resize(ggml_nelements(to.cells));
+        bool               follows = std::exchange(kept.listed_batch, kept.batches) + 1 == kept.batches;
+        follows &= kept.rows.make_room_for(to.rows);
+        follows &= kept.cells.make_room_for(to.cells);
+        int32_t * const rows = kept.rows.numbers(), * const cells = kept.cells.numbers();
 
         size_t first = 0;
         for (llama_seq_id id = 0; id < LLAMA_MAX_SEQ; id++) {
@@ -188,19 +211,19 @@ private:
             size_t       pool  = follows && was.first == first ? std::min(was.count, old_pools[id]) : 0;
             // A pool that two sequences share is marked as new for only one of them.
             for (pool = edited ? std::min(pool, pools_before(id, edited[id])) : pool; pool < count; pool++) {
-                kept.rows[first + pool] = (int32_t) pooled_row(id, pool);
+                rows[first + pool] = (int32_t) pooled_row(id, pool);
                 for (size_t place = 0; place < size; place++) {
-                    kept.cells[(first + pool)*size + place] = (int32_t) member(id, pool, place).second;
+                    cells[(first + pool)*size + place] = (int32_t) member(id, pool, place).second;
                 }
             }
             first += count;
         }
         // No token sees the padding, but ggml scores it, so it names a row that holds numbers.
         const llama_seq_id id = ubatch.seq_id[0][0];
-        std::fill(kept.rows.begin() + first, kept.rows.end(), (int32_t) row_of(id, layout.seqs[id].cells.back().second));
-        std::fill(kept.cells.begin() + first*size, kept.cells.end(), no_cell);
-        std::copy(kept.rows.begin(), kept.rows.end(), (int32_t *) to.rows->data);
-        std::copy(kept.cells.begin(), kept.cells.end(), (int32_t *) to.cells->data);
+        std::fill(rows + first, rows + ggml_nelements(to.rows), (int32_t) row_of(id, layout.seqs[id].cells.back().second));
+        std::fill(cells + first*size, cells + ggml_nelements(to.cells), no_cell);
+        kept.rows.give_to(to.rows, llama_topk_bits_of(to.mask));
+        kept.cells.give_to(to.cells, llama_topk_bits_of(to.mask));
     }
 
     // Writes the token's row of the mask, and its tail.

@@ -82,7 +82,7 @@ placements() {
     done
     # llama.cpp splits the tensors of only these.
     for name in deepseek4 qwen4exp; do
-        limited topk-sparse "$device" "$(generated "$name")" "$name" 32 600 attention tensors || status=1
+        GGML_TOPK_INDEXER_MB=1 limited topk-sparse "$device" "$(generated "$name")" "$name" 32 600 attention tensors || status=1
     done
     return "$status"
 }

@@ -48,6 +48,10 @@ llama() {
         GGML_TOPK_INDEXER_MB=1 CONTEXT=400 sparse_check "$name" attention slots
         CONTEXT=200000 sparse_check "$name" buffer bits
     done
+    # The benchmark's qwen4exp has eight heads to a key, so ggml attends for its first batch, and the library after that.
+    LLAMA_SOURCE=$work/$NEWEST OUT_DIR=$models bench/context "$work/$build/bin" --device CPU --threads 1 --narrowing 8 \
+        --models qwen4exp --caches f16 --depths 0 --tokens 1
+    GGML_TOPK_ATTENTION=auto topk-sparse CPU "$models/qwen4exp-8.gguf" qwen4exp 8 56 attention
     # Deep enough for the layers without an indexer to see their compressed cache.
     CONTEXT=300 sparse_check deepseek4 attention
     sparse_check kimi-k31 attention plain

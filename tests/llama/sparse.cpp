@@ -54,7 +54,7 @@ static Run run(llama_model * model, llama_context_params params, Watcher watch) 
             observer.watch(node);
             return true;
         }
-        if (is_fused(node)) {
+        if (is_fused(node) && (node->flags & GGML_TENSOR_FLAG_COMPUTE)) {
             observer.run.attended += ggml_topk_is(node, ggml_topk_node::attend);
             observer.run.gathered += ggml_topk_is(node, ggml_topk_node::gather);
         }
@@ -147,8 +147,8 @@ static bool picks(llama_model * model, const llama_context_params & params, bool
 static bool attention(llama_model * model, const llama_context_params & params) {
     // The rounding of f32 sums in another order, and how much worse than upstream's our error may happen to be.
     constexpr double NOISE = 2e-6, SLACK = 2;
-    // How far upstream's scores may be from ours, as a share of the largest. A cell that we hid wrongly is further.
-    constexpr double OTHER_SCORES = 0.05;
+    // Scores in later layers carry the earlier ones' rounding: the worst of them up to this many times the logits' error.
+    constexpr double SCORE_SLACK = 20;
 
     // The slices of a batch follow one another, so the picks are kept as one stream.
     Picks made;
@@ -179,12 +179,13 @@ static bool attention(llama_model * model, const llama_context_params & params) 
     llama_context_params exact = params;
     exact.type_k = exact.type_v = GGML_TYPE_F32;
     exact.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
-    const auto reference = replay(exact), upstream = replay(params);
+    // Split tensors need flash attention. Their graph is upstream's, so it must give upstream's logits.
+    const auto reference = replay(words.count("tensors") ? params : exact), upstream = replay(params);
 
     const double error = distance(reference, ours.logits), theirs = distance(reference, upstream), other = distance(reference, misled);
     printf("%d attend and %d gather nodes; off f32 by %.1e, upstream by %.1e, other picks by %.1e; worst miss %.1e\n",
            ours.attended, ours.gathered, error, theirs, other, miss);
-    require(miss <= OTHER_SCORES, "upstream's scores and masks agree with our picks");
+    require(miss <= 2 * ROUNDING + SCORE_SLACK * theirs, "upstream's scores and masks agree with our picks");
     const std::string route = ours.attended ? "fused" : ours.gathered ? "gathered" : "dense";
     require(words.count(route) || (route == "fused" && !words.count("gathered") && !words.count("dense")), "attention takes its route");
     require((nodes > upstream_nodes) == (words.count("sliced") > 0), "the scores are sliced if they should be");
