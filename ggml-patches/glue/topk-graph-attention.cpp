@@ -143,7 +143,8 @@ const char * keep_both(graph_pass & pass, ggml_tensor * node, ggml_tensor * atte
     const auto is_scratch = [](const ggml_tensor * mask) {
         return !is_input(mask) && (mask->op == GGML_OP_RESHAPE || is_top_k_mask(mask) || mask->op == GGML_OP_FILL || mask->op == GGML_OP_NONE);
     };
-    if (masks.empty() || !std::all_of(masks.begin(), masks.end(), is_scratch) || !is_view(node->src[1]) || !is_view(node->src[2])) {
+    const auto is_own_view = [&](const ggml_tensor * cache) { return is_view(cache) && pass.readers(cache) == 1; };
+    if (masks.empty() || !std::all_of(masks.begin(), masks.end(), is_scratch) || !is_own_view(node->src[1]) || !is_own_view(node->src[2])) {
         return nullptr;
     }
     ggml_tensor * dense = pass.duplicate(node);
@@ -155,10 +156,7 @@ const char * keep_both(graph_pass & pass, ggml_tensor * node, ggml_tensor * atte
     }
     // The idle nodes hold the memory of the deepest cache that they serve.
     const int64_t cells = std::min(found.lists[0].keys->ne[2], GATHER_SPARSITY*padded_slots(found));
-    for (const int side : { 1, 2 }) {
-        dense->src[side]        = pass.duplicate(dense->src[side]);
-        dense->src[side]->ne[1] = cells;
-    }
+    dense->src[1]->ne[1] = dense->src[2]->ne[1] = cells;
     for (ggml_tensor * mask : masks) {
         mask->ne[0] = cells;
         for (int axis = 1; axis < GGML_MAX_DIMS; axis++) {

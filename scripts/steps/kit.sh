@@ -101,7 +101,9 @@ sparse_server() {
     limited python3 "$here/slots.py" "${addresses[@]}"
     grep -m 1 "sparse attention: [0-9]* fused" "$log.0"
     # The model and its draft, each as --fit tried it and as it then ran.
-    grep -o " $device compute buffer size =.*" "$log.0" | uniq -c | grep "^ *4 " || fail "--fit expected another compute buffer"
+    local sizes
+    mapfile -t sizes < <(grep -o " $device compute buffer size =.*" "$log.0")
+    [[ ${#sizes[@]} == 4 && ${sizes[*]:0:2} == "${sizes[*]:2}" ]] || fail "--fit expected another compute buffer"
 }
 
 buffer() { limited topk-sparse "$device" "$(generated deepseek32)" deepseek32 2048 200000 buffer; }

@@ -34,7 +34,8 @@ sparse_check() { topk-sparse CPU "$models/$1-moe.gguf" "$1" 8 "${CONTEXT:-56}" "
 llama() {
     local name architectures=(deepseek32 deepseek4 deepseek41 dots3note glm-dsa glm5-next hy_v4 kimi-k31 mistral-large4 qwen4exp)
     run_llama "$NEWEST" "${architectures[@]}"
-    for name in "${architectures[@]}"; do sparse_check "$name" attention; done
+    # With that variable, ggml aborts if a graph does not fit the plan of memory that was reserved.
+    for name in "${architectures[@]}"; do GGML_SCHED_DEBUG_REALLOC=2 sparse_check "$name" attention; done
     # One of each way to read the scores: by top-k alone, and to drop masked picks.
     sparse_check deepseek32 picks
     sparse_check qwen4exp picks
@@ -51,7 +52,7 @@ llama() {
     # The benchmark's qwen4exp has eight heads to a key, so ggml attends for its first batch, and the library after that.
     LLAMA_SOURCE=$work/$NEWEST OUT_DIR=$models bench/context "$work/$build/bin" --device CPU --threads 1 --narrowing 8 \
         --models qwen4exp --caches f16 --depths 0 --tokens 1
-    GGML_TOPK_ATTENTION=auto topk-sparse CPU "$models/qwen4exp-8.gguf" qwen4exp 8 56 attention
+    GGML_SCHED_DEBUG_REALLOC=2 GGML_TOPK_ATTENTION=auto topk-sparse CPU "$models/qwen4exp-8.gguf" qwen4exp 8 56 attention
     # Deep enough for the layers without an indexer to see their compressed cache.
     CONTEXT=300 sparse_check deepseek4 attention
     sparse_check kimi-k31 attention plain
