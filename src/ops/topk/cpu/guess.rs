@@ -101,7 +101,7 @@ fn offer_sample<S: Simd, T: Keyed>(
     let stratum = pieces.checked_div(count)?;
     let expected = k as f32 / stratum as f32;
     let rank = k.min((expected + 2.8 * expected.sqrt() + 3.0) as usize);
-    if 2 * rank > count {
+    if 8 * rank > 7 * count {
         return None;
     }
     for (n, best) in pool.keys[..count].iter_mut().enumerate() {
