@@ -42,11 +42,7 @@ FAULTS = [
         "early ? load_early(array + row)",
         "early && !PLANTED ? load_early(array + row)",
     ),
-    (
-        "a generator is advanced before the wait",
-        "settings.next_step = step + 1;",
-        "{} if (PLANTED) buffers.generators[row].step = step + 1;",
-    ),
+    ("a long nucleus forgets min-p", "weight == DRAW_MASS && min_p_bin < block_size()", "{} && !PLANTED"),
     ("quick masses are trusted", "return u64(float(total) * QUICK_ERROR", "if (PLANTED) return 0; {}"),
     ("draft counts a repeated vector", "terms += i < count ? own : 0", "terms += i < count || PLANTED ? own : 0"),
     (

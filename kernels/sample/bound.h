@@ -45,11 +45,10 @@ TOPK_DEVICE Rank sure_threshold(const SurveyedRow& row, BlockMemory memory, u32 
 // The same by one warp, which bisects among `maxima`: the best key of each thread's groups. Returns 0 if ties
 // are in the way.
 TOPK_DEVICE Rank quick_threshold(const SurveyedRow& row, const u32* maxima, u32 wanted) {
-    constexpr u32 SETS = 8;
-    u32 bests[SETS] = {};
+    u32 bests[DRAW_THREADS / WARP];
     TOPK_UNROLL
     for (u32 n = 0; n < DRAW_THREADS / WARP; ++n)
-        bests[n % SETS] = most(bests[n % SETS], n < warp_count() ? maxima[n * WARP + lane_index()] : NO_KEY);
+        bests[n] = n < warp_count() ? maxima[n * WARP + lane_index()] : NO_KEY;
     u32 above_masked = ~0u, high = 0;
     TOPK_UNROLL
     for (const u32 key : bests)
@@ -57,20 +56,22 @@ TOPK_DEVICE Rank quick_threshold(const SurveyedRow& row, const u32* maxima, u32 
     high = warp_max(high);
     if (high < key_in(VALID)) return VALID;
 
-    // Enough sets reach `low`, unless too few are valid. Too few are above `high`.
-    u32 low = warp_min(above_masked) + key_in(VALID);
-    for (u32 trial = low + (high - low) / 4;; trial = high - (high - low) / 2) {
+    // Enough maxima reach `low`, unless too few are valid. Too few are above `high`. Each step allows more to
+    // spare, since ties may leave no better threshold.
+    u32 low = warp_min(above_masked) + key_in(VALID), spare = ~0u, slack = wanted / 8 + 2;
+    for (u32 trial = low + (high - low) / 4;; trial = high - (high - low) / 2, slack += wanted / 16 + 1) {
         u32 reaching = 0;
         TOPK_UNROLL
         for (const u32 key : bests) reaching += key >= trial;
         reaching = warp_sum(reaching);
-        if (reaching - wanted <= wanted / 4 + 4) return Rank(trial) << 32;
         if (reaching < wanted && trial == low) return VALID;
-        if (low == high) break;
+        const bool is_last = low == high;
         if (reaching < wanted)
             high = trial - 1;
         else
-            low = trial;
+            low = trial, spare = reaching - wanted;
+        if (spare <= slack) return Rank(low) << 32;
+        if (is_last) break;
     }
 
     // In a row of equal logits, the first group holds enough of them.

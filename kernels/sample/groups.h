@@ -77,14 +77,14 @@ public:
     // settings in the notes, and in `counts` the best key of each thread's groups. It costs a barrier.
     TOPK_DEVICE Span open() const {
         const SampleMemory memory{request.sampling};
-        const u32 place = least(thread_index(), u32(sizeof(Settings) - 1) / 16);
-        const Quad piece = reinterpret_cast<const Quad*>(&head->settings)[place];
+        const u32 place = least(thread_index(), u32(sizeof(Settings) - 1) / 4);
+        const u32 word = reinterpret_cast<const u32*>(&head->settings)[place];
         u32 low = ~0u, high = 0;
         each_note({}, [&](const auto& own, u32, u32) {
             TOPK_UNROLL
             for (const GroupNote& note : own) low = least(low, note.low), high = most(high, note.high);
         });
-        if (place == thread_index()) reinterpret_cast<Quad*>(&memory.notes().settings)[place] = piece;
+        if (place == thread_index()) reinterpret_cast<u32*>(&memory.notes().settings)[place] = word;
         memory.counts()[thread_index()] = high;
         memory.reduce_bounds(low, high);
         return Span::of_ranks(rank_of(low, request.cols - 1), rank_of(high, 0));
@@ -92,8 +92,9 @@ public:
 
     TOPK_DEVICE Cells cells_of(u32 group) const {
         Cells cells;
-        with_cell_type(
-            [&](auto type) { cells = load(type, group, notes[group].patched, notes[group].first_patch); });
+        with_cell_type([&](auto type) {
+            cells = load(type, lane_index(), group, notes[group].patched, notes[group].first_patch);
+        });
         return cells;
     }
 
@@ -134,8 +135,9 @@ public:
     }
 
 private:
-    // The groups that a warp loads before it looks at any, and the notes that a thread does.
-    static constexpr u32 AT_ONCE = 4;
+    // The groups that a warp loads before it looks at any, and the notes that a thread does. Cards with wide
+    // warps have too few registers for more.
+    static constexpr u32 AT_ONCE = WARP > 32 ? 2 : 4;
 
     struct Batch {
         Cells cells[AT_ONCE];
@@ -152,13 +154,15 @@ private:
         format == Format::f16 ? use(F16{}) : use(Bf16{});
     }
 
-    template <class Type> TOPK_DEVICE Cells load(Type, u32 group, LaneMask patched, u32 first_patch) const {
-        const bool is_patched = patched >> lane_index() & 1;
+    template <class Type>
+    TOPK_DEVICE Cells load(Type, u32 lane, u32 group, LaneMask patched, u32 first_patch) const {
+        const LaneMask bit = LaneMask(1) << lane;
+        const bool is_patched = patched & bit;
         const auto* const source =
-            reinterpret_cast<const typename Type::Cell*>(request.cells()) + (group * GROUP + lane_index());
+            reinterpret_cast<const typename Type::Cell*>(request.cells()) + (group * GROUP + lane);
         Cells cells;
         if (is_patched) {
-            cells = patches[first_patch + count_bits(patched & lanes_below())];
+            cells = patches[first_patch + count_bits(patched & (bit - 1))];
         } else {
             TOPK_UNROLL
             for (u32 i = 0; i < GROUP_STRIPES; ++i) cells.logits[i] = Type::widen(source[i * WARP]);
@@ -217,12 +221,13 @@ private:
         const u32 begin = warp_index() * count >> shift,
                   length = ((warp_index() + 1) * count >> shift) - begin;
         // Each lane looks up one of the next WARP groups.
+        const u32 lane = lane_index();
         u32 group = 0;
         GroupNote note = {};
         TOPK_NO_UNROLL
         for (u32 at = 0; at < length; at += AT_ONCE) {
             if (at % WARP == 0) {
-                group = SampleMemory{request.sampling}.groups()[begin + least(at + lane_index(), length - 1)];
+                group = SampleMemory{request.sampling}.groups()[begin + least(at + lane, length - 1)];
                 note = notes[group];
             }
             Batch batch;
@@ -231,20 +236,20 @@ private:
             batch.count = least(length - at, AT_ONCE);
             TOPK_UNROLL
             for (u32 n = 0; n < AT_ONCE; ++n) {
-                const u32 lane = at % WARP + n;
-                batch.groups[n] = warp_read(group, lane),
-                first_patches[n] = warp_read(note.first_patch, lane);
-                patched[n] = warp_read(u32(note.patched), lane);
-                if constexpr (WARP > 32)
-                    patched[n] |= LaneMask(u64(warp_read(u32(u64(note.patched) >> 32), lane)) << 32);
+                const u32 from = at % WARP + n;
+                batch.groups[n] = warp_read(group, from);
+                first_patches[n] = warp_read(note.first_patch, from);
+                patched[n] = WARP > 32 ? LaneMask(warp_read_wide(note.patched, from))
+                                       : warp_read(u32(note.patched), from);
             }
             with_cell_type([&](auto type) {
                 TOPK_UNROLL
                 for (u32 n = 0; n < AT_ONCE; ++n)
-                    batch.cells[n] = load(type, batch.groups[n], patched[n], first_patches[n]);
+                    batch.cells[n] = load(type, lane, batch.groups[n], patched[n], first_patches[n]);
             });
-            if (TOPK_RARELY(at + AT_ONCE < length))
-                prefetch_cells(warp_read(group, (at + AT_ONCE + lane_index() / 8) % WARP));
+            // Only a long run repays a prefetch.
+            if (TOPK_RARELY(at + 3 * AT_ONCE < length))
+                prefetch_cells(warp_read(group, (at + AT_ONCE + lane / 8) % WARP));
             visit(batch);
         }
     }

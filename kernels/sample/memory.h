@@ -16,6 +16,11 @@ struct alignas(16) Sums {
     TOPK_DEVICE Sums operator+(Sums other) const { return {first + other.first, second + other.second}; }
 };
 
+TOPK_DEVICE u64 warp_read_wide(u64 value, u32 lane) {
+    const u64 high = warp_read(u32(value >> 32), lane);
+    return high << 32 | warp_read(u32(value), lane);
+}
+
 // In pieces whose sums fit a word.
 TOPK_DEVICE u64 warp_total(u64 value) {
     constexpr u32 PIECE = 22, MASK = (1 << PIECE) - 1;
@@ -34,7 +39,7 @@ struct PrefixSums {
 enum Weight : u32 { TOP_P_MASS, DRAW_MASS, COUNT };
 
 // A row's settings, in the form that the stages use.
-struct alignas(16) Settings {
+struct Settings {
     Decay decays[2]; // for TOP_P_MASS and DRAW_MASS
     double uniform;
     u64 next_step; // of the generator

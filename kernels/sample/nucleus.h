@@ -217,7 +217,7 @@ private:
         u64 through = 0;
         TOPK_NO_UNROLL
         for (u32 other = 0; other < count; ++other) {
-            const u64 others = u64(warp_read(u32(mass >> 32), other)) << 32 | warp_read(u32(mass), other);
+            const u64 others = warp_read_wide(mass, other);
             through += few[other] >= rank ? others : 0;
         }
         // No error can move the crossing to before the best token.

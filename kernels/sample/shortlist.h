@@ -10,7 +10,7 @@ namespace ggml_topk {
 namespace {
 
 // Up to this many candidates, comparing every pair is quicker than dealing them into bins.
-constexpr u32 MOST_PAIRWISE = 112;
+constexpr u32 MOST_PAIRWISE = 128;
 
 // Sorts the best `wanted` of `count` candidates, whose logits are from `low` to `top`. It deals them into
 // bins of equal width, and those of the first bins then count the better ones of their own. Returns false if

@@ -7,6 +7,7 @@
 //!
 //! With top-k off and nothing to list, `quick` tries first, and seldom leaves these stages anything to do.
 
+mod estimate;
 mod masses;
 mod quick;
 mod stages;

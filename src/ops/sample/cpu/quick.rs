@@ -1,19 +1,16 @@
-//! The draw with top-k off, from masses in single precision, which cost an eighth of exact ones.
+//! The draw with top-k off, from estimated masses.
 //!
 //! A stage stands only if their error cannot have moved it to a neighbouring token. Otherwise there is no
 //! answer here, and the exact stages give it.
 
 use super::as_logits;
+use super::estimate::{Masses, Target};
 use super::masses::key_of;
 use crate::SampleParams;
 use crate::ops::topk::cpu::{Pool, WORD};
 use fearless_simd::prelude::*;
 use std::cmp::Reverse;
-use std::f32::consts::LN_2;
-use std::f64::consts::LOG2_E;
 
-/// Bounds the relative error of a mass, in roundings to `f32`. Summing four of them adds two more.
-const ROUNDINGS: f64 = 3.5;
 /// The vectors that go through the series side by side, to hide its latency.
 const QUAD: usize = 4;
 const SAMPLED: usize = 256;
@@ -22,99 +19,6 @@ const BINS: usize = 1024;
 const MOST_SORTED: usize = 4096;
 /// Tokens this far below the best have almost no mass at temperature 1.
 const WIDEST_SPREAD: f32 = 32.0;
-
-/// Gives e^(logit / temperature), times a power of two that brings the best token's near 1.
-#[derive(Clone, Copy)]
-struct Masses {
-    /// Their sum is the octaves for each unit of a logit.
-    octaves: [f32; 2],
-    /// Adding it leaves a mass's exponent in the low bits.
-    rounder: f32,
-    /// Lower logits, and NaN, get no mass.
-    floor: f32,
-}
-
-impl Masses {
-    /// `None` if the numbers are too extreme for the bound on the error.
-    fn new(top: f32, temperature: f32) -> Option<Self> {
-        let octaves = LOG2_E / f64::from(temperature);
-        let (high, best) = (octaves as f32, (f64::from(top) * octaves).round() as f32);
-        ((1e-6..1e6).contains(&high) && best.abs() < 65536.0).then(|| Self {
-            octaves: [high, (octaves - f64::from(high)) as f32],
-            rounder: (3 << 22) as f32 - best,
-            floor: top - 100.0 / high,
-        })
-    }
-
-    /// The same, with no mass below `least`.
-    fn down_to(self, least: f32) -> Self {
-        Self { floor: self.floor.max(least), ..self }
-    }
-
-    #[inline(always)]
-    fn of<S: Simd, const N: usize>(&self, logits: [S::f32s; N]) -> [S::f32s; N] {
-        // 2^x, fitted from -0.505 to 0.505.
-        const SERIES: [f32; 7] =
-            [1.0, LN_2, 0.240_226_48, 0.055_503_257, 0.009_618_383, 0.001_340_117_2, 0.000_153_7];
-        let (simd, [high, low]) = (logits[0].token(), self.octaves);
-        let (mut whole, mut rest, mut masses) = (logits, logits, [S::f32s::splat(simd, SERIES[6]); N]);
-        for n in 0..N {
-            // The addend makes subnormals normal, since some processors multiply them slowly.
-            let logits = logits[n] + 1e-24;
-            whole[n] = logits.mul_add_precise(high, self.rounder);
-            rest[n] = logits.mul_add_precise(low, logits.mul_sub_precise(high, whole[n] - self.rounder));
-        }
-        for &term in SERIES[..6].iter().rev() {
-            for n in 0..N {
-                masses[n] = masses[n].mul_add_precise(rest[n], term);
-            }
-        }
-        for n in 0..N {
-            let bits = masses[n].bitcast::<S::i32s>() + (whole[n].bitcast::<S::i32s>() << 23);
-            masses[n] = (bits & logits[n].simd_ge(self.floor).to_vector()).bitcast();
-        }
-        masses
-    }
-
-    #[inline(always)]
-    fn of_one<S: Simd>(&self, simd: S, logit: f32) -> f64 {
-        simd.vectorize(
-            #[inline(always)]
-            || self.of::<S, 1>([S::f32s::splat(simd, logit)])[0][0].into(),
-        )
-    }
-}
-
-/// What a running mass must still reach, and how far errors can move that.
-struct Target {
-    need: f64,
-    margin: f64,
-}
-
-impl Target {
-    /// The errors before the token and after it partly cancel. The last term covers the rounding of exact masses
-    /// to integers, and of these sums.
-    fn new(total: f64, fraction: f64, tokens: usize) -> Self {
-        let (before, tokens) = (fraction.clamp(0.0, 1.0), tokens as f64 + 4.0);
-        let error = (ROUNDINGS + 2.0) / f64::from(1 << 24) * 2.01 * before * (1.0 - before);
-        Self {
-            need: total * before,
-            margin: total * error + tokens * (total + tokens / 512.0) / 2f64.powi(51),
-        }
-    }
-
-    /// The place of the mass that reaches it, if there is no doubt. `need` becomes what is wanted from that one.
-    #[inline(always)]
-    fn reach(&mut self, masses: impl Iterator<Item = f64>) -> Option<usize> {
-        for (place, mass) in masses.enumerate() {
-            if mass >= self.need {
-                return (self.need > self.margin && mass - self.need > self.margin).then_some(place);
-            }
-            self.need -= mass;
-        }
-        None
-    }
-}
 
 /// The token and the number of survivors, if top-k is off. The pool is empty, and has room for the row.
 #[inline(always)]
@@ -404,25 +308,4 @@ fn sum_of<S: Simd>([a, b, c, d]: [S::f32s; QUAD]) -> S::f64s {
 
 fn sort_best_first(ids: &mut [u32], logits: &[f32]) {
     ids.sort_unstable_by_key(|&id| (Reverse(key_of(logits[id as usize].to_bits() as i32)), id));
-}
-
-#[cfg(test)]
-mod tests {
-    use super::{LOG2_E, Masses, ROUNDINGS};
-
-    #[test]
-    fn masses_keep_to_their_bound() {
-        let mut random = crate::random::Random::new(1);
-        for _ in 0..200_000 {
-            let top = random.pick(&[1e-40, 1.0, 30.0, 2e4]) * random.bell();
-            let temperature = random.pick(&[1.0, 0.8, 0.05, 1e3]);
-            let Some(masses) = Masses::new(top, temperature) else { continue };
-            let logit = top - random.pick(&[1.0, 60.0]) * temperature * random.unit();
-            let octaves = |logit| f64::from(logit) * (LOG2_E / f64::from(temperature));
-            let mass =
-                fearless_simd::dispatch!(fearless_simd::Level::new(), simd => masses.of_one(simd, logit));
-            let error = mass / (octaves(logit) - octaves(top).round()).exp2() - 1.0;
-            assert!(error.abs() * f64::from(1 << 24) <= ROUNDINGS, "{logit} below {top} at {temperature}");
-        }
-    }
 }
