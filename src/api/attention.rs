@@ -176,6 +176,18 @@ impl Attention {
     }
 
     /// Copies the rows that the lists name, so that other attention can finish on them.
+    ///
+    /// ```
+    /// use ggml_topk::{Attention, KeyType, List, Slots, f16};
+    ///
+    /// // Four cells, each of 32 copies of its number.
+    /// let cache: Vec<u8> = (0..4 * 32).flat_map(|at| ((at / 32) as f32).to_le_bytes()).collect();
+    /// let (mut keys, mut mask) = ([f16::ZERO; 2 * 32], [f16::ZERO; 2]);
+    /// let to = Slots { slots: 2, keys: &mut keys[..], values: None, mask: &mut mask[..] };
+    /// Attention::new(1, KeyType::F32, 32, 32).gather(&[List::new(&[3, -1][..], 2, &cache[..], 4)], to)?;
+    /// assert_eq!((keys[0].to_f32(), mask), (3.0, [f16::ZERO, f16::NEG_INFINITY]));
+    /// # Ok::<(), ggml_topk::Error>(())
+    /// ```
     pub fn gather(&self, lists: &[List], to: Slots) -> Result<()> {
         let (shape, buffers) = self.gathering(lists, to, &mut Slices)?;
         // SAFETY: `gathering` checked the slices' sizes.
