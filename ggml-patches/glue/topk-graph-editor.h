@@ -18,6 +18,10 @@ inline bool is_input(const ggml_tensor * tensor) {
     return (tensor->flags & GGML_TENSOR_FLAG_INPUT) != 0;
 }
 
+inline ggml_tensor * base_of(ggml_tensor * tensor) {
+    return tensor->view_src ? tensor->view_src : tensor;
+}
+
 // Whether `tensor` lies in memory that outlives the graph, as a cache does.
 inline bool is_persistent(const ggml_tensor * tensor) {
     return (tensor->view_src ? tensor->view_src : tensor)->buffer != nullptr;

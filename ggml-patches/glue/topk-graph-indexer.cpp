@@ -56,14 +56,15 @@ const char * rewrite_indexer(graph_pass & pass, ggml_tensor * top_k) {
     ggml_tensor * scores = top_k->src[0];
 
     // ggml_top_k_mask takes the scores only to skip the picks at -inf. It skips a pick of -1 too.
-    tensors masks;
-    if (pass.readers(scores) > 1) {
+    tensors   masks;
+    const int readers = pass.readers(scores) - pass.copied_readers[scores];
+    if (readers > 1) {
         std::copy_if(pass.nodes().begin(), pass.nodes().end(), std::back_inserter(masks), [&](const ggml_tensor * node) {
             return is_top_k_mask(node) && node->src[MASK_PICKS] == top_k && node->src[MASK_SCORES] == scores;
         });
     }
     const bool drop_masked = (int) masks.size() == pass.readers(top_k) && !masks.empty();
-    if (pass.readers(scores) != 1 + (drop_masked ? (int) masks.size() : 0) || ((scores->flags | top_k->flags) & GGML_TENSOR_FLAG_OUTPUT)) {
+    if (readers != 1 + (drop_masked ? (int) masks.size() : 0) || ((scores->flags | top_k->flags) & GGML_TENSOR_FLAG_OUTPUT)) {
         return "left alone (the model reads the scores)";
     }
     if (!pass.has_room_for(4)) {

@@ -45,6 +45,8 @@ public:
 
     size_t                         place = 0; // of the node that a step is given
     std::function<layer_devices()> devices;   // of that node's layer
+    // For an indexer, how many of its readers now read a copy of it.
+    std::map<const ggml_tensor *, int> copied_readers;
     // For the mask of a sliding window, the cells that each query sees.
     std::map<const ggml_tensor *, ggml_tensor *> window_picks;
 
@@ -104,6 +106,7 @@ inline ggml_tensor * uncopied(ggml_tensor * tensor) {
 }
 
 // The steps. Each returns what it did, in words for the log, or null if `node` is not its business.
+const char * rewrite_candidates(graph_pass & pass, ggml_tensor * node);
 const char * rewrite_indexer(graph_pass & pass, ggml_tensor * node);
 const char * rewrite_attention(graph_pass & pass, ggml_tensor * node);
 // For layers that attend to a window and all of a compressed cache. It follows rewrite_attention, which finds the window.

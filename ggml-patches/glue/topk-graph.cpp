@@ -92,6 +92,7 @@ void llama_topk_rewrite_graph(const llama_model & model, const llm_graph_params 
             line += (line.empty() ? "" : "; ") + subject + ": " + outcomes;
         }
     };
+    run("candidate blocks", topk::rewrite_candidates);
     run("indexers", topk::rewrite_indexer);
     run("sparse attention", topk::rewrite_attention);
     run("attention to a compressed cache", topk::rewrite_dense_attention);

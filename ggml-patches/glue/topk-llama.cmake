@@ -30,7 +30,7 @@ endfunction()
 
 ggml_topk_llama_feature(llama            llama          GLUE topk-llama.cpp)
 ggml_topk_llama_feature(sparse-attention llama          HOOKED src/llama-model.cpp
-                        GLUE topk-graph.cpp topk-graph-indexer.cpp topk-graph-match.cpp topk-graph-attention.cpp)
+                        GLUE topk-graph.cpp topk-graph-candidates.cpp topk-graph-indexer.cpp topk-graph-match.cpp topk-graph-attention.cpp)
 ggml_topk_llama_feature(slices           llama          HOOKED src/llama-context.cpp)
 ggml_topk_llama_feature(mask-bits        llama          HOOKED src/llama-kv-cache.cpp src/llama-graph.cpp
                         GLUE topk-bits.cpp topk-graph-masks.cpp)

@@ -1,6 +1,6 @@
 # shellcheck shell=bash disable=SC2034,SC2154  # scripts/test sets `root` and `log`, and reads `logs`
 # Checks and timings of a patched llama.cpp on one device. They run from a kit, and install and build nothing.
-# They need `ggml-topk` in the kit or on the PATH, and python3 with NumPy, PyYAML and tqdm.
+# They need `ggml-topk` in the kit or on the PATH, and python3 with NumPy.
 
 # use_kit KIT CUDA0|CPU
 use_kit() {
@@ -124,19 +124,6 @@ full() {
 generate() {
     counted "" llama-completion -m "$kit/gpt2.gguf" -dev "$offload" -bs -s 1 -n 32 -no-cnv \
         -p "The lighthouse keeper"
-}
-
-# Tokens a second after 4K and 64K of context, in ABBA order.
-speed() {
-    local disable names=(ours upstream)
-    cp "$(generated deepseek32)" "$kit/sparse.gguf"
-    PYTHONPATH=$kit python3 -m gguf.scripts.gguf_set_metadata --force "$kit/sparse.gguf" \
-        deepseek32.attention.indexer.top_k 2048 >/dev/null
-    for disable in 0 1 1 0; do
-        GGML_TOPK_DISABLE=$disable quietly llama-bench -m "$kit/sparse.gguf" -dev "$offload" -p 512 -n 128 -r 5 \
-            -d "${DEPTHS:-4096,65536}" -o md |
-            awk -F'|' -v name="${names[disable]}" '/ @ d/ { printf "%-8s %s %s\n", name, $(NF-2), $(NF-1) }'
-    done
 }
 
 # MODEL and DRAFT replace the generated model, which has Qwen2's 151,936 tokens and drafts for itself.

@@ -53,6 +53,7 @@ llama() {
     LLAMA_SOURCE=$work/$NEWEST OUT_DIR=$models bench/context "$work/$build/bin" --device CPU --threads 1 --narrowing 8 \
         --models qwen4exp --caches f16 --depths 0 --tokens 1
     GGML_SCHED_DEBUG_REALLOC=2 GGML_TOPK_ATTENTION=auto topk-sparse CPU "$models/qwen4exp-8.gguf" qwen4exp 8 56 attention
+    GGML_TOPK_INDEXER_MB=1 CONTEXT=300 sparse_check deepseek41 attention sliced
     # Deep enough for the layers without an indexer to see their compressed cache.
     CONTEXT=300 sparse_check deepseek4 attention
     sparse_check kimi-k31 attention plain
@@ -93,7 +94,7 @@ llama_hooks() {
             llama-common.dir/{sampling,log}.cpp:llama_topk_)
         ! grep -q sparse-attention "$work/$version/ggml/src/ggml-topk/features.cmake" ||
             hooks+=({llama-model,topk-graph}.cpp:llama_topk_rewrite_graph llama-context.cpp:llama_topk_extra_nodes
-                topk-graph-{indexer,attention}.cpp:graph_pass topk-graph-match.cpp:match_attention)
+                topk-graph-{candidates,indexer,attention}.cpp:graph_pass topk-graph-match.cpp:match_attention)
         ! grep -q mask-bits "$work/$version/ggml/src/ggml-topk/features.cmake" ||
             hooks+=({llama-kv-cache,llama-graph,topk-bits}.cpp:llama_topk_fill_ topk-graph-masks.cpp:pack_masks)
         ! grep -q pools "$work/$version/ggml/src/ggml-topk/features.cmake" ||

@@ -233,10 +233,13 @@ int main(int argc, char ** argv) {
     require(argc >= 7, "usage: topk-sparse DEVICE MODEL ARCHITECTURE TOP_K CONTEXT picks|attention|buffer|failure [WORD...]");
     ggml_backend_dev_t device = find_device(argv[1]);
 
-    llama_model_kv_override top_k[2] = {};
-    snprintf(top_k->key, sizeof top_k->key, "%s.attention.indexer.top_k", argv[3]);
-    top_k->tag = LLAMA_KV_OVERRIDE_TYPE_INT;
-    top_k->val_i64 = atoi(argv[4]);
+    // deepseek41 picks among as many blocks of cells.
+    llama_model_kv_override top_k[3] = {};
+    for (int i : {0, 1}) {
+        snprintf(top_k[i].key, sizeof top_k->key, "%s.attention.indexer.%s", argv[3], i ? "candidate_top_k_blocks" : "top_k");
+        top_k[i].tag = LLAMA_KV_OVERRIDE_TYPE_INT;
+        top_k[i].val_i64 = atoi(argv[4]);
+    }
     llama_model_params params = llama_model_default_params();
     params.kv_overrides = top_k;
     words = {argv + 7, argv + argc};

@@ -159,7 +159,9 @@ impl Case for PickedCase {
         // One SM leads to the kernels of prefill, and many to the split lists of decode.
         let sms = [1, 1, 1, 64, 132][self.seed as usize % 5];
         Box::new(move |device| {
-            card::with_room(device, sms, || self.run(device, &Cells::new(self.cells, self.seed)))
+            let run = || self.run(device, &Cells::new(self.cells, self.seed));
+            // Gather alone must also pass within the limits that `--like` sets.
+            if self.heads.is_some() { card::with_room(device, sms, run) } else { run() }
         })
     }
 }
