@@ -8,7 +8,7 @@ import sys
 import time
 from collections import Counter
 from dataclasses import dataclass, field
-from itertools import product
+from itertools import pairwise, product
 from pathlib import Path
 
 from llama import Llama, Session
@@ -98,7 +98,7 @@ def filled_states(llama: Llama, model: Path, kind: str, depths: list[int]) -> di
     if not all(state.exists() for state in states.values()):
         os.environ["GGML_TOPK_DISABLE"] = "0"
         with llama.model(model, FILLING_TOP_K) as loaded, loaded.session(kind, max(depths), FILLING_BATCH) as session:
-            for done, depth in zip([0, *states], states):
+            for done, depth in pairwise([0, *states]):
                 for start in range(done, depth, FILLING_BATCH):
                     session.step(min(FILLING_BATCH, depth - start))
                 session.save(states[depth])

@@ -140,11 +140,13 @@ const char * keep_both(graph_pass & pass, ggml_tensor * node, ggml_tensor * atte
     for (ggml_tensor * mask = node->src[3]; found.flash && mask; mask = mask->src[0]) {
         masks.push_back(mask);
     }
-    const auto is_scratch = [](const ggml_tensor * mask) {
-        return !is_input(mask) && (mask->op == GGML_OP_RESHAPE || is_top_k_mask(mask) || mask->op == GGML_OP_FILL || mask->op == GGML_OP_NONE);
+    // They may be cut short, so nothing else may read them.
+    const auto is_own_mask = [&](const ggml_tensor * mask) {
+        const bool known = mask->op == GGML_OP_RESHAPE || is_top_k_mask(mask) || mask->op == GGML_OP_FILL || mask->op == GGML_OP_NONE;
+        return known && !is_input(mask) && !is_persistent(mask) && pass.readers(mask) == 1;
     };
     const auto is_own_view = [&](const ggml_tensor * cache) { return is_view(cache) && pass.readers(cache) == 1; };
-    if (masks.empty() || !std::all_of(masks.begin(), masks.end(), is_scratch) || !is_own_view(node->src[1]) || !is_own_view(node->src[2])) {
+    if (masks.empty() || !std::all_of(masks.begin(), masks.end(), is_own_mask) || !is_own_view(node->src[1]) || !is_own_view(node->src[2])) {
         return nullptr;
     }
     ggml_tensor * dense = pass.duplicate(node);
