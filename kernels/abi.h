@@ -765,7 +765,9 @@ struct Sampling {
     uint32_t listed;
     /// The largest top-k that a shortlist serves; 0 if there is no shortlist.
     uint32_t most_wanted;
-    /// The largest top-k that one block collects alone, and the longest shortlist of a row with none.
+    /// The largest top-k whose candidates one block collects alone.
+    uint32_t alone_wanted;
+    /// The longest shortlist of a row whose top-k is off or too large.
     uint32_t few_wanted;
     /// The words of the filter that marks the tokens which a bias or a penalty names.
     uint32_t filter_words;

@@ -163,7 +163,9 @@ tuning! {
     sample_draws_per_sm: u32 = 4,
     /// `SampleDraw`: the most tokens that its buffer holds for each thread of its own.
     sample_buffer_tokens: u32 = 12,
-    /// `SampleDraw`: the largest top-k that one block collects alone, and the most survivors of min-p that it sorts.
+    /// `SampleDraw`: the largest top-k whose candidates one block collects alone.
+    sample_alone_k: u32 = 56,
+    /// `SampleDraw`: the most survivors of min-p that a draw by id sorts into a shortlist.
     sample_few_survivors: u32 = 128,
 
     /// Indexer: the most waves of scoring blocks.

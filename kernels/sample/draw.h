@@ -69,7 +69,7 @@ TOPK_SIZED_KERNEL(DRAW_THREADS, 1) sample_draw(const SampleCall sample) {
     u32 wanted = settings.limit, count = 0;
     bool must_find = true, is_sorted = false;
     if (!TOPK_RARELY(wanted > sampling.most_wanted)) {
-        const bool alone = wanted <= sampling.few_wanted;
+        const bool alone = wanted <= sampling.alone_wanted;
         if (alone && share.part > 0) return;
         const AtLeast candidates = {shortlist_threshold(row, block, memory, wanted)};
         hold(row, block, memory, candidates, alone ? Share{} : share);

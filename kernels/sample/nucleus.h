@@ -50,7 +50,7 @@ public:
         const Sums own = {histogram.at(TOP_P_MASS, bin), histogram.at(DRAW_MASS, bin)};
         const u32 earlier = warp_sum_below(count) + sum_by_warp(block.control(), count).before;
         const Sums masses = memory.prefix_sum(earlier < settings.limit ? own : Sums{}).through;
-        sums(TOP_P_MASS)[bin] = masses.first, sums(DRAW_MASS)[bin] = masses.second,
+        sums(TOP_P_MASS)[bin] = masses.first, sums(DRAW_MASS)[bin] = masses.second;
         sums(COUNT)[bin] = earlier + count;
         block_sync();
     }
@@ -71,7 +71,7 @@ public:
         for (u32 i = 0; i < STAGES; ++i) {
             // A stage that is off repeats the draw's bins.
             const Run run = runs[i].first < bins ? runs[i] : runs[STAGES - 1];
-            spans.lows[i] = binning.span_of(run.end - 1).low,
+            spans.lows[i] = binning.span_of(run.end - 1).low;
             spans.highs[i] = binning.span_of(run.first).high;
             count += before(COUNT, runs[i].end) - before(COUNT, runs[i].first);
         }
@@ -97,7 +97,7 @@ public:
         Rank lowest = 0; // the last token in play, once a stage has dropped any
         TOPK_NO_UNROLL
         for (u32 stage = has_top_k() ? 0 : 1; stage < STAGES; ++stage) {
-            const Weight weight = Weight((COUNT + stage) % STAGES);
+            const Weight weight = stage == 0 ? COUNT : stage == 1 ? TOP_P_MASS : DRAW_MASS;
             if (weight == TOP_P_MASS && !settings.has_top_p()) continue;
             if (weight == DRAW_MASS && min_p_bin < block_size()) lowest = most(lowest, min_p);
             const Sums total = total_down_to(lowest, weight);

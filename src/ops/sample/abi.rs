@@ -69,7 +69,9 @@ pub struct Sampling {
     pub listed: u32,
     /// The largest top-k that a shortlist serves; 0 if there is no shortlist.
     pub most_wanted: u32,
-    /// The largest top-k that one block collects alone, and the longest shortlist of a row with none.
+    /// The largest top-k whose candidates one block collects alone.
+    pub alone_wanted: u32,
+    /// The longest shortlist of a row whose top-k is off or too large.
     pub few_wanted: u32,
     /// The words of the filter that marks the tokens which a bias or a penalty names.
     pub filter_words: u32,

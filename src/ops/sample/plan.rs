@@ -59,6 +59,7 @@ impl Planner<'_> {
             penalties,
             listed,
             most_wanted: 0,
+            alone_wanted: 0,
             few_wanted: 0,
             filter_words: 0,
             bins: 0,
@@ -189,6 +190,7 @@ impl Planner<'_> {
             step,
             Sampling {
                 most_wanted,
+                alone_wanted: self.gpu.tuning.sample_alone_k,
                 few_wanted,
                 bins: threads,
                 candidates: capacity,

@@ -50,7 +50,7 @@ impl SampleParams {
 
     pub(super) fn penalised(&self, logit: f32, count: i32) -> f32 {
         let repeat = if self.repeat_penalty == 0.0 { 1.0 } else { self.repeat_penalty };
-        let scaled = if logit <= 0.0 { logit * repeat } else { logit / repeat };
+        let scaled = std::hint::select_unpredictable(logit <= 0.0, logit * repeat, logit / repeat);
         if count > 0 {
             scaled - (count as f32 * self.frequency_penalty + self.presence_penalty)
         } else {

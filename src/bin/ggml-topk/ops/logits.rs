@@ -108,6 +108,10 @@ pub fn table(Scope { quick, full_size, .. }: Scope) -> Vec<(Logits, Kind)> {
     ] {
         add(sample(pairs, listed, 1), rows, cols);
     }
+    // With nothing to list, a long nucleus takes a way of its own, in which blocks watch for each other.
+    if full_size {
+        add(sample(32, 0, super::sample::case::SETTINGS.len()), DATA.len(), cols);
+    }
     cases
 }
 

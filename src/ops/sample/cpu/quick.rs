@@ -13,6 +13,7 @@ use std::cmp::Reverse;
 
 /// The vectors that go through the series side by side, to hide its latency.
 const QUAD: usize = 4;
+const MAXIMA: usize = 1024;
 const SAMPLED: usize = 256;
 const BINS: usize = 1024;
 /// The most tokens of one bin that are sorted.
@@ -33,7 +34,8 @@ pub fn draw<S: Simd>(
         #[inline(always)]
         || {
             let mut row = Row::new(simd, logits, 0.0, 0.0);
-            row.top = row.best();
+            let maxima = row.maxima();
+            row.top = maxima.into_iter().fold(f32::NEG_INFINITY, f32::max);
             row.least = Some(params.min_logit(row.top)).filter(|&least| least <= row.top)?;
             let masses =
                 [Masses::new(row.top, 1.0)?, Masses::new(row.top, params.divisor())?.down_to(row.least)];
@@ -43,7 +45,7 @@ pub fn draw<S: Simd>(
                 // A top-k of the whole row also draws best first, and its top-p may be off.
                 let top_p = params.has_top_p().then_some(f64::from(params.top_p));
                 let Pool { keys, indices, .. } = pool;
-                let bound = row.bound(masses[0], top_p.unwrap_or(1.0));
+                let bound = row.bound(&maxima, masses[0], top_p.unwrap_or(1.0));
                 let (logits, dropped) = match bound {
                     Some(bound) => row.thin(bound, masses[0], as_logits(keys), indices),
                     None => (logits, 0.0),
@@ -110,15 +112,23 @@ impl<'a, S: Simd> Row<'a, S> {
         quad
     }
 
+    /// The best logit of each of some sets of tokens. Nearly every heavy token is among them.
     #[inline(always)]
-    fn best(&self) -> f32 {
-        let mut best = [S::f32s::splat(self.simd, f32::NEG_INFINITY); QUAD];
-        for quad in 0..self.quads() {
-            for (best, logits) in best.iter_mut().zip(self.quad(quad)) {
-                *best = logits.simd_gt(*best).select(logits, *best);
+    fn maxima(&self) -> [f32; MAXIMA] {
+        let (lanes, mut maxima) = (S::f32s::LEN, [f32::NEG_INFINITY; MAXIMA]);
+        let run = self.quads().div_ceil(MAXIMA / (QUAD * lanes));
+        for (maxima, first) in maxima.chunks_exact_mut(QUAD * lanes).zip((0..self.quads()).step_by(run)) {
+            let mut best = [S::f32s::splat(self.simd, f32::NEG_INFINITY); QUAD];
+            for quad in first..self.quads().min(first + run) {
+                for (best, logits) in best.iter_mut().zip(self.quad(quad)) {
+                    *best = logits.simd_gt(*best).select(logits, *best);
+                }
+            }
+            for (best, maxima) in best.into_iter().zip(maxima.chunks_exact_mut(lanes)) {
+                best.store_slice(maxima);
             }
         }
-        best[0].max(best[1]).max(best[2].max(best[3])).reduce_max()
+        maxima
     }
 
     /// Sums the survivors' masses in runs of quads, and then goes through one run.
@@ -158,13 +168,19 @@ impl<'a, S: Simd> Row<'a, S> {
     /// A logit that every survivor very likely reaches: by a sample, the tokens below it have half the mass that
     /// top-p drops. `None` if too few are below it to pay for a pass.
     #[inline(always)]
-    fn bound(&self, masses: Masses, top_p: f64) -> Option<f32> {
-        // The sample's best few say little about the row. The row's best has a mass of at least 0.7.
+    fn bound(&self, maxima: &[f32], masses: Masses, top_p: f64) -> Option<f32> {
+        // The sample's best few say little about the row.
         let (sample, mut light) = (self.sample(), [0.0; SAMPLED - 8]);
         for (mass, &logit) in light.iter_mut().zip(&sample) {
             *mass = masses.of_one(self.simd, logit) * (self.logits.len() / SAMPLED) as f64;
         }
-        let mut left = (0.7 + light.iter().sum::<f64>()) * (1.0 - top_p) / 2.0;
+        let mut heavy = S::f32s::splat(self.simd, 0.0);
+        for logits in maxima.chunks_exact(S::f32s::LEN) {
+            heavy += masses.of::<S, 1>([S::f32s::from_slice(self.simd, logits)])[0];
+        }
+        // Either falls short of the row's mass.
+        let total = f64::max(light.iter().sum(), heavy.reduce_sum().into());
+        let mut left = total * (1.0 - top_p) / 2.0;
         let below = light.iter().take_while(|&mass| (left -= mass, left > 0.0).1).count();
         let bound = sample[below].max(self.least);
         (sample[SAMPLED / 3] < bound).then_some(bound)
