@@ -124,8 +124,8 @@ def llama_sample(arena: Arena, stages: Stages, program: Path, file: Path, device
     return "llama.cpp-cpu" if device == "host" else "llama.cpp-backend", float(us), None
 
 
-def figures(op: str, arena: Arena, stages: Stages, libraries: Path, file: Path) -> Iterator[Figure]:
-    for backend in ("cuda", "cpu"):
+def figures(op: str, arena: Arena, stages: Stages, libraries: Path, file: Path, cpu: bool) -> Iterator[Figure]:
+    for backend in ("cuda", "cpu") if cpu else ("cuda",):
         yield ours(libraries / "ggml-topk", op, arena.case, stages, file, backend)
     reads = {str(n): native(libraries / "floor.so", "read_floor", n) for n in range(16)}
     floor = arena.best(Contender("floor", Promise.MAXIMUM, reads))
@@ -135,7 +135,7 @@ def figures(op: str, arena: Arena, stages: Stages, libraries: Path, file: Path) 
         yield torch_draft(arena)
     else:
         yield flashinfer_sample(arena, stages, libraries)
-        for device in ("CUDA0", "host"):
+        for device in ("CUDA0", "host") if cpu else ("CUDA0",):
             yield llama_sample(arena, stages, libraries / "llama-sampler", file, device)
 
 
@@ -144,6 +144,7 @@ def main() -> None:
     parser.add_argument("libraries", type=Path, help="the folder that bench/sampling built")
     parser.add_argument("--csv", type=Path, default=Path("sampling.csv"))
     parser.add_argument("--spread", type=float, default=1, help="of the normal logits; 0.001 is flat")
+    parser.add_argument("--no-cpu", dest="cpu", action="store_false", help="time only the GPU's contenders")
     options = parser.parse_args()
 
     print(torch.cuda.get_device_name(), "with torch", torch.__version__)
@@ -157,7 +158,7 @@ def main() -> None:
             logits, file = options.spread * torch.randn(rows, VOCABULARY, device="cuda"), Path(folder) / "logits.npy"
             np.save(file, logits.cpu().numpy())
             arena = Arena(Case(rows, VOCABULARY, max(stages.top_k, 1), "normal"), logits, scratch)
-            for name, us, call_us in figures(op, arena, stages, options.libraries.resolve(), file):
+            for name, us, call_us in figures(op, arena, stages, options.libraries.resolve(), file, options.cpu):
                 row = [op, name, rows, VOCABULARY, setting, f"{us:.2f}", f"{call_us:.1f}" if call_us else ""]
                 table.writerow(row)
                 print(*row, flush=True)
