@@ -43,7 +43,7 @@ constexpr static const uint32_t GATHER_LANES = 8;
 /// The block of `score_few`.
 constexpr static const uint32_t FEW_THREADS = 256;
 
-/// The largest block of `score_many`: three warpgroups.
+/// The largest block of `score_many` and `score_decode`: three warpgroups.
 constexpr static const uint32_t MANY_THREADS = 384;
 
 /// The heads that one product multiplies with a tile of keys. In `score_few`, each warp keeps that many.
@@ -60,6 +60,12 @@ constexpr static const uint32_t QUEUE_PLACES = 96;
 
 /// The cells among which `score_many` looks for visible ones to pack into tiles: a word for each lane.
 constexpr static const uint32_t PACKED_SPAN = 1024;
+
+/// The runs of 32 cells that a warp of `score_decode` looks at in one go.
+constexpr static const uint32_t LOOKED_RUNS = 4;
+
+/// Room for that warp's roster: those runs and what is left of the last, at 16 bytes a cell.
+constexpr static const uint32_t ROSTER_BYTES = (((LOOKED_RUNS + 1) * 32) * 16);
 
 /// The sample takes one cell in 2^this.
 constexpr static const uint32_t SAMPLE_SHIFT = 6;
@@ -153,6 +159,7 @@ enum class Kernel : uint32_t {
     score4,
     score32,
     score64,
+    score_decode,
     score_many,
     score_portable,
     carry,
@@ -593,11 +600,16 @@ struct Tiling {
     uint32_t weights_offset;
     uint32_t queries_offset;
     uint32_t bounds_offset;
+    /// Where the warps' queues of candidates, or their rosters, lie.
     uint32_t queues_offset;
     /// Where the next tile's keys land.
     uint32_t landing_offset;
-    /// Where a number lies for each key of the tile.
-    uint32_t factors_offset;
+    /// The bytes from one key there to the next, in `score_decode`.
+    uint32_t landing_pitch;
+    /// The bytes of one of its copies.
+    uint32_t copied_bytes;
+    /// 2^32 / a key's bytes, rounded up.
+    uint32_t key_reciprocal;
     /// Where the mask's terms lie for this tile and the next two.
     uint32_t terms_offsets[3];
     /// The bytes from one query's terms to the next's.

@@ -9,6 +9,7 @@
 #include "draft/draft.h"
 #include "gather/gather.h"
 #include "indexer/carry.h"
+#include "indexer/decode.h"
 #include "indexer/few.h"
 #include "indexer/listed.h"
 #include "indexer/many.h"
@@ -74,6 +75,7 @@ template <class Type, class Use> const char* with_kernel(Kernel kernel, [[maybe_
     case Kernel::score4: TOPK_IF_RADIX(score_few<4>);
     case Kernel::score32: TOPK_IF_RADIX(score_few<32>);
     case Kernel::score64: TOPK_IF_RADIX(score_few<64>);
+    case Kernel::score_decode: TOPK_IF_RADIX(score_decode);
     case Kernel::score_many: TOPK_IF_RADIX(score_many);
     case Kernel::score_portable: TOPK_IF_RADIX(score_portable);
     case Kernel::carry: TOPK_IF_RADIX(carry_picks);

@@ -186,8 +186,16 @@ tuning! {
     indexer_panel_cycles: u32 = 700,
     /// Indexer: `score_few`'s long tiles are slow to start, so each SM must get this many of them.
     indexer_long_tiles: u32 = 4,
-    /// Indexer: the bytes of keys that a block of it asks for while the previous kernel still runs.
+    /// Indexer: the bytes of keys that a block asks for while the previous kernel still runs.
     indexer_prefetched_bytes: u32 = 1 << 16,
+    /// Indexer: the most queries of a stream that `score_decode` serves. It has a bit for each, so 32 is the limit.
+    indexer_decode_queries: u32 = 8,
+    /// Indexer: from this many cells an SM, `score_few` is quicker for one query of many heads.
+    indexer_decode_cells: u32 = 1000,
+    /// Indexer: the most panels that `score_decode` serves.
+    indexer_decode_panels: u32 = 2,
+    /// The same with starts or bits, where a key seldom meets every panel.
+    indexer_decode_hiding_panels: u32 = 4,
     /// Indexer: the most queries of a group whose visible cells are packed into tiles.
     indexer_packed_queries: u32 = 32,
     /// Indexer: over this many scores an SM, `score_many` serves a call.

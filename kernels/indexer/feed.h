@@ -1,9 +1,10 @@
-// Brings a block's tiles of keys and of the mask into shared memory, ahead of their use.
+// Brings a block's tiles of `f16` keys and of the mask into shared memory, ahead of their use.
 //
 // The keys are a tile ahead and the mask is two, so the keys of a tile that no query sees are never read.
 #pragma once
 
-#include "halves.h"
+#include "../platform/tensor.h"
+#include "group.h"
 
 namespace ggml_topk {
 namespace {
@@ -19,10 +20,9 @@ TOPK_DEVICE bool is_aligned(const void* address) { return uintptr_t(address) % s
 
 class Feed {
 public:
-    char* keys;  // of this tile, as halves at `tile_offset`
+    char* keys;  // of this tile, at `tile_offset`
     char* terms; // of this tile, with `unseen_term` for a cell that a query does not see
     u32 terms_pitch;
-    bool scaled = false;  // whether this tile has `factors`
     u32 first_cell, step; // of this block's tiles
 
     // Waits for the stream's previous kernel.
@@ -41,7 +41,7 @@ public:
         // A prefetch reads nothing, so it may come before the wait.
         if (const u32 first = first_cell + thread_index() * step;
             thread_index() < tiling.prefetched_tiles && first + cells <= call.end_col)
-            prefetch_run(group.keys() + group.key_offset({0, first}), cells * call.form.key_bytes);
+            prefetch_run(group.keys() + group.key_offset({0, first}), cells * ROW_BYTES);
         await_previous_kernel();
 
         longest = 0;
@@ -61,9 +61,6 @@ public:
         fetch_terms(next_terms, first_cell + step);
     }
 
-    // What the sums of this tile's cells are multiplied by.
-    TOPK_DEVICE float* factors() const { return shared_at<float>(call.tiling.factors_offset); }
-
     // Calls `score(first cell, whether any query sees the tile, fetch)` for each tile. It must call `fetch`
     // once, when it suits its warp.
     template <class Score> TOPK_DEVICE void each(Score score) {
@@ -73,10 +70,7 @@ public:
             await_copies();
             publish_tile();
             const bool next_seen = block_any(sees_any(next_terms));
-            if (call.form.key_type == KeyType::f16)
-                exchange(keys, landing);
-            else if (seen)
-                scaled = convert_keys();
+            exchange(keys, landing);
             score(first, seen, [&] {
                 if (next_seen) fetch_keys(first + step);
                 fetch_terms(later_terms, first + 2 * step);
@@ -91,7 +85,7 @@ private:
     const Group& group;
     const Scoring& call;
     u32 cells;
-    char* landing; // the next tile's keys: as `keys` if they are halves, or else packed
+    char* landing; // the next tile's keys
     char *next_terms, *later_terms;
     u32 longest;
     Interval whole; // the cells that every query sees, and has aligned vectors of the mask for
@@ -101,17 +95,19 @@ private:
     TOPK_DEVICE static u32 own_row() { return thread_index() / OCTETS; }
     TOPK_DEVICE static u32 own_octet() { return thread_index() % OCTETS; }
 
-    template <u32 BYTES> TOPK_DEVICE void copy_strips(u32 first, u32 at, char* to) const {
+    TOPK_DEVICE void fetch_keys(u32 first) const {
         const u32 end = least(first + cells, longest);
         u32 cell = first + cell_in(own_row());
-        if (call.operands.pages) return copy_paged<BYTES>(cell, end, at, to);
-        const char* from = group.keys() + group.key_offset({0, cell}) + at;
+        const char* const start = group.keys() + 16 * own_octet();
+        char* to = landing + tile_offset(own_row(), own_octet());
+        if (TOPK_RARELY(call.operands.pages)) return fetch_paged(cell, end, start, to);
+        const char* from = start + group.key_offset({0, cell});
         for (; cell < end;
-             cell += STRIP, from += STRIP * call.operands.key_strides[0], to += STRIP * call.form.key_bytes)
-            copy_async<BYTES>(to, from);
+             cell += STRIP, from += STRIP * call.operands.key_strides[0], to += STRIP * ROW_BYTES)
+            copy_once<16>(to, from);
     }
 
-    template <u32 BYTES> TOPK_DEVICE void copy_paged(u32 cell, u32 end, u32 at, char* to) const {
+    TOPK_DEVICE void fetch_paged(u32 cell, u32 end, const char* start, char* to) const {
         constexpr u32 BATCH = 8;
         TOPK_NO_UNROLL
         for (; cell < end; cell += BATCH * STRIP) {
@@ -119,86 +115,9 @@ private:
             TOPK_UNROLL
             for (u32 i = 0; i < BATCH; ++i) places[i] = group.paged_place(least(cell + i * STRIP, end - 1));
             TOPK_UNROLL
-            for (u32 i = 0; i < BATCH; ++i, to += STRIP * call.form.key_bytes)
-                if (cell + i * STRIP < end)
-                    copy_async<BYTES>(to, group.keys() + group.key_offset(places[i]) + at);
+            for (u32 i = 0; i < BATCH; ++i, to += STRIP * ROW_BYTES)
+                if (cell + i * STRIP < end) copy_once<16>(to, start + group.key_offset(places[i]));
         }
-    }
-
-    TOPK_DEVICE void fetch_keys(u32 first) const {
-        if (call.form.key_type == KeyType::f16)
-            return copy_strips<16>(first, 16 * own_octet(), landing + tile_offset(own_row(), own_octet()));
-        TOPK_NO_UNROLL
-        for (u32 at = 8 * own_octet(); at < call.form.key_bytes; at += 8 * OCTETS)
-            copy_strips<8>(first, at, landing + own_row() * call.form.key_bytes + at);
-    }
-
-    // Whether this lane's octet of a key shows that the key may need scaling.
-    template <class Type> TOPK_DEVICE static bool is_unusual(Plain<Type> type, const char* key) {
-        const float largest = largest_in(type.at(key, own_octet()));
-        return !u16(warp_ballot(largest >= 1) >> (lane_index() & OCTETS)) | (largest >= Scaling::LIMIT);
-    }
-    TOPK_DEVICE static bool is_unusual(F8E4m3, const char*) { return false; }
-    template <u32 BITS, bool HAS_MINIMUM, bool UNEVEN>
-    TOPK_DEVICE static bool is_unusual(Quantised<BITS, HAS_MINIMUM, UNEVEN> type, const char* key) {
-        const u16* block = reinterpret_cast<const u16*>(key + own_octet() / 4 * type.BYTES);
-        return most(block[0] & 0x7fffu, block[HAS_MINIMUM] & 0x7fffu) >= HALF_256;
-    }
-
-    TOPK_DEVICE static float largest_in(const Octet& octet) {
-        float largest = 0;
-        for (const float value : octet.value) largest = fmaxf(largest, fabsf(value));
-        return largest;
-    }
-
-    TOPK_DEVICE const char* landed(u32 first) const {
-        return landing + (first + own_row()) * call.form.key_bytes;
-    }
-    TOPK_DEVICE Quad& converted(u32 first) const {
-        return *reinterpret_cast<Quad*>(keys + first * ROW_BYTES + tile_offset(own_row(), own_octet()));
-    }
-
-    // Keys that were not fetched are garbage, but only masked cells meet them. Returns whether it filled
-    // `factors`.
-    TOPK_DEVICE bool convert_keys() const {
-        bool unusual = false;
-        with_key_type(call.form.key_type, [&](auto type) {
-            TOPK_NO_UNROLL
-            for (u32 first = 0; first < cells; first += 4 * STRIP) {
-                Quad halves[4];
-                TOPK_UNROLL
-                for (u32 i = 0; i < 4; ++i) {
-                    halves[i] = type.halves(landed(first + i * STRIP), own_octet());
-                    unusual |= is_unusual(type, landed(first + i * STRIP));
-                }
-                TOPK_UNROLL
-                for (u32 i = 0; i < 4; ++i) converted(first + i * STRIP) = halves[i];
-            }
-        });
-        publish_tile();
-        if (!TOPK_RARELY(block_any(unusual))) return false;
-        scale_keys();
-        return true;
-    }
-
-    // Whether a key is scaled depends on it alone, and not on its tile.
-    TOPK_DEVICE void scale_keys() const {
-        const bool floats = call.form.key_type == KeyType::f32 || call.form.key_type == KeyType::bf16;
-        TOPK_NO_UNROLL
-        for (u32 first = 0; first < cells; first += STRIP) {
-            Octet octet = {};
-            with_key_type(call.form.key_type,
-                          [&](auto type) { octet = type.at(landed(first), own_octet()); });
-            float largest = largest_in(octet);
-            TOPK_UNROLL
-            for (u32 distance = 1; distance < OCTETS; distance *= 2)
-                largest = fmaxf(largest, warp_read_across(largest, distance));
-            const Scaling scaling(floats || largest > 65504 ? largest : 1);
-            if (scaling.back != 1) converted(first) = scaling.halves(octet);
-            if (own_octet() == 0) factors()[first + cell_in(own_row())] = scaling.back;
-        }
-        publish_tile();
-        block_sync();
     }
 
     // A thread has the same eight cells of every few queries.
@@ -218,7 +137,7 @@ private:
             const i64 stride = queries * call.operands.mask_strides[0];
             const char* from = reinterpret_cast<const char*>(group.terms(own_query()) + cell);
             for (u32 query = own_query(); query < group.queries; query += queries, from += stride)
-                copy_async<16>(to + query * terms_pitch, from);
+                copy_once<16>(to + query * terms_pitch, from);
             return;
         }
         TOPK_NO_UNROLL

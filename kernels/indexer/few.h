@@ -1,6 +1,6 @@
-// Scores a few queries on tensor cores, at the speed at which their keys can be read. Each warp keeps its
-// heads for the whole launch, and tiles of keys flow past them. When a group has too few queries for the
-// block's warps, they share the cells of a tile as well.
+// Scores a few queries and `f16` keys on tensor cores, at the speed at which their keys can be read. Each
+// warp keeps its heads for the whole launch, and tiles of keys flow past them. When a group has too few
+// queries for the block's warps, they share the cells of a tile as well.
 #pragma once
 
 #include "../platform/tensor.h"
@@ -21,15 +21,6 @@ template <u32 CELLS, u32 STRIPS>
 TOPK_DEVICE void put_scores(const Group& group, const Feed& feed, u32 query, u32 first, u32 cell,
                             Packed<float, CELLS> (&sums)[STRIPS]) {
     const u16* terms = reinterpret_cast<const u16*>(feed.terms + query * feed.terms_pitch) + cell;
-    if (TOPK_RARELY(feed.scaled)) {
-        TOPK_UNROLL
-        for (u32 strip = 0; strip < STRIPS; ++strip) {
-            const auto factors =
-                *reinterpret_cast<const Packed<float, CELLS>*>(feed.factors() + cell + strip * STRIP);
-            TOPK_UNROLL
-            for (u32 i = 0; i < CELLS; ++i) sums[strip].at[i] *= factors.at[i];
-        }
-    }
     TOPK_UNROLL
     for (u32 strip = 0; strip < STRIPS; ++strip) {
         const auto own = *reinterpret_cast<const Packed<u16, CELLS>*>(terms + strip * STRIP);
@@ -56,8 +47,7 @@ template <u32 HEADS> TOPK_ROOMY_KERNEL score_few(const Scoring call) {
     const Group group(call);
     Feed feed(group);
     const u32 query_warps = call.tiling.queries / Own::WARP_QUERIES, cells = call.tiling.span;
-    // What is read from one lane, the compiler knows to be the same in all. Warpgroups are slow without that.
-    const u32 warp = warp_read(warp_index(), 0);
+    const u32 warp = uniform_warp_index();
     const Own heads(group, feed.keys, warp % query_warps);
 
     // Four warps with the same keys can multiply as one, four strips at a time.

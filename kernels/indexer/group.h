@@ -17,6 +17,10 @@ constexpr u32 MASKED = 0xfc00, UNSEEN = 0x10000 | MASKED;
 // Whether a cell's key matters to its score.
 TOPK_DEVICE bool is_open(u32 term) { return u16(term) != MASKED; }
 
+// What is read from one lane, the compiler knows to be the same in all. It must know that of every branch
+// round a shuffle, or it slows all later shuffles and warpgroup products.
+TOPK_DEVICE u32 uniform_warp_index() { return warp_read(warp_index(), 0); }
+
 struct Interval {
     u32 start, end;
 
@@ -111,11 +115,15 @@ struct Group {
     };
 
     TOPK_DEVICE Place place(u32 cell) const { return from.pages ? paged_place(cell) : Place{0, cell}; }
+    TOPK_DEVICE Place paged_place(u32 cell) const { return clamped_place(*page_entry(cell), cell); }
 
-    TOPK_DEVICE Place paged_place(u32 cell) const {
-        const u32 shift = call.form.page_shift;
-        const i32 page = advance(from.pages, stream, from.pages_stride)[cell >> shift];
-        return {least(u32(most(page, 0)), call.form.page_count - 1), cell & ((1u << shift) - 1)};
+    // For a cell whose entry in the table, if there is one, has been read.
+    TOPK_DEVICE Place place_in(i32 page, u32 cell) const {
+        return from.pages ? clamped_place(page, cell) : Place{0, cell};
+    }
+
+    TOPK_DEVICE const i32* page_entry(u32 cell) const {
+        return advance(from.pages, stream, from.pages_stride) + (cell >> call.form.page_shift);
     }
 
     TOPK_DEVICE i64 key_offset(Place place) const {
@@ -150,6 +158,11 @@ struct Group {
 
 private:
     u32 stream, first_query;
+
+    TOPK_DEVICE Place clamped_place(i32 page, u32 cell) const {
+        return {least(u32(most(page, 0)), call.form.page_count - 1),
+                cell & ((1u << call.form.page_shift) - 1)};
+    }
 
     TOPK_DEVICE u32 mask_stream() const { return stream % call.form.mask_streams; }
     TOPK_DEVICE u64 row_in_call(u32 query) const { return call.slice.first_row + first_row + query; }

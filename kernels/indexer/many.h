@@ -6,7 +6,7 @@
 #include "../platform/tensor.h"
 #include "group.h"
 #if defined(TOPK_HAS_TENSOR_CORES)
-#include "panels.h"
+#include "lane-sums.h"
 #include "walk.h"
 #endif
 
@@ -14,15 +14,10 @@ namespace ggml_topk {
 namespace {
 
 #if defined(TOPK_HAS_TENSOR_CORES)
-// What a lane has after a panel: a sum for QUERIES consecutive queries, and for CELLS of its quad's four
-// cells.
-template <u32 QUERIES, u32 CELLS> struct LaneScores {
-    static constexpr u32 COUNT = QUERIES * CELLS;
-
-    u32 first_query;
-    float scores[QUERIES * CELLS];
-
-    TOPK_DEVICE static u32 first_query_of(u32 panel) { return (4 * panel + lane_index() % 4) * COUNT / 4; }
+// A lane's sums, on their way to memory or to the sieve.
+template <class Sums> struct LaneScores : Sums {
+    using Sums::CELLS, Sums::COUNT, Sums::QUERIES;
+    using Sums::first_query, Sums::first_query_of, Sums::scores, Sums::Sums;
 
     // A lane with one query can ask for its bar before the products.
     TOPK_DEVICE static Bar early_bar(const Sieve& sieve, u32 panel) {
@@ -30,28 +25,6 @@ template <u32 QUERIES, u32 CELLS> struct LaneScores {
         const Quad bits =
             load_now(reinterpret_cast<const Quad*>(&sieve.queries()[first_query_of(panel)].bar));
         return {Rank(bits.word[1]) << 32 | bits.word[0], float_from(bits.word[2]), float_from(bits.word[3])};
-    }
-
-    // Adds up each query's heads. Lanes that share a query each keep half of the cells as they add.
-    TOPK_DEVICE LaneScores(const HeadSums& sums, u32 panel) : first_query(first_query_of(panel)) {
-        const auto total = [&](u32 key) {
-            return (sums[0][key] + sums[1][key]) + (sums[2][key] + sums[3][key]);
-        };
-        const auto add = [](float a, float b) { return a + b; };
-        const auto pair = [&](u32 i) { return trade(1, total(2 * i), total(2 * i + 1), add); };
-        TOPK_UNROLL
-        for (u32 i = 0; i < COUNT; ++i) {
-            if constexpr (QUERIES == 4)
-                scores[i] = sums[i / 4][i % 4];
-            else if constexpr (CELLS == 4)
-                scores[i] = total(i);
-            else if constexpr (CELLS == 2)
-                scores[i] = pair(i);
-            else {
-                const float low = pair(0), high = pair(1);
-                scores[i] = trade(2, low, high, add);
-            }
-        }
     }
 
     // Writes them, or passes them through the sieve. PLAIN says that the tile is.
@@ -62,9 +35,8 @@ template <u32 QUERIES, u32 CELLS> struct LaneScores {
         float factors[CELLS];
         TOPK_UNROLL
         for (u32 i = 0; i < CELLS; ++i) {
-            const u32 owner = (lane_index() & ~3u) + lane_index() % (4 / CELLS) + i * (4 / CELLS);
-            cells[i] = CELLS == 1 ? tile.cell : warp_read(tile.cell, owner);
-            factors[i] = CELLS == 1 ? factor : float_from(warp_read(bits_of(factor), owner));
+            cells[i] = Sums::of_cell(i, tile.cell);
+            factors[i] = float_from(Sums::of_cell(i, bits_of(factor)));
             seen |= cells[i] != ABSENT ? (QUERIES == 1 ? 1 : 0x1111) << i : 0;
         }
         if (PLAIN || tile.is_plain()) {
@@ -94,7 +66,7 @@ private:
         const u32 shift = group.call.pass == ScorePass::sample ? SAMPLE_SHIFT : 0;
         TOPK_UNROLL
         for (u32 query = 0; query < QUERIES; ++query) {
-            if (first_query + query >= group.queries) return;
+            if (first_query + query >= group.queries) continue;
             const float* own = scores + query * CELLS;
             if constexpr (CELLS == 4) {
                 if (group.call.tiling.writes_vectors && cells[3] != ABSENT) {
@@ -158,18 +130,6 @@ private:
     }
 };
 
-template <class T> struct Kind {
-    using Type = T;
-};
-
-// Calls `use(Kind<LaneScores>)` for the number of slots that each query takes.
-template <class Use> TOPK_DEVICE void with_lane_scores(u32 head_shift, Use use) {
-    if (head_shift == 6) return use(Kind<LaneScores<1, 1>>{});
-    if (head_shift == 5) return use(Kind<LaneScores<1, 2>>{});
-    if (head_shift == 4) return use(Kind<LaneScores<1, 4>>{});
-    use(Kind<LaneScores<4, 4>>{});
-}
-
 // Fills the block's `Query` for each slot of its panels. A spare one sees nothing, and nothing passes its
 // bar.
 TOPK_DEVICE void store_queries(const Group& group, const Sieve& sieve, u32 panels) {
@@ -189,17 +149,11 @@ TOPK_DEVICE void store_queries(const Group& group, const Sieve& sieve, u32 panel
     }
 }
 
-// Lanes 2 and 3 of a quad have the second halves of wide keys.
-TOPK_DEVICE i64 own_offset(const Group& group, Group::Place place) {
-    return group.key_offset(place) +
-           (group.is_wide() && lane_index() & 2 ? group.call.form.key_bytes / 2 : 0);
-}
-
 // Nearly all tiles are plain, and get loops with no choice left in them.
 TOPK_DEVICE void score_plain_tile(const Group& group, Sieve& sieve, const WarpTile& tile, const KeyTile& keys,
                                   bool grouped) {
-    with_lane_scores(group.call.tiling.head_shift, [&](auto kind) TOPK_INLINE {
-        using Own = typename decltype(kind)::Type;
+    with_lane_sums(group.call.tiling.head_shift, [&](auto kind) TOPK_INLINE {
+        using Own = LaneScores<typename decltype(kind)::Type>;
         const Panels heads(group);
         const u32 panels = warp_read(heads.panels(), 0);
         const auto each_panel = [&](auto multiply) TOPK_INLINE {
@@ -241,8 +195,7 @@ TOPK_SIZED_KERNEL(MANY_THREADS, 1) score_many(const Scoring call) {
         KeyTile keys = {};
         if (open) {
             const u32 cell = group.is_wide() ? warp_read(tile.cell, lane_index() & ~2u) : tile.cell;
-            const Group::Place place = group.place(walk.readable(cell));
-            keys.load(group, own_offset(group, place), group.key_scale(place));
+            keys.load(group, group.place(walk.readable(cell)));
             if (tile.contiguous && tile.first != ABSENT)
                 walk.prefetch_terms(sieve.queries(), tile.first + walk.stride());
             const bool special = !tile.is_plain() || group.is_wide();
@@ -253,8 +206,8 @@ TOPK_SIZED_KERNEL(MANY_THREADS, 1) score_many(const Scoring call) {
         for (u32 panel = 0; panel < heads.panels(); ++panel) {
             HeadSums sums = {};
             if (open) heads.multiply(keys, panel, grouped, sums);
-            with_lane_scores(call.tiling.head_shift, [&](auto kind) TOPK_INLINE {
-                using Own = typename decltype(kind)::Type;
+            with_lane_sums(call.tiling.head_shift, [&](auto kind) TOPK_INLINE {
+                using Own = LaneScores<typename decltype(kind)::Type>;
                 Own(sums, panel)
                     .template put<false>(group, sieve, tile, keys.factor, Own::early_bar(sieve, panel));
             });

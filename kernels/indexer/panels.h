@@ -28,7 +28,9 @@ public:
     TOPK_DEVICE void store() const {
         const u32 quarter = lane_index() % 4;
         TOPK_NO_UNROLL
-        for (u32 column = thread_index() / 4; column < panels() * PANEL_HEADS; column += block_size() / 4) {
+        for (u32 first = 8 * uniform_warp_index(); first < panels() * PANEL_HEADS;
+             first += block_size() / 4) {
+            const u32 column = first + lane_index() / 4;
             const u32 slot = (column & ~62u) | (column & 6) << 3 | (column & 56) >> 2;
             const u32 query = slot >> tiling.head_shift, head = slot & ((1u << tiling.head_shift) - 1);
             const bool filled = query < group.queries && head < group.call.form.heads;
@@ -66,22 +68,21 @@ public:
         Vector<F32> fours[4];
         TOPK_UNROLL
         for (u32 four = 0; four < 4; ++four) fours[four] = {load_now(weights(panel, four))};
-        const auto multiply = [&](u32 pair) TOPK_INLINE {
-            float dots[8][4];
-            warpgroup_multiply(dots, keys.left[pair], start + panel * PANEL_BYTES);
-            TOPK_UNROLL
-            for (u32 four = 0; four < 4; ++four) weigh(dots + 2 * four, fours[four], sums[four] + 2 * pair);
-        };
-        multiply(0);
-        multiply(1);
+        warpgroup_multiply_both(keys.left, start + panel * PANEL_BYTES,
+                                [&](u32 pair, const float(&dots)[8][4]) TOPK_INLINE {
+                                    TOPK_UNROLL
+                                    for (u32 four = 0; four < 4; ++four)
+                                        weigh(dots + 2 * four, fours[four], sums[four] + 2 * pair);
+                                });
     }
 
-    template <bool WIDE>
+    // For one warp. It leaves out all but the first FOURS of each lane's slots.
+    template <bool WIDE, u32 FOURS = 4>
     TOPK_DEVICE void multiply_alone(const KeyTile& keys, u32 panel, HeadSums& sums) const {
         const u32 lane = lane_index(), own = tile_offset(lane / 16 * 8 + lane % 8, lane / 8 % 2);
         const char* right = shared_memory() + panel * (PANEL_BYTES << WIDE);
         TOPK_UNROLL
-        for (u32 four = 0; four < 4; ++four) {
+        for (u32 four = 0; four < FOURS; ++four) {
             float dots[2][2][4] = {};
             TOPK_UNROLL
             for (u32 step = 0; step < (WIDE ? 16 : 8); ++step) {

@@ -8,22 +8,25 @@
 namespace ggml_topk {
 namespace {
 
-template <u32 FIRST>
-TOPK_DEVICE void add_products(float (&sums)[4], const char* head, const Octet (&key)[OCTETS]) {
-    TOPK_UNROLL
-    for (u32 octet = FIRST; octet < FIRST + OCTETS / 2; ++octet) {
-        const Octet q = Plain<F32>::at(head, octet);
+// Each size has a loop of its own, as a branch in it would hold back the loads of the next values.
+template <u32 SIZE>
+TOPK_DEVICE float weighted_sum(const Group& group, u32 query, const Octet (&key)[OCTETS]) {
+    const char* head = group.head(query, 0) + (SIZE == 256 ? thread_index() % 2 * sizeof key : 0);
+    float sum = 0;
+    TOPK_NO_UNROLL
+    for (u32 i = 0; i < group.call.form.heads; ++i, head += group.from.q_strides[0]) {
+        float sums[4] = {};
         TOPK_UNROLL
-        for (u32 i = 0; i < 8; ++i) sums[i % 4] = fmaf(q.value[i], key[octet].value[i], sums[i % 4]);
+        for (u32 octet = 0; octet < least(SIZE / 8, OCTETS); ++octet) {
+            const Octet q = Plain<F32>::at(head, octet);
+            TOPK_UNROLL
+            for (u32 j = 0; j < 8; ++j) sums[j % 4] = fmaf(q.value[j], key[octet].value[j], sums[j % 4]);
+        }
+        float dot = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+        if (SIZE == 256) dot += float_from(warp_read(bits_of(dot), lane_index() ^ 1));
+        sum = fmaf(group.weight(query, i), fmaxf(dot, 0), sum);
     }
-}
-
-TOPK_DEVICE float dot(const Group& group, const char* head, const Octet (&key)[OCTETS]) {
-    float sums[4] = {};
-    add_products<0>(sums, head, key);
-    if (!group.is_narrow()) add_products<OCTETS / 2>(sums, head, key);
-    const float sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-    return group.is_wide() ? sum + float_from(warp_read(bits_of(sum), lane_index() ^ 1)) : sum;
+    return sum;
 }
 
 // A key of 64 values is read twice, which needs no branch.
@@ -62,14 +65,11 @@ template <class Type> TOPK_DEVICE void score_cells(const Scoring& call, const Gr
 
         TOPK_NO_UNROLL
         for (u32 query = 0; query < group.queries; ++query) {
-            const u32 term = group.sight(query).term(cell),
-                      heads = warp_ballot(is_open(term)) ? call.form.heads : 0;
-            float sum = 0;
-            TOPK_NO_UNROLL
-            for (u32 head = 0; head < heads; ++head) {
-                const float product = dot(group, group.head(query, head) + half * sizeof key, key);
-                sum = fmaf(group.weight(query, head), fmaxf(product, 0), sum);
-            }
+            const u32 term = group.sight(query).term(cell);
+            if (!warp_ballot(is_open(term))) continue;
+            const float sum = wide                ? weighted_sum<256>(group, query, key)
+                              : group.is_narrow() ? weighted_sum<64>(group, query, key)
+                                                  : weighted_sum<128>(group, query, key);
             if (writes && is_open(term)) *group.score_at(query, cell) = group.masked_score(sum, scale, term);
         }
     }

@@ -95,7 +95,7 @@ public:
             threshold |= warp_sum(passing) >= lists.k ? bit : 0;
         }
         u32 kept = 0;
-        for (u32 i = lane_index(); i < listed + lane_index(); i += WARP) {
+        for (u32 first = 0, i = lane_index(); first < listed; first += WARP, i += WARP) {
             const Rank rank = i < listed ? ranks[i] : 0;
             warp_fence();
             const LaneMask lanes = warp_ballot(rank >= threshold);

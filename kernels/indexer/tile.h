@@ -18,6 +18,10 @@ template <class Combine> TOPK_DEVICE float trade(u32 bit, float low, float high,
     return combine(second ? high : low, warp_read_across(second ? low : high, bit));
 }
 
+TOPK_DEVICE i64 warp_read_offset(i64 offset, u32 lane) {
+    return i64(u64(warp_read(u32(offset >> 32), lane)) << 32 | warp_read(u32(offset), lane));
+}
+
 // Whether a lane's quarter is four consecutive octets, and not every fourth.
 TOPK_DEVICE bool is_blocked(KeyType type) {
     return type != KeyType::f32 && type != KeyType::f16 && type != KeyType::bf16;
@@ -29,20 +33,33 @@ public:
     // What the weighted sums of this lane's key are multiplied by.
     float factor;
 
-    // `offset` is that of this lane's key, or half of one.
-    TOPK_DEVICE void load(const Group& group, i64 offset, float scale) {
+    TOPK_DEVICE void load(const Group& group, Group::Place place) {
+        const i64 offset = group.key_offset(place) + half_offset(group, quarter());
         const char* keys[4];
         TOPK_UNROLL
-        for (u32 key = 0; key < 4; ++key) {
-            const u32 lane = (lane_index() & ~3u) + key;
-            keys[key] = group.keys() +
-                        i64(u64(warp_read(u32(offset >> 32), lane)) << 32 | warp_read(u32(offset), lane));
-        }
+        for (u32 key = 0; key < 4; ++key)
+            keys[key] = group.keys() + warp_read_offset(offset, (lane_index() & ~3u) + key);
+        factor = group.key_scale(place);
+        with_key_type(group.call.form.key_type,
+                      [&](auto type) TOPK_INLINE { load<true>(group, keys, type); });
+    }
+
+    // From shared memory, where `row(lane)` is the key that a lane names.
+    template <class Row> TOPK_DEVICE void load_staged(const Group& group, Row row, float scale) {
+        const char* keys[4];
+        TOPK_UNROLL
+        for (u32 key = 0; key < 4; ++key)
+            keys[key] = row((lane_index() & ~3u) + key) + half_offset(group, key);
         factor = scale;
-        with_key_type(group.call.form.key_type, [&](auto type) TOPK_INLINE { load(group, keys, type); });
+        with_key_type(group.call.form.key_type,
+                      [&](auto type) TOPK_INLINE { load<false>(group, keys, type); });
     }
 
 private:
+    TOPK_DEVICE static u32 half_offset(const Group& group, u32 key) {
+        return group.is_wide() && key >= 2 ? group.call.form.key_bytes / 2 : 0;
+    }
+
     TOPK_DEVICE static u32 quarter() { return lane_index() % 4; }
 
     TOPK_DEVICE void set(u32 key, u32 octet, const Quad& halves) {
@@ -58,20 +75,25 @@ private:
         return octet >= 2 && group.is_narrow() ? Quad{} : *address;
     }
 
+    template <bool GLOBAL>
     TOPK_DEVICE void load(const Group& group, const char* const (&keys)[4], Plain<F16>) {
         const auto load_octets = [&](u32 count) {
             TOPK_UNROLL
-            for (u32 i = 0; i < 16; ++i)
-                set(i / 4, i % 4,
-                    i % 4 < count
-                        ? load_once(reinterpret_cast<const Quad*>(keys[i / 4]) + i % 4 * 4 + quarter())
-                        : Quad{});
+            for (u32 i = 0; i < 16; ++i) {
+                const Quad* octet = reinterpret_cast<const Quad*>(keys[i / 4]) + i % 4 * 4 + quarter();
+                Quad halves = i % 4 >= count ? Quad{} : GLOBAL ? load_once(octet) : *octet;
+                // A product wants the words in other registers than the load. Multiplying by one moves them
+                // now, and not before every product.
+                if (!HAS_WARPGROUPS)
+                    for (u32& pair : halves.word) pair = fma_halves(pair, 0x3c00 * TWICE, MINUS_ZEROS);
+                set(i / 4, i % 4, halves);
+            }
         };
         group.is_narrow() ? load_octets(2) : load_octets(4);
     }
 
     // These types have more range than a half. If a key turns out to need scaling, the tile is read again.
-    template <class Type>
+    template <bool GLOBAL, class Type>
     TOPK_DEVICE void load(const Group& group, const char* const (&keys)[4], Plain<Type>) {
         constexpr u32 CELLS = Vector<Type>::CELLS, VECTORS = 8 / CELLS;
         Scaling own(1);
@@ -106,7 +128,7 @@ private:
         factor *= own.back;
     }
 
-    TOPK_DEVICE void load(const Group& group, const char* const (&keys)[4], F8E4m3) {
+    template <bool GLOBAL> TOPK_DEVICE void load(const Group& group, const char* const (&keys)[4], F8E4m3) {
         u64 stored[4][4];
         TOPK_UNROLL
         for (u32 i = 0; i < 16; ++i)
@@ -117,7 +139,7 @@ private:
             set(i / 4, i % 4, F8E4m3::halves(reinterpret_cast<const char*>(stored[i / 4]), i % 4));
     }
 
-    template <u32 BITS, bool HAS_MINIMUM, bool UNEVEN>
+    template <bool GLOBAL, u32 BITS, bool HAS_MINIMUM, bool UNEVEN>
     TOPK_DEVICE void load(const Group& group, const char* const (&keys)[4],
                           Quantised<BITS, HAS_MINIMUM, UNEVEN> type) {
         constexpr u32 BYTES = type.BYTES, WORDS = (BYTES + 2) / 4, NUMBERS = HAS_MINIMUM ? 2 : 1;

@@ -89,16 +89,18 @@ public:
 
     template <class Visit> TOPK_DEVICE void each_tile(const Query* queries, Visit visit) const {
         const u32 span = call.tiling.span, side_by_side = least(warp_count(), 4u) * width();
-        u32 turn = warp_read(warp_index(), 0) / 4;
+        const u32 warpgroup = uniform_warp_index() / 4, round = call.tiling.parts * span;
+        const bool packs = span == PACKED_SPAN;
         TOPK_NO_UNROLL
-        for (u32 first = bounds().columns.start; first < bounds().columns.end;
-             first += call.tiling.parts * span) {
-            const u32 shown = span == PACKED_SPAN ? shown_word(queries, first) : 0;
-            const u32 count = span == PACKED_SPAN ? warp_sum(count_bits(shown)) : span;
+        for (u32 first = bounds().columns.start + (packs ? 0 : warpgroup * round),
+                 turn = packs ? warpgroup : 0;
+             first < bounds().columns.end; first += packs ? round : stride()) {
+            const u32 shown = packs ? shown_word(queries, first) : 0;
+            const u32 count = packs ? warp_sum(count_bits(shown)) : span;
             TOPK_NO_UNROLL
             for (u32 done = 0; done < count; done += side_by_side) {
                 if (turn-- > 0) continue;
-                turn = warpgroups() - 1;
+                turn = packs ? warpgroups() - 1 : 0;
                 const u32 place = done + warp_index() % 4 * width() + own_place();
                 u32 column = first + place;
                 if (count < span) column = first + find_shown(shown, place);
@@ -108,8 +110,10 @@ public:
                 tile.cell = !exists ? ABSENT : samples ? sampled_cell(column) : column;
                 tile.first = warp_read(tile.cell, 0);
                 tile.contiguous = count == span && !samples;
-                if (tile.contiguous && bounds().all.holds(tile.first) &&
-                    tile.first + width() <= bounds().all.end && mask_is_aligned())
+                const bool all_reach =
+                    bounds().all.holds(tile.first) && tile.first + width() <= bounds().all.end;
+                // The vote tells the compiler that the lanes agree: see `uniform_warp_index`.
+                if (warp_ballot(tile.contiguous && all_reach && mask_is_aligned()))
                     look_at_run(queries, tile);
                 else
                     look_at_cells(queries, tile);

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "feed.h"
+#include "halves.h"
 
 namespace ggml_topk {
 namespace {
@@ -80,7 +81,7 @@ public:
                 unusual |= needs_scaling(fours);
             }
             // Then each head is stored again, scaled into the range of halves, and its weight undoes that.
-            const bool scaled = block_any(unusual);
+            const bool scaled = warp_ballot(block_any(unusual));
             if (TOPK_RARELY(scaled)) {
                 TOPK_NO_UNROLL
                 for (u32 row = 0; row < batch; row += 64) {

@@ -64,12 +64,27 @@ TOPK_DEVICE void warpgroup_multiply(float (&sums)[8][4], const Quad (&left)[8], 
     }
 }
 
+// Calls `use(i, sums)` for two such products with one tile. The second runs while the first is used.
+template <class Use>
+TOPK_DEVICE void warpgroup_multiply_both(const Quad (&left)[2][8], const char* tile, Use use) {
+    for (u32 i = 0; i < 2; ++i) {
+        float sums[8][4];
+        warpgroup_multiply(sums, left[i], tile);
+        use(i, sums);
+    }
+}
+
 // Asks for at least 32 bytes in L2, at no cost to the caller's loads. Only code with warpgroups has it.
 TOPK_DEVICE void prefetch_run(const char*, u32) {}
 
 // Starts an aligned copy, which has landed for this thread once it has called `await_copies`.
 template <u32 BYTES> TOPK_DEVICE void copy_async(void* shared, const void* global) {
     emu::copy_later(shared, global, BYTES);
+}
+
+// The same for bytes that nobody reads again, which L2 evicts first.
+template <u32 BYTES> TOPK_DEVICE void copy_once(void* shared, const void* global) {
+    copy_async<BYTES>(shared, global);
 }
 
 TOPK_DEVICE void await_copies() { emu::end_copy_group(), emu::finish_copies(0); }

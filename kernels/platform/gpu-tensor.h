@@ -15,22 +15,28 @@ TOPK_DEVICE bool warpgroup_any(bool vote) {
         "{ .reg .pred p; setp.ne.u32 p, %1, 0; bar.red.or.pred p, %2, 128, p; selp.u32 %0, 1, 0, p; }"
         : "=r"(any)
         : "r"(u32(vote)), "r"(1 + threadIdx.x / 128));
-    return any;
+    return warp_ballot(any); // tells the compiler that the lanes agree
 }
 
 TOPK_DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
-// Only whole vectors can bypass L1. L2 evicts them first, which keeps it for the scores.
 template <u32 BYTES> TOPK_DEVICE void copy_async(void* shared, const void* global) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(shared)), "l"(global),
+                 "n"(BYTES));
+}
+
+// Only whole vectors can bypass L1. If ptxas can split the shared address into a lane's part and the warp's,
+// it turns a copy with a hint into an illegal instruction. The mask changes no address, but prevents that.
+template <u32 BYTES> TOPK_DEVICE void copy_once(void* shared, const void* global) {
+    const u32 to = shared_address(shared) & ~(BYTES - 1);
     u64 policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
     if constexpr (BYTES == 16)
-        asm volatile(
-            "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
-            "l"(global), "l"(policy));
+        asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to), "l"(global),
+                     "l"(policy));
     else
-        asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(shared)), "l"(global),
-                     "n"(BYTES));
+        asm volatile("cp.async.ca.shared.global.L2::cache_hint [%0], [%1], %2, %3;" ::"r"(to), "l"(global),
+                     "n"(BYTES), "l"(policy));
 }
 
 TOPK_DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
@@ -101,6 +107,26 @@ TOPK_DEVICE void warpgroup_multiply(float (&sums)[8][4], const Quad (&left)[8], 
     asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" : TOPK_SUMS("+f"));
 }
 
+template <u32 LATER> TOPK_DEVICE void await_product(float (&sums)[8][4]) {
+    asm volatile("wgmma.wait_group.sync.aligned %32;" : TOPK_SUMS("+f") : "n"(LATER));
+}
+
+template <class Use>
+TOPK_DEVICE void warpgroup_multiply_both(const Quad (&left)[2][8], const char* tile, Use use) {
+    float first[8][4], second[8][4];
+    const auto start = [&](float(&sums)[8][4], const Quad(&own)[8]) TOPK_INLINE {
+        asm volatile("wgmma.fence.sync.aligned;" : TOPK_SUMS("=f"));
+        warpgroup_steps<false, 0>(sums, own, shared_address(tile));
+        asm volatile("wgmma.commit_group.sync.aligned;" : TOPK_SUMS("+f"));
+    };
+    start(first, left[0]);
+    start(second, left[1]);
+    await_product<1>(first);
+    use(0, first);
+    await_product<0>(second);
+    use(1, second);
+}
+
 // The copy engine takes whole vectors. The lines are the first that L2 evicts.
 TOPK_DEVICE void prefetch_run(const char* start, u32 bytes) {
     const u32 skipped = u32(0 - uintptr_t(start)) % 16;
@@ -115,6 +141,7 @@ constexpr bool HAS_WARPGROUPS = false;
 TOPK_DEVICE void publish_tile() {}
 template <bool ADDS = false>
 TOPK_DEVICE void warpgroup_multiply(float (&)[8][4], const Quad (&)[8], const char*) {}
+template <class Use> TOPK_DEVICE void warpgroup_multiply_both(const Quad (&)[2][8], const char*, Use) {}
 TOPK_DEVICE void prefetch_run(const char*, u32) {}
 #endif
 #endif

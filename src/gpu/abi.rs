@@ -32,6 +32,7 @@ pub enum Kernel {
     Score4,
     Score32,
     Score64,
+    ScoreDecode,
     ScoreMany,
     ScorePortable,
     Carry,

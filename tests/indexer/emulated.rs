@@ -51,7 +51,9 @@ fn workload(backend: Backend, skipped_barrier: &Skipped) -> BTreeSet<String> {
         let sifts = backend == Backend::Emu32 && shared_kb > 28;
         machine.run(|| match seed % 30 {
             1 | 2 if sifts => misleading_call(),
-            4 | 5 => call_with(random, backend, [64, 3, 1, 400], 128, 20, 1 << 20),
+            4 | 5 => call_with(random, backend, [64, 5, 1, 400], 128, 20, 1 << 20),
+            7 | 8 => call_with(random, backend, [32, 9, 1, 300], 128, 20, 1 << 20),
+            10 => call_with(random, backend, [4, 2, 1, 3000], 64, 20, 1 << 20),
             29 => chunked_call(backend),
             turn if sifts && turn % 3 == 0 => sifted_call(random),
             _ => random_call(random, backend),
@@ -66,6 +68,7 @@ fn random_calls_are_exact_at_width_32() {
         "score4",
         "score32",
         "score64",
+        "scoredecode",
         "scoremany",
         "scoreportable",
         "carry",

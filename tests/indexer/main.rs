@@ -242,8 +242,10 @@ fn call_with(
     // Powers of two that cancel change no score, but leave q and those keys outside the range of a half.
     let factor = if widened { random.pick(&[1.0, 65536.0]) } else { 1.0 };
     let wide: Vec<u8> = values.flat_map(|value| (value * factor).to_le_bytes()).collect();
-    let q: Vec<f32> = problem.q.iter().map(|value| value / factor).collect();
-    inputs.q = &q;
+    let weighting = [1.0, 1048576.0][random.seed as usize % 2];
+    let q: Vec<f32> = problem.q.iter().map(|value| value / factor / weighting).collect();
+    let weights: Vec<f32> = problem.weights.iter().map(|value| value * weighting).collect();
+    (inputs.q, inputs.weights) = (&q, &weights);
     let key_type;
     (inputs.keys, key_type) = if widened { (&wide[..], KeyType::F32) } else { (inputs.keys, KeyType::F16) };
     let top = TopK::new(problem.rows(), problem.cols, k)

@@ -6,7 +6,7 @@ use crate::ops::topk::abi::Call;
 
 /// The block of `score_few`.
 pub const FEW_THREADS: u32 = 256;
-/// The largest block of `score_many`: three warpgroups.
+/// The largest block of `score_many` and `score_decode`: three warpgroups.
 pub const MANY_THREADS: u32 = 384;
 /// The heads that one product multiplies with a tile of keys. In `score_few`, each warp keeps that many.
 pub const PANEL_HEADS: u32 = 64;
@@ -18,6 +18,10 @@ pub const BOUNDS_BYTES: u32 = 32;
 pub const QUEUE_PLACES: u32 = 96;
 /// The cells among which `score_many` looks for visible ones to pack into tiles: a word for each lane.
 pub const PACKED_SPAN: u32 = 1024;
+/// The runs of 32 cells that a warp of `score_decode` looks at in one go.
+pub const LOOKED_RUNS: u32 = 4;
+/// Room for that warp's roster: those runs and what is left of the last, at 16 bytes a cell.
+pub const ROSTER_BYTES: u32 = (LOOKED_RUNS + 1) * 32 * 16;
 /// The sample takes one cell in 2^this.
 pub const SAMPLE_SHIFT: u32 = 6;
 /// The words from one list's count to the next. With a line of cache each, additions do not queue.
@@ -109,11 +113,16 @@ pub struct Tiling {
     pub weights_offset: u32,
     pub queries_offset: u32,
     pub bounds_offset: u32,
+    /// Where the warps' queues of candidates, or their rosters, lie.
     pub queues_offset: u32,
     /// Where the next tile's keys land.
     pub landing_offset: u32,
-    /// Where a number lies for each key of the tile.
-    pub factors_offset: u32,
+    /// The bytes from one key there to the next, in `score_decode`.
+    pub landing_pitch: u32,
+    /// The bytes of one of its copies.
+    pub copied_bytes: u32,
+    /// 2^32 / a key's bytes, rounded up.
+    pub key_reciprocal: u32,
     /// Where the mask's terms lie for this tile and the next two.
     pub terms_offsets: [u32; 3],
     /// The bytes from one query's terms to the next's.

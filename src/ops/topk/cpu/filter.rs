@@ -115,6 +115,12 @@ impl Filter {
         Self { lift, above: threshold.max(-1) + lift, below }
     }
 
+    /// For a negative threshold: passes the cells that fail it, but for positive NaNs. That takes half the work.
+    #[inline(always)]
+    pub fn opposite<T: Keyed>(threshold: i32) -> Self {
+        Self { lift: !T::Bits::MAGNITUDE, above: -threshold - 1, below: None }
+    }
+
     /// Calls `work(self)`, which is compiled twice, so that its loops need not ask for the threshold's sign.
     #[inline(always)]
     pub fn specialised<R>(self, mut work: impl FnMut(Self) -> R) -> R {

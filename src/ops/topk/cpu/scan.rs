@@ -46,6 +46,8 @@ pub struct Scan<'a, 'p, S, T: Keyed> {
     ahead: isize,
     /// The pool counts as full at this length.
     limit: usize,
+    /// Until a NaN has joined the pool, a quicker filter may let some pass.
+    met_nan: bool,
 }
 
 /// All of a paused scan that is not in its pool's slots.
@@ -68,7 +70,17 @@ impl<'a, 'p, S: Simd, T: Keyed> Scan<'a, 'p, S, T> {
         // A dense sample from memory costs as much as the whole read, so the next row is fetched early.
         let ahead =
             next_row.filter(|_| (PAGE..=CACHED_ROW).contains(&size_of_val(row))).unwrap_or(PAGE as isize);
-        Self { simd, row, k, limit: pool.capacity(), pool, guess: NO_GUESS, certain: false, ahead }
+        Self {
+            simd,
+            row,
+            k,
+            limit: pool.capacity(),
+            pool,
+            guess: NO_GUESS,
+            certain: false,
+            ahead,
+            met_nan: false,
+        }
     }
 
     /// The guess is the same for every thread that shares the row.
@@ -207,16 +219,28 @@ impl<'a, 'p, S: Simd, T: Keyed> Scan<'a, 'p, S, T> {
         at
     }
 
-    /// Fills in the masks of the words that have a passing cell, and returns a bit for each such word.
     #[inline(always)]
-    fn mark(&self, words: &[[T::Bits; WORD]], filter: Filter, masks: &mut [u64; TILE_WORDS]) -> u64 {
-        let (simd, rare, mut marked) = (self.simd, self.row.len() >= RARE * self.k, 0u64);
+    fn winners_are_rare(&self) -> bool {
+        self.row.len() >= RARE * self.k
+    }
+
+    /// Fills in the masks of the words that have a passing cell, and returns a bit for each such word. `flip` is all
+    /// ones for an opposite filter, which rare winners cannot have.
+    #[inline(always)]
+    fn mark(
+        &self,
+        words: &[[T::Bits; WORD]],
+        filter: Filter,
+        flip: u64,
+        masks: &mut [u64; TILE_WORDS],
+    ) -> u64 {
+        let (simd, rare, mut marked) = (self.simd, self.winners_are_rare(), 0u64);
         for (mask, word) in masks.iter_mut().zip(words) {
             prefetch(word.as_ptr().cast::<u8>().wrapping_offset(self.ahead), size_of_val(word));
             let any = if rare {
                 T::Bits::any_passing(simd, word, filter)
             } else {
-                *mask = filter.mask(simd, word);
+                *mask = filter.mask(simd, word) ^ flip;
                 *mask != 0
             };
             marked = marked >> 1 | u64::from(any) << (TILE_WORDS - 1);
@@ -234,9 +258,14 @@ impl<'a, 'p, S: Simd, T: Keyed> Scan<'a, 'p, S, T> {
         let (simd, (words, _)) = (self.simd, self.row[tile.clone()].as_chunks::<WORD>());
         // Listing has a loop of its own: some CPUs hold a load back until they know where earlier stores go.
         let mut masks = [0; TILE_WORDS];
-        let marked = Filter::new::<T>(*threshold).specialised(
+        let (filter, flip) = if *threshold < 0 && !self.met_nan && !self.winners_are_rare() {
+            (Filter::opposite::<T>(*threshold), u64::MAX)
+        } else {
+            (Filter::new::<T>(*threshold), 0)
+        };
+        let marked = filter.specialised(
             #[inline(always)]
-            |filter| self.mark(words, filter, &mut masks),
+            |filter| self.mark(words, filter, flip, &mut masks),
         );
 
         // Where a row rises, whole words pass. Pooling them all would cost many times the read.
@@ -293,6 +322,8 @@ impl<'a, 'p, S: Simd, T: Keyed> Scan<'a, 'p, S, T> {
             *key = (*unsafe { row.get_unchecked(index as u32 as usize) }).into();
         }
         self.make_keys(first);
+        self.met_nan |=
+            self.pool.keys[first..self.pool.len].iter().fold(false, |any, &key| any | (key == T::NAN));
     }
 
     /// Turns bits into keys, from `first` on.

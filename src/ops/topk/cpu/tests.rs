@@ -111,6 +111,11 @@ fn every_16_bit_cell_has_the_right_key_and_mark() {
                 let (mask, any) =
                     dispatch!(level, simd => (filter.mask(simd, word), i16::any_passing(simd, word, filter)));
                 assert_eq!(any, mask != 0);
+                if threshold < 0 {
+                    let failing = dispatch!(level, simd => Filter::opposite::<T>(threshold).mask(simd, word));
+                    let is_spared = |n: usize| word[n] > 0 && key(word[n]) == T::NAN;
+                    assert_eq!(!(failing ^ mask), (0..WORD).map(|n| u64::from(is_spared(n)) << n).sum());
+                }
                 for (n, &bits) in word.iter().enumerate() {
                     let passes = key(bits) > threshold;
                     let widened = Filter::widened::<T>(threshold);

@@ -101,6 +101,7 @@ impl Op for Indexer {
 impl Options {
     fn specs(&self, rows: usize, cols: usize) -> Result<Vec<Spec>> {
         let (streams, count) = (self.streams.get(), self.sequences.get());
+        // The descriptor has only each stream's queries, so the library cannot see a remainder.
         ensure!(rows.is_multiple_of(streams), "{streams} streams cannot share {rows} rows evenly");
         let unmasked = count > 1 && self.apart.contains(&Apart::Mask) && self.mask.contains(&Mask::Absent);
         ensure!(!unmasked, "an absent mask cannot keep sequences apart: add --apart");
