@@ -205,8 +205,8 @@ impl<'a> Request<'a> {
             self.load(simd, cells, &mut memory);
         }
         let (row, pool) = memory.into_pool(0);
-        // SAFETY: in place, the cells are `f32`.
         let logits = if in_place {
+            // SAFETY: in place, the cells are `f32`.
             unsafe { slice::from_raw_parts(cells.as_ptr().cast(), cols) }
         } else {
             &*as_logits(&mut row[..cols])
