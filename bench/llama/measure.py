@@ -15,7 +15,7 @@ from llama import Llama, Session
 
 LAYERS = 4
 # A step size is timed for about this many tokens, within these many steps.
-TIMED_TOKENS, FEWEST_STEPS, MOST_STEPS = 256, 2, 48
+CPU_TOKENS, GPU_TOKENS, FEWEST_STEPS, MOST_STEPS = 256, 2048, 2, 48
 # The first steps of a new shape build the graph and capture it.
 WARM_STEPS = 3
 # A cache is filled with few picks, which is quicker and leaves a state of the same form.
@@ -83,10 +83,11 @@ def kernel_times(cache: Cache, tokens: int) -> Counter[str]:
 
 def measure(cache: Cache, options: argparse.Namespace, figures: Figures) -> None:
     figures.buffers = cache.session.buffers()
+    on_gpu = options.device != "CPU"
     for tokens in options.tokens:
-        for _ in range(WARM_STEPS if options.device != "CPU" or tokens == 1 else 0):
+        for _ in range(WARM_STEPS if on_gpu or tokens == 1 else 0):
             cache.timed_step(tokens)
-        steps = min(max(TIMED_TOKENS // tokens, FEWEST_STEPS), MOST_STEPS)
+        steps = min(max((GPU_TOKENS if on_gpu else CPU_TOKENS) // tokens, FEWEST_STEPS), MOST_STEPS)
         figures.seconds.setdefault(tokens, []).extend(cache.timed_step(tokens) for _ in range(steps))
         if options.kernels and tokens not in figures.kernels:
             figures.kernels[tokens] = kernel_times(cache, tokens)

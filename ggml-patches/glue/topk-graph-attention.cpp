@@ -183,8 +183,7 @@ const char * rewrite(graph_pass & pass, ggml_tensor * node) {
         return "left alone (the graph is full)";
     }
     const layer_devices devices = pass.devices();
-    const bool          on_cpu  = devices.own && ggml_backend_dev_type(devices.own) == GGML_BACKEND_DEVICE_TYPE_CPU;
-    if (route == GGML_TOPK_ATTEND_AUTO && on_cpu && heads_per_key(found) < HEADS_AT_ONCE/2) {
+    if (route == GGML_TOPK_ATTEND_AUTO && is_host(devices.own) && heads_per_key(found) < HEADS_AT_ONCE/2) {
         return "left alone (too few heads share a key)";
     }
     prepare_lists(pass, found);

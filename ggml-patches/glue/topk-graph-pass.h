@@ -26,6 +26,11 @@ inline bool is_top_k_mask(const ggml_tensor * node) {
     return node->op == top_k_mask;
 }
 
+// Whether `device` is the CPU, or a library such as BLAS. On CUDA, ggml_backend_dev_type is a slow call to the driver.
+inline bool is_host(ggml_backend_dev_t device) {
+    return device && ggml_backend_buft_is_host(ggml_backend_dev_buffer_type(device));
+}
+
 // The devices that may run a layer's nodes.
 struct layer_devices {
     ggml_backend_dev_t              own = nullptr;

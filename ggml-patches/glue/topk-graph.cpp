@@ -29,10 +29,10 @@ int layer_of(const graph_pass & pass) {
 layer_devices devices_of(int layer, const llama_model & model, const llm_graph_params & params) {
     layer_devices devices;
     devices.own = layer < (int) model.layers.size() ? model.dev_layer(layer) : nullptr;
-    if (devices.own && ggml_backend_dev_type(devices.own) == GGML_BACKEND_DEVICE_TYPE_CPU && params.ubatch.n_tokens >= OFFLOAD_TOKENS) {
+    if (is_host(devices.own) && params.ubatch.n_tokens >= OFFLOAD_TOKENS) {
         for (int i = 0; i < ggml_backend_sched_get_n_backends(params.sched); i++) {
             ggml_backend_dev_t device = ggml_backend_get_device(ggml_backend_sched_get_backend(params.sched, i));
-            if (ggml_backend_dev_type(device) != GGML_BACKEND_DEVICE_TYPE_CPU && ggml_backend_dev_type(device) != GGML_BACKEND_DEVICE_TYPE_ACCEL) {
+            if (!is_host(device)) {
                 devices.helpers.push_back(device);
             }
         }

@@ -19,12 +19,13 @@
 // The numbers of an input, kept from one graph to the next in the same kind of memory, which a GPU has pinned.
 class llama_topk_kept_input {
 public:
-    // Returns false if that lost the numbers.
-    bool make_room_for(const ggml_tensor * input) {
+    // Returns false if that lost the numbers. Pinning stalls a GPU, so it makes room for a full cache's at once.
+    bool make_room_for(const ggml_tensor * input, size_t full_count) {
         if (buffer && ggml_backend_buffer_get_size(buffer.get()) >= ggml_nbytes(input)) {
             return true;
         }
-        buffer.reset(ggml_backend_buft_alloc_buffer(ggml_backend_buffer_get_type(input->buffer), 2*ggml_nbytes(input)));
+        const size_t bytes = std::max(2*ggml_nbytes(input), full_count*sizeof(int32_t));
+        buffer.reset(ggml_backend_buft_alloc_buffer(ggml_backend_buffer_get_type(input->buffer), bytes));
         GGML_ASSERT(buffer && "ggml-topk has no host memory for the list of pools");
         return false;
     }
@@ -200,8 +201,8 @@ private:
     void list_all_pools(const llama_pos * edited, int32_t no_cell) {
         llama_topk_pools & kept    = layout.topk;
         bool               follows = std::exchange(kept.listed_batch, kept.batches) + 1 == kept.batches;
-        follows &= kept.rows.make_room_for(to.rows);
-        follows &= kept.cells.make_room_for(to.cells);
+        follows &= kept.rows.make_room_for(to.rows, memory.get_mem_idx()->get_size()/size);
+        follows &= kept.cells.make_room_for(to.cells, memory.get_mem_idx()->get_size());
         int32_t * const rows = kept.rows.numbers(), * const cells = kept.cells.numbers();
 
         size_t first = 0;
