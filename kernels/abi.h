@@ -164,6 +164,7 @@ enum class Kernel : uint32_t {
     score_portable,
     carry,
     pick_listed,
+    pick_seen,
     attend_hopper,
     attend_wide,
     attend512,
@@ -658,6 +659,13 @@ struct ListedCall {
     Call call;
     Shortlists lists;
     bool drop_masked;
+};
+
+/// Picks every cell that each row sees, when k is the number of columns.
+struct SeenCall {
+    /// It has no scores.
+    Scoring scoring;
+    Outputs to;
 };
 
 /// Passes on what was selected from the columns before `next_col`. Lists have k slots a row.

@@ -14,6 +14,7 @@
 #include "indexer/listed.h"
 #include "indexer/many.h"
 #include "indexer/portable.h"
+#include "indexer/seen.h"
 #include "sample/draw.h"
 #include "sample/rows.h"
 #include "sample/survey.h"
@@ -80,6 +81,7 @@ template <class Type, class Use> const char* with_kernel(Kernel kernel, [[maybe_
     case Kernel::score_portable: TOPK_IF_RADIX(score_portable);
     case Kernel::carry: TOPK_IF_RADIX(carry_picks);
     case Kernel::pick_listed: TOPK_IF_RADIX(pick_listed);
+    case Kernel::pick_seen: TOPK_IF_RADIX(pick_seen);
 
     case Kernel::attend_hopper: TOPK_IF_RADIX(attend_hopper);
     case Kernel::attend_wide: TOPK_IF_RADIX(attend_warps<576, 512, 2>);

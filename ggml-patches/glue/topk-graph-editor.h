@@ -4,6 +4,8 @@
 #include "ggml-impl.h"
 
 #include <algorithm>
+#include <map>
+#include <utility>
 #include <vector>
 
 namespace topk {
@@ -27,41 +29,36 @@ inline bool is_persistent(const ggml_tensor * tensor) {
     return (tensor->view_src ? tensor->view_src : tensor)->buffer != nullptr;
 }
 
+// It runs for every batch of a prompt, so it follows ggml's counts of readers and does not walk the graph's edges.
 class graph_editor {
 public:
-    graph_editor(ggml_context * ctx, ggml_cgraph * graph) : ctx(ctx), graph(graph), order(graph->nodes, graph->nodes + graph->n_nodes) {
-        // llama.cpp fills most inputs whether or not a node reads them
-        std::copy_if(graph->leafs, graph->leafs + graph->n_leafs, std::back_inserter(roots), [&](const ggml_tensor * leaf) {
-            return is_input(leaf) || readers(leaf) == 0;
-        });
-        std::copy_if(order.begin(), order.end(), std::back_inserter(roots), [&](const ggml_tensor * node) {
-            const bool writes_cache = !is_view(node) && is_persistent(node);
-            return (node->flags & GGML_TENSOR_FLAG_OUTPUT) || writes_cache || readers(node) == 0;
-        });
-    }
+    graph_editor(ggml_context * ctx, ggml_cgraph * graph) : ctx(ctx), graph(graph), order(graph->nodes, graph->nodes + graph->n_nodes) {}
 
     ggml_context * const ctx;
 
-    // These two tell of the graph as the model built it, until the commit.
+    // These three tell of the graph as it was built, or last committed.
     const tensors & nodes() const { return order; }
-    int readers(const ggml_tensor * tensor) const { return graph->use_counts[ggml_hash_find(&graph->visited_hash_set, tensor)]; }
-
-    // Whether the committed graph has `tensor`.
-    bool contains(ggml_tensor * tensor) const { return ggml_hash_contains(&graph->visited_hash_set, tensor); }
+    int  readers(const ggml_tensor * tensor) const { return use_count(tensor); }
+    bool contains(ggml_tensor * tensor) const { return !is_dropped(tensor) && ggml_hash_contains(&graph->visited_hash_set, tensor); }
 
     // The context holds as many tensors as the graph does nodes, and ggml aborts when either is full.
     bool has_room_for(int64_t count) const { return ggml_used_mem(ctx) + count*ggml_tensor_overhead() <= ggml_get_mem_size(ctx); }
 
+    // The sources of a node of the graph may change only through this. A new one must need no later node.
+    ggml_tensor ** edit_sources(ggml_tensor * node) {
+        if (!(node->flags & EDITED)) {
+            node->flags |= EDITED;
+            former_sources.insert(former_sources.end(), std::begin(node->src), std::end(node->src));
+        }
+        return node->src;
+    }
+
     // Turns `node` into `heir`, which has the same layout and no reader yet. It keeps its name and its readers.
     void replace(ggml_tensor * node, ggml_tensor * heir) {
         GGML_ASSERT(heir->type == node->type && ggml_are_same_shape(heir, node) && ggml_is_contiguous(heir) && heir->view_offs == 0);
+        edit_sources(node);
         heir->flags = node->flags;
         *node       = *ggml_set_name(heir, node->name);
-        for (size_t i = 0; node->view_src && i < order.size(); i++) {
-            if (order[i]->view_src == node) {
-                order[i]->view_src = node->view_src;
-            }
-        }
     }
 
     static ggml_tensor * add_source(ggml_tensor * node, ggml_tensor * source) {
@@ -75,73 +72,94 @@ public:
     ggml_tensor * duplicate(const ggml_tensor * node) const {
         ggml_tensor * copy = ggml_dup_tensor(ctx, node);
         *copy              = *node;
+        copy->flags       &= ~EDITED;
         return copy;
     }
 
-    // Lets `input` leave the graph if nothing reads it.
-    void release(const ggml_tensor * input) { roots.erase(std::remove(roots.begin(), roots.end(), input), roots.end()); }
+    // Lets `input` leave the graph if nothing reads it. Others stay, since llama.cpp fills most whether or not they are read.
+    void release(ggml_tensor * input) { released.push_back(input); }
 
     // Keeps `node` in the graph, with its memory, but does not compute it.
     void skip(ggml_tensor * node) { skipped.push_back(node); }
 
-    // The tensors that are needed now, each after its sources.
-    tensors needed() const {
-        tensors found;
-        for (ggml_tensor * root : roots) {
-            mark(root, found);
-        }
-        for (ggml_tensor * tensor : found) {
-            tensor->flags &= ~MARK;
-        }
-        return found;
-    }
-
-    // Lists the nodes anew. Old ones keep their order, and a new one comes just before its first reader. Leaves keep
-    // their order too, since ggml reuses the last graph's memory plan for them by their places in the list.
-    void commit() {
-        tensors kept;
-        for (ggml_tensor * root : roots) {
-            mark(root, kept);
-        }
-        tensors old(graph->leafs, graph->leafs + graph->n_leafs);
-        old.insert(old.end(), order.begin(), order.end());
-        // Expanding marks every node to be computed, but the model may have built branches that are not.
-        std::copy_if(order.begin(), order.end(), std::back_inserter(skipped), [](const ggml_tensor * node) {
-            return !(node->flags & GGML_TENSOR_FLAG_COMPUTE);
-        });
-
-        ggml_graph_clear(graph);
-        for (ggml_tensor * tensor : old) {
-            if (tensor->flags & MARK) {
-                ggml_build_forward_expand(graph, tensor);
+    // One reader of `node` will not look at it. Once none does, it is skipped, and so on for its sources.
+    void ignore(ggml_tensor * node) {
+        if (node && node->op != GGML_OP_NONE && ++idle_readers[node] == readers(node) && !stays_unread(node)) {
+            skip(node);
+            for (ggml_tensor * source : node->src) {
+                ignore(source);
             }
         }
-        for (ggml_tensor * tensor : kept) {
-            tensor->flags &= ~MARK;
+    }
+
+    // Old nodes keep their order, and a new one comes just before its first reader. Leaves keep their order too, since
+    // ggml reuses the last graph's memory plan for them by their places in the list.
+    void commit() {
+        tensors listed;
+        listed.reserve(order.size());
+        for (ggml_tensor * node : order) {
+            if (node->flags & EDITED) {
+                adopt_sources(node, listed);
+            }
+            listed.push_back(node);
         }
+        for (ggml_tensor * source : std::exchange(former_sources, {})) {
+            lose_reader(source);
+        }
+        order.clear();
+        for (ggml_tensor * node : listed) {
+            // A replaced node may have become a view, and ggml allows no view of a view.
+            if (node->view_src && node->view_src->view_src) {
+                node->view_src = node->view_src->view_src;
+            }
+            if (!is_dropped(node)) {
+                order.push_back(node);
+            }
+        }
+        graph->n_nodes = (int) (std::copy(order.begin(), order.end(), graph->nodes) - graph->nodes);
+        graph->n_leafs = (int) (std::remove_if(graph->leafs, graph->leafs + graph->n_leafs, is_dropped) - graph->leafs);
         for (ggml_tensor * node : skipped) {
             node->flags &= ~GGML_TENSOR_FLAG_COMPUTE;
         }
     }
 
 private:
-    // A flag that ggml does not use. It is cheaper than a set, and the pass runs for every batch of a prompt.
-    static constexpr int32_t MARK = 1 << 30;
+    // Flags that ggml does not use.
+    static constexpr int32_t EDITED = 1 << 30, DROPPED = 1 << 28;
 
     ggml_cgraph * graph;
-    tensors       order;
-    tensors       roots; // what the graph keeps for its own sake
-    tensors       skipped;
+    tensors       order, former_sources, released, skipped;
+    std::map<const ggml_tensor *, int> idle_readers;
 
-    static void mark(ggml_tensor * tensor, tensors & marked) {
-        if (!(tensor->flags & MARK)) {
-            tensor->flags |= MARK;
-            for (ggml_tensor * source : tensor->src) {
-                if (source) {
-                    mark(source, marked);
-                }
+    static bool is_dropped(const ggml_tensor * tensor) { return (tensor->flags & DROPPED) != 0; }
+
+    int32_t & use_count(const ggml_tensor * tensor) const { return graph->use_counts[ggml_hash_find(&graph->visited_hash_set, tensor)]; }
+
+    // Counts `node` as a reader of its sources, and lists the nodes that the graph lacked for them.
+    void adopt_sources(ggml_tensor * node, tensors & listed) {
+        const int known = graph->n_nodes;
+        for (ggml_tensor * source : node->src) {
+            if (source) {
+                ggml_build_forward_expand(graph, source);
+                use_count(source)++;
             }
-            marked.push_back(tensor);
+        }
+        listed.insert(listed.end(), graph->nodes + known, graph->nodes + graph->n_nodes);
+        node->flags &= ~EDITED;
+    }
+
+    bool stays_unread(const ggml_tensor * tensor) const {
+        const bool writes_cache = tensor->op != GGML_OP_NONE && !is_view(tensor) && is_persistent(tensor);
+        const bool is_filled    = is_input(tensor) && std::find(released.begin(), released.end(), tensor) == released.end();
+        return (tensor->flags & GGML_TENSOR_FLAG_OUTPUT) || writes_cache || is_filled;
+    }
+
+    void lose_reader(ggml_tensor * tensor) {
+        if (tensor && --use_count(tensor) == 0 && !stays_unread(tensor)) {
+            tensor->flags |= DROPPED;
+            for (ggml_tensor * source : tensor->src) {
+                lose_reader(source);
+            }
         }
     }
 };

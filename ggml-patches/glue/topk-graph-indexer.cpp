@@ -58,10 +58,10 @@ const char * rewrite_indexer(graph_pass & pass, ggml_tensor * top_k) {
     // ggml_top_k_mask takes the scores only to skip the picks at -inf. It skips a pick of -1 too.
     tensors   masks;
     const int readers = pass.readers(scores) - pass.copied_readers[scores];
-    if (readers > 1) {
-        std::copy_if(pass.nodes().begin(), pass.nodes().end(), std::back_inserter(masks), [&](const ggml_tensor * node) {
-            return is_top_k_mask(node) && node->src[MASK_PICKS] == top_k && node->src[MASK_SCORES] == scores;
-        });
+    for (size_t i = pass.place; i < pass.nodes().size() && (int) masks.size() + 1 < readers; i++) {
+        if (ggml_tensor * node = pass.nodes()[i]; is_top_k_mask(node) && node->src[MASK_PICKS] == top_k && node->src[MASK_SCORES] == scores) {
+            masks.push_back(node);
+        }
     }
     const bool drop_masked = (int) masks.size() == pass.readers(top_k) && !masks.empty();
     if (readers != 1 + (drop_masked ? (int) masks.size() : 0) || ((scores->flags | top_k->flags) & GGML_TENSOR_FLAG_OUTPUT)) {
@@ -92,7 +92,7 @@ const char * rewrite_indexer(graph_pass & pass, ggml_tensor * top_k) {
         outcome = "scored by ggml in slices";
     }
     for (ggml_tensor * mask : masks) {
-        mask->src[MASK_SCORES] = nullptr;
+        pass.edit_sources(mask)[MASK_SCORES] = nullptr;
     }
     pass.replace(top_k, picks);
     return outcome;

@@ -3,7 +3,6 @@
 #include "topk-bits.h"
 #include "topk-graph-pass.h"
 
-#include <set>
 #include <string_view>
 
 namespace topk {
@@ -27,31 +26,49 @@ bool reads_cells(const ggml_tensor * node) {
     return ggml_topk_is(node, ggml_topk_node::attend) || ggml_topk_is(node, ggml_topk_node::gather);
 }
 
-// With bits, an indexer pads its picks with -1. These indexers have a reader that would take that for a cell.
-std::set<const ggml_tensor *> indexers_without_padding(const tensors & needed) {
-    std::set<const ggml_tensor *> strict;
-    const auto passes_on = [](const ggml_tensor * node) { return is_view(node) || node->op == GGML_OP_CONT; };
-    for (const ggml_tensor * node : needed) {
-        if (passes_on(node) || reads_cells(node) || is_top_k_mask(node)) {
-            continue;
-        }
-        for (const ggml_tensor * source : node->src) {
-            while (source && passes_on(source)) {
-                source = source->src[0];
-            }
-            if (source && ggml_topk_is(source, ggml_topk_node::indexer)) {
-                strict.insert(source);
+// The indexer whose picks `tensor` is, or is a view or a copy of. Null if there is none.
+const ggml_tensor * indexer_behind(const ggml_tensor * tensor) {
+    while (tensor && tensor->type == GGML_TYPE_I32 && (is_view(tensor) || tensor->op == GGML_OP_CONT)) {
+        tensor = tensor->src[0];
+    }
+    return tensor && ggml_topk_is(tensor, ggml_topk_node::indexer) ? tensor : nullptr;
+}
+
+// With bits, an indexer pads its picks with -1. For each indexer, this counts the readers that would take that for a cell.
+std::map<const ggml_tensor *, int> count_strict_readers(const graph_pass & pass) {
+    std::map<const ggml_tensor *, int> strict;
+    for (const ggml_tensor * node : pass.nodes()) {
+        if (const ggml_tensor * indexer = indexer_behind(node)) {
+            strict[indexer] += pass.readers(node) - (node != indexer);
+        } else if (reads_cells(node) || is_top_k_mask(node)) {
+            for (const ggml_tensor * source : node->src) {
+                strict[indexer_behind(source)]--;
             }
         }
     }
     return strict;
 }
 
+// With bits, no hidden cell is picked. While a cache holds no more than k cells, the library then reads neither the
+// queries nor their weights. The nodes that make them stay, so that ggml keeps its plan of memory as the cache grows.
+void spare_scoring(graph_pass & pass, ggml_tensor * indexer) {
+    if (indexer->src[3]->type != GGML_TYPE_I32) {
+        return;
+    }
+    indexer->op_params[GGML_TOPK_NODE_OPTIONS] &= ~GGML_TOPK_INDEXER_DROP_MASKED;
+    const int64_t cells = indexer->op_params[GGML_TOPK_NODE_BY_ROW] ? indexer->src[4]->ne[0] : indexer->src[1]->ne[2];
+    if (indexer->ne[0] == cells) {
+        pass.ignore(indexer->src[0]);
+        pass.ignore(indexer->src[2]);
+    }
+}
+
 } // namespace
 
-tensors pack_masks(graph_pass & pass, bool pools) {
+void pack_masks(graph_pass & pass, bool pools) {
     tensors    inputs;
-    const auto pack = [&](ggml_tensor *& mask, bool of_pools) {
+    const auto pack = [&](ggml_tensor * node, int place, bool of_pools) {
+        ggml_tensor * mask  = node->src[place];
         ggml_tensor * input = of_pools && is_input(mask) && mask->type == GGML_TYPE_F16 ? mask : hooked_input(mask);
         if (input && !llama_topk_bits_of(input) && pass.has_room_for(1)) {
             ggml_tensor * bits = ggml_new_tensor_4d(pass.ctx, GGML_TYPE_I32, GGML_PAD(input->ne[0], ROW_PADDING)/32, input->ne[1], 1, input->ne[3]);
@@ -60,28 +77,28 @@ tensors pack_masks(graph_pass & pass, bool pools) {
             inputs.push_back(input);
             pass.release(input);
         }
-        mask = llama_topk_bits_of(input) ? llama_topk_bits_of(input) : mask;
+        if (ggml_tensor * bits = llama_topk_bits_of(input)) {
+            pass.edit_sources(node)[place] = bits;
+        }
     };
 
-    const tensors needed = pass.needed();
-    const auto    strict = indexers_without_padding(needed);
-    for (ggml_tensor * node : needed) {
+    const auto strict = count_strict_readers(pass);
+    for (ggml_tensor * node : pass.nodes()) {
         if (node->view_src && is_input(node->view_src)) {
             node->view_src->flags |= LLAMA_TOPK_HAS_VIEWS;
         }
-        if (ggml_topk_is(node, ggml_topk_node::indexer) && !strict.count(node)) {
-            pack(node->src[3], pools);
+        if (ggml_topk_is(node, ggml_topk_node::indexer) && strict.at(node) == 0) {
+            pack(node, 3, pools);
+            spare_scoring(pass, node);
         }
         // the second list is a window, or shares the first one's mask
         if (const uint8_t place = reads_cells(node) ? ggml_topk_attention_params::of(node).lists[0].mask : 0) {
-            pack(node->src[place - 1], false);
+            pack(node, place - 1, false);
         }
     }
-    return inputs;
-}
+    pass.commit();
 
-// llama.cpp neither fills a mask without a buffer, nor checks its shape before it reuses the graph.
-void settle_masks(const graph_pass & pass, const tensors & inputs) {
+    // llama.cpp neither fills a mask without a buffer, nor checks its shape before it reuses the graph.
     static ggml_backend_buffer_t no_memory = ggml_backend_buft_alloc_buffer(ggml_backend_cpu_buffer_type(), 0);
     for (ggml_tensor * input : inputs) {
         input->buffer = pass.contains(input) ? nullptr : no_memory;

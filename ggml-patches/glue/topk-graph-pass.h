@@ -119,9 +119,8 @@ const char * rewrite_dense_attention(graph_pass & pass, ggml_tensor * node);
 // For the pooling of keys. It is compiled only with the hooks of topk-pools.h.
 const char * rewrite_pooling(graph_pass & pass, ggml_tensor * node);
 
-// These are compiled only with the hooks of topk-bits.h. The first follows the steps, and returns the masks that it
-// packed. With `pools`, the indexers pick pools of cells, and topk-pools.h fills their mask. The second follows the commit.
-tensors pack_masks(graph_pass & pass, bool pools);
-void    settle_masks(const graph_pass & pass, const tensors & inputs);
+// It follows the steps' commit, and is compiled only with the hooks of topk-bits.h. With `pools`, the indexers pick
+// pools of cells, and topk-pools.h fills their mask.
+void pack_masks(graph_pass & pass, bool pools);
 
 } // namespace topk

@@ -75,7 +75,7 @@ const char * rewrite_pooling(graph_pass & pass, ggml_tensor * write) {
         });
         written = ggml_set_rows(pass.ctx, write->src[2], keys, part(write->src[1], 1));
     }
-    std::copy(std::begin(written->src), std::end(written->src), write->src);
+    std::copy(std::begin(written->src), std::end(written->src), pass.edit_sources(write));
     return "in slices";
 }
 

@@ -40,13 +40,13 @@ layer_devices devices_of(int layer, const llama_model & model, const llm_graph_p
     return devices;
 }
 
-// Runs a step on every node. Returns its outcomes, as in "3 fused, 1 left alone (why)".
+// Runs a step on every node that is computed. Returns its outcomes, as in "3 fused, 1 left alone (why)".
 std::string run_step(graph_pass & pass, const char * (*step)(graph_pass &, ggml_tensor *)) {
     std::map<std::string, int> outcomes;
     for (size_t i = 0; i < pass.nodes().size(); i++) {
         ggml_tensor * node = pass.nodes()[i];
         pass.place         = i;
-        if (const char * outcome = step(pass, node)) {
+        if (const char * outcome = node->flags & GGML_TENSOR_FLAG_COMPUTE ? step(pass, node) : nullptr) {
             outcomes[outcome]++;
         }
     }
@@ -105,13 +105,12 @@ void llama_topk_rewrite_graph(const llama_model & model, const llm_graph_params 
     if (line.empty()) {
         return;
     }
+    pass.commit();
 #ifdef GGML_TOPK_MASK_BITS
     // the hooks know only causal masks, and a bit cannot hold ALiBi's terms
-    const auto packed = params.cparams.causal_attn && !model.hparams.use_alibi ? topk::pack_masks(pass, has_pools) : topk::tensors();
-    pass.commit();
-    topk::settle_masks(pass, packed);
-#else
-    pass.commit();
+    if (params.cparams.causal_attn && !model.hparams.use_alibi) {
+        topk::pack_masks(pass, has_pools);
+    }
 #endif
     topk::report(line);
 

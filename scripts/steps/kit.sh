@@ -65,6 +65,9 @@ sparse() {
         GGML_TOPK_ATTENTION=gather GGML_TOPK_INDEXER=never \
             limited topk-sparse "$device" "$(generated "$name")" "$name" 32 600 attention gathered slots || status=1
     done
+    for name in deepseek32 glm5-next qwen4exp; do
+        limited topk-sparse "$device" "$(generated "$name")" "$name" 256 200 attention slots spared || status=1
+    done
     # Its mixed batches change which inputs a graph reads.
     quietly test-llama-archs -a '^qwen4exp$' -s 1
     [[ $device == CPU ]] || limited topk-sparse "$device" "$(generated deepseek32)" deepseek32 2048 20000 picks || status=1

@@ -29,13 +29,15 @@ run_llama() {
 }
 
 # sparse_check ARCHITECTURE CHECK WORD...: see tests/llama/sparse.cpp.
-sparse_check() { topk-sparse CPU "$models/$1-moe.gguf" "$1" 8 "${CONTEXT:-56}" "${@:2}"; }
+sparse_check() { topk-sparse CPU "$models/$1-moe.gguf" "$1" "${TOP_K:-8}" "${CONTEXT:-56}" "${@:2}"; }
 
 llama() {
     local name architectures=(deepseek32 deepseek4 deepseek41 dots3note glm-dsa glm5-next hy_v4 kimi-k31 mistral-large4 qwen4exp)
     run_llama "$NEWEST" "${architectures[@]}"
     # With that variable, ggml aborts if a graph does not fit the plan of memory that was reserved.
     for name in "${architectures[@]}"; do GGML_SCHED_DEBUG_REALLOC=2 sparse_check "$name" attention; done
+    # The cache outgrows top-k on the way.
+    for name in dots3note qwen4exp; do TOP_K=256 CONTEXT=200 sparse_check "$name" attention slots spared; done
     # One of each way to read the scores: by top-k alone, and to drop masked picks.
     sparse_check deepseek32 picks
     sparse_check qwen4exp picks

@@ -37,6 +37,7 @@ pub enum Kernel {
     ScorePortable,
     Carry,
     PickListed,
+    PickSeen,
     AttendHopper,
     AttendWide,
     Attend512,

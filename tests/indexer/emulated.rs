@@ -2,7 +2,7 @@
 
 use crate::machines::{Skipped, assert_every_barrier_is_needed, assert_reached, machine};
 use crate::random::{Random, seeds};
-use crate::{Problem, call_with, random_call};
+use crate::{Problem, call_with, random_call, unscored_call};
 use ggml_topk::{Backend, Order, f16};
 use std::collections::BTreeSet;
 
@@ -59,7 +59,12 @@ fn workload(backend: Backend, skipped_barrier: &Skipped) -> BTreeSet<String> {
             _ => random_call(random, backend),
         })
     };
-    seeds(75).flat_map(seeded_call).collect()
+    let seeded_unscored_call = |seed| {
+        let mut machine = machine(seed, 2, 256, 64);
+        machine.skipped_barrier.clone_from(skipped_barrier);
+        machine.run(|| unscored_call(&mut Random::new(seed), backend))
+    };
+    seeds(75).flat_map(seeded_call).chain(seeds(12).flat_map(seeded_unscored_call)).collect()
 }
 
 #[test]
@@ -74,6 +79,7 @@ fn random_calls_are_exact_at_width_32() {
         "carry",
         "shift",
         "picklisted",
+        "pickseen",
         "packed_tile",
         "rescue",
     ];
@@ -82,10 +88,10 @@ fn random_calls_are_exact_at_width_32() {
 
 #[test]
 fn random_calls_are_exact_at_width_64() {
-    assert_reached(&workload(Backend::Emu64, &None), &["scoreportable", "carry", "shift"]);
+    assert_reached(&workload(Backend::Emu64, &None), &["scoreportable", "carry", "pickseen", "shift"]);
 }
 
 #[test]
 fn removing_any_barrier_is_caught() {
-    assert_every_barrier_is_needed(&["indexer"], 7, |skipped| drop(workload(Backend::Emu32, skipped)));
+    assert_every_barrier_is_needed(&["indexer"], 8, |skipped| drop(workload(Backend::Emu32, skipped)));
 }

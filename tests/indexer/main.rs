@@ -261,7 +261,22 @@ fn call_with(
     assert!(given.0 == right.0 && (given.1 == right.1 || !valued), "seed {seed}: {indexer:?}");
 }
 
+/// With k = cols and bits, the picks are the seen cells.
+fn unscored_call(random: &mut Random, backend: Backend) {
+    let cols = random.pick(&[1, 31, 700, 1300]);
+    let mut problem =
+        Problem::new(random.seed as usize, [4, random.pick(&[1, 5]), random.pick(&[1, 2]), cols]);
+    while problem.visible.is_none() {
+        problem.vary(random);
+    }
+    let mut indices = vec![-7; problem.rows() * cols];
+    let indexer = problem.indexer(cols, Order::Index, backend).scratch_cap(random.pick(&[20_000, 1 << 20]));
+    indexer.select(&problem.inputs(), &mut indices, None).unwrap();
+    assert_eq!(indices, problem.answer(cols, Order::Index, false).0, "seed {}", random.seed);
+}
+
 #[test]
 fn random_calls_are_exact_on_the_cpu() {
     seeds(150).for_each(|seed| random_call(&mut Random::new(seed), Backend::Cpu));
+    seeds(30).for_each(|seed| unscored_call(&mut Random::new(seed), Backend::Cpu));
 }

@@ -16,6 +16,7 @@
 //        partial     with the first layers on the CPU
 //        fused, gathered, dense    the routes that attention may take. The default is fused
 //        sliced      ggml must score in slices
+//        spared      some batches must pick every cell, and compute no queries for the indexer
 //        bits        the buffer may grow by only a bit for each cell and token
 #include "../ggml/winners.h"
 #include "topk-node.h"
@@ -38,7 +39,7 @@ static bool picks_cells(const ggml_tensor * node) {
 
 struct Run {
     std::vector<float> logits;
-    int attended = 0, gathered = 0;
+    int attended = 0, gathered = 0, spared = 0;
 };
 
 // Runs the workload, and shows `watch` each node that picks.
@@ -57,6 +58,7 @@ static Run run(llama_model * model, llama_context_params params, Watcher watch) 
         if (is_fused(node) && (node->flags & GGML_TENSOR_FLAG_COMPUTE)) {
             observer.run.attended += ggml_topk_is(node, ggml_topk_node::attend);
             observer.run.gathered += ggml_topk_is(node, ggml_topk_node::gather);
+            observer.run.spared += picks_cells(node) && !(node->src[0]->flags & GGML_TENSOR_FLAG_COMPUTE);
         }
         return picks_cells(node);
     };
@@ -189,6 +191,7 @@ static bool attention(llama_model * model, const llama_context_params & params) 
     const std::string route = ours.attended ? "fused" : ours.gathered ? "gathered" : "dense";
     require(words.count(route) || (route == "fused" && !words.count("gathered") && !words.count("dense")), "attention takes its route");
     require((nodes > upstream_nodes) == (words.count("sliced") > 0), "the scores are sliced if they should be");
+    require(ours.spared > 0 || !words.count("spared"), "a shallow cache is not scored");
     const double allowed = SLACK * theirs + NOISE;
     require(other > allowed, "other picks would fail this check");
     return error <= allowed;

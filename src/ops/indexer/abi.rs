@@ -179,6 +179,15 @@ pub struct ListedCall {
     pub drop_masked: bool,
 }
 
+/// Picks every cell that each row sees, when k is the number of columns.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct SeenCall {
+    /// It has no scores.
+    pub scoring: Scoring,
+    pub to: Outputs,
+}
+
 /// Passes on what was selected from the columns before `next_col`. Lists have k slots a row.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]

@@ -1,6 +1,6 @@
 //! The indexer's steps on the CPU. Workers share the columns of a piece, so one query keeps them all busy.
 
-use super::abi::{Carry, Scoring};
+use super::abi::{Carry, Scoring, SeenCall};
 use super::pieces::Appetite;
 use super::scorer::{MOST_QUERIES, Scorer, TILE};
 use super::steps::Steps;
@@ -63,13 +63,36 @@ impl Steps for Cpu {
     }
 
     unsafe fn carry(&self, carry: &Carry, exec: &Exec) -> Result<()> {
-        let workers = Workers::new(exec.threads.available(1), 0)?;
-        let rows = |worker| workers.deal(worker, carry.rows.into(), 1).flatten();
         // SAFETY: the caller's promise, and each row has one worker.
-        unsafe { workers.run(exec.threads, &|worker| rows(worker).for_each(|row| carry_row(carry, row))) };
-        exec.threads.wait();
-        Ok(())
+        unsafe { share_rows(carry.rows, exec, |row| carry_row(carry, row)) }
     }
+
+    unsafe fn pick_seen(&self, SeenCall { scoring, to }: &SeenCall, exec: &Exec) -> Result<()> {
+        // SAFETY: the caller's promise, and each row has one worker. Bits are read only between its start and end.
+        unsafe {
+            share_rows(scoring.slice.rows(), exec, |row| {
+                let (cells, bits) = (scoring.cells(row as u32), scoring.bits(row as u32));
+                let mut seen = cells.filter(|cell| *bits.add(*cell as usize / 32) >> (cell % 32) & 1 == 1);
+                for slot in 0..scoring.form.cols as usize {
+                    *to.after(row).indices.add(slot) = seen.next().map_or(-1, |cell| cell as i32);
+                }
+            })
+        }
+    }
+}
+
+/// Runs `job` once for each row, and waits for all.
+///
+/// # Safety
+/// No row's job touches what another's writes.
+unsafe fn share_rows(rows: u32, exec: &Exec, job: impl Fn(u64)) -> Result<()> {
+    let workers = Workers::new(exec.threads.available(1), 0)?;
+    // SAFETY: the caller's promise.
+    unsafe {
+        workers.run(exec.threads, &|worker| workers.deal(worker, rows.into(), 1).flatten().for_each(&job))
+    };
+    exec.threads.wait();
+    Ok(())
 }
 
 /// `kernels/indexer/carry.h` explains the steps.

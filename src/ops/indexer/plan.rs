@@ -2,7 +2,7 @@
 
 use super::abi::{
     BOUNDS_BYTES, Carry, FEW_THREADS, Form, MANY_THREADS, Operands, PACKED_SPAN, PANEL_HEADS, QUERY_BYTES,
-    QUEUE_PLACES, ROSTER_BYTES, SAMPLE_SHIFT, ScorePass, Scoring, Tiling,
+    QUEUE_PLACES, ROSTER_BYTES, SAMPLE_SHIFT, ScorePass, Scoring, SeenCall, Tiling,
 };
 use super::pieces::Appetite;
 use super::steps::Steps;
@@ -78,6 +78,17 @@ impl Steps for Planner {
         // SAFETY: the caller's promise.
         unsafe {
             gpu::launch(&self.gpu.launch_of(Kernel::Carry, carry.rows, threads, CONTROL_BYTES), carry, exec)
+        }
+    }
+
+    unsafe fn pick_seen(&self, call: &SeenCall, exec: &Exec) -> Result<()> {
+        let Scoring { form, slice, .. } = call.scoring;
+        let threads = form.cols.min(self.gpu.device.max_threads).next_multiple_of(self.gpu.device.warp);
+        let launch = self.gpu.launch_of(Kernel::PickSeen, slice.rows(), threads, CONTROL_BYTES);
+        let tiling = Tiling { queries: 1, groups: slice.queries, parts: 1, ..Tiling::default() };
+        // SAFETY: the caller's promise.
+        unsafe {
+            gpu::launch(&launch, &SeenCall { scoring: Scoring { tiling, ..call.scoring }, ..*call }, exec)
         }
     }
 }

@@ -24,12 +24,29 @@ impl Scoring {
     ///
     /// # Safety
     /// The operands are host memory.
-    unsafe fn cells(&self, row: u32) -> Range<u32> {
+    pub(super) unsafe fn cells(&self, row: u32) -> Range<u32> {
         let row = self.slice.first_row + u64::from(row);
         // SAFETY: the caller's promise.
         let stated =
             unsafe { stated_cells(self.operands.starts, self.operands.lengths, row, self.form.cols) };
         stated.start.max(self.first_col)..stated.end.min(self.end_col)
+    }
+
+    /// The words of `visible` for a row of the slice.
+    ///
+    /// # Safety
+    /// As for `cells`.
+    #[inline(always)]
+    pub(super) unsafe fn bits(&self, row: u32) -> *const u32 {
+        let Self { operands: from, form, slice, .. } = self;
+        let (stream, query) =
+            (slice.first_stream + row / slice.queries, slice.first_query + row % slice.queries);
+        // SAFETY: the caller's promise.
+        let sequence = unsafe { advance(from.sequences, slice.first_row + u64::from(row), 4).as_ref() };
+        let bit_row =
+            sequence.map_or(query, |&sequence| (sequence.max(0) as u32).min(form.sequence_count - 1));
+        let rows = advance(from.visible, stream % form.mask_streams, from.visible_strides[1]);
+        advance(rows, bit_row, from.visible_strides[0])
     }
 
     /// # Safety
@@ -142,14 +159,7 @@ impl<'a> Scorer<'a> {
             }
             let mut seen = u32::MAX >> (32 - (end - start));
             if !from.visible.is_null() {
-                let sequence = advance(from.sequences, slice.first_row + u64::from(row), 4).as_ref();
-                let bit_row =
-                    sequence.map_or(query, |&sequence| (sequence.max(0) as u32).min(form.sequence_count - 1));
-                let words = advance(
-                    advance(from.visible, mask_stream, from.visible_strides[1]),
-                    bit_row,
-                    from.visible_strides[0],
-                );
+                let words = self.call.bits(row);
                 let [low, high] = [start, end - 1].map(|cell| u64::from(*words.add(cell as usize / 32)));
                 seen &= ((high << 32 | low) >> (start % 32)) as u32;
             }

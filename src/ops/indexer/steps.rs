@@ -4,7 +4,7 @@
 //! 2. Select the top k of both, with the backend's own top-k.
 //! 3. Turn the picks' positions into indices, and carry them to the next chunk or to the caller.
 
-use super::abi::{Carry, Form, Operands, ScorePass, Scoring};
+use super::abi::{Carry, Form, Operands, ScorePass, Scoring, SeenCall};
 use super::pieces::{Appetite, Pieces};
 use super::{IndexerBuffers, IndexerShape};
 use crate::error::Result;
@@ -18,7 +18,7 @@ use std::fmt;
 use std::ops::Range;
 use std::ptr::{null, null_mut};
 
-/// A backend's three steps. Each sees all that the one before it wrote.
+/// A backend's steps. Each sees all that the one before it wrote.
 ///
 /// # Safety
 /// Each step's memory is the backend's, and holds what the step names.
@@ -31,6 +31,7 @@ pub(super) trait Steps {
     unsafe fn score(&self, scoring: &Scoring, exec: &Exec) -> Result<()>;
     unsafe fn select(&self, shape: &Shape, buffers: &Buffers, exec: &Exec) -> Result<()>;
     unsafe fn carry(&self, carry: &Carry, exec: &Exec) -> Result<()>;
+    unsafe fn pick_seen(&self, call: &SeenCall, exec: &Exec) -> Result<()>;
 }
 
 pub(super) struct PiecewisePlan<'a, S> {
@@ -94,7 +95,11 @@ impl<'a, S: Steps> PiecewisePlan<'a, S> {
         let selecting = Exec { scratch: word(selection_offset / 4).cast(), ..*exec };
         let carries = chunked || drop_masked || drop_hidden;
         // Until the context outgrows k, every cell is picked whatever its score.
-        let unscored = k == cols && order != Order::Value && !carries && outputs.values.is_null();
+        let unscored = k == cols && order != Order::Value && !drop_masked && outputs.values.is_null();
+        if unscored && drop_hidden {
+            // SAFETY: the caller's promise.
+            return unsafe { self.steps.pick_seen(&SeenCall { scoring: *whole, to: *outputs }, exec) };
+        }
 
         // SAFETY: the caller's promise.
         let live = unsafe { self.steps.live_cols(whole) };

@@ -1,0 +1,31 @@
+// Until the context outgrows k, a row picks every cell that it sees, and needs no score. A block a row.
+#pragma once
+
+#include "../primitives/block.h"
+#include "group.h"
+
+namespace ggml_topk {
+namespace {
+
+TOPK_KERNEL pick_seen(const SeenCall call) {
+    const Group group(call.scoring);
+    i32* indices = advance(call.to.indices, group.first_row, call.to.indices_stride);
+    await_previous_kernel();
+    const Sight sight = group.sight(0);
+
+    u32 filled = 0;
+    for (u32 first = sight.cells.start; first < sight.cells.end; first += block_size()) {
+        const u32 cell = first + thread_index();
+        const bool seen = sight.term(cell) != UNSEEN;
+        const Prefix kept = sum_by_warp(*shared_at<Control>(0), seen);
+        const LaneMask lanes = warp_ballot(seen);
+        if (seen) indices[filled + kept.before + count_bits(lanes & lanes_below())] = i32(cell);
+        filled += kept.total;
+        block_sync();
+    }
+    const u32 k = call.scoring.form.cols;
+    for (u32 slot = filled + thread_index(); slot < k; slot += block_size()) indices[slot] = -1;
+}
+
+} // namespace
+} // namespace ggml_topk
