@@ -7,6 +7,8 @@ import statistics
 import sys
 import time
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import pairwise, product
 from pathlib import Path
@@ -15,7 +17,7 @@ from llama import Llama, Session
 
 LAYERS = 4
 # A step size is timed for about this many tokens, within these many steps.
-CPU_TOKENS, GPU_TOKENS, FEWEST_STEPS, MOST_STEPS = 256, 2048, 2, 48
+CPU_TOKENS, GPU_TOKENS, FEWEST_STEPS, MOST_STEPS = 512, 4096, 4, 96
 # The first steps of a new shape build the graph and capture it.
 WARM_STEPS = 3
 # A cache is filled with few picks, which is quicker and leaves a state of the same form.
@@ -28,9 +30,9 @@ COLUMNS = ["model", "cache", "depth", "tokens", "side", "tokens_a_second", "gpu_
 class Figures:
     """One side's results. The dictionaries are by the tokens of a step."""
 
+    buffers: tuple[float, ...]
     seconds: dict[int, list[float]] = field(default_factory=dict)
     kernels: dict[int, Counter[str]] = field(default_factory=dict)
-    buffers: tuple[float, ...] = ()
 
     def speed(self, tokens: int) -> float:
         return tokens / statistics.median(self.seconds[tokens])
@@ -81,23 +83,31 @@ def kernel_times(cache: Cache, tokens: int) -> Counter[str]:
     return times
 
 
-def measure(cache: Cache, options: argparse.Namespace, figures: Figures) -> None:
-    figures.buffers = cache.session.buffers()
+def choose(side: str) -> None:
+    os.environ["GGML_TOPK_DISABLE"] = str(int(side == "upstream"))
+
+
+def measure(caches: dict[str, Cache], tokens: int, options: argparse.Namespace, sides: dict[str, Figures]) -> None:
+    """The sides take turns at every step, since a host's speed drifts by more than they differ in a short context."""
     on_gpu = options.device != "CPU"
-    for tokens in options.tokens:
-        for _ in range(WARM_STEPS if on_gpu or tokens == 1 else 0):
-            cache.timed_step(tokens)
-        steps = min(max((GPU_TOKENS if on_gpu else CPU_TOKENS) // tokens, FEWEST_STEPS), MOST_STEPS)
-        figures.seconds.setdefault(tokens, []).extend(cache.timed_step(tokens) for _ in range(steps))
-        if options.kernels and tokens not in figures.kernels:
-            figures.kernels[tokens] = kernel_times(cache, tokens)
+    warm_steps = WARM_STEPS if on_gpu or tokens == 1 else 0
+    timed_steps = min(max((GPU_TOKENS if on_gpu else CPU_TOKENS) // tokens, FEWEST_STEPS), MOST_STEPS)
+    for step in range(-warm_steps, timed_steps):
+        for side in sorted(caches, reverse=step % 2 == 1):
+            choose(side)
+            seconds = caches[side].timed_step(tokens)
+            if step >= 0:
+                sides[side].seconds.setdefault(tokens, []).append(seconds)
+    for side in caches if options.kernels else ():
+        choose(side)
+        sides[side].kernels[tokens] = kernel_times(caches[side], tokens)
 
 
 def filled_states(llama: Llama, model: Path, kind: str, depths: list[int]) -> dict[int, Path]:
     """A saved cache for each depth but 0."""
     states = {depth: model.with_suffix(f".{kind}.{depth}.state") for depth in sorted(depths) if depth}
     if not all(state.exists() for state in states.values()):
-        os.environ["GGML_TOPK_DISABLE"] = "0"
+        choose("ours")
         with llama.model(model, FILLING_TOP_K) as loaded, loaded.session(kind, max(depths), FILLING_BATCH) as session:
             for done, depth in pairwise([0, *states]):
                 for start in range(done, depth, FILLING_BATCH):
@@ -120,21 +130,24 @@ def show(title: str, sides: dict[str, Figures], steps: list[int]) -> None:
     sys.stdout.flush()
 
 
-def compare(llama: Llama, path: Path, kind: str, options: argparse.Namespace) -> dict[int, dict[str, Figures]]:
-    """Each side's figures, by depth."""
+def compare(
+    llama: Llama, path: Path, kind: str, options: argparse.Namespace
+) -> Iterator[tuple[int, dict[str, Figures]]]:
+    """Each depth, with each side's figures."""
     states = filled_states(llama, path, kind, options.depths)
     batch = max(512, *options.tokens)
-    results = {}
     with llama.model(path) as model:
         for depth in options.depths:
-            room = max(batch + 1, depth // 100)
-            sides = results[depth] = {"ours": Figures(), "upstream": Figures()}
-            for side in ("ours", "upstream", "upstream", "ours"):
-                os.environ["GGML_TOPK_DISABLE"] = str(int(side == "upstream"))
-                with model.session(kind, depth + room, batch) as session:
-                    measure(Cache(session, states.get(depth), room), options, sides[side])
+            room, caches, sides = max(batch + 1, depth // 100), {}, {}
+            with ExitStack() as sessions:
+                for side in ("ours", "upstream"):
+                    choose(side)
+                    session = sessions.enter_context(model.session(kind, depth + room, batch))
+                    caches[side], sides[side] = Cache(session, states.get(depth), room), Figures(session.buffers())
+                for tokens in options.tokens:
+                    measure(caches, tokens, options, sides)
             show(f"{path.stem}, {kind}, {depth} cells", sides, options.tokens)
-    return results
+            yield depth, sides
 
 
 def parse_options() -> argparse.Namespace:
@@ -163,8 +176,8 @@ def main() -> None:
             path = options.folder / f"{architecture}-{options.narrowing}.gguf"
             if not path.exists():
                 llama.write_model(architecture, options.narrowing, path)
-            for (depth, sides), tokens in product(compare(llama, path, kind, options).items(), options.tokens):
-                for side, figures in sides.items():
+            for depth, sides in compare(llama, path, kind, options):
+                for tokens, (side, figures) in product(options.tokens, sides.items()):
                     numbers = [f"{figures.speed(tokens):.1f}", figures.gpu_time(tokens), *map(round, figures.buffers)]
                     table.writerow([architecture, kind, depth, tokens, side, *numbers])
 
