@@ -1,8 +1,7 @@
-"""chart.py CSV SVG: draws the README's chart of speed and memory against context, from bench/context's CSV."""
+"""chart.py CSV SVG: draws the README's chart of speed and memory against context, from bench/context's f16 rows."""
 
 import csv
 import sys
-from itertools import product
 
 import matplotlib.pyplot as plt
 
@@ -14,7 +13,6 @@ PANELS = [
     ("compute buffer, MiB", "512", "buffer_mib"),
 ]
 SIDES = {"ours": ("patched", "#0072b2"), "upstream": ("not patched", "#e69f00")}
-CACHES = {"f16": "-", "q8_0": "--"}
 
 source, output = sys.argv[1:]
 with open(source, newline="") as file:
@@ -25,11 +23,11 @@ figure, grid = plt.subplots(len(MODELS), len(PANELS), figsize=(9, 6), sharex=Tru
 for (model, name), panels in zip(MODELS.items(), grid, strict=True):
     panels[0].set_ylabel(name, fontweight="bold")
     for (title, tokens, column), axes in zip(PANELS, panels, strict=True):
-        for (side, (label, colour)), (cache, style) in product(SIDES.items(), CACHES.items()):
-            wanted = {"model": model, "tokens": tokens, "side": side, "cache": cache}
+        for side, (label, colour) in SIDES.items():
+            wanted = {"model": model, "tokens": tokens, "side": side, "cache": "f16"}
             line = [row for row in rows if wanted.items() <= row.items()]
             depths, values = [int(row["depth"]) / 1024 for row in line], [float(row[column]) for row in line]
-            axes.plot(depths, values, style, marker=".", color=colour, label=f"{label}, {cache} cache")
+            axes.plot(depths, values, marker=".", color=colour, label=label)
         axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
         axes.xaxis.set_major_formatter("{x:.0f}K")
         axes.yaxis.set_major_formatter("{x:,.0f}")
@@ -37,5 +35,5 @@ for (model, name), panels in zip(MODELS.items(), grid, strict=True):
         if axes in grid[0]:
             axes.set_title(title)
 figure.supxlabel("tokens of context", fontsize=9)
-figure.legend(*grid[0][0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
+figure.legend(*grid[0][0].get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
 figure.savefig(output, metadata={"Date": None})
