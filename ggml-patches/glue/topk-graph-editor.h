@@ -86,8 +86,9 @@ public:
     void ignore(ggml_tensor * node) {
         if (node && node->op != GGML_OP_NONE && ++idle_readers[node] == readers(node) && !stays_unread(node)) {
             skip(node);
-            for (ggml_tensor * source : node->src) {
-                ignore(source);
+            // llama-imatrix reads what weights multiply, even if the product is skipped.
+            if (node->op != GGML_OP_MUL_MAT || !is_persistent(node->src[0])) {
+                std::for_each(std::begin(node->src), std::end(node->src), [&](ggml_tensor * source) { ignore(source); });
             }
         }
     }

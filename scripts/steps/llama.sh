@@ -37,7 +37,7 @@ llama() {
     # With that variable, ggml aborts if a graph does not fit the plan of memory that was reserved.
     for name in "${architectures[@]}"; do GGML_SCHED_DEBUG_REALLOC=2 sparse_check "$name" attention; done
     # The cache outgrows top-k on the way.
-    for name in dots3note qwen4exp; do TOP_K=256 CONTEXT=200 sparse_check "$name" attention slots spared; done
+    for name in mistral-large4 qwen4exp; do TOP_K=256 CONTEXT=200 sparse_check "$name" attention slots spared; done
     # One of each way to read the scores: by top-k alone, and to drop masked picks.
     sparse_check deepseek32 picks
     sparse_check qwen4exp picks
