@@ -68,13 +68,18 @@ impl Steps for Cpu {
     }
 
     unsafe fn pick_seen(&self, SeenCall { scoring, to }: &SeenCall, exec: &Exec) -> Result<()> {
+        let Scoring { form, slice, .. } = scoring;
         // SAFETY: the caller's promise, and each row has one worker. Bits are read only between its start and end.
         unsafe {
-            share_rows(scoring.slice.rows(), exec, |row| {
-                let (cells, bits) = (scoring.cells(row as u32), scoring.bits(row as u32));
+            share_rows(slice.rows(), exec, |row| {
+                let (indices, row) = (to.after(row).indices, row as u32);
+                let (stream, query) =
+                    (slice.first_stream + row / slice.queries, slice.first_query + row % slice.queries);
+                let (cells, bits) =
+                    (scoring.cells(row), scoring.bits(row, query, stream % form.mask_streams));
                 let mut seen = cells.filter(|cell| *bits.add(*cell as usize / 32) >> (cell % 32) & 1 == 1);
-                for slot in 0..scoring.form.cols as usize {
-                    *to.after(row).indices.add(slot) = seen.next().map_or(-1, |cell| cell as i32);
+                for slot in 0..form.cols as usize {
+                    *indices.add(slot) = seen.next().map_or(-1, |cell| cell as i32);
                 }
             })
         }

@@ -32,20 +32,18 @@ impl Scoring {
         stated.start.max(self.first_col)..stated.end.min(self.end_col)
     }
 
-    /// The words of `visible` for a row of the slice.
+    /// The words of `visible` for a row of the slice, which is that `query` of the call.
     ///
     /// # Safety
     /// As for `cells`.
     #[inline(always)]
-    pub(super) unsafe fn bits(&self, row: u32) -> *const u32 {
+    pub(super) unsafe fn bits(&self, row: u32, query: u32, mask_stream: u32) -> *const u32 {
         let Self { operands: from, form, slice, .. } = self;
-        let (stream, query) =
-            (slice.first_stream + row / slice.queries, slice.first_query + row % slice.queries);
         // SAFETY: the caller's promise.
         let sequence = unsafe { advance(from.sequences, slice.first_row + u64::from(row), 4).as_ref() };
         let bit_row =
             sequence.map_or(query, |&sequence| (sequence.max(0) as u32).min(form.sequence_count - 1));
-        let rows = advance(from.visible, stream % form.mask_streams, from.visible_strides[1]);
+        let rows = advance(from.visible, mask_stream, from.visible_strides[1]);
         advance(rows, bit_row, from.visible_strides[0])
     }
 
@@ -159,7 +157,7 @@ impl<'a> Scorer<'a> {
             }
             let mut seen = u32::MAX >> (32 - (end - start));
             if !from.visible.is_null() {
-                let words = self.call.bits(row);
+                let words = self.call.bits(row, query, mask_stream);
                 let [low, high] = [start, end - 1].map(|cell| u64::from(*words.add(cell as usize / 32)));
                 seen &= ((high << 32 | low) >> (start % 32)) as u32;
             }
