@@ -57,16 +57,21 @@ std::string run_step(graph_pass & pass, const char * (*step)(graph_pass &, ggml_
     return text;
 }
 
-// Graphs are built again and again, so each line is logged only once.
-void report(const std::string & line) {
-    static std::mutex            mutex;
-    static std::set<std::string> reported;
+// A set that all contexts share.
+template <typename Item>
+class locked_set {
+public:
+    // Both return whether the set changed.
+    bool insert(const Item & item) { const std::lock_guard<std::mutex> lock(mutex); return items.insert(item).second; }
+    bool erase(const Item & item)  { const std::lock_guard<std::mutex> lock(mutex); return items.erase(item) > 0; }
 
-    const std::lock_guard<std::mutex> lock(mutex);
-    if (reported.insert(line).second) {
-        GGML_LOG_INFO("ggml-topk: %s\n", line.c_str());
-    }
-}
+private:
+    std::mutex     mutex;
+    std::set<Item> items;
+};
+
+locked_set<std::string>                logged_lines;
+locked_set<const ggml_backend_sched *> lost_plans;
 
 } // namespace
 } // namespace topk
@@ -88,9 +93,11 @@ void llama_topk_rewrite_graph(const llama_model & model, const llm_graph_params 
 
     std::string line;
     const auto  run = [&](const std::string & subject, auto step) {
-        if (const std::string outcomes = topk::run_step(pass, step); !outcomes.empty()) {
+        const std::string outcomes = topk::run_step(pass, step);
+        if (!outcomes.empty()) {
             line += (line.empty() ? "" : "; ") + subject + ": " + outcomes;
         }
+        return !outcomes.empty();
     };
     run("candidate blocks", topk::rewrite_candidates);
     run("indexers", topk::rewrite_indexer);
@@ -98,8 +105,9 @@ void llama_topk_rewrite_graph(const llama_model & model, const llm_graph_params 
     run("attention to a compressed cache", topk::rewrite_dense_attention);
     [[maybe_unused]] bool has_pools = false;
 #ifdef GGML_TOPK_POOLS
-    if ((has_pools = model.hparams.indexer_kpool > 0)) {
-        run("pooling", topk::rewrite_pooling);
+    has_pools = model.hparams.indexer_kpool > 0;
+    if (has_pools && run("pooling", topk::rewrite_pooling)) {
+        topk::lost_plans.insert(params.sched);
     }
 #endif
     if (line.empty()) {
@@ -112,11 +120,18 @@ void llama_topk_rewrite_graph(const llama_model & model, const llm_graph_params 
         topk::pack_masks(pass, has_pools);
     }
 #endif
-    topk::report(line);
+    // Graphs are built again and again, so each line is logged only once.
+    if (topk::logged_lines.insert(line)) {
+        GGML_LOG_INFO("ggml-topk: %s\n", line.c_str());
+    }
 
     // llama.cpp turns off a fused op of its own if one of these nodes is not on its layer's device.
     auto & probed = params.res->fused_nodes;
     probed.erase(std::remove_if(probed.begin(), probed.end(), [&](const auto & node) { return !pass.contains(node.tensor); }), probed.end());
+}
+
+bool llama_topk_lost_plan(const ggml_backend_sched * sched) {
+    return topk::lost_plans.erase(sched);
 }
 
 uint32_t llama_topk_extra_nodes(const llama_model & model, uint32_t n_ubatch) {

@@ -34,7 +34,8 @@ ggml_topk_llama_feature(sparse-attention llama          HOOKED src/llama-model.c
 ggml_topk_llama_feature(slices           llama          HOOKED src/llama-context.cpp)
 ggml_topk_llama_feature(mask-bits        llama          HOOKED src/llama-kv-cache.cpp src/llama-graph.cpp
                         GLUE topk-bits.cpp topk-graph-masks.cpp)
-ggml_topk_llama_feature(pools            llama          HOOKED src/llama-memory-hybrid-idx.cpp GLUE topk-graph-pools.cpp)
+ggml_topk_llama_feature(pools            llama          HOOKED src/llama-memory-hybrid-idx.cpp src/llama-context.cpp
+                        GLUE topk-graph-pools.cpp)
 ggml_topk_llama_feature(sampler          llama          HOOKED src/llama-sampler.cpp GLUE topk-chain.cpp topk-sampling-host.cpp)
 ggml_topk_llama_feature(backend-sampler  llama          HOOKED src/llama-context.cpp GLUE topk-sampling-backend.cpp)
 ggml_topk_llama_feature(report           llama          HOOKED src/llama.cpp)

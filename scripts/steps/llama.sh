@@ -34,8 +34,10 @@ sparse_check() { topk-sparse CPU "$models/$1-moe.gguf" "$1" "${TOP_K:-8}" "${CON
 llama() {
     local name architectures=(deepseek32 deepseek4 deepseek41 dots3note glm-dsa glm5-next hy_v4 kimi-k31 mistral-large4 qwen4exp)
     run_llama "$NEWEST" "${architectures[@]}"
-    # With that variable, ggml aborts if a graph does not fit the plan of memory that was reserved.
-    for name in "${architectures[@]}"; do GGML_SCHED_DEBUG_REALLOC=2 sparse_check "$name" attention; done
+    for name in "${architectures[@]}"; do
+        sparse_check "$name" attention
+        sparse_check "$name" plans
+    done
     # The cache outgrows top-k on the way.
     for name in mistral-large4 qwen4exp; do TOP_K=256 CONTEXT=200 sparse_check "$name" attention slots spared; done
     # One of each way to read the scores: by top-k alone, and to drop masked picks.
@@ -49,12 +51,15 @@ llama() {
     # Pools that follow the order of cells, and pools that follow positions. So little memory has them pooled in slices.
     for name in qwen4exp glm5-next; do
         GGML_TOPK_INDEXER_MB=1 CONTEXT=400 sparse_check "$name" attention slots
+        GGML_TOPK_INDEXER_MB=1 CONTEXT=1024 sparse_check "$name" plans restored
         CONTEXT=200000 sparse_check "$name" buffer bits
     done
     # The benchmark's qwen4exp has eight heads to a key, so ggml attends for its first batch, and the library after that.
     LLAMA_SOURCE=$work/$NEWEST OUT_DIR=$models bench/context "$work/$build/bin" --device CPU --threads 1 --narrowing 8 \
-        --models qwen4exp --caches f16 --depths 0 --tokens 1
-    GGML_SCHED_DEBUG_REALLOC=2 GGML_TOPK_ATTENTION=auto topk-sparse CPU "$models/qwen4exp-8.gguf" qwen4exp 8 56 attention
+        --models qwen4exp --caches f16 --depths 0 --tokens 1 --rounds 1
+    for name in attention plans; do
+        GGML_TOPK_ATTENTION=auto topk-sparse CPU "$models/qwen4exp-8.gguf" qwen4exp 8 56 "$name"
+    done
     GGML_TOPK_INDEXER_MB=1 CONTEXT=300 sparse_check deepseek41 attention sliced
     # Deep enough for the layers without an indexer to see their compressed cache.
     CONTEXT=300 sparse_check deepseek4 attention
@@ -100,7 +105,8 @@ llama_hooks() {
         ! grep -q mask-bits "$work/$version/ggml/src/ggml-topk/features.cmake" ||
             hooks+=({llama-kv-cache,llama-graph,topk-bits}.cpp:llama_topk_fill_ topk-graph-masks.cpp:pack_masks)
         ! grep -q pools "$work/$version/ggml/src/ggml-topk/features.cmake" ||
-            hooks+=(llama-memory-hybrid-idx.cpp:llama_topk_fill_range topk-graph-pools.cpp:rewrite_pooling)
+            hooks+=(llama-memory-hybrid-idx.cpp:llama_topk_fill_range topk-graph-pools.cpp:rewrite_pooling
+                llama-context.cpp:llama_topk_lost_plan)
         [[ ! -e $tree/tools/server/server-context.cpp ]] || hooks+=(server-context.cpp:llama_topk_probabilities)
         compile "$build" "${hooks[@]}"
     done

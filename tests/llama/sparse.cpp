@@ -5,6 +5,7 @@
 // CHECK  picks       the fused indexer against ggml's scores
 //        attention   the rewritten graph against upstream's and an f32 reference, all with the same picks
 //        buffer      llama.cpp's compute buffer, patched and not
+//        plans       no more batches outgrow the reserved plan of memory than upstream's do
 //        failure     spoils an attend node, which must abort with the cause
 // WORD   plain       without flash attention
 //        q8_0        with a quantised cache
@@ -17,6 +18,7 @@
 //        fused, gathered, dense    the routes that attention may take. The default is fused
 //        sliced      ggml must score in slices
 //        spared      some batches must pick every cell, and compute no queries for the indexer
+//        restored    the cache is restored, and one batch, which pools it in slices, needs a plan of its own
 //        bits        the buffer may grow by only a bit for each cell and token
 #include "../ggml/winners.h"
 #include "topk-node.h"
@@ -224,6 +226,26 @@ static bool buffer(llama_model * model, const llama_context_params & params, ggm
     return ours > 0 && ours <= upstream && (!words.count("bits") || bits <= 1.1);
 }
 
+static bool plans(llama_model * model, const llama_context_params & params) {
+    const int restores = words.count("restored");
+    const auto count = [&](const char * disable) {
+        set_setting("GGML_TOPK_DISABLE", disable);
+        const llama_context_ptr context(llama_init_from_model(model, params));
+        require(context != nullptr, "the context starts");
+        int replanned = 0;
+        // The first is logged with several backends, and the second with one, but only without NDEBUG.
+        llama_log_set([](ggml_log_level, const char * text, void * count) {
+            *static_cast<int *>(count) += strstr(text, "graph reallocation") || strstr(text, "reallocating buffers automatically");
+        }, &replanned);
+        restores ? Workload(context.get()).resume(params.n_ctx) : Workload(context.get()).converse(params.n_ctx);
+        llama_log_set([](ggml_log_level, const char *, void *) {}, nullptr);
+        return replanned;
+    };
+    const int ours = count("0"), upstream = count("1");
+    printf("%d batches were planned again, and %d of upstream's\n", ours, upstream);
+    return ours == upstream + restores;
+}
+
 static void run_spoilt(llama_model * model, llama_context_params params) {
     params.cb_eval = [](ggml_tensor * node, bool, void *) {
         if (!ggml_topk_is(node, ggml_topk_node::attend)) return false;
@@ -236,7 +258,7 @@ static void run_spoilt(llama_model * model, llama_context_params params) {
 }
 
 int main(int argc, char ** argv) {
-    require(argc >= 7, "usage: topk-sparse DEVICE MODEL ARCHITECTURE TOP_K CONTEXT picks|attention|buffer|failure [WORD...]");
+    require(argc >= 7, "usage: topk-sparse DEVICE MODEL ARCHITECTURE TOP_K CONTEXT picks|attention|buffer|plans|failure [WORD...]");
     ggml_backend_dev_t device = find_device(argv[1]);
 
     // deepseek41 picks among as many blocks of cells.
@@ -280,6 +302,7 @@ int main(int argc, char ** argv) {
     const bool fuses = !is_remote(device) && !words.count("tensors") && ggml_topk_op_named("LIGHTNING_INDEXER") != GGML_OP_COUNT;
     if (!fuses) words.insert("dense");
     if (check == "failure") return run_spoilt(model.get(), context), 0;
+    if (check == "plans") return !plans(model.get(), context);
     if (check == "buffer") return !buffer(model.get(), context, device);
     return !(check == "picks" ? picks(model.get(), context, fuses) : attention(model.get(), context));
 }

@@ -19,6 +19,15 @@ public:
         for (int i = 0; i < SINGLE_STEPS; i++) step({1, 0, 0});
     }
 
+    // A prompt in small batches, which is saved and restored halfway.
+    void resume(int length) {
+        constexpr int BATCHES = 8;
+        for (int i = 0; i < BATCHES; i++) {
+            if (i == BATCHES / 2) restore(0, save(0));
+            step({length / BATCHES, 0, 0});
+        }
+    }
+
     // What a server does with its slots. Each stays shorter than `length`. A recurrent model refuses some of the edits.
     void serve(int length) {
         step({length / 2, length / 4, 0});
@@ -35,12 +44,10 @@ public:
         step({12, 1, 1});
 
         // A slot is saved, serves another request, and is restored.
-        std::vector<uint8_t> saved(llama_state_seq_get_size(context, 1));
-        require(llama_state_seq_get_data(context, saved.data(), saved.size(), 1) == saved.size(), "the slot is saved");
+        const std::vector<uint8_t> saved = save(1);
         llama_memory_seq_rm(memory, 1, -1, -1);
         step({0, 5, 3});
-        llama_memory_seq_rm(memory, 1, -1, -1);
-        require(llama_state_seq_set_data(context, saved.data(), saved.size(), 1) == saved.size(), "the slot is restored");
+        restore(1, saved);
         step({1, 1, 1});
 
         // Two slots share a prompt.
@@ -56,6 +63,17 @@ private:
     Random random;
 
     llama_pos next(llama_seq_id slot) const { return llama_memory_seq_pos_max(memory, slot) + 1; }
+
+    std::vector<uint8_t> save(llama_seq_id slot) const {
+        std::vector<uint8_t> saved(llama_state_seq_get_size(context, slot));
+        require(llama_state_seq_get_data(context, saved.data(), saved.size(), slot) == saved.size(), "the slot is saved");
+        return saved;
+    }
+
+    void restore(llama_seq_id slot, const std::vector<uint8_t> & saved) {
+        llama_memory_seq_rm(memory, slot, -1, -1);
+        require(llama_state_seq_set_data(context, saved.data(), saved.size(), slot) == saved.size(), "the slot is restored");
+    }
 
     // One batch, with this many more tokens of each slot. The last of each gives logits.
     void step(const int (&counts)[SLOTS]) {
