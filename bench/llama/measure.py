@@ -2,6 +2,7 @@
 
 import argparse
 import csv
+import math
 import os
 import statistics
 import sys
@@ -16,8 +17,10 @@ from pathlib import Path
 from llama import Llama, Session
 
 LAYERS = 4
-# A step size is timed for about this many tokens, within these many steps.
-CPU_TOKENS, GPU_TOKENS, FEWEST_STEPS, MOST_STEPS = 512, 4096, 4, 96
+# llama.cpp builds its graph anew every 256 cells. A round spans that many, unless that takes more steps than these.
+ROUND_TOKENS, ROUND_STEPS = 256, 8
+# The steps after a restore that pool the whole cache, and then reserve memory again.
+SETTLING_STEPS = 2
 # The first steps of a new shape build the graph and capture it.
 WARM_STEPS = 3
 # A cache is filled with few picks, which is quicker and leaves a state of the same form.
@@ -28,7 +31,7 @@ COLUMNS = ["model", "cache", "depth", "tokens", "side", "tokens_a_second", "gpu_
 
 @dataclass
 class Figures:
-    """One side's results. The dictionaries are by the tokens of a step."""
+    """One side's results. The dictionaries are by the tokens of a step, and `seconds` has each round's mean step."""
 
     buffers: tuple[float, ...]
     seconds: dict[int, list[float]] = field(default_factory=dict)
@@ -53,9 +56,9 @@ class Cache:
     def make_room(self, tokens: int) -> None:
         if tokens > self.left:
             self.session.restore(self.state)
-            # The first step after a restore rebuilds llama.cpp's pools of the whole cache.
-            self.session.step(1)
-            self.left = self.room - 1
+            for _ in range(SETTLING_STEPS):
+                self.session.step(1)
+            self.left = self.room - SETTLING_STEPS
         self.left -= tokens
 
     def timed_step(self, tokens: int) -> float:
@@ -89,15 +92,17 @@ def choose(side: str) -> None:
 
 def measure(caches: dict[str, Cache], tokens: int, options: argparse.Namespace, sides: dict[str, Figures]) -> None:
     """The sides take turns at every step, since a host's speed drifts by more than they differ in a short context."""
-    on_gpu = options.device != "CPU"
-    warm_steps = WARM_STEPS if on_gpu or tokens == 1 else 0
-    timed_steps = min(max((GPU_TOKENS if on_gpu else CPU_TOKENS) // tokens, FEWEST_STEPS), MOST_STEPS)
-    for step in range(-warm_steps, timed_steps):
-        for side in sorted(caches, reverse=step % 2 == 1):
+    warm_steps = WARM_STEPS if options.device != "CPU" or tokens == 1 else 0
+    steps = min(math.ceil(ROUND_TOKENS / tokens), ROUND_STEPS)
+    for side in caches:
+        sides[side].seconds[tokens] = [0.0] * options.rounds
+    for step in range(-warm_steps, options.rounds * steps):
+        # ABBA BAAB and so on, so that neither side is always first to build a graph.
+        for side in sorted(caches, reverse=step.bit_count() % 2 == 1):
             choose(side)
             seconds = caches[side].timed_step(tokens)
             if step >= 0:
-                sides[side].seconds.setdefault(tokens, []).append(seconds)
+                sides[side].seconds[tokens][step // steps] += seconds / steps
     for side in caches if options.kernels else ():
         choose(side)
         sides[side].kernels[tokens] = kernel_times(caches[side], tokens)
@@ -138,7 +143,7 @@ def compare(
     batch = max(512, *options.tokens)
     with llama.model(path) as model:
         for depth in options.depths:
-            room, caches, sides = max(batch + 1, depth // 100), {}, {}
+            room, caches, sides = max(batch + SETTLING_STEPS, depth // 100), {}, {}
             with ExitStack() as sessions:
                 for side in ("ours", "upstream"):
                     choose(side)
@@ -159,6 +164,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--caches", nargs="+", choices=["f16", "q8_0"], default=["f16", "q8_0"])
     parser.add_argument("--depths", nargs="+", type=int, default=[4096, 204800], help="cells in the cache")
     parser.add_argument("--tokens", nargs="+", type=int, default=[512, 1], help="in one step")
+    parser.add_argument("--rounds", type=int, default=8, help="a figure is their median")
     parser.add_argument("--device", default="CUDA0")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--narrowing", type=int, choices=[1, 2, 4, 8], default=1, help="divides widths and heads")
