@@ -11,7 +11,7 @@
 struct llama_ubatch;
 class llama_kv_cells;
 
-// The pass gives this flag to the inputs that have views. Others can be pointed at memory that is already filled.
+// The pass gives this flag to the i32 inputs that have views. Others can be pointed at memory that is already filled.
 constexpr int32_t LLAMA_TOPK_HAS_VIEWS = 1 << 29;
 
 // An input has no use for its op_params.

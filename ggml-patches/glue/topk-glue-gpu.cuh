@@ -44,6 +44,9 @@ static bool ggml_topk_gpu_supports(ggml_backend_dev_t device, int ordinal, const
         if (std::any_of(std::begin(node->src), std::end(node->src), is_elsewhere)) {
             return false;
         }
+        if (ggml_topk_has_noted(node, device)) {
+            return true;
+        }
         ggml_cuda_set_device(ordinal);
         ggml_topk_exec exec = ggml_topk_gpu_exec();
         return ggml_topk_preferred(desc, exec) && scratch_size(&desc, &exec, &exec.scratch_size) == GGML_TOPK_OK;

@@ -58,6 +58,7 @@ public:
         GGML_ASSERT(heir->type == node->type && ggml_are_same_shape(heir, node) && ggml_is_contiguous(heir) && heir->view_offs == 0);
         edit_sources(node);
         heir->flags = node->flags;
+        has_new_views |= heir->view_src != nullptr;
         *node       = *ggml_set_name(heir, node->name);
     }
 
@@ -109,14 +110,15 @@ public:
         }
         order.clear();
         for (ggml_tensor * node : listed) {
-            // A replaced node may have become a view, and ggml allows no view of a view.
-            if (node->view_src && node->view_src->view_src) {
+            // ggml allows no view of a view.
+            if (has_new_views && node->view_src && node->view_src->view_src) {
                 node->view_src = node->view_src->view_src;
             }
             if (!is_dropped(node)) {
                 order.push_back(node);
             }
         }
+        has_new_views  = false;
         graph->n_nodes = (int) (std::copy(order.begin(), order.end(), graph->nodes) - graph->nodes);
         graph->n_leafs = (int) (std::remove_if(graph->leafs, graph->leafs + graph->n_leafs, is_dropped) - graph->leafs);
         for (ggml_tensor * node : skipped) {
@@ -130,6 +132,7 @@ private:
 
     ggml_cgraph * graph;
     tensors       order, former_sources, released, skipped;
+    bool          has_new_views = false;
     std::map<const ggml_tensor *, int> idle_readers;
 
     static bool is_dropped(const ggml_tensor * tensor) { return (tensor->flags & DROPPED) != 0; }

@@ -35,9 +35,9 @@ const ggml_tensor * indexer_behind(const ggml_tensor * tensor) {
 }
 
 // With bits, an indexer pads its picks with -1. For each indexer, this counts the readers that would take that for a cell.
-std::map<const ggml_tensor *, int> count_strict_readers(const graph_pass & pass) {
+std::map<const ggml_tensor *, int> count_strict_readers(const graph_pass & pass, const tensors & nodes) {
     std::map<const ggml_tensor *, int> strict;
-    for (const ggml_tensor * node : pass.nodes()) {
+    for (const ggml_tensor * node : nodes) {
         if (const ggml_tensor * indexer = indexer_behind(node)) {
             strict[indexer] += pass.readers(node) - (node != indexer);
         } else if (reads_cells(node) || is_top_k_mask(node)) {
@@ -65,7 +65,7 @@ void spare_scoring(graph_pass & pass, ggml_tensor * indexer) {
 
 } // namespace
 
-void pack_masks(graph_pass & pass, bool pools) {
+void pack_masks(graph_pass & pass) {
     tensors    inputs;
     const auto pack = [&](ggml_tensor * node, int place, bool of_pools) {
         ggml_tensor * mask  = node->src[place];
@@ -82,13 +82,19 @@ void pack_masks(graph_pass & pass, bool pools) {
         }
     };
 
-    const auto strict = count_strict_readers(pass);
+    tensors near_picks;
     for (ggml_tensor * node : pass.nodes()) {
-        if (node->view_src && is_input(node->view_src)) {
+        if (node->type == GGML_TYPE_I32 && node->view_src && is_input(node->view_src)) {
             node->view_src->flags |= LLAMA_TOPK_HAS_VIEWS;
         }
+        if (node->type == GGML_TYPE_I32 || reads_cells(node) || is_top_k_mask(node)) {
+            near_picks.push_back(node);
+        }
+    }
+    const auto strict = count_strict_readers(pass, near_picks);
+    for (ggml_tensor * node : near_picks) {
         if (ggml_topk_is(node, ggml_topk_node::indexer) && strict.at(node) == 0) {
-            pack(node, 3, pools);
+            pack(node, 3, pass.pool_size > 0);
             spare_scoring(pass, node);
         }
         // the second list is a window, or shares the first one's mask

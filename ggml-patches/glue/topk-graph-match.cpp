@@ -133,10 +133,7 @@ bool match_lists(ggml_tensor * keys, ggml_tensor * values, ggml_tensor * mask, s
 } // namespace
 
 bool is_sparse_attention(const ggml_tensor * node) {
-    if (node->op == GGML_OP_MUL_MAT && node->src[1]->op == GGML_OP_SOFT_MAX) {
-        return depends_on_top_k(node->src[1]->src[1], MASK_DEPTH);
-    }
-    return node->op == GGML_OP_FLASH_ATTN_EXT && depends_on_top_k(node->src[3], MASK_DEPTH);
+    return ends_attention(node) && depends_on_top_k(node->op == GGML_OP_MUL_MAT ? node->src[1]->src[1] : node->src[3], MASK_DEPTH);
 }
 
 const ggml_tensor * first_of_two_masks(const ggml_tensor * node) {

@@ -21,7 +21,12 @@ struct sparse_attention {
     cell_list     lists[2];
 };
 
-// Whether `node` ends an attention whose mask depends on a top-k: flash attention, or the product with the values.
+// Whether `node` is flash attention, or a softmax's product with the values.
+inline bool ends_attention(const ggml_tensor * node) {
+    return node->op == GGML_OP_FLASH_ATTN_EXT || (node->op == GGML_OP_MUL_MAT && node->src[1]->op == GGML_OP_SOFT_MAX);
+}
+
+// Whether `node` ends an attention whose mask depends on a top-k.
 bool is_sparse_attention(const ggml_tensor * node);
 
 // If `node` is flash attention over two caches, each with an input mask, returns the first one's mask. Else null.

@@ -37,8 +37,12 @@ struct layer_devices {
     std::vector<ggml_backend_dev_t> helpers; // the GPUs that take over the large batches of a layer on the CPU
 
     // Whether the library's node `ours` may stand in for `theirs`. It must not keep a batch from a helper.
-    bool take(const ggml_tensor * ours, const ggml_tensor * theirs) const {
-        return ggml_topk_runs_on(own, ours) && std::all_of(helpers.begin(), helpers.end(), [&](ggml_backend_dev_t helper) {
+    bool take(ggml_tensor * ours, const ggml_tensor * theirs) const {
+        if (!ggml_topk_runs_on(own, ours)) {
+            return false;
+        }
+        ggml_topk_note_device(ours, own);
+        return std::all_of(helpers.begin(), helpers.end(), [&](ggml_backend_dev_t helper) {
             return ggml_topk_runs_on(helper, ours) || !ggml_backend_dev_supports_op(helper, theirs);
         });
     }
@@ -48,8 +52,9 @@ class graph_pass : public graph_editor {
 public:
     using graph_editor::graph_editor;
 
-    size_t                         place = 0; // of the node that a step is given
-    std::function<layer_devices()> devices;   // of that node's layer
+    size_t                         place = 0;     // of the node that a step is given
+    std::function<layer_devices()> devices;       // of that node's layer
+    int                            pool_size = 0; // if the indexers pick pools of cells, and topk-pools.h lists them
     // For an indexer, how many of its readers now read a copy of it.
     std::map<const ggml_tensor *, int> copied_readers;
     // For the mask of a sliding window, the cells that each query sees.
@@ -116,11 +121,11 @@ const char * rewrite_indexer(graph_pass & pass, ggml_tensor * node);
 const char * rewrite_attention(graph_pass & pass, ggml_tensor * node);
 // For layers that attend to a window and all of a compressed cache. It follows rewrite_attention, which finds the window.
 const char * rewrite_dense_attention(graph_pass & pass, ggml_tensor * node);
-// For the pooling of keys. It is compiled only with the hooks of topk-pools.h.
+// For the pooling of keys. They are compiled only with the hooks of topk-pools.h.
 const char * rewrite_pooling(graph_pass & pass, ggml_tensor * node);
+const char * rewrite_pool_mean(graph_pass & pass, ggml_tensor * node);
 
-// It follows the steps' commit, and is compiled only with the hooks of topk-bits.h. With `pools`, the indexers pick
-// pools of cells, and topk-pools.h fills their mask.
-void pack_masks(graph_pass & pass, bool pools);
+// It follows the steps' commit, and is compiled only with the hooks of topk-bits.h.
+void pack_masks(graph_pass & pass);
 
 } // namespace topk

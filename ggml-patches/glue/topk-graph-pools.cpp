@@ -1,5 +1,4 @@
-// After an edit or a restore, llama.cpp pools a whole cache's keys again in one go, which takes several f32 copies of
-// them. This step pools them in slices, and a hook has llama.cpp reserve room for only one slice.
+// The nodes that pool an indexer's keys.
 
 #include "topk-graph-region.h"
 
@@ -33,19 +32,33 @@ bool match(region & found, ggml_tensor * node, ggml_tensor *& gather) {
     return known && found.fits(node);
 }
 
+// If `sum` adds up members 0 to `last` of each pool, as cont(m0) + m1 + ..., returns [size, members, pools]. Else null.
+ggml_tensor * summed_members(const ggml_tensor * sum, int64_t last) {
+    if (sum->op != (last > 0 ? GGML_OP_ADD : GGML_OP_CONT)) {
+        return nullptr;
+    }
+    const ggml_tensor * member = sum->src[last > 0];
+    ggml_tensor *       all    = member->op == GGML_OP_VIEW ? member->src[0] : nullptr;
+    const bool is_member = all && ggml_is_matrix(member) && member->ne[0] == all->ne[0] && member->ne[1] == all->ne[2] &&
+                           member->nb[1] == all->nb[2] && member->view_offs == all->view_offs + last*all->nb[1];
+    return is_member && (last == 0 || summed_members(sum->src[0], last - 1) == all) ? all : nullptr;
+}
+
 } // namespace
 
+// After an edit or a restore, llama.cpp pools a whole cache's keys again in one go, which takes several f32 copies of
+// them. This step pools them in slices, and a hook has llama.cpp reserve room for only one slice.
 const char * rewrite_pooling(graph_pass & pass, ggml_tensor * write) {
-    if (write->op != GGML_OP_SET_ROWS || !is_persistent(write) || !is_input(write->src[1]) || write->src[1]->ne[0] == 1) {
+    if (write->op != GGML_OP_SET_ROWS || !is_persistent(write) || !is_input(write->src[1])) {
         return nullptr;
     }
-    region        found(write->src[1]->ne[0]);
+    const int64_t pools = write->src[1]->ne[0], step = ggml_topk_pools_at_once(ggml_nrows(write), pass.pool_size);
+    region        found(pools);
     ggml_tensor * gather = nullptr;
-    if (!match(found, write->src[0], gather) || !gather || base_of(gather->src[0]) != base_of(write)) {
+    if (step >= pools || !match(found, write->src[0], gather) || !gather || base_of(gather->src[0]) != base_of(write)) {
         return nullptr;
     }
-    const int64_t pools = found.rows, step = ggml_topk_pools_at_once(ggml_nrows(write), gather->ne[1]/pools);
-    if (step >= pools || !pass.has_room_for(divide_up(pools, step)*(found.nodes.size() + 8))) {
+    if (!pass.has_room_for(divide_up(pools, step)*(found.nodes.size() + 8))) {
         return nullptr;
     }
 
@@ -77,6 +90,20 @@ const char * rewrite_pooling(graph_pass & pass, ggml_tensor * write) {
     }
     std::copy(std::begin(written->src), std::end(written->src), pass.edit_sources(write));
     return "in slices";
+}
+
+// qwen4exp takes a pool's mean with a launch for each member. In a small batch, launches set a GPU's pace.
+const char * rewrite_pool_mean(graph_pass & pass, ggml_tensor * scale) {
+    const int     size = pass.pool_size;
+    ggml_tensor * all  = scale->op == GGML_OP_SCALE ? summed_members(scale->src[0], size - 1) : nullptr;
+
+    const bool is_mean = all && all->op == GGML_OP_RESHAPE && all->src[0]->op == GGML_OP_GET_ROWS && all->ne[1] == size && ggml_is_3d(all) &&
+                         ggml_get_op_params_f32(scale, 0) == 1.0f/size && ggml_get_op_params_f32(scale, 1) == 0.0f;
+    if (!is_mean || !ggml_topk_runs_node_of(pass.devices().own) || !pass.has_room_for(2)) {
+        return nullptr;
+    }
+    pass.replace(scale, ggml_reshape(pass.ctx, ggml_pool_2d(pass.ctx, all, GGML_OP_POOL_AVG, 1, size, 1, size, 0, 0), scale));
+    return "in one node";
 }
 
 } // namespace topk

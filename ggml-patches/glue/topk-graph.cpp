@@ -5,10 +5,12 @@
 
 #include "llama-graph.h"
 #include "llama-model.h"
-#include "topk-graph-pass.h"
+#include "topk-graph-match.h"
+#include "topk-uploads.h"
 
 #include <mutex>
 #include <set>
+#include <string_view>
 
 namespace topk {
 namespace {
@@ -40,19 +42,37 @@ layer_devices devices_of(int layer, const llama_model & model, const llm_graph_p
     return devices;
 }
 
-// Runs a step on every node that is computed. Returns its outcomes, as in "3 fused, 1 left alone (why)".
-std::string run_step(graph_pass & pass, const char * (*step)(graph_pass &, ggml_tensor *)) {
-    std::map<std::string, int> outcomes;
-    for (size_t i = 0; i < pass.nodes().size(); i++) {
-        ggml_tensor * node = pass.nodes()[i];
-        pass.place         = i;
-        if (const char * outcome = node->flags & GGML_TENSOR_FLAG_COMPUTE ? step(pass, node) : nullptr) {
+// The places of the nodes that a step may replace. Walking all nodes is most of the pass's time, so it is done once.
+// Empty if the graph picks nothing, or is trained: the library's nodes have no gradients.
+std::vector<size_t> find_subjects(const ggml_cgraph * graph) {
+    std::vector<size_t> places;
+    bool                picks = false;
+    for (int i = 0; i < graph->n_nodes; i++) {
+        const ggml_tensor * node = graph->nodes[i];
+        if (node->flags & GGML_TENSOR_FLAG_PARAM) {
+            return {};
+        }
+        picks |= node->op == GGML_OP_TOP_K;
+        const bool pools = node->op == GGML_OP_SET_ROWS || node->op == GGML_OP_SCALE;
+        if ((node->op == GGML_OP_TOP_K || ends_attention(node) || pools) && (node->flags & GGML_TENSOR_FLAG_COMPUTE)) {
+            places.push_back(i);
+        }
+    }
+    return picks ? places : std::vector<size_t>();
+}
+
+// Returns a step's outcomes, as in "3 fused, 1 left alone (why)".
+std::string run_step(graph_pass & pass, const std::vector<size_t> & subjects, const char * (*step)(graph_pass &, ggml_tensor *)) {
+    std::map<std::string_view, int> outcomes;
+    for (const size_t place : subjects) {
+        pass.place = place;
+        if (const char * outcome = step(pass, pass.nodes()[place])) {
             outcomes[outcome]++;
         }
     }
     std::string text;
     for (const auto & [outcome, count] : outcomes) {
-        text += (text.empty() ? "" : ", ") + std::to_string(count) + " " + outcome;
+        text.append(text.empty() ? "" : ", ").append(std::to_string(count)).append(" ").append(outcome);
     }
     return text;
 }
@@ -78,24 +98,19 @@ locked_set<const ggml_backend_sched *> lost_plans;
 
 void llama_topk_rewrite_graph(const llama_model & model, const llm_graph_params & params) {
     ggml_cgraph * graph = params.res->get_gf();
-
-    const auto selects    = [](const ggml_tensor * node) { return node->op == GGML_OP_TOP_K; };
-    const auto is_trained = [](const ggml_tensor * node) { return (node->flags & GGML_TENSOR_FLAG_PARAM) != 0; };
-    ggml_tensor ** end    = graph->nodes + graph->n_nodes;
     // With auto_fa, llama.cpp builds the graph only to see whether the devices have ggml's flash attention.
-    // The library's nodes have no gradients.
-    if (std::none_of(graph->nodes, end, selects) || params.cparams.auto_fa || std::any_of(graph->nodes, end, is_trained) ||
-            !ggml_topk_enabled()) {
+    const auto subjects = ggml_topk_enabled() && !params.cparams.auto_fa ? topk::find_subjects(graph) : std::vector<size_t>();
+    if (subjects.empty()) {
         return;
     }
     topk::graph_pass pass(params.res->get_ctx(), graph);
     pass.devices = [&] { return topk::devices_of(topk::layer_of(pass), model, params); };
 
     std::string line;
-    const auto  run = [&](const std::string & subject, auto step) {
-        const std::string outcomes = topk::run_step(pass, step);
+    const auto  run = [&](const char * title, auto step) {
+        const std::string outcomes = topk::run_step(pass, subjects, step);
         if (!outcomes.empty()) {
-            line += (line.empty() ? "" : "; ") + subject + ": " + outcomes;
+            line.append(line.empty() ? "" : "; ").append(title).append(": ").append(outcomes);
         }
         return !outcomes.empty();
     };
@@ -103,11 +118,12 @@ void llama_topk_rewrite_graph(const llama_model & model, const llm_graph_params 
     run("indexers", topk::rewrite_indexer);
     run("sparse attention", topk::rewrite_attention);
     run("attention to a compressed cache", topk::rewrite_dense_attention);
-    [[maybe_unused]] bool has_pools = false;
 #ifdef GGML_TOPK_POOLS
-    has_pools = model.hparams.indexer_kpool > 0;
-    if (has_pools && run("pooling", topk::rewrite_pooling)) {
+    pass.pool_size = (int) model.hparams.indexer_kpool;
+    if (pass.pool_size && run("pooling", topk::rewrite_pooling)) {
         topk::lost_plans.insert(params.sched);
+    } else if (pass.pool_size) {
+        run("means of pools", topk::rewrite_pool_mean);
     }
 #endif
     if (line.empty()) {
@@ -117,9 +133,14 @@ void llama_topk_rewrite_graph(const llama_model & model, const llm_graph_params 
 #ifdef GGML_TOPK_MASK_BITS
     // the hooks know only causal masks, and a bit cannot hold ALiBi's terms
     if (params.cparams.causal_attn && !model.hparams.use_alibi) {
-        topk::pack_masks(pass, has_pools);
+        topk::pack_masks(pass);
     }
 #endif
+    for (int i = 0; i < graph->n_leafs; i++) {
+        if (topk::is_input(graph->leafs[i])) {
+            graph->leafs[i]->flags |= GGML_TOPK_QUEUED_INPUT;
+        }
+    }
     // Graphs are built again and again, so each line is logged only once.
     if (topk::logged_lines.insert(line)) {
         GGML_LOG_INFO("ggml-topk: %s\n", line.c_str());
@@ -138,6 +159,8 @@ uint32_t llama_topk_extra_nodes(const llama_model & model, uint32_t n_ubatch) {
     if (model.hparams.indexer_top_k == 0 || !ggml_topk_enabled()) {
         return 0;
     }
-    const int64_t slices = std::min(topk::divide_up(n_ubatch, topk::MIN_SLICE_QUERIES) + 1, topk::MAX_SLICES);
-    return (uint32_t) (model.layers.size()*slices*(topk::SCORE_SLICE_TENSORS + topk::GATHER_SLICE_TENSORS));
+    const int64_t slices = std::clamp(topk::divide_up(n_ubatch, topk::MIN_SLICE_QUERIES) + 1, GGML_TOPK_POOL_SLICES, topk::MAX_SLICES);
+    // Each node enlarges the tables that ggml clears for every graph, so recurrent layers get none.
+    const int64_t layers = std::count_if(model.layers.begin(), model.layers.end(), [](const llama_layer & layer) { return !layer.ssm_a; });
+    return (uint32_t) (layers*slices*(topk::SCORE_SLICE_TENSORS + topk::GATHER_SLICE_TENSORS));
 }

@@ -105,11 +105,29 @@ static inline void * ggml_topk_proc_address(const char * name, ggml_topk_runs_no
     return strcmp(name, GGML_TOPK_NODE_PROC) == 0 ? (void *) runs_node : nullptr;
 }
 
+// Null unless the backend of `device` is patched.
+static inline ggml_topk_runs_node_t ggml_topk_runs_node_of(ggml_backend_dev_t device) {
+    ggml_backend_reg_t reg = device ? ggml_backend_dev_backend_reg(device) : nullptr;
+    return (ggml_topk_runs_node_t) (reg ? ggml_backend_reg_get_proc_address(reg, GGML_TOPK_NODE_PROC) : nullptr);
+}
+
 // supports_op cannot be asked instead: the CPU and an unpatched RPC client say yes to everything.
 static inline bool ggml_topk_runs_on(ggml_backend_dev_t device, const ggml_tensor * node) {
-    ggml_backend_reg_t reg = device ? ggml_backend_dev_backend_reg(device) : nullptr;
-    const auto runs = (ggml_topk_runs_node_t) (reg ? ggml_backend_reg_get_proc_address(reg, GGML_TOPK_NODE_PROC) : nullptr);
+    const auto runs = ggml_topk_runs_node_of(device);
     return runs && ggml_topk_enabled() && runs(device, node);
+}
+
+// ggml's scheduler asks several times whether a device runs a node, and each answer takes a plan. So a fused node keeps
+// the device that has said yes, in place of a custom node's userdata.
+static inline void ggml_topk_note_device(ggml_tensor * node, ggml_backend_dev_t device) {
+    if (node->op == GGML_OP_CUSTOM) {
+        memcpy((char *) node->op_params + offsetof(ggml_custom_op_params, userdata), &device, sizeof(device));
+    }
+}
+
+static inline bool ggml_topk_has_noted(const ggml_tensor * node, ggml_backend_dev_t device) {
+    return memcmp((const char *) node->op_params + offsetof(ggml_custom_op_params, userdata), &device, sizeof(device)) == 0 &&
+           node->op == GGML_OP_CUSTOM;
 }
 
 static inline ggml_tensor * ggml_topk_new_node(

@@ -65,10 +65,12 @@ static inline size_t ggml_topk_indexer_bytes() {
     return megabytes ? megabytes*1000*1000 : GGML_TOPK_SCRATCH_BYTES;
 }
 
-// The most pools that are pooled at once, in a cache of that many cells. A cell takes up to 4 KB there, and a graph has
-// room for sixteen slices.
+// The most slices in which a cache is pooled.
+constexpr int64_t GGML_TOPK_POOL_SLICES = 16;
+
+// The most pools that are pooled at once, in a cache of that many cells. A cell takes up to 4 KB there.
 static inline int64_t ggml_topk_pools_at_once(int64_t cells, int64_t pool_size) {
-    return std::max<int64_t>(ggml_topk_indexer_bytes()/4096, cells/16)/pool_size + 1;
+    return std::max<int64_t>(ggml_topk_indexer_bytes()/4096, cells/GGML_TOPK_POOL_SLICES)/pool_size + 1;
 }
 
 static inline void ggml_topk_warn_of_bad_settings() {

@@ -107,6 +107,7 @@ llama_hooks() {
         ! grep -q pools "$work/$version/ggml/src/ggml-topk/features.cmake" ||
             hooks+=(llama-memory-hybrid-idx.cpp:llama_topk_fill_range topk-graph-pools.cpp:rewrite_pooling
                 llama-context.cpp:llama_topk_lost_plan)
+        ! grep -q uploads "$work/$version/ggml/src/ggml-topk/features.cmake" || hooks+=(ggml-backend.cpp:ggml_topk_queue_input)
         [[ ! -e $tree/tools/server/server-context.cpp ]] || hooks+=(server-context.cpp:llama_topk_probabilities)
         compile "$build" "${hooks[@]}"
     done
