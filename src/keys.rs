@@ -1,6 +1,7 @@
 //! How a row of a KV cache is stored.
 
 use crate::{HEAD_SIZE, KeyType};
+use std::hint::black_box;
 
 /// The values of a quantised block.
 pub(crate) const BLOCK: usize = 32;
@@ -51,49 +52,82 @@ impl KeyType {
             // SAFETY: the processor has the feature.
             return unsafe { widen_row(row, values) };
         }
-        for (values, block) in values.as_chunks_mut().0.iter_mut().zip(row.chunks_exact(self.row_size(BLOCK)))
-        {
-            self.decode_block(block, values);
-        }
-    }
-
-    /// A quantised block has a scale, perhaps a minimum, perhaps a word of fifth bits, and then its levels.
-    #[inline(always)]
-    fn decode_block(self, block: &[u8], values: &mut [f32; BLOCK]) {
-        use std::array::from_fn;
-        let (halves, words) = (block.as_chunks::<2>().0, block.as_chunks::<4>().0);
-        let half = |at: usize| widen(u16::from_le_bytes(halves[at]));
-        let nibbles = || {
-            let bytes = block.last_chunk::<{ BLOCK / 2 }>().expect("the block ends in nibbles");
-            let both = [bytes.map(|byte| byte & 15), bytes.map(|byte| byte >> 4)];
-            from_fn::<_, BLOCK, _>(|i| both.as_flattened()[i])
-        };
-        let linear = |minimum: f32, fifths_at: Option<usize>| {
-            let fifths = fifths_at.map_or(0, |at| u32::from_le_bytes(from_fn(|i| block[at + i])));
-            let (scale, lows) = (half(0), nibbles());
-            from_fn(|i| {
-                scale * (i32::from(lows[i]) + if fifths & 1 << i == 0 { 0 } else { 16 }) as f32 + minimum
-            })
-        };
-        *values = match self {
-            Self::F32 => from_fn(|i| f32::from_le_bytes(words[i])),
-            Self::F16 => from_fn(half),
-            Self::Bf16 => from_fn(|i| f32::from_bits(u32::from(u16::from_le_bytes(halves[i])) << 16)),
-            Self::F8E4m3 => from_fn(|i| e4m3(block[i])),
-            Self::Q4_0 => linear(-8.0 * half(0), None),
-            Self::Q4_1 => linear(half(1), None),
-            Self::Q5_0 => linear(-16.0 * half(0), Some(2)),
-            Self::Q5_1 => linear(half(1), Some(4)),
+        match self {
+            Self::F32 => decode_each(row, values, f32::from_le_bytes),
+            Self::F16 => decode_each(row, values, |bytes| widen(u16::from_le_bytes(bytes))),
+            Self::Bf16 => decode_each(row, values, |[low, high]| f32::from_le_bytes([0, 0, low, high])),
+            Self::F8E4m3 => decode_each(row, values, |[byte]| e4m3(byte)),
+            Self::Q4_0 => decode_nibbles::<18>(row, values, false),
+            Self::Q4_1 => decode_nibbles::<20>(row, values, true),
+            Self::Q5_0 => decode_nibbles::<22>(row, values, false),
+            Self::Q5_1 => decode_nibbles::<24>(row, values, true),
             Self::Q8_0 => {
-                let scale = half(0);
-                from_fn(|i| scale * f32::from(block[2 + i] as i8))
+                for (block, values) in blocks::<34>(row, values) {
+                    let scale = half(&block, 0);
+                    for i in 0..BLOCK {
+                        values[i] = scale * f32::from(block[2 + i] as i8);
+                    }
+                }
             }
             Self::Iq4Nl => {
-                let scale = half(0);
-                nibbles().map(|nibble| scale * f32::from(IQ4_LEVELS[usize::from(nibble)]))
+                for (block, values) in blocks::<18>(row, values) {
+                    let (scale, levels) = (half(&block, 0), nibbles(&block));
+                    for i in 0..BLOCK {
+                        values[i] = scale * f32::from(IQ4_LEVELS[usize::from(levels[i])]);
+                    }
+                }
             }
-        };
+        }
     }
+}
+
+// These use plain loops: `array::from_fn` is not inlined, so it would lack the caller's vector instructions.
+
+#[inline(always)]
+fn decode_each<const BYTES: usize>(row: &[u8], values: &mut [f32], decode: impl Fn([u8; BYTES]) -> f32) {
+    for (value, &bytes) in values.iter_mut().zip(row.as_chunks().0) {
+        *value = decode(bytes);
+    }
+}
+
+/// Each quantised block, with the place of its values.
+#[inline(always)]
+fn blocks<'a, const BYTES: usize>(
+    row: &'a [u8],
+    values: &'a mut [f32],
+) -> impl Iterator<Item = ([u8; BYTES], &'a mut [f32; BLOCK])> {
+    // Without `black_box` the compiler gives each lane of a vector a block of its own, which is five times slower.
+    row.as_chunks().0.iter().map(|block| *black_box(block)).zip(values.as_chunks_mut().0)
+}
+
+/// A block has a scale, perhaps a minimum, perhaps a word of fifth bits, and then its nibbles.
+#[inline(always)]
+fn decode_nibbles<const BYTES: usize>(row: &[u8], values: &mut [f32], has_minimum: bool) {
+    for (block, values) in blocks::<BYTES>(row, values) {
+        let (scale, lows) = (half(&block, 0), nibbles(&block));
+        let fifths = block[if has_minimum { 4 } else { 2 }..BYTES - BLOCK / 2].first_chunk();
+        let (fifths, middle) = fifths.map_or((0, 8.0), |&word| (u32::from_le_bytes(word), 16.0));
+        let minimum = if has_minimum { half(&block, 1) } else { -middle * scale };
+        for i in 0..BLOCK {
+            values[i] =
+                scale * (i32::from(lows[i]) + if fifths & 1 << i == 0 { 0 } else { 16 }) as f32 + minimum;
+        }
+    }
+}
+
+/// The nibbles that end a block: the low ones, and then the high ones.
+#[inline(always)]
+fn nibbles(block: &[u8]) -> [u8; BLOCK] {
+    let mut nibbles = [0; BLOCK];
+    for (i, byte) in block[block.len() - BLOCK / 2..].iter().enumerate() {
+        (nibbles[i], nibbles[BLOCK / 2 + i]) = (byte & 15, byte >> 4);
+    }
+    nibbles
+}
+
+#[inline(always)]
+fn half(halves: &[u8], at: usize) -> f32 {
+    widen(u16::from_le_bytes(halves.as_chunks().0[at]))
 }
 
 /// An `f16`'s value. Unlike `f16::to_f32`, which is a call, this is inlined and vectorised.

@@ -1,8 +1,8 @@
-//! Attention on the CPU. A worker takes sixteen heads of a query, one in each lane of a vector, so the softmax
-//! needs no sum across lanes, and each number of a key or a value is used sixteen times.
+//! Attention on the CPU. A worker takes up to sixteen heads of a query, and decodes its cells a tile at a time.
 
 use super::abi::{HeadBuffers, PickedCells};
 use super::cells::at;
+use super::lanes::{LANES, Lanes, Softmax, add_products, add_values};
 use super::{AttendBuffers, AttendShape, SCRATCH_CAP};
 use crate::cell::with_cell;
 use crate::error::Result;
@@ -11,32 +11,25 @@ use crate::ops::Plan;
 use crate::span::prefetch;
 use crate::workers::{ALIGNMENT, Threads, Workers};
 use crate::{Cell, Format, bf16, f16};
-use fearless_simd::{Level, dispatch, f32x16, prelude::*, u32x16};
+use fearless_simd::{Level, dispatch, f32x16, prelude::*};
 use std::array::from_fn;
-use std::f32::consts::{LN_2, LOG2_E};
 use std::mem::replace;
 use std::ops::Range;
 use std::{fmt, slice};
 
-const LANES: usize = 16;
 /// The cells that are decoded at once.
 const TILE: usize = 16;
-/// The sums that are under way at once.
-const UNROLL: usize = 4;
-/// The products that are summed before they join a logit. Short sums round less.
-const RUN: usize = 64;
 /// The fewest slots that pay for a part, whose totals must be joined with the others.
 const MIN_PART_SLOTS: u32 = 64;
 /// The products of a vector and a number that pay for starting a thread.
 const PRODUCTS_PER_THREAD: u64 = 1 << 19;
 
-/// A number for each of the sixteen heads.
-type Lanes = [f32; LANES];
-
 pub(super) struct CpuPlan {
     shape: AttendShape,
     /// The groups of sixteen heads that share a KV head. A task is one group of one query.
     groups: u32,
+    /// The lanes of each head.
+    width: usize,
     /// The workers that share each task's slots. There are several only if tasks are fewer than workers.
     parts: u32,
     workers: Workers,
@@ -59,7 +52,9 @@ impl CpuPlan {
         let offered = threads.available(worthwhile).min((SCRATCH_CAP - ALIGNMENT as u64) / bytes);
         let parts = (offered / tasks.max(1)).min((cells.slots() / MIN_PART_SLOTS).into()).max(1);
         let workers = Workers::new(offered.min(tasks * parts), bytes)?;
-        Ok(Self { shape: *shape, groups, parts: if threads.can_wait() { parts as u32 } else { 1 }, workers })
+        let parts = if threads.can_wait() { parts as u32 } else { 1 };
+        let width = if 2 * shape.group_heads() as usize <= LANES { 2 } else { 1 };
+        Ok(Self { shape: *shape, groups, width, parts, workers })
     }
 
     /// A task's row, its KV head, and its heads.
@@ -76,7 +71,8 @@ impl CpuPlan {
         let (softmax, size) = (scratch.cast::<[Lanes; 2]>(), self.shape.cells.formats[1].size as usize);
         // SAFETY: `new` sized the scratch for these arrays.
         unsafe {
-            Partial { softmax: &mut *softmax, totals: slice::from_raw_parts_mut(softmax.add(1).cast(), size) }
+            let totals = slice::from_raw_parts_mut(softmax.add(1).cast(), size / self.width);
+            Partial { softmax: &mut *softmax, totals }
         }
     }
 
@@ -86,6 +82,31 @@ impl CpuPlan {
     /// As for `run`, with a worker's scratch.
     #[inline(always)]
     unsafe fn accumulate<S: Simd>(
+        &self,
+        simd: S,
+        buffers: &AttendBuffers,
+        task: u32,
+        part: u32,
+        scratch: *mut u8,
+    ) {
+        // Eight registers of sums keep a core's multipliers busy, and with AVX2 a sum takes two.
+        // SAFETY: the caller's promise.
+        unsafe {
+            match (self.width, S::f32s::LEN == LANES) {
+                (1, true) => self.accumulate_as::<S, 1, 8>(simd, buffers, task, part, scratch),
+                (1, false) => self.accumulate_as::<S, 1, 4>(simd, buffers, task, part, scratch),
+                (_, true) => self.accumulate_as::<S, 2, 8>(simd, buffers, task, part, scratch),
+                (_, false) => self.accumulate_as::<S, 2, 4>(simd, buffers, task, part, scratch),
+            }
+        }
+    }
+
+    /// `accumulate`, with `UNROLL` sums under way at once.
+    ///
+    /// # Safety
+    /// The same.
+    #[inline(always)]
+    unsafe fn accumulate_as<S: Simd, const WIDTH: usize, const UNROLL: usize>(
         &self,
         simd: S,
         buffers: &AttendBuffers,
@@ -108,13 +129,13 @@ impl CpuPlan {
         };
         let (q, tile) = rest.split_at_mut(key_size * LANES);
         let (q, (tile_keys, tile_values)) =
-            (q.as_chunks_mut::<LANES>().0, tile.split_at_mut(key_size * TILE));
+            (&mut q.as_chunks_mut::<LANES>().0[..key_size / WIDTH], tile.split_at_mut(key_size * TILE));
         q.fill([0.0; LANES]);
         totals.fill([0.0; LANES]);
-        for (lane, head) in heads.enumerate() {
+        for (lane, head) in (0..).step_by(WIDTH).zip(heads) {
             let head = at(buffers.heads.q, [head, query, stream], buffers.heads.q_strides);
             // SAFETY: the caller's promise.
-            unsafe { read_head(shape.q_format, head, q, lane) };
+            unsafe { read_head(shape.q_format, head, q, lane..lane + WIDTH) };
         }
 
         // Dealing the slots round keeps the parts even when only the first are live.
@@ -144,12 +165,12 @@ impl CpuPlan {
                     }
                     (logits[count], count) = (f32x16::splat(simd, cell.term.to_f32()), count + 1);
                 }
-                add_products(simd, &mut logits[first..][..UNROLL], q, unrolled, shape.scale);
+                add_products::<S, WIDTH, UNROLL>(simd, &mut logits[first..], q, unrolled, shape.scale);
             }
             let shrink = softmax.weigh(&mut logits[..count]);
             let (rows, pitch) =
                 if cells.shape.sides == 2 { (&*tile_values, value_size) } else { (&*tile_keys, key_size) };
-            add_values(simd, totals, shrink, &logits[..count], rows, pitch);
+            add_values::<S, WIDTH, UNROLL>(simd, totals, shrink, &logits[..count], rows, pitch);
         }
         *kept = [softmax.base.into(), softmax.sum.into()];
     }
@@ -167,14 +188,15 @@ impl CpuPlan {
 
         let (row, _, heads) = self.place(task);
         let (query, stream) = (row % self.shape.cells.queries, row / self.shape.cells.queries);
-        for (lane, head) in heads.enumerate() {
+        for (lane, head) in (0..).step_by(self.width).zip(heads) {
             let [base, sum] = whole.softmax.map(|lanes| lanes[lane]);
             // SAFETY: the caller's promise.
             unsafe {
                 let sink = at(buffers.sinks, [head], [4]).as_ref().map_or(0.0, |sink| (sink - base).exp());
                 let factor = if sum == 0.0 { 0.0 } else { 1.0 / (sum + sink) };
                 let result = at(buffers.result.cast_const(), [head, query, stream], buffers.result_strides);
-                let numbers = whole.totals.iter().map(|total| total[lane] * factor);
+                let numbers =
+                    whole.totals.iter().flat_map(|total| &total[lane..][..self.width]).map(|n| n * factor);
                 write_head(self.shape.result_format, result.cast_mut(), numbers);
             }
         }
@@ -192,88 +214,18 @@ impl Partial<'_> {
     }
 }
 
-/// A softmax whose logits come a tile at a time.
-struct Softmax<S: Simd> {
-    /// The highest logit so far, whose weight is 1.
-    base: f32x16<S>,
-    sum: f32x16<S>,
-}
-
-impl<S: Simd> Softmax<S> {
-    /// Turns logits into weights, and returns the factor for all earlier weights.
-    #[inline(always)]
-    fn weigh(&mut self, logits: &mut [f32x16<S>]) -> f32x16<S> {
-        let mut base = self.base;
-        for &logit in &*logits {
-            base = logit.simd_gt(base).select(logit, base);
-        }
-        let shrink = weight(self.base, base);
-        (self.base, self.sum) = (base, self.sum * shrink);
-        for logit in logits {
-            *logit = weight(*logit, base);
-            self.sum += *logit;
-        }
-        shrink
-    }
-}
-
-/// e^(logit - base). A weight too small to matter is 0, since its products would be subnormal, and slow.
-#[inline(always)]
-fn weight<S: Simd>(logit: f32x16<S>, base: f32x16<S>) -> f32x16<S> {
-    let (power, zero) = ((logit - base) * LOG2_E, f32x16::splat(base.simd, 0.0));
-    power.simd_gt(-60.0).select(exp2(power), power.simd_eq(power).select(zero, power))
-}
-
-/// Adds `scale` times the product of the heads and each of `UNROLL` keys to that key's logits.
-#[inline(always)]
-fn add_products<S: Simd>(simd: S, logits: &mut [f32x16<S>], q: &[Lanes], keys: &[f32], scale: f32) {
-    for (run, first) in q.chunks(RUN).zip((0..).step_by(RUN)) {
-        let keys: [&[f32]; UNROLL] = from_fn(|n| &keys[n * q.len() + first..][..run.len()]);
-        let mut dots = [f32x16::splat(simd, 0.0); UNROLL];
-        for (at, q) in run.iter().enumerate() {
-            let q = f32x16::from_slice(simd, q);
-            for n in 0..UNROLL {
-                dots[n] = q.mul_add(keys[n][at], dots[n]);
-            }
-        }
-        for n in 0..UNROLL {
-            logits[n] = dots[n].mul_add(scale, logits[n]);
-        }
-    }
-}
-
-/// Shrinks the totals, and adds each row of values times its weights.
-#[inline(always)]
-fn add_values<S: Simd>(
-    simd: S,
-    totals: &mut [Lanes],
-    shrink: f32x16<S>,
-    weights: &[f32x16<S>],
-    rows: &[f32],
-    pitch: usize,
-) {
-    for (totals, first) in totals.as_chunks_mut::<UNROLL>().0.iter_mut().zip((0..).step_by(UNROLL)) {
-        let mut sums = [f32x16::splat(simd, 0.0); UNROLL];
-        for (cell, weight) in weights.iter().enumerate() {
-            let values = &rows[cell * pitch + first..][..UNROLL];
-            for n in 0..UNROLL {
-                sums[n] = weight.mul_add(values[n], sums[n]);
-            }
-        }
-        for n in 0..UNROLL {
-            f32x16::from_slice(simd, &totals[n]).mul_add(shrink, sums[n]).store_slice(&mut totals[n]);
-        }
-    }
-}
-
 /// # Safety
-/// `head` has a number of that format for each item of `q`.
-unsafe fn read_head(format: Format, head: *const u8, q: &mut [Lanes], lane: usize) {
-    fn copy<T: Cell>(head: &[T], q: &mut [Lanes], lane: usize) {
-        q.iter_mut().zip(head).for_each(|(lanes, &number)| lanes[lane] = number.into());
+/// `head` has a number of that format for these lanes of each item of `q`.
+unsafe fn read_head(format: Format, head: *const u8, q: &mut [Lanes], lanes: Range<usize>) {
+    fn copy<T: Cell>(head: &[T], q: &mut [Lanes], lanes: Range<usize>) {
+        q.iter_mut()
+            .flat_map(|all| &mut all[lanes.clone()])
+            .zip(head)
+            .for_each(|(to, &number)| *to = number.into());
     }
+    let size = q.len() * lanes.len();
     // SAFETY: the caller's promise.
-    with_cell!(Level::new(), format, _, T => copy(unsafe { slice::from_raw_parts(head.cast::<T>(), q.len()) }, q, lane));
+    with_cell!(Level::new(), format, _, T => copy(unsafe { slice::from_raw_parts(head.cast::<T>(), size) }, q, lanes));
 }
 
 /// # Safety
@@ -336,22 +288,4 @@ impl fmt::Display for CpuPlan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("attend")
     }
-}
-
-/// For x up to 0, to single precision, and exact at 0. NaN and whatever is lower count as -120.
-#[inline(always)]
-fn exp2<S: Simd>(x: f32x16<S>) -> f32x16<S> {
-    // Adding this leaves the nearest integer in the low bits.
-    const ROUNDER: f32 = (3 << 22) as f32;
-    // Taylor's series, for -1/2 to 1/2.
-    const TERMS: [f32; 8] =
-        [1.0, LN_2, 0.240_226_5, 0.055_504_11, 0.009_618_129, 0.001_333_355_8, 1.540_353e-4, 1.525_273e-5];
-    let x = x.simd_gt(-120.0).select(x, f32x16::splat(x.simd, -120.0));
-    let octaves = x + ROUNDER;
-    let rest = x - (octaves - ROUNDER);
-    let mut series = f32x16::splat(x.simd, TERMS[7]);
-    for &term in TERMS[..7].iter().rev() {
-        series = series.mul_add(rest, term);
-    }
-    (series.bitcast::<u32x16<S>>() + (octaves.bitcast::<u32x16<S>>() << 23)).bitcast()
 }

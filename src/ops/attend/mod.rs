@@ -3,6 +3,7 @@
 pub(crate) mod abi;
 pub(crate) mod cells;
 mod cpu;
+mod lanes;
 pub(crate) mod plan;
 pub(crate) mod reference;
 

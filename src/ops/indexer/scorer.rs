@@ -7,8 +7,7 @@ use crate::ops::topk::stated_cells;
 use crate::span::{advance, prefetch};
 use crate::{KeyType, f16};
 use fearless_simd::prelude::*;
-use fearless_simd::{Level, dispatch};
-use std::array::from_fn;
+use fearless_simd::{Level, dispatch, f32x4, f64x4};
 use std::ops::Range;
 use std::slice;
 
@@ -82,7 +81,8 @@ pub(super) struct Scorer<'a> {
     first_row: u32,
     /// For each query, a bit for each head that must be normalised.
     extreme_heads: [u64; MOST_QUERIES],
-    normalised_heads: [Aligned<MAX_HEAD_SIZE>; HEADS_AT_ONCE],
+    /// Copies, since a load that straddles two cache lines takes twice as long.
+    heads: [Aligned<MAX_HEAD_SIZE>; HEADS_AT_ONCE],
     keys: Aligned<{ TILE * MAX_HEAD_SIZE }>,
     /// What each key's weighted sum is multiplied by.
     factors: [f64; TILE],
@@ -99,7 +99,7 @@ impl<'a> Scorer<'a> {
             stream: call.slice.first_stream + stream,
             first_row: stream * call.slice.queries,
             extreme_heads: [0; _],
-            normalised_heads: [const { Aligned([0.0; _]) }; _],
+            heads: [const { Aligned([0.0; _]) }; _],
             keys: Aligned([0.0; _]),
             factors: [0.0; _],
         };
@@ -215,56 +215,77 @@ impl<'a> Scorer<'a> {
             slice.first_query + query,
             from.weight_strides[0],
         );
-        let mut sums = [0.0; TILE];
+        let mut sums = [f64x4::splat(simd, 0.0); TILE];
         for first in (0..form.heads).step_by(HEADS_AT_ONCE) {
-            let (mut heads, mut factors) = ([&[][..]; HEADS_AT_ONCE], [0.0; HEADS_AT_ONCE]);
-            for (i, copy) in self.normalised_heads.iter_mut().enumerate() {
-                // Padding repeats the last head, and is left out of the sum.
-                let head = (first + i as u32).min(form.heads - 1);
+            let mut factors = [0.0; HEADS_AT_ONCE];
+            for ((head, copy), factor) in (first..).zip(&mut self.heads).zip(&mut factors) {
+                let copy = &mut copy.0[..size];
+                // A head of zeros adds nothing, even with an infinite key, since NaN is rectified to 0.
+                if head >= form.heads {
+                    copy.fill(0.0);
+                    continue;
+                }
                 // SAFETY: the caller's promise.
-                (heads[i], factors[i]) = unsafe {
-                    (self.call.head(self.stream, query, head), f64::from(*weights.add(head as usize)))
-                };
+                unsafe {
+                    copy.copy_from_slice(self.call.head(self.stream, query, head));
+                    *factor = f64::from(*weights.add(head as usize));
+                }
                 if self.extreme_heads[query as usize] >> head & 1 == 1 {
-                    let copy = &mut copy.0[..size];
-                    copy.copy_from_slice(heads[i]);
-                    factors[i] *= normalise(copy);
-                    heads[i] = copy;
+                    *factor *= normalise(copy);
                 }
             }
-            for cell in set_bits(open) {
-                let dots = dots(simd, &self.keys.0[cell * size..][..size], heads);
-                let terms: [f64; HEADS_AT_ONCE] = from_fn(|i| {
-                    if first + (i as u32) < form.heads {
-                        factors[i] * f64::from(dots[i].max(0.0))
-                    } else {
-                        0.0
-                    }
-                });
-                sums[cell] += (terms[0] + terms[1]) + (terms[2] + terms[3]);
+            let (factors, mut cells) = (f64x4::from_slice(simd, &factors), set_bits(open));
+            while let Some(one) = cells.next() {
+                // The last of an odd number is paired with itself.
+                let pair = [one, cells.next().unwrap_or(one)];
+                let keys = [&self.keys.0[pair[0] * size..][..size], &self.keys.0[pair[1] * size..][..size]];
+                let (dots, earlier) = (dots(simd, keys, &self.heads), [sums[pair[0]], sums[pair[1]]]);
+                for n in 0..2 {
+                    let rectified = dots[n].simd_gt(0.0).select(dots[n], f32x4::splat(simd, 0.0));
+                    let wide = f64x4::from_fn(simd, |head| rectified[head].into());
+                    sums[pair[n]] = factors.mul_add(wide, earlier[n]);
+                }
             }
         }
         for cell in set_bits(open) {
-            let score = narrow(sums[cell] * self.factors[cell] + f64::from(scores[cell]));
+            let score = narrow(sums[cell].reduce_sum() * self.factors[cell] + f64::from(scores[cell]));
             scores[cell] = if score.is_nan() { self.call.floor } else { score };
         }
     }
 }
 
+/// The products of two keys with four heads. Eight sums at once keep a core's multipliers busy.
 #[inline(always)]
-fn dots<S: Simd>(simd: S, key: &[f32], heads: [&[f32]; HEADS_AT_ONCE]) -> [f32; HEADS_AT_ONCE] {
-    let mut sums = [S::f32s::splat(simd, 0.0); HEADS_AT_ONCE];
-    let [a, b, c, d] = heads.map(|head| &head[..key.len()].as_chunks::<64>().0[..key.len() / 64]);
-    for (run, key) in key.as_chunks::<64>().0.iter().enumerate() {
+fn dots<S: Simd>(
+    simd: S,
+    keys: [&[f32]; 2],
+    heads: &[Aligned<MAX_HEAD_SIZE>; HEADS_AT_ONCE],
+) -> [f32x4<S>; 2] {
+    let mut sums = [[S::f32s::splat(simd, 0.0); HEADS_AT_ONCE]; 2];
+    let runs = keys[0].as_chunks::<64>().0.iter().zip(keys[1].as_chunks::<64>().0);
+    for ((one, other), first) in runs.zip((0..MAX_HEAD_SIZE).step_by(64)) {
         for at in (0..64).step_by(S::f32s::LEN) {
-            let key = S::f32s::from_slice(simd, &key[at..][..S::f32s::LEN]);
-            for (sum, head) in sums.iter_mut().zip([a, b, c, d]) {
-                *sum = key.mul_add(S::f32s::from_slice(simd, &head[run][at..][..S::f32s::LEN]), *sum);
+            let one = S::f32s::from_slice(simd, &one[at..][..S::f32s::LEN]);
+            let other = S::f32s::from_slice(simd, &other[at..][..S::f32s::LEN]);
+            for i in 0..HEADS_AT_ONCE {
+                let head = S::f32s::from_slice(simd, &heads[i].0[first + at..][..S::f32s::LEN]);
+                (sums[0][i], sums[1][i]) = (head.mul_add(one, sums[0][i]), head.mul_add(other, sums[1][i]));
             }
         }
     }
-    let [a, b, c, d] = sums;
-    [a.reduce_sum(), b.reduce_sum(), c.reduce_sum(), d.reduce_sum()]
+    [sum_each(simd, sums[0]), sum_each(simd, sums[1])]
+}
+
+/// The sum of each vector's lanes.
+#[inline(always)]
+fn sum_each<S: Simd>(simd: S, [a, b, c, d]: [S::f32s; 4]) -> f32x4<S> {
+    let (ac, bd) = (a.zip_low(c) + a.zip_high(c), b.zip_low(d) + b.zip_high(d));
+    let all = ac.zip_low(bd) + ac.zip_high(bd);
+    let mut sums = f32x4::from_slice(simd, &all.as_slice()[..4]);
+    for first in (4..S::f32s::LEN).step_by(4) {
+        sums += f32x4::from_slice(simd, &all.as_slice()[first..][..4]);
+    }
+    sums
 }
 
 #[inline(always)]
