@@ -10,7 +10,7 @@ constexpr int64_t CELL_PADDING = 256;
 // Gathering writes each pick and reads it again for each query, where dense attention shares its reads. It is used
 // once the cache has this many cells for each slot.
 constexpr int64_t GATHER_SPARSITY = 4;
-// The library works on at least this many heads of a KV head at once, on the CPU and on tensor cores.
+// Tensor cores work on at least this many heads of a KV head at once, and the CPU on half as many.
 constexpr int64_t HEADS_AT_ONCE = 16;
 // The most tensors that a layer adds before any slice.
 constexpr int64_t LAYER_TENSORS = 24;
