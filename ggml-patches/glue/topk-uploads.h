@@ -1,5 +1,5 @@
-// ggml's scheduler waits for the GPU before and after it uploads each input, and a sparse-attention model has dozens
-// of small ones. Here they are queued, with one wait for them all. Part of ggml-backend.cpp.
+// ggml's scheduler waits for the GPU before and after it uploads each input, and a sparse-attention model has many
+// small ones. Here they are queued, with one wait for them all. Part of ggml-backend.cpp.
 #pragma once
 
 #include "topk-node.h"

@@ -32,8 +32,8 @@ applies_to_releases() {
     for version in "${!TREES[@]}"; do
         need_tree "$version"
         ggml-patches/apply --check "$tree" >"$work/table"
-        # All that a release may lack is the indexer's op, the bits of its sequences, or the server.
-        ! grep -v -E ' in$|^  (sparse-attention|slices) .* no GGML_OP_LIGHTNING|^  (mask-bits|pools|uploads) .* no seq_bits|^  n-probs .* no tools/server' "$work/table" ||
+        # All that a release may lack is the indexer's op, the bits of its sequences, the scheduler's list of uploads, or the server.
+        ! grep -v -E ' in$|^  (sparse-attention|slices) .* no GGML_OP_LIGHTNING|^  (mask-bits|pools) .* no seq_bits|^  uploads .* no hv_tensor_requires_copy|^  n-probs .* no tools/server' "$work/table" ||
             fail "$version lacks a feature"
     done
     fresh
