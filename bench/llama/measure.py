@@ -25,6 +25,8 @@ SETTLING_STEPS = 2
 WARM_STEPS = 3
 # A cache is filled with few picks, which is quicker and leaves a state of the same form.
 FILLING_TOP_K, FILLING_BATCH = 32, 512
+# A card's clock moves by a few percent from step to step, so the median profile of these is kept.
+PROFILES = 5
 KERNELS_SHOWN = 14
 COLUMNS = ["model", "cache", "depth", "tokens", "side", "tokens_a_second", "gpu_us_a_layer", "buffer_mib", "pinned_mib"]
 
@@ -105,7 +107,8 @@ def measure(caches: dict[str, Cache], tokens: int, options: argparse.Namespace, 
                 sides[side].seconds[tokens][step // steps] += seconds / steps
     for side in caches if options.kernels else ():
         choose(side)
-        sides[side].kernels[tokens] = kernel_times(caches[side], tokens)
+        profiles = sorted((kernel_times(caches[side], tokens) for _ in range(PROFILES)), key=Counter.total)
+        sides[side].kernels[tokens] = profiles[PROFILES // 2]
 
 
 def filled_states(llama: Llama, model: Path, kind: str, depths: list[int]) -> dict[int, Path]:
