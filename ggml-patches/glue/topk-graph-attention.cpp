@@ -12,6 +12,8 @@ constexpr int64_t CELL_PADDING = 256;
 constexpr int64_t GATHER_SPARSITY = 4;
 // Tensor cores work on at least this many heads of a KV head at once, and the CPU on half as many.
 constexpr int64_t HEADS_AT_ONCE = 16;
+// From this many queries, ggml's flash attention on the CPU works in tiles, unless it must convert the cache.
+constexpr int64_t CPU_TILE_QUERIES = 64;
 // The most tensors that a layer adds before any slice.
 constexpr int64_t LAYER_TENSORS = 24;
 
@@ -132,10 +134,19 @@ int64_t heads_per_key(const sparse_attention & found) {
     return found.q->ne[1]/found.lists[0].keys->ne[1];
 }
 
-// With few heads to a key, ggml's attention is quicker for a large batch in a shallow cache: it shares each key among
-// queries too. A graph whose nodes change makes ggml plan its memory again for each batch. So this keeps both nodes at
-// any depth, with one result, and computes one. Returns the outcome, or null if it does not know `node`'s mask.
-const char * keep_both(graph_pass & pass, ggml_tensor * node, ggml_tensor * attend, const sparse_attention & found) {
+// With few heads to a key, ggml's attention beats attend for a large batch in a shallow cache: it shares each key among
+// queries too. On the CPU it does so only in tiles, and leads only while most cells are picked.
+bool dense_beats_attend(const sparse_attention & found, const layer_devices & devices) {
+    if (is_host(devices.own) && devices.helpers.empty() && found.flash) {
+        const ggml_tensor * keys = found.lists[0].keys;
+        return keys->type == GGML_TYPE_F16 && found.q->ne[2] >= CPU_TILE_QUERIES && keys->ne[2] <= padded_slots(found)*3/2;
+    }
+    return is_shallow(found) && is_large_batch(found);
+}
+
+// A graph whose nodes change makes ggml plan its memory again for each batch. So this keeps both attentions at any
+// depth, with one result, and computes one. Returns the outcome, or null if it does not know `node`'s mask.
+const char * keep_both(graph_pass & pass, ggml_tensor * node, ggml_tensor * attend, const sparse_attention & found, bool use_dense) {
     tensors masks;
     for (ggml_tensor * mask = node->src[3]; found.flash && mask; mask = mask->src[0]) {
         masks.push_back(mask);
@@ -152,7 +163,7 @@ const char * keep_both(graph_pass & pass, ggml_tensor * node, ggml_tensor * atte
     ggml_tensor * dense = pass.duplicate(node);
     attend->view_src    = dense;
     pass.replace(node, pass.add_source(attend, dense));
-    if (is_shallow(found) && is_large_batch(found)) {
+    if (use_dense) {
         pass.skip(node);
         return "left to ggml (the cache is shallow)";
     }
@@ -168,6 +179,16 @@ const char * keep_both(graph_pass & pass, ggml_tensor * node, ggml_tensor * atte
     }
     pass.skip(dense);
     return "fused";
+}
+
+// In MLA, a permute, a product, a permute and a copy follow flash attention. On a GPU that copy divides in 64 bits for
+// each number, so a repeat to the same shape is quicker.
+void quicken_copy_of_heads(graph_pass & pass) {
+    ggml_tensor * copy = pass.nodes()[std::min(pass.place + 4, pass.nodes().size() - 1)];
+    if (copy->op == GGML_OP_CONT && copy->src[0]->op == GGML_OP_PERMUTE && base_of(copy->src[0])->op == GGML_OP_MUL_MAT &&
+            ggml_are_same_shape(copy, copy->src[0]) && ggml_is_contiguous_rows(copy->src[0])) {
+        copy->op = GGML_OP_REPEAT;
+    }
 }
 
 const char * rewrite(graph_pass & pass, ggml_tensor * node) {
@@ -191,6 +212,9 @@ const char * rewrite(graph_pass & pass, ggml_tensor * node) {
     const int64_t queries = found.q->ne[2], streams = found.q->ne[3];
     const auto    install = [&](ggml_tensor * result) {
         pass.replace(node, found.flash ? result : ggml_cont(pass.ctx, ggml_permute(pass.ctx, result, 0, 2, 1, 3)));
+        if (!is_host(devices.own)) {
+            quicken_copy_of_heads(pass);
+        }
     };
 
     ggml_tensor * attend = new_node(pass, ggml_topk_node::attend, { found.value_size, found.q->ne[1], queries, streams }, found, 0);
@@ -198,10 +222,11 @@ const char * rewrite(graph_pass & pass, ggml_tensor * node) {
         pass.lend_scratch(attend, GGML_TOPK_SCRATCH_BYTES);
         if (route == GGML_TOPK_ATTEND_AUTO && heads_per_key(found) < HEADS_AT_ONCE) {
             const bool one_device = devices.helpers.empty() && ggml_backend_dev_supports_op(devices.own, node);
-            if (const char * outcome = one_device ? keep_both(pass, node, attend, found) : nullptr) {
+            const bool use_dense  = dense_beats_attend(found, devices);
+            if (const char * outcome = one_device ? keep_both(pass, node, attend, found, use_dense) : nullptr) {
                 return outcome;
             }
-            if (is_shallow(found) && is_large_batch(found)) {
+            if (use_dense) {
                 return "left alone (too few heads share a key)";
             }
         }

@@ -54,12 +54,14 @@ llama() {
         GGML_TOPK_INDEXER_MB=1 CONTEXT=1024 sparse_check "$name" plans restored
         CONTEXT=200000 sparse_check "$name" buffer bits
     done
-    # The benchmark's qwen4exp has eight heads to a key, so ggml attends for its first batch, and the library after that.
     LLAMA_SOURCE=$work/$NEWEST OUT_DIR=$models bench/context "$work/$build/bin" --device CPU --threads 1 --narrowing 8 \
         --models qwen4exp --caches f16 --depths 0 --tokens 1 --rounds 1
-    for name in attention plans; do
-        GGML_TOPK_ATTENTION=auto topk-sparse CPU "$models/qwen4exp-8.gguf" qwen4exp 8 56 "$name"
-    done
+    # That model has eight heads to a key. Of nine batches, ggml attends for the prompt if it is short and the cache is f16.
+    few_heads() { GGML_TOPK_ATTENTION=auto topk-sparse CPU "$models/qwen4exp-8.gguf" qwen4exp 8 "$@"; }
+    few_heads 100 plans
+    few_heads 100 attention | grep ": 8 attend"
+    few_heads 100 attention q8_0 | grep ": 9 attend"
+    few_heads 300 attention | grep ": 9 attend"
     GGML_TOPK_INDEXER_MB=1 CONTEXT=300 sparse_check deepseek41 attention sliced
     # Deep enough for the layers without an indexer to see their compressed cache.
     CONTEXT=300 sparse_check deepseek4 attention
