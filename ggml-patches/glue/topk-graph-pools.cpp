@@ -102,6 +102,10 @@ const char * rewrite_pool_mean(graph_pass & pass, ggml_tensor * scale) {
     if (!is_mean || !ggml_topk_runs_node_of(pass.devices().own) || !pass.has_room_for(2)) {
         return nullptr;
     }
+    // On the CPU, one thread would do it all.
+    if (is_host(pass.devices().own) && ggml_topk_setting_attention.get() != GGML_TOPK_ATTEND_ALWAYS) {
+        return nullptr;
+    }
     pass.replace(scale, ggml_reshape(pass.ctx, ggml_pool_2d(pass.ctx, all, GGML_OP_POOL_AVG, 1, size, 1, size, 0, 0), scale));
     return "in one node";
 }
