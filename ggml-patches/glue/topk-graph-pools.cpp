@@ -99,11 +99,12 @@ const char * rewrite_pool_mean(graph_pass & pass, ggml_tensor * scale) {
 
     const bool is_mean = all && all->op == GGML_OP_RESHAPE && all->src[0]->op == GGML_OP_GET_ROWS && all->ne[1] == size && ggml_is_3d(all) &&
                          ggml_get_op_params_f32(scale, 0) == 1.0f/size && ggml_get_op_params_f32(scale, 1) == 0.0f;
-    if (!is_mean || !ggml_topk_runs_node_of(pass.devices().own) || !pass.has_room_for(2)) {
+    if (!is_mean || !pass.has_room_for(2)) {
         return nullptr;
     }
     // On the CPU, one thread would do it all.
-    if (is_host(pass.devices().own) && ggml_topk_setting_attention.get() != GGML_TOPK_ATTEND_ALWAYS) {
+    ggml_backend_dev_t device = pass.devices().own;
+    if (!ggml_topk_runs_node_of(device) || (is_host(device) && ggml_topk_setting_attention.get() != GGML_TOPK_ATTEND_ALWAYS)) {
         return nullptr;
     }
     pass.replace(scale, ggml_reshape(pass.ctx, ggml_pool_2d(pass.ctx, all, GGML_OP_POOL_AVG, 1, size, 1, size, 0, 0), scale));
