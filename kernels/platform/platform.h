@@ -16,8 +16,16 @@
 #include "gpu.h"
 #endif
 
-// Keeps an arm out of the way of the usual path.
+// TOPK_RARELY keeps an arm out of the way of the usual path. TOPK_INLINE follows the parameters of a long
+// lambda, whose call would spill registers. With MSVC as its host, nvcc takes none of GNU's extensions; clang
+// defines _MSC_VER on Windows too, and takes only GNU's.
+#if defined(_MSC_VER) && !defined(__clang__)
+#define TOPK_RARELY(condition) bool(condition)
+#define TOPK_INLINE [[msvc::forceinline]]
+#else
 #define TOPK_RARELY(condition) __builtin_expect(bool(condition), false)
+#define TOPK_INLINE __attribute__((always_inline))
+#endif
 
 // Kernel code has internal linkage: the same source is compiled into one library at several warp widths.
 namespace ggml_topk {

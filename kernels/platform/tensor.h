@@ -4,9 +4,6 @@
 
 #include "platform.h"
 
-// For a long lambda. A call would spill its registers, and keep warpgroup products from overlapping.
-#define TOPK_INLINE __attribute__((always_inline))
-
 namespace ggml_topk {
 namespace {
 

@@ -1,6 +1,15 @@
 // The vendor's runtime. HIP and MUSA have CUDA's names under their own prefix: GPU(Success) is hipSuccess.
 #pragma once
 
+// A vendor's header may include windows.h, whose macros would replace std::min.
+#if defined(_WIN32) && !defined(NOMINMAX)
+#define NOMINMAX
+#endif
+// MSVC's INFINITY is a double that overflows a float, which nvcc reports at every use.
+#if defined(_MSC_VER) && defined(__NVCC_DIAG_PRAGMA_SUPPORT__)
+#pragma nv_diag_suppress 221
+#endif
+
 #if defined(TOPK_HIP)
 #include <hip/hip_runtime.h>
 

@@ -6,6 +6,9 @@
 #include <cub/device/device_topk.cuh>
 #include <cuda/iterator>
 
+#include <algorithm>
+#include <utility>
+
 namespace ggml_topk {
 namespace {
 
