@@ -11,10 +11,10 @@ extern "C" {
 void bench_start(const char * folder);
 
 // `narrowing` divides the widths and the heads.
-bool bench_write_model(const char * architecture, int narrowing, const char * path);
+bool bench_write_model(const char * name, int narrowing, int layers, const char * path);
 
 // A `top_k` of 0 keeps the model's.
-bool bench_open_model(llama_model ** model, const char * path, const char * device, int top_k);
+bool bench_open_model(llama_model ** model, const char * path, const char * device, int top_k, bool cpu_experts);
 void bench_close_model(llama_model * model);
 
 // A context with flash attention.

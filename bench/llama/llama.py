@@ -27,12 +27,12 @@ class Llama:
         yield handle
         getattr(self.library, f"bench_close_{kind}")(handle)
 
-    def write_model(self, architecture: str, narrowing: int, path: Path) -> None:
-        self.run("write_model", architecture.encode(), narrowing, bytes(path))
+    def write_model(self, name: str, narrowing: int, layers: int, path: Path) -> None:
+        self.run("write_model", name.encode(), narrowing, layers, bytes(path))
 
     @contextmanager
-    def model(self, path: Path, top_k: int = 0) -> Iterator["Model"]:
-        with self.handle("model", bytes(path), self.device.encode(), top_k) as handle:
+    def model(self, path: Path, top_k: int = 0, cpu_experts: bool = False) -> Iterator["Model"]:
+        with self.handle("model", bytes(path), self.device.encode(), top_k, cpu_experts) as handle:
             yield Model(self, handle)
 
 

@@ -16,7 +16,6 @@ from pathlib import Path
 
 from llama import Llama, Session
 
-LAYERS = 4
 # llama.cpp builds its graph anew every 256 cells. A round spans that many, unless that takes more steps than these.
 ROUND_TOKENS, ROUND_STEPS = 256, 8
 # The steps after a restore that pool the whole cache, and then reserve memory again.
@@ -70,7 +69,7 @@ class Cache:
         return time.perf_counter() - start
 
 
-def kernel_times(cache: Cache, tokens: int) -> Counter[str]:
+def kernel_times(cache: Cache, tokens: int, layers: int) -> Counter[str]:
     """Nanoseconds a layer of each kernel and copy, from CUPTI. Time in which kernels overlap counts for the earlier."""
     from torch.profiler import ProfilerActivity, profile
 
@@ -83,7 +82,7 @@ def kernel_times(cache: Cache, tokens: int) -> Counter[str]:
     times: Counter[str] = Counter()
     busy_until = 0
     for start, end, name in sorted((event.start_ns(), event.end_ns(), event.name()) for event in events):
-        times[name] += max(0, end - max(start, busy_until)) // (steps * LAYERS)
+        times[name] += max(0, end - max(start, busy_until)) // (steps * layers)
         busy_until = max(busy_until, end)
     return times
 
@@ -107,8 +106,8 @@ def measure(caches: dict[str, Cache], tokens: int, options: argparse.Namespace, 
                 sides[side].seconds[tokens][step // steps] += seconds / steps
     for side in caches if options.kernels else ():
         choose(side)
-        profiles = sorted((kernel_times(caches[side], tokens) for _ in range(PROFILES)), key=Counter.total)
-        sides[side].kernels[tokens] = profiles[PROFILES // 2]
+        profiles = [kernel_times(caches[side], tokens, options.layers) for _ in range(PROFILES)]
+        sides[side].kernels[tokens] = sorted(profiles, key=Counter.total)[PROFILES // 2]
 
 
 def filled_states(llama: Llama, model: Path, kind: str, depths: list[int]) -> dict[int, Path]:
@@ -144,7 +143,7 @@ def compare(
     """Each depth, with each side's figures."""
     states = filled_states(llama, path, kind, options.depths)
     batch = max(512, *options.tokens)
-    with llama.model(path) as model:
+    with llama.model(path, cpu_experts=options.cpu_moe) as model:
         for depth in options.depths:
             room, caches, sides = max(batch + SETTLING_STEPS, depth // 100), {}, {}
             with ExitStack() as sessions:
@@ -162,8 +161,10 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="bench/context LLAMA_LIBRARIES", description=__doc__)
     parser.add_argument("backends", type=Path, help=argparse.SUPPRESS)
     parser.add_argument("folder", type=Path, help=argparse.SUPPRESS)
-    architectures = ["deepseek32", "deepseek4", "qwen4exp"]
-    parser.add_argument("--models", nargs="+", choices=architectures, default=architectures)
+    models = ["deepseek32", "deepseek4", "qwen4exp"]
+    parser.add_argument("--models", nargs="+", choices=[*models, "qwen3.8"], default=models)
+    parser.add_argument("--layers", type=int, default=4, help="the whole qwen3.8 has 48, and takes 36 GB")
+    parser.add_argument("--cpu-moe", action="store_true", help="keeps the experts on the CPU")
     parser.add_argument("--caches", nargs="+", choices=["f16", "q8_0"], default=["f16", "q8_0"])
     parser.add_argument("--depths", nargs="+", type=int, default=[4096, 204800], help="cells in the cache")
     parser.add_argument("--tokens", nargs="+", type=int, default=[512, 1], help="in one step")
@@ -181,14 +182,14 @@ def main() -> None:
     with open(options.folder / "context.csv", "w", newline="", buffering=1) as file:
         table = csv.writer(file, lineterminator="\n")
         table.writerow(COLUMNS)
-        for architecture, kind in product(options.models, options.caches):
-            path = options.folder / f"{architecture}-{options.narrowing}.gguf"
+        for name, kind in product(options.models, options.caches):
+            path = options.folder / f"{name}-{options.narrowing}-{options.layers}.gguf"
             if not path.exists():
-                llama.write_model(architecture, options.narrowing, path)
+                llama.write_model(name, options.narrowing, options.layers, path)
             for depth, sides in compare(llama, path, kind, options):
                 for tokens, (side, figures) in product(options.tokens, sides.items()):
                     numbers = [f"{figures.speed(tokens):.1f}", figures.gpu_time(tokens), *map(round, figures.buffers)]
-                    table.writerow([architecture, kind, depth, tokens, side, *numbers])
+                    table.writerow([name, kind, depth, tokens, side, *numbers])
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ void bench_start(const char * folder) {
     llama_backend_init();
 }
 
-bool bench_open_model(llama_model ** model, const char * path, const char * device, int top_k) {
+bool bench_open_model(llama_model ** model, const char * path, const char * device, int top_k, bool cpu_experts) {
     ggml_backend_dev_t devices[] = {ggml_backend_dev_by_name(device), nullptr};
     if (!devices[0]) return false;
     if (ggml_backend_dev_type(devices[0]) == GGML_BACKEND_DEVICE_TYPE_CPU) devices[0] = nullptr;
@@ -41,6 +41,12 @@ bool bench_open_model(llama_model ** model, const char * path, const char * devi
     llama_model_params params = llama_model_default_params();
     params.devices = devices;
     params.kv_overrides = overrides;
+    // Without a mapping, llama.cpp pins them.
+    const llama_model_tensor_buft_override experts[2] = {{"_exps", ggml_backend_cpu_buffer_type()}, {}};
+    if (cpu_experts) {
+        params.tensor_buft_overrides = experts;
+        params.load_mode = LLAMA_LOAD_MODE_NONE;
+    }
     return (*model = llama_model_load_from_file(path, params));
 }
 
