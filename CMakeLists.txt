@@ -22,7 +22,7 @@ option(GGML_TOPK_INSTALL "ggml-topk: install the library with the project" ${PRO
 if (GGML_TOPK_INSTALL)
     set(package "${CMAKE_INSTALL_LIBDIR}/cmake/ggml-topk")
     install(TARGETS ggml-topk EXPORT ggml-topk)
-    install(FILES include/ggml-topk.h TYPE INCLUDE)
+    install(FILES include/ggml-topk.h include/ggml-topk-tensor.h TYPE INCLUDE)
     install(EXPORT ggml-topk NAMESPACE ggml-topk:: FILE ggml-topk-config.cmake DESTINATION "${package}")
     write_basic_package_version_file(ggml-topk-config-version.cmake COMPATIBILITY SameMajorVersion)
     install(FILES "${PROJECT_BINARY_DIR}/ggml-topk-config-version.cmake" DESTINATION "${package}")

@@ -10,9 +10,6 @@ mod emu;
 mod flags;
 #[path = "src/gate.rs"]
 mod gate;
-#[cfg(feature = "ggml")]
-#[path = "build/ggml.rs"]
-mod ggml;
 #[path = "build/hip.rs"]
 mod hip;
 #[path = "build/musa.rs"]
@@ -55,8 +52,6 @@ fn main() {
 
 fn build() -> Result<()> {
     println!("cargo::rerun-if-changed=kernels");
-    #[cfg(feature = "ggml")]
-    ggml::bind()?;
     flags::hide_host_flags();
     let gpu = Gpu::find()?;
     let (vendor, toolchain, description) = match &gpu {

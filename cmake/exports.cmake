@@ -8,8 +8,6 @@ function(ggml_topk_export name archive)
     string(REGEX REPLACE "//[^\n]*" "" text "${text}")
     string(REGEX MATCHALL "ggml_[a-z_]+\\(" symbols "${text}")
     list(TRANSFORM symbols REPLACE "\\(" "")
-    # Those come with the cargo feature `ggml`.
-    list(FILTER symbols EXCLUDE REGEX "_tensor(_scratch_size)?$")
     if (APPLE)
         list(TRANSFORM symbols PREPEND _)
     endif()

@@ -1,20 +1,21 @@
 //! Sparse attention over the picks.
 
-use super::boundary::{Descriptor, Growable, guard};
-use super::cells::strides;
-use super::indexer::key_type as parse_key_type;
-use super::{ggml_topk_cells, ggml_topk_exec, ggml_topk_status};
+use super::cache::parse_key_type;
+use super::descriptor::{self, Descriptor};
+use super::strides::resolve;
+use super::{GGML_TOPK_PACKED, ggml_topk_cells, ggml_topk_exec, ggml_topk_status};
 use crate::error::Result;
+use crate::exec::Exec;
 use crate::ops::Op;
 use crate::ops::attend::abi::HeadBuffers;
 use crate::ops::attend::{AttendBuffers, AttendShape};
 use libc::{c_void, size_t};
 
-/// What to attend to. `ggml_topk_attend_desc_init` fills it for packed arrays; all strides are in bytes.
+/// What to attend to.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub struct ggml_topk_attend_desc {
-    /// `sizeof(ggml_topk_attend_desc)`. Later versions add fields at the end, with zero as their default.
+    /// `sizeof(ggml_topk_attend_desc)`.
     pub size: u32,
     /// A `GGML_TOPK_TYPE_*`: what `q` holds.
     pub q_type: u32,
@@ -38,53 +39,63 @@ pub struct ggml_topk_attend_desc {
     pub cells: ggml_topk_cells,
 }
 
-// SAFETY: it starts with its size, and every field may be zero.
-unsafe impl Growable for ggml_topk_attend_desc {
-    const NAME: &str = "ggml_topk_attend_desc";
-    const FIRST_SIZE: usize = std::mem::offset_of!(Self, cells) + size_of::<ggml_topk_cells>();
-}
-
 impl ggml_topk_attend_desc {
     /// Packed `f32` heads, with no buffers yet. Sizes out of range are refused by the call.
     pub fn packed(cells: ggml_topk_cells, heads: i64, scale: f32) -> Self {
-        let [q_strides, result_strides] = [cells.key_size, cells.value_size]
-            .map(|size| strides(size.saturating_mul(4), [heads, cells.queries]));
-        Self {
-            size: size_of::<Self>() as u32,
-            scale,
-            heads,
-            q_strides,
-            result_strides,
-            cells,
-            ..Self::default()
+        let (size, [q_strides, result_strides]) = (size_of::<Self>() as u32, [[GGML_TOPK_PACKED; 3]; 2]);
+        Self { size, scale, heads, q_strides, result_strides, cells, ..Self::default() }
+    }
+
+    fn support(&self, exec: &Exec) -> Result<()> {
+        let cells = self.cells.anywhere();
+        let (q, sinks) = (cells.lists[0].keys, std::ptr::null());
+        let (shape, buffers) = Self { q, sinks, result: q.cast_mut(), cells, ..*self }.parse()?;
+        shape.scratch_size(exec)?;
+        shape.spans(&buffers, exec.backend).map(drop)
+    }
+
+    /// What `question` says with the values as they are, or else once they are set, if the buffers are yet to come.
+    fn in_either_case<T: Ord>(&self, question: impl Fn(&Self) -> Result<T>) -> Result<T> {
+        if self.cells.lists.iter().any(|list| !list.keys.is_null()) {
+            return question(self);
+        }
+        match (question(self), question(&Self { cells: self.cells.with_values(), ..*self })) {
+            (Ok(now), Ok(later)) => Ok(now.max(later)),
+            (now, later) => now.or(later),
         }
     }
 }
 
-impl Descriptor for ggml_topk_attend_desc {
+// SAFETY: it starts with its size.
+unsafe impl Descriptor for ggml_topk_attend_desc {
     type Op = AttendShape;
 
-    fn shape(&self) -> Result<AttendShape> {
+    fn parse(&self) -> Result<(AttendShape, AttendBuffers)> {
+        let (cells, lists) = self.cells.parse()?;
         let formats = [self.q_type.try_into()?, self.result_type.try_into()?];
-        AttendShape::new(self.cells.shape()?, self.heads.into(), formats, self.scale)
+        let shape = AttendShape::new(cells, self.heads.into(), formats, self.scale)?;
+        let counts = [self.heads, self.cells.queries, self.cells.streams];
+        let heads = HeadBuffers {
+            q: self.q.cast(),
+            q_strides: resolve(self.cells.key_size * formats[0].size() as i64, counts, self.q_strides),
+            sinks: self.sinks,
+            result: self.result.cast(),
+            result_strides: resolve(
+                self.cells.value_size * formats[1].size() as i64,
+                counts,
+                self.result_strides,
+            ),
+        };
+        Ok((shape, AttendBuffers { lists, heads }))
     }
 
-    fn buffers(&self) -> AttendBuffers {
-        let Self { q_strides, sinks, result_strides, .. } = *self;
-        let heads =
-            HeadBuffers { q: self.q.cast(), q_strides, sinks, result: self.result.cast(), result_strides };
-        AttendBuffers { lists: self.cells.buffers(), heads }
+    fn scratch_size(&self, exec: &Exec) -> Result<usize> {
+        self.in_either_case(|desc| desc.parse()?.0.scratch_size(exec))
     }
 }
 
-/// Fills `desc`, of `size` bytes, for one stream and one list of packed arrays, with `f32` heads and results. Values
-/// that are shorter than their keys are taken to be the start of them. The strides between streams are filled too,
-/// and the buffers are left null.
-///
-/// If it fails, it sets `desc->size` to 0, and every call refuses the descriptor.
-///
-/// # Safety
-/// `desc` is null or writable for `size` bytes.
+/// Describes one stream and one list, with `f32` heads and results. `key_type` is that of the values too. Set the
+/// list's `values`, or leave it null for latent attention, where each value is the start of its key.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ggml_topk_attend_desc_init(
     desc: *mut ggml_topk_attend_desc,
@@ -99,48 +110,24 @@ pub unsafe extern "C" fn ggml_topk_attend_desc_init(
     k: i64,
     scale: f32,
 ) -> ggml_topk_status {
-    let packed = || {
-        let cells = ggml_topk_cells::packed(
-            parse_key_type(key_type)?,
-            [key_size, value_size],
-            kv_heads,
-            queries,
-            cols,
-            k,
-        );
-        Ok(ggml_topk_attend_desc::packed(cells, heads, scale))
-    };
+    let cells = |kind| ggml_topk_cells::packed(kind, [key_size, value_size], kv_heads, queries, cols, k);
+    let packed = || Ok(ggml_topk_attend_desc::packed(cells(parse_key_type(key_type)?), heads, scale));
     // SAFETY: the caller's promise.
-    unsafe { Descriptor::init(desc, size, packed) }
+    unsafe { descriptor::init(desc, size, packed) }
 }
 
 /// Succeeds if `ggml_topk_attend` serves these types, sizes and strides on this device. Where it does not,
-/// `ggml_topk_gather` may. It ignores the buffers of `desc`, and the stream and scratch of `exec`.
-///
-/// # Safety
-/// Each pointer is null or valid.
+/// `ggml_topk_gather` may. It needs no buffers, stream or scratch yet.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ggml_topk_attend_support(
     desc: *const ggml_topk_attend_desc,
     exec: *const ggml_topk_exec,
 ) -> ggml_topk_status {
-    guard(|| {
-        // SAFETY: the caller's promise.
-        let (desc, exec) =
-            unsafe { (ggml_topk_attend_desc::read(desc)?, ggml_topk_exec::read(exec)?.parse()?) };
-        let (shape, cells) = (desc.shape()?, desc.cells.anywhere());
-        let (q, sinks) = (cells.lists[0].keys, std::ptr::null());
-        shape.scratch_size(&exec)?;
-        let placed = ggml_topk_attend_desc { q, sinks, result: q.cast_mut(), cells, ..desc };
-        shape.spans(&placed.buffers(), exec.backend).map(drop)
-    })
+    // SAFETY: the caller's promise.
+    unsafe { descriptor::enter(desc, exec, |desc, exec| desc.in_either_case(|desc| desc.support(exec))) }
 }
 
-/// Stores in `bytes` the scratch that `ggml_topk_attend` needs for the same arguments on the same device: at most
-/// 32 MB. It ignores the buffers and strides of `desc`, and the stream and scratch of `exec`.
-///
-/// # Safety
-/// Each pointer is null or valid.
+/// The scratch of `ggml_topk_attend`: at most 32 MB.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ggml_topk_attend_scratch_size(
     desc: *const ggml_topk_attend_desc,
@@ -148,21 +135,16 @@ pub unsafe extern "C" fn ggml_topk_attend_scratch_size(
     bytes: *mut size_t,
 ) -> ggml_topk_status {
     // SAFETY: the caller's promise.
-    unsafe { Descriptor::scratch_size(desc, exec, bytes) }
+    unsafe { descriptor::scratch_size(desc, exec, bytes) }
 }
 
 /// For each head of each query: the softmax of scale x (q . key) + mask over the cells that its lists name, and
-/// the sum of their values with those weights. A query with no cell gets zeros.
-///
-/// It runs and fails as `ggml_backend_topk` does, and gives the same bytes on every run.
-///
-/// # Safety
-/// The buffers and the scratch have the stated extents, in the backend's memory, until the work is done.
+/// the sum of their values with those weights. A query with no cell gets zeros. Every run gives the same bytes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ggml_topk_attend(
     desc: *const ggml_topk_attend_desc,
     exec: *const ggml_topk_exec,
 ) -> ggml_topk_status {
     // SAFETY: the caller's promise.
-    unsafe { Descriptor::call(desc, exec) }
+    unsafe { descriptor::call(desc, exec) }
 }

@@ -1,6 +1,8 @@
 //! The cells that each query reads, for attention and gather.
 
-use super::indexer::key_type;
+use super::GGML_TOPK_PACKED;
+use super::cache::parse_key_type;
+use super::strides::resolve;
 use crate::KeyType;
 use crate::error::{Result, ensure};
 use crate::ops::attend::abi::{CacheRows, CellsShape, ListBuffers, ListShape};
@@ -9,11 +11,14 @@ use libc::c_void;
 /// For `ggml_topk_cells`: each value is the first `value_size` numbers of its key, as in latent attention.
 /// `value_type` is ignored, and `values` is null.
 pub const GGML_TOPK_CELLS_VALUES_IN_KEYS: u64 = 1;
+/// For `ggml_topk_cells`, and what the inits set: the values are in the keys if `values` is null. Until `keys` is set,
+/// the queries answer for either case. With neither option, `values` is required.
+pub const GGML_TOPK_CELLS_VALUES_OPTIONAL: u64 = 2;
 /// For `ggml_topk_list`: the picks are 0, 1, 2 and so on, and `picks` is null. The masks then decide alone, as
 /// for a recent window.
 pub const GGML_TOPK_LIST_EVERY_CELL: u64 = 1;
 
-/// A list of picks for each query, and the cache that they point into. All strides are in bytes.
+/// A list of picks for each query, and the cache that they point into.
 ///
 /// A pick or a cell that is out of range names nothing, so -1 may stand anywhere. A cell that is named twice counts
 /// twice. Only the rows of cells that are named and visible are read, on a GPU from the multiple of 16 bytes at or
@@ -27,7 +32,8 @@ pub struct ggml_topk_list {
     pub k: i64,
     /// The first pick.
     pub picks: *const i32,
-    /// Between KV heads, queries and streams. With 0 first, a query's KV heads share one list.
+    /// Between KV heads, queries and streams. With 0 first, which the inits leave, a query's KV heads share one list;
+    /// with `GGML_TOPK_PACKED`, each has its own. Any other first stride leaves packed ones as for a single list.
     pub pick_strides: [i64; 3],
     /// Optional: for each query of each stream, the picks to use, read when the work runs and clamped to 0..k.
     pub lengths: *const i32,
@@ -43,7 +49,7 @@ pub struct ggml_topk_list {
     pub keys: *const c_void,
     /// Between cells, KV heads and streams; ggml's `nb[1]`, `nb[2]` and `nb[3]` in `ggml_flash_attn_ext`.
     pub key_strides: [i64; 3],
-    /// The first value, aligned as the keys are.
+    /// The first value, aligned as the keys are. It is null if the values are in the keys.
     pub values: *const c_void,
     /// As `key_strides`.
     pub value_strides: [i64; 3],
@@ -84,8 +90,7 @@ pub struct ggml_topk_cells {
 }
 
 impl ggml_topk_cells {
-    /// One stream and one list of packed arrays, with no buffers yet. Values that are shorter than their keys are
-    /// the start of them. Sizes out of range are refused by the call.
+    /// One stream and one list of packed arrays, with no buffers yet. Sizes out of range are refused by the call.
     pub fn packed(
         key_type: KeyType,
         [key_size, value_size]: [i64; 2],
@@ -94,24 +99,16 @@ impl ggml_topk_cells {
         cols: i64,
         k: i64,
     ) -> Self {
-        let row = |size: i64| key_type.row_size(size.clamp(0, i32::MAX.into()) as usize) as i64;
-        let cache = |size| {
-            let [head, cell, stream] = strides(row(size), [kv_heads, cols]);
-            [cell, head, stream]
-        };
-        let by_query = |bytes| [bytes, queries.saturating_mul(bytes)];
-        let list = ggml_topk_list {
-            k,
-            pick_strides: [0, k.saturating_mul(4), k.saturating_mul(4).saturating_mul(queries)],
-            cols,
-            key_strides: cache(key_size),
-            value_strides: cache(value_size),
-            mask_strides: by_query(cols.saturating_mul(2)),
-            visible_strides: by_query(cols.saturating_add(31) / 32 * 4),
+        let unused = ggml_topk_list {
+            pick_strides: [0, GGML_TOPK_PACKED, GGML_TOPK_PACKED],
+            key_strides: [GGML_TOPK_PACKED; 3],
+            value_strides: [GGML_TOPK_PACKED; 3],
+            mask_strides: [GGML_TOPK_PACKED; 2],
+            visible_strides: [GGML_TOPK_PACKED; 2],
             ..ggml_topk_list::default()
         };
         Self {
-            options: if value_size < key_size { GGML_TOPK_CELLS_VALUES_IN_KEYS } else { 0 },
+            options: GGML_TOPK_CELLS_VALUES_OPTIONAL,
             key_type: key_type as u32,
             value_type: key_type as u32,
             key_size,
@@ -120,71 +117,69 @@ impl ggml_topk_cells {
             queries,
             streams: 1,
             mask_streams: 0,
-            lists: [list, ggml_topk_list::default()],
+            lists: [ggml_topk_list { k, cols, ..unused }, unused],
         }
     }
 
-    pub(crate) fn shape(&self) -> Result<CellsShape> {
-        let known = |options: u64, known: u64| {
+    fn values_in_keys(&self) -> bool {
+        let absent = self.value_size <= self.key_size && self.lists.iter().all(|list| list.values.is_null());
+        self.options & GGML_TOPK_CELLS_VALUES_IN_KEYS != 0
+            || self.options & GGML_TOPK_CELLS_VALUES_OPTIONAL != 0 && absent
+    }
+
+    /// The same cells, as they will be if `values` is set later.
+    pub(super) fn with_values(self) -> Self {
+        Self { options: self.options & !GGML_TOPK_CELLS_VALUES_OPTIONAL, ..self }
+    }
+
+    pub(crate) fn parse(&self) -> Result<(CellsShape, [ListBuffers; 2])> {
+        let check = |options: u64, known: u64| {
             ensure!(options & !known == 0, InvalidArgument, "unknown options {:#x}", options & !known);
             Ok(options != 0)
         };
+        check(self.options, GGML_TOPK_CELLS_VALUES_IN_KEYS | GGML_TOPK_CELLS_VALUES_OPTIONAL)?;
         let [first, second] = self.lists.map(|list| {
             let sizes = [list.k, list.cols, list.block_size, list.blocks].map(i128::from);
-            ListShape::new(sizes, known(list.options, GGML_TOPK_LIST_EVERY_CELL)?)
+            ListShape::new(sizes, check(list.options, GGML_TOPK_LIST_EVERY_CELL)?)
         });
-        let in_keys = known(self.options, GGML_TOPK_CELLS_VALUES_IN_KEYS)?;
-        let types = (key_type(self.key_type)?, (!in_keys).then(|| key_type(self.value_type)).transpose()?);
-        let sizes =
-            [self.key_size, self.value_size, self.kv_heads, self.queries, self.streams, self.mask_streams];
-        CellsShape::new(types, sizes.map(i128::from), [first?, second?])
-    }
+        let Self { key_size, value_size, kv_heads, queries, streams, mask_streams, .. } = *self;
+        let value_type = (!self.values_in_keys()).then(|| parse_key_type(self.value_type)).transpose()?;
+        let sizes = [key_size, value_size, kv_heads, queries, streams, mask_streams].map(i128::from);
+        let shape = CellsShape::new((parse_key_type(self.key_type)?, value_type), sizes, [first?, second?])?;
 
-    pub(crate) fn buffers(&self) -> [ListBuffers; 2] {
-        self.lists.map(|list| {
-            let ggml_topk_list {
-                picks,
-                pick_strides,
-                lengths,
-                block_cells,
-                mask_strides,
-                visible,
-                visible_strides,
-                ..
-            } = list;
-            let rows = [(list.keys, list.key_strides), (list.values, list.value_strides)];
-            let (rows, mask) =
-                (rows.map(|(start, strides)| CacheRows { start: start.cast(), strides }), list.mask.cast());
+        let buffers = self.lists.map(|list| {
+            let rows = |side: usize, start: *const c_void, [cell, head, stream]: [i64; 3]| {
+                let (bytes, counts) = (shape.formats[side].bytes.into(), [kv_heads, list.cols, streams]);
+                let [head, cell, stream] = resolve(bytes, counts, [head, cell, stream]);
+                CacheRows { start: start.cast(), strides: [cell, head, stream] }
+            };
+            let lists_of_query = if list.pick_strides[0] == GGML_TOPK_PACKED { kv_heads } else { 1 };
             ListBuffers {
-                picks,
-                pick_strides,
-                lengths,
-                block_cells,
-                rows,
-                mask,
-                mask_strides,
-                visible,
-                visible_strides,
+                picks: list.picks,
+                pick_strides: resolve(4 * list.k, [lists_of_query, queries, streams], list.pick_strides),
+                lengths: list.lengths,
+                block_cells: list.block_cells,
+                rows: [rows(0, list.keys, list.key_strides), rows(1, list.values, list.value_strides)],
+                mask: list.mask.cast(),
+                mask_strides: resolve(2 * list.cols, [queries, streams], list.mask_strides),
+                visible: list.visible,
+                visible_strides: resolve((list.cols + 31) / 32 * 4, [queries, streams], list.visible_strides),
             }
-        })
+        });
+        Ok((shape, buffers))
     }
 
     /// The same cells with every buffer that must be there at an aligned address, for checking strides alone.
     pub(super) fn anywhere(mut self) -> Self {
         let somewhere =
             |wanted: bool| std::ptr::without_provenance::<c_void>(usize::from(wanted) << (usize::BITS - 2));
+        let values = somewhere(!self.values_in_keys());
         for list in &mut self.lists {
             list.picks = somewhere(list.options & GGML_TOPK_LIST_EVERY_CELL == 0).cast();
             (list.block_cells, list.lengths) = (somewhere(list.blocks > 0).cast(), std::ptr::null());
-            (list.keys, list.values) =
-                (somewhere(true), somewhere(self.options & GGML_TOPK_CELLS_VALUES_IN_KEYS == 0));
+            (list.keys, list.values) = (somewhere(true), values);
             (list.mask, list.visible) = (somewhere(true), somewhere(true).cast());
         }
         self
     }
-}
-
-/// The strides of a packed array with rows of `bytes`, and these counts along its next two axes.
-pub(super) fn strides(bytes: i64, [inner, outer]: [i64; 2]) -> [i64; 3] {
-    [bytes, bytes.saturating_mul(inner), bytes.saturating_mul(inner).saturating_mul(outer)]
 }

@@ -1,11 +1,13 @@
-//! Top-k with log-probabilities, for speculative decoding.
+//! Draft: top-k with log-probabilities, for speculative decoding.
 
-use super::boundary::{Descriptor, Growable};
-use super::{ggml_topk_exec, ggml_topk_status};
+use super::descriptor::{self, Descriptor};
+use super::strides::resolve_row;
+use super::topk::outputs;
+use super::{GGML_TOPK_PACKED, ggml_topk_exec, ggml_topk_status};
 use crate::Format;
 use crate::error::Result;
 use crate::ops::draft::DraftShape;
-use crate::ops::topk::{Buffers, Outputs};
+use crate::ops::topk::Buffers;
 use libc::{c_void, size_t};
 
 /// Probabilities sum to 1 over the whole row.
@@ -13,11 +15,11 @@ pub const GGML_TOPK_NORMALIZE_ROW: u32 = 0;
 /// Probabilities sum to 1 over the k winners, as in llama.cpp's drafting.
 pub const GGML_TOPK_NORMALIZE_WINNERS: u32 = 1;
 
-/// What to draft. `ggml_topk_draft_desc_init` fills it for packed rows; all strides are in bytes.
-#[derive(Clone, Copy, Debug)]
+/// What to draft.
+#[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub struct ggml_topk_draft_desc {
-    /// `sizeof(ggml_topk_draft_desc)`. Later versions add fields at the end, with zero as their default.
+    /// `sizeof(ggml_topk_draft_desc)`.
     pub size: u32,
     /// A `GGML_TOPK_TYPE_*`: what `input` holds.
     pub input_type: u32,
@@ -45,12 +47,6 @@ pub struct ggml_topk_draft_desc {
     pub logprobs_stride: i64,
 }
 
-// SAFETY: it starts with its size, and every field may be zero.
-unsafe impl Growable for ggml_topk_draft_desc {
-    const NAME: &str = "ggml_topk_draft_desc";
-    const FIRST_SIZE: usize = std::mem::offset_of!(Self, logprobs_stride) + size_of::<i64>();
-}
-
 impl ggml_topk_draft_desc {
     /// Packed rows at temperature 1, with no buffers yet. Sizes out of range are refused by the call.
     pub fn packed(format: Format, rows: i64, cols: i64, k: i64) -> Self {
@@ -61,42 +57,28 @@ impl ggml_topk_draft_desc {
             k,
             cols,
             rows,
-            input_stride: cols.saturating_mul(format.size() as i64),
-            ids_stride: k.saturating_mul(4),
-            logprobs_stride: k.saturating_mul(4),
-            // SAFETY: every field may be zero.
-            ..unsafe { std::mem::zeroed() }
+            input_stride: GGML_TOPK_PACKED,
+            ids_stride: GGML_TOPK_PACKED,
+            logprobs_stride: GGML_TOPK_PACKED,
+            ..Self::default()
         }
     }
 }
 
-impl Descriptor for ggml_topk_draft_desc {
+// SAFETY: it starts with its size.
+unsafe impl Descriptor for ggml_topk_draft_desc {
     type Op = DraftShape;
 
-    fn shape(&self) -> Result<DraftShape> {
-        let sizes = [self.rows, self.cols, self.k].map(i128::from);
-        DraftShape::new(self.input_type.try_into()?, sizes, self.temperature, self.normalize.try_into()?)
-    }
-
-    fn buffers(&self) -> Buffers {
-        let Self {
-            ids: indices,
-            ids_stride: indices_stride,
-            logprobs: values,
-            logprobs_stride: values_stride,
-            ..
-        } = *self;
-        let outputs = Outputs { indices, indices_stride, values, values_stride };
-        Buffers { outputs, ..Buffers::reading(self.input.cast(), self.input_stride) }
+    fn parse(&self) -> Result<(DraftShape, Buffers)> {
+        let (format, sizes) = (self.input_type.try_into()?, [self.rows, self.cols, self.k].map(i128::from));
+        let shape = DraftShape::new(format, sizes, self.temperature, self.normalize.try_into()?)?;
+        let stride = resolve_row(self.cols * format.size() as i64, self.input_stride);
+        let outputs = outputs(self.k, (self.ids, self.ids_stride), (self.logprobs, self.logprobs_stride));
+        Ok((shape, Buffers { outputs, ..Buffers::reading(self.input.cast(), stride) }))
     }
 }
 
-/// Fills `desc`, of `size` bytes, for packed rows, at temperature 1 and over the whole row. The buffers are
-/// left null.
-/// If it fails, it sets `desc->size` to 0, and every call refuses the descriptor.
-///
-/// # Safety
-/// `desc` is null or writable for `size` bytes.
+/// Describes a draft at temperature 1, over the whole row.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ggml_topk_draft_desc_init(
     desc: *mut ggml_topk_draft_desc,
@@ -106,19 +88,12 @@ pub unsafe extern "C" fn ggml_topk_draft_desc_init(
     cols: i64,
     k: i64,
 ) -> ggml_topk_status {
+    let packed = || Ok(ggml_topk_draft_desc::packed(input_type.try_into()?, rows, cols, k));
     // SAFETY: the caller's promise.
-    unsafe {
-        Descriptor::init(desc, size, || {
-            Ok(ggml_topk_draft_desc::packed(input_type.try_into()?, rows, cols, k))
-        })
-    }
+    unsafe { descriptor::init(desc, size, packed) }
 }
 
-/// Stores in `bytes` the scratch that `ggml_topk_draft` needs for the same arguments on the same device. It
-/// ignores the buffers and strides of `desc`, and the stream and scratch of `exec`.
-///
-/// # Safety
-/// Each pointer is null or valid.
+/// The scratch of `ggml_topk_draft`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ggml_topk_draft_scratch_size(
     desc: *const ggml_topk_draft_desc,
@@ -126,21 +101,17 @@ pub unsafe extern "C" fn ggml_topk_draft_scratch_size(
     bytes: *mut size_t,
 ) -> ggml_topk_status {
     // SAFETY: the caller's promise.
-    unsafe { Descriptor::scratch_size(desc, exec, bytes) }
+    unsafe { descriptor::scratch_size(desc, exec, bytes) }
 }
 
 /// Gives the top k of each row, best first, with their log-probabilities.
 ///
-/// NaN and -inf get -inf. If a row has +inf, those cells share all of its mass. It runs and fails as
-/// `ggml_backend_topk` does.
-///
-/// # Safety
-/// The buffers and the scratch have the stated extents, in the backend's memory, until the work is done.
+/// NaN and -inf get -inf. If a row has +inf, those cells share all of its mass.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ggml_topk_draft(
     desc: *const ggml_topk_draft_desc,
     exec: *const ggml_topk_exec,
 ) -> ggml_topk_status {
     // SAFETY: the caller's promise.
-    unsafe { Descriptor::call(desc, exec) }
+    unsafe { descriptor::call(desc, exec) }
 }

@@ -1,16 +1,42 @@
-//! Where a call runs, as C states it.
+//! Where a call runs.
 
-use super::boundary::Growable;
 use crate::error::{Result, ensure};
 use crate::exec::Exec;
 use crate::workers::{Barrier, Threads};
 use libc::{c_void, size_t};
 
+/// The host's processor.
+pub const GGML_TOPK_BACKEND_CPU: u32 = 0;
+/// The calling thread's current NVIDIA device.
+pub const GGML_TOPK_BACKEND_CUDA: u32 = 1;
+/// The calling thread's current AMD device.
+pub const GGML_TOPK_BACKEND_HIP: u32 = 2;
+/// The calling thread's current Moore Threads device.
+pub const GGML_TOPK_BACKEND_MUSA: u32 = 3;
+/// The GPU kernels on host memory, with 32 lanes a warp.
+pub const GGML_TOPK_BACKEND_EMU32: u32 = 4;
+/// The GPU kernels on host memory, with 64 lanes a warp.
+pub const GGML_TOPK_BACKEND_EMU64: u32 = 5;
+
+/// Never launch thread block clusters, whose sizes a graph update leaves stale.
+pub const GGML_TOPK_FLAG_NO_CLUSTERS: u32 = 1;
+/// Never use programmatic dependent launch.
+pub const GGML_TOPK_FLAG_NO_DEPENDENT_LAUNCH: u32 = 2;
+/// Run the code for the capacity, however short a row's length is.
+pub const GGML_TOPK_FLAG_PLAIN_ROUTE: u32 = 4;
+/// Never use Hopper's warpgroup products.
+pub const GGML_TOPK_FLAG_NO_WARPGROUPS: u32 = 8;
+/// Use at most 99 KB of shared memory a block, as a consumer card has.
+pub const GGML_TOPK_FLAG_SMALL_SHARED_MEMORY: u32 = 16;
+
+/// The alignment that scratch must have.
+pub const GGML_TOPK_SCRATCH_ALIGNMENT: u32 = 16;
+
 /// Where a call runs, and with what. Zero it and set `size`: that alone means the calling CPU thread.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct ggml_topk_exec {
-    /// `sizeof(ggml_topk_exec)`. Later versions add fields at the end, with zero as their default.
+    /// `sizeof(ggml_topk_exec)`.
     pub size: u32,
     /// A `GGML_TOPK_BACKEND_*`. Every buffer of the call is that backend's memory.
     pub backend: u32,
@@ -34,12 +60,6 @@ pub struct ggml_topk_exec {
     pub scratch: *mut c_void,
     /// The bytes of `scratch`: at least what the scratch query answers.
     pub scratch_size: size_t,
-}
-
-// SAFETY: it starts with its size, and every field may be zero.
-unsafe impl Growable for ggml_topk_exec {
-    const NAME: &str = "ggml_topk_exec";
-    const FIRST_SIZE: usize = std::mem::offset_of!(Self, scratch_size) + size_of::<size_t>();
 }
 
 impl Default for ggml_topk_exec {

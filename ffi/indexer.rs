@@ -1,35 +1,17 @@
-//! Scoring and selection in one call, for sparse attention.
+//! The indexer: scoring and selection in one call, for sparse attention.
 
-use super::boundary::{Descriptor, Growable};
-use super::{ggml_topk_exec, ggml_topk_status};
+use super::boundary::write;
+use super::cache::parse_key_type;
+use super::descriptor::{self, Descriptor};
+use super::strides::{resolve, resolve_row};
+use super::topk::outputs;
+use super::{GGML_TOPK_PACKED, ggml_topk_exec, ggml_topk_status};
 use crate::KeyType;
-use crate::error::{Error, Result, Status, ensure};
+use crate::error::{Result, ensure};
 use crate::ops::indexer::{
     DEFAULT_SCRATCH_CAP, HEAD_SIZE, IndexerBuffers, IndexerShape, Operands, Picks, Sizes,
 };
-use crate::ops::topk::Outputs;
 use libc::{c_void, size_t};
-
-/// The key types have ggml's numbers, so a tensor's `type` can be passed as it is.
-pub const GGML_TOPK_KEY_F32: u32 = 0;
-/// IEEE half precision.
-pub const GGML_TOPK_KEY_F16: u32 = 1;
-/// ggml's `block_q4_0`.
-pub const GGML_TOPK_KEY_Q4_0: u32 = 2;
-/// ggml's `block_q4_1`.
-pub const GGML_TOPK_KEY_Q4_1: u32 = 3;
-/// ggml's `block_q5_0`.
-pub const GGML_TOPK_KEY_Q5_0: u32 = 6;
-/// ggml's `block_q5_1`.
-pub const GGML_TOPK_KEY_Q5_1: u32 = 7;
-/// ggml's `block_q8_0`.
-pub const GGML_TOPK_KEY_Q8_0: u32 = 8;
-/// ggml's `block_iq4_nl`.
-pub const GGML_TOPK_KEY_IQ4_NL: u32 = 20;
-/// The upper half of a float.
-pub const GGML_TOPK_KEY_BF16: u32 = 30;
-/// Eight-bit floats, with four bits of exponent and no infinity.
-pub const GGML_TOPK_KEY_F8_E4M3: u32 = 43;
 
 /// A pick whose score is -inf gets the index -1, in the slot where it stands.
 pub const GGML_TOPK_INDEXER_DROP_MASKED: u32 = 1;
@@ -39,12 +21,11 @@ pub const GGML_TOPK_INDEXER_ALL_SCORES: u32 = 2;
 /// Uses no tensor cores, so nothing is rounded to half precision.
 pub const GGML_TOPK_INDEXER_PORTABLE: u32 = 4;
 
-/// What to score and select. `ggml_topk_indexer_desc_init` fills it for packed arrays; all strides are in
-/// bytes. There is a row for each query of each stream, queries innermost.
-#[derive(Clone, Copy, Debug)]
+/// What to score and select. There is a row for each query of each stream, queries innermost.
+#[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub struct ggml_topk_indexer_desc {
-    /// `sizeof(ggml_topk_indexer_desc)`. Later versions add fields at the end, with zero as their default.
+    /// `sizeof(ggml_topk_indexer_desc)`.
     pub size: u32,
     /// A `GGML_TOPK_KEY_*`: what `keys` holds.
     pub key_type: u32,
@@ -62,7 +43,7 @@ pub struct ggml_topk_indexer_desc {
     pub streams: i64,
     /// The heads of each query: from 1 to 64.
     pub heads: i64,
-    /// The adjacent values of a head and of a key: 64, 128 or 256. The init's strides are for 128.
+    /// The adjacent values of a head and of a key: 64, 128 or 256. The init sets 128.
     pub head_size: i64,
     /// The most scratch that the call may ask for. 0 means 32 MB.
     pub scratch_cap: u64,
@@ -126,17 +107,10 @@ pub struct ggml_topk_indexer_desc {
     pub key_scale_strides: [i64; 3],
 }
 
-// SAFETY: it starts with its size, and every field may be zero.
-unsafe impl Growable for ggml_topk_indexer_desc {
-    const NAME: &str = "ggml_topk_indexer_desc";
-    const FIRST_SIZE: usize = std::mem::offset_of!(Self, values_stride) + size_of::<i64>();
-}
-
 impl ggml_topk_indexer_desc {
     /// One stream of packed arrays in any order, with no buffers yet. Sizes out of range are refused by the
     /// call.
     pub fn packed(key_type: KeyType, heads: i64, queries: i64, cols: i64, k: i64) -> Self {
-        let packed = Operands::packed(key_type, [heads, HEAD_SIZE as i64, queries, cols]);
         Self {
             size: size_of::<Self>() as u32,
             key_type: key_type as u32,
@@ -146,24 +120,25 @@ impl ggml_topk_indexer_desc {
             streams: 1,
             heads,
             head_size: HEAD_SIZE as i64,
-            q_strides: packed.q_strides,
-            key_strides: [packed.key_strides[0], packed.key_strides[1]],
-            weight_strides: packed.weight_strides,
-            mask_strides: packed.mask_strides,
-            visible_strides: packed.visible_strides,
-            key_scale_strides: packed.key_scale_strides,
-            indices_stride: k.saturating_mul(4),
-            values_stride: k.saturating_mul(4),
-            // SAFETY: every field may be zero.
-            ..unsafe { std::mem::zeroed() }
+            q_strides: [GGML_TOPK_PACKED; 3],
+            key_strides: [GGML_TOPK_PACKED; 2],
+            weight_strides: [GGML_TOPK_PACKED; 2],
+            mask_strides: [GGML_TOPK_PACKED; 2],
+            visible_strides: [GGML_TOPK_PACKED; 2],
+            pages_stride: GGML_TOPK_PACKED,
+            key_scale_strides: [GGML_TOPK_PACKED; 3],
+            indices_stride: GGML_TOPK_PACKED,
+            values_stride: GGML_TOPK_PACKED,
+            ..Self::default()
         }
     }
 }
 
-impl Descriptor for ggml_topk_indexer_desc {
+// SAFETY: it starts with its size.
+unsafe impl Descriptor for ggml_topk_indexer_desc {
     type Op = IndexerShape;
 
-    fn shape(&self) -> Result<IndexerShape> {
+    fn parse(&self) -> Result<(IndexerShape, IndexerBuffers)> {
         let options = self.options;
         let has = |option| options & option != 0;
         let known = GGML_TOPK_INDEXER_DROP_MASKED | GGML_TOPK_INDEXER_ALL_SCORES | GGML_TOPK_INDEXER_PORTABLE;
@@ -179,57 +154,57 @@ impl Descriptor for ggml_topk_indexer_desc {
             page_size: self.page_size.into(),
             page_count: self.page_count.into(),
         };
-        let shape = IndexerShape::new(key_type(self.key_type)?, sizes, has(GGML_TOPK_INDEXER_PORTABLE))?;
-        if has(GGML_TOPK_INDEXER_ALL_SCORES) {
-            return Ok(shape);
+        let key_type = parse_key_type(self.key_type)?;
+        let mut shape = IndexerShape::new(key_type, sizes, has(GGML_TOPK_INDEXER_PORTABLE))?;
+        if !has(GGML_TOPK_INDEXER_ALL_SCORES) {
+            shape = shape.picking(Picks {
+                k: self.k.into(),
+                order: self.order.try_into()?,
+                drop_masked: has(GGML_TOPK_INDEXER_DROP_MASKED),
+                scratch_cap: if self.scratch_cap == 0 { DEFAULT_SCRATCH_CAP } else { self.scratch_cap },
+            })?;
         }
-        shape.picking(Picks {
-            k: self.k.into(),
-            order: self.order.try_into()?,
-            drop_masked: has(GGML_TOPK_INDEXER_DROP_MASKED),
-            scratch_cap: if self.scratch_cap == 0 { DEFAULT_SCRATCH_CAP } else { self.scratch_cap },
-        })
-    }
 
-    fn buffers(&self) -> IndexerBuffers {
-        let paged = |[cell, stream, page]: [i64; 3]| {
-            [cell, stream, if page == 0 { cell.saturating_mul(self.page_size.max(1)) } else { page }]
+        let Self { cols, queries, streams, heads, head_size, page_count, .. } = *self;
+        let page_size = if page_count > 0 { self.page_size.max(1) } else { cols };
+        let paged = |row_bytes, [cell, stream, page]: [i64; 3]| {
+            let cell = resolve_row(row_bytes, cell);
+            let page = if page == 0 { cell.saturating_mul(page_size) } else { page };
+            let [cell, page, stream] =
+                resolve(row_bytes, [page_size, page_count, streams], [cell, page, stream]);
+            [cell, stream, page]
         };
+        let bit_rows = if self.sequence_count > 0 { self.sequence_count } else { queries };
+        let key_bytes = key_type.row_size(head_size as usize) as i64;
         let operands = Operands {
-            keys: self.keys.cast(),
-            key_strides: paged([self.key_strides[0], self.key_strides[1], self.page_stride]),
-            key_scale_strides: paged(self.key_scale_strides),
-            mask: self.mask.cast(),
             q: self.q,
-            q_strides: self.q_strides,
+            q_strides: resolve(4 * head_size, [heads, queries, streams], self.q_strides),
+            keys: self.keys.cast(),
+            key_strides: paged(key_bytes, [self.key_strides[0], self.key_strides[1], self.page_stride]),
             key_scales: self.key_scales,
+            key_scale_strides: paged(4, self.key_scale_strides),
             pages: self.pages,
-            pages_stride: self.pages_stride,
+            pages_stride: resolve_row((cols + page_size - 1) / page_size * 4, self.pages_stride),
             weights: self.weights,
-            weight_strides: self.weight_strides,
-            mask_strides: self.mask_strides,
+            weight_strides: resolve(4 * heads, [queries, streams], self.weight_strides),
+            mask: self.mask.cast(),
+            mask_strides: resolve(2 * cols, [queries, streams], self.mask_strides),
             visible: self.visible,
-            visible_strides: self.visible_strides,
+            visible_strides: resolve((cols + 31) / 32 * 4, [bit_rows, streams], self.visible_strides),
             sequences: self.sequences,
             starts: self.starts,
             lengths: self.lengths,
         };
-        let Self { indices, indices_stride, values, values_stride, .. } = *self;
-        IndexerBuffers { operands, outputs: Outputs { indices, indices_stride, values, values_stride } }
+        let outputs = outputs(
+            shape.top.k.into(),
+            (self.indices, self.indices_stride),
+            (self.values, self.values_stride),
+        );
+        Ok((shape, IndexerBuffers { operands, outputs }))
     }
 }
 
-/// ggml has more types, so an unknown one is declined and not called invalid.
-pub(super) fn key_type(code: u32) -> Result<KeyType> {
-    KeyType::try_from(code).map_err(|error| Error::new(Status::Unsupported, error.to_string()))
-}
-
-/// Fills `desc`, of `size` bytes, for one stream of packed arrays in any order. The strides between streams
-/// are filled too, and the buffers are left null.
-/// If it fails, it sets `desc->size` to 0, and every call refuses the descriptor.
-///
-/// # Safety
-/// `desc` is null or writable for `size` bytes.
+/// Describes one stream with heads of 128, whose picks may come in any order.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ggml_topk_indexer_desc_init(
     desc: *mut ggml_topk_indexer_desc,
@@ -240,20 +215,13 @@ pub unsafe extern "C" fn ggml_topk_indexer_desc_init(
     cols: i64,
     k: i64,
 ) -> ggml_topk_status {
+    let packed = || Ok(ggml_topk_indexer_desc::packed(parse_key_type(key_type)?, heads, queries, cols, k));
     // SAFETY: the caller's promise.
-    unsafe {
-        Descriptor::init(desc, size, || {
-            Ok(ggml_topk_indexer_desc::packed(self::key_type(key_type)?, heads, queries, cols, k))
-        })
-    }
+    unsafe { descriptor::init(desc, size, packed) }
 }
 
 /// Succeeds if `ggml_topk_indexer` serves these types, sizes and input strides on this device, and stores in
-/// `tensor_cores` whether it would use them. It ignores the buffers of `desc`, and the stream and scratch of
-/// `exec`.
-///
-/// # Safety
-/// Each pointer is null or valid.
+/// `tensor_cores` whether it would use them. It needs no buffers, stream or scratch yet.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ggml_topk_indexer_support(
     desc: *const ggml_topk_indexer_desc,
@@ -262,17 +230,14 @@ pub unsafe extern "C" fn ggml_topk_indexer_support(
 ) -> ggml_topk_status {
     // SAFETY: the caller's promise.
     unsafe {
-        Descriptor::query(desc, exec, ("tensor_cores", tensor_cores), |desc, exec| {
-            desc.shape()?.support(&desc.buffers().operands, exec)
+        descriptor::enter(desc, exec, |desc, exec| {
+            let (shape, buffers) = desc.parse()?;
+            write("tensor_cores", tensor_cores, shape.support(&buffers.operands, exec)?)
         })
     }
 }
 
-/// Stores in `bytes` the scratch that `ggml_topk_indexer` needs for the same arguments on the same device: at
-/// most the cap. It ignores the buffers and strides of `desc`, and the stream and scratch of `exec`.
-///
-/// # Safety
-/// Each pointer is null or valid.
+/// The scratch of `ggml_topk_indexer`: at most the cap.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ggml_topk_indexer_scratch_size(
     desc: *const ggml_topk_indexer_desc,
@@ -280,21 +245,18 @@ pub unsafe extern "C" fn ggml_topk_indexer_scratch_size(
     bytes: *mut size_t,
 ) -> ggml_topk_status {
     // SAFETY: the caller's promise.
-    unsafe { Descriptor::scratch_size(desc, exec, bytes) }
+    unsafe { descriptor::scratch_size(desc, exec, bytes) }
 }
 
 /// Scores each cell as `ggml_lightning_indexer` does, by the sum over heads of weight x max(q . key, 0), plus
 /// the mask, and selects each row's top k. The matrix of scores never exists.
 ///
-/// It runs and fails as `ggml_backend_topk` does. CPU workers need their barrier to share the work.
-///
-/// # Safety
-/// The buffers and the scratch have the stated extents, in the backend's memory, until the work is done.
+/// CPU workers need their barrier to share the work.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ggml_topk_indexer(
     desc: *const ggml_topk_indexer_desc,
     exec: *const ggml_topk_exec,
 ) -> ggml_topk_status {
     // SAFETY: the caller's promise.
-    unsafe { Descriptor::call(desc, exec) }
+    unsafe { descriptor::call(desc, exec) }
 }

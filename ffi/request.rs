@@ -1,8 +1,6 @@
-//! What the sampler reads for each row. These lie in the backend's memory, so Rust, C and the kernels share them.
+//! What the sampler reads for each row. These lie in the backend's memory, and are read when the work runs.
 
 /// One row's settings, with llama.cpp's meanings. `ggml_topk_sample_params_init` turns them all off.
-/// If a later version adds fields, the descriptor will say
-/// which are present.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 #[repr(C)]

@@ -1,7 +1,10 @@
 //! The sampler: bias, penalties, top-k, top-p, min-p, temperature and the draw.
 
-use super::boundary::{Descriptor, Growable, answer, guard};
-use super::{Bias, Generator, Penalty, SampleParams, ggml_topk_exec, ggml_topk_status};
+use super::boundary::write;
+use super::descriptor::{self, Descriptor};
+use super::status::guard;
+use super::strides::resolve_row;
+use super::{Bias, GGML_TOPK_PACKED, Generator, Penalty, SampleParams, ggml_topk_exec, ggml_topk_status};
 use crate::Format;
 use crate::error::{Result, ensure};
 use crate::ops::sample::{SampleBuffers, SampleShape};
@@ -14,12 +17,11 @@ pub const GGML_TOPK_PATH_ONE_BLOCK: u32 = 1;
 /// No shortcuts and no scratch. GPU: passes over the row by one block. CPU: a sort, which allocates.
 pub const GGML_TOPK_PATH_REFERENCE: u32 = 2;
 
-/// What to sample. `ggml_topk_sample_desc_init` fills it for packed rows. Strides are in bytes, and one of 0
-/// gives every row the same data. Outputs are packed.
-#[derive(Clone, Copy, Debug)]
+/// What to sample. A stride of 0 gives every row the same data. Outputs are packed.
+#[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub struct ggml_topk_sample_desc {
-    /// `sizeof(ggml_topk_sample_desc)`. Later versions add fields at the end, with zero as their default.
+    /// `sizeof(ggml_topk_sample_desc)`.
     pub size: u32,
     /// A `GGML_TOPK_TYPE_*`: what `input` holds.
     pub input_type: u32,
@@ -68,12 +70,6 @@ pub struct ggml_topk_sample_desc {
     pub probs: *mut f32,
 }
 
-// SAFETY: it starts with its size, and every field may be zero.
-unsafe impl Growable for ggml_topk_sample_desc {
-    const NAME: &str = "ggml_topk_sample_desc";
-    const FIRST_SIZE: usize = std::mem::offset_of!(Self, probs) + size_of::<*mut f32>();
-}
-
 impl ggml_topk_sample_desc {
     /// Packed rows and parameters, with no buffers yet. Sizes out of range are refused by the call.
     pub fn packed(format: Format, rows: i64, cols: i64) -> Self {
@@ -82,32 +78,31 @@ impl ggml_topk_sample_desc {
             input_type: format as u32,
             cols,
             rows,
-            input_stride: cols.saturating_mul(format.size() as i64),
-            params_stride: size_of::<SampleParams>() as i64,
-            // SAFETY: every field may be zero.
-            ..unsafe { std::mem::zeroed() }
+            input_stride: GGML_TOPK_PACKED,
+            params_stride: GGML_TOPK_PACKED,
+            ..Self::default()
         }
     }
 }
 
-impl Descriptor for ggml_topk_sample_desc {
+// SAFETY: it starts with its size.
+unsafe impl Descriptor for ggml_topk_sample_desc {
     type Op = SampleShape;
 
-    fn shape(&self) -> Result<SampleShape> {
+    fn parse(&self) -> Result<(SampleShape, SampleBuffers)> {
         let sizes = [self.rows, self.cols, self.bias_count, self.penalty_count, self.listed.into()];
-        SampleShape::new(self.input_type.try_into()?, sizes.map(i128::from), self.path.try_into()?)
-    }
-
-    fn buffers(&self) -> SampleBuffers {
-        SampleBuffers {
+        let format = self.input_type.try_into()?;
+        let shape = SampleShape::new(format, sizes.map(i128::from), self.path.try_into()?)?;
+        let stride = |count: i64, bytes: usize, stride| resolve_row(count * bytes as i64, stride);
+        let buffers = SampleBuffers {
             input: self.input.cast(),
-            input_stride: self.input_stride,
+            input_stride: stride(self.cols, format.size(), self.input_stride),
             params: self.params,
-            params_stride: self.params_stride,
+            params_stride: stride(1, size_of::<SampleParams>(), self.params_stride),
             biases: self.biases,
-            biases_stride: self.biases_stride,
+            biases_stride: stride(self.bias_count, size_of::<Bias>(), self.biases_stride),
             penalties: self.penalties,
-            penalties_stride: self.penalties_stride,
+            penalties_stride: stride(self.penalty_count, size_of::<Penalty>(), self.penalties_stride),
             uniforms: self.uniforms,
             generators: self.generators,
             tokens: self.tokens,
@@ -115,16 +110,12 @@ impl Descriptor for ggml_topk_sample_desc {
             ids: self.ids,
             logits: self.logits,
             probs: self.probs,
-        }
+        };
+        Ok((shape, buffers))
     }
 }
 
-/// Fills `desc`, of `size` bytes, for packed rows with parameters of their own, no biases, no penalties and
-/// no list. The buffers are left null.
-/// If it fails, it sets `desc->size` to 0, and every call refuses the descriptor.
-///
-/// # Safety
-/// `desc` is null or writable for `size` bytes.
+/// Describes rows with parameters of their own, no biases, no penalties and no list.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ggml_topk_sample_desc_init(
     desc: *mut ggml_topk_sample_desc,
@@ -135,26 +126,20 @@ pub unsafe extern "C" fn ggml_topk_sample_desc_init(
 ) -> ggml_topk_status {
     // SAFETY: the caller's promise.
     unsafe {
-        Descriptor::init(desc, size, || Ok(ggml_topk_sample_desc::packed(input_type.try_into()?, rows, cols)))
+        descriptor::init(desc, size, || Ok(ggml_topk_sample_desc::packed(input_type.try_into()?, rows, cols)))
     }
 }
 
 /// Turns every stage off, at temperature 1. Start from this: a `top_p` or a `temperature` left at 0 keeps only the
 /// best token.
-///
-/// # Safety
-/// `params` is null or writable host memory.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ggml_topk_sample_params_init(params: *mut SampleParams) -> ggml_topk_status {
     // SAFETY: the caller's promise.
-    guard(|| unsafe { answer("params", params, SampleParams::default()) })
+    guard(|| unsafe { write("params", params, SampleParams::default()) })
 }
 
 /// Refuses settings that hold a NaN, as the CPU backend does. A GPU call cannot see its settings, so check
 /// them here before they are copied to the device.
-///
-/// # Safety
-/// `params` is null or valid host memory.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ggml_topk_sample_params_check(params: *const SampleParams) -> ggml_topk_status {
     guard(|| {
@@ -164,11 +149,7 @@ pub unsafe extern "C" fn ggml_topk_sample_params_check(params: *const SamplePara
     })
 }
 
-/// Stores in `bytes` the scratch that `ggml_topk_sample` needs for the same arguments on the same device. It
-/// ignores the buffers and strides of `desc`, and the stream and scratch of `exec`.
-///
-/// # Safety
-/// Each pointer is null or valid.
+/// The scratch of `ggml_topk_sample`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ggml_topk_sample_scratch_size(
     desc: *const ggml_topk_sample_desc,
@@ -176,22 +157,19 @@ pub unsafe extern "C" fn ggml_topk_sample_scratch_size(
     bytes: *mut size_t,
 ) -> ggml_topk_status {
     // SAFETY: the caller's promise.
-    unsafe { Descriptor::scratch_size(desc, exec, bytes) }
+    unsafe { descriptor::scratch_size(desc, exec, bytes) }
 }
 
 /// Draws a token from each row, as llama.cpp's CPU chain does: biases, penalties, top-k, top-p, min-p,
 /// temperature, draw. Every backend gives the same bytes.
 ///
 /// NaN and -inf never survive, and greedy leaves one survivor. The draw walks the survivors best first, or by
-/// id if top-k and top-p are both off. It runs and fails as `ggml_backend_topk` does.
-///
-/// # Safety
-/// The buffers and the scratch have the stated extents, in the backend's memory, until the work is done.
+/// id if top-k and top-p are both off.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ggml_topk_sample(
     desc: *const ggml_topk_sample_desc,
     exec: *const ggml_topk_exec,
 ) -> ggml_topk_status {
     // SAFETY: the caller's promise.
-    unsafe { Descriptor::call(desc, exec) }
+    unsafe { descriptor::call(desc, exec) }
 }

@@ -1,17 +1,41 @@
-//! Top-k from a plain descriptor.
+//! Top-k.
 
-use super::boundary::{Descriptor, Growable};
-use super::{ggml_topk_exec, ggml_topk_status};
+use super::descriptor::{self, Descriptor};
+use super::strides::{resolve, resolve_row};
+use super::{GGML_TOPK_PACKED, ggml_topk_exec, ggml_topk_status};
 use crate::Format;
 use crate::error::Result;
 use crate::ops::topk::{Buffers, Outputs, Shape};
 use libc::{c_void, size_t};
 
-/// What to select. `ggml_topk_desc_init` fills it for packed rows; all strides are in bytes.
+/// IEEE single precision.
+pub const GGML_TOPK_TYPE_F32: u32 = 0;
+/// IEEE half precision.
+pub const GGML_TOPK_TYPE_F16: u32 = 1;
+/// The upper half of a float.
+pub const GGML_TOPK_TYPE_BF16: u32 = 2;
+
+/// Whichever order is fastest. It may change from run to run.
+pub const GGML_TOPK_ORDER_ANY: u32 = 0;
+/// The ranking: best first.
+pub const GGML_TOPK_ORDER_VALUE: u32 = 1;
+/// Ascending index.
+pub const GGML_TOPK_ORDER_INDEX: u32 = 2;
+
+/// The fastest algorithm that was built, and the only choice on the CPU.
+pub const GGML_TOPK_ALGO_AUTO: u32 = 0;
+/// The tuned selection.
+pub const GGML_TOPK_ALGO_RADIX: u32 = 1;
+/// A portable sort.
+pub const GGML_TOPK_ALGO_ARGSORT: u32 = 2;
+/// CUB's DeviceTopK, a row at a time.
+pub const GGML_TOPK_ALGO_CUB: u32 = 3;
+
+/// What to select.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct ggml_topk_desc {
-    /// `sizeof(ggml_topk_desc)`. Later versions add fields at the end, with zero as their default.
+    /// `sizeof(ggml_topk_desc)`.
     pub size: u32,
     /// A `GGML_TOPK_TYPE_*`: what `input` holds.
     pub input_type: u32,
@@ -45,12 +69,6 @@ pub struct ggml_topk_desc {
     pub starts: *const i32,
 }
 
-// SAFETY: it starts with its size, and every field may be zero.
-unsafe impl Growable for ggml_topk_desc {
-    const NAME: &str = "ggml_topk_desc";
-    const FIRST_SIZE: usize = std::mem::offset_of!(Self, values_stride) + size_of::<i64>();
-}
-
 impl Default for ggml_topk_desc {
     fn default() -> Self {
         // SAFETY: every field may be zero.
@@ -61,45 +79,43 @@ impl Default for ggml_topk_desc {
 impl ggml_topk_desc {
     /// Packed rows in any order, with no buffers yet. Sizes out of range are refused by the call.
     pub fn packed(format: Format, rows: i64, cols: i64, k: i64) -> Self {
-        let row_bytes = cols.saturating_mul(format.size() as i64);
-        let all_bytes = row_bytes.saturating_mul(rows);
         Self {
             input_type: format as u32,
             k,
             cols,
             rows: [rows, 1, 1],
-            input_strides: [row_bytes, all_bytes, all_bytes],
-            indices_stride: k.saturating_mul(4),
-            values_stride: k.saturating_mul(4),
+            input_strides: [GGML_TOPK_PACKED; 3],
+            indices_stride: GGML_TOPK_PACKED,
+            values_stride: GGML_TOPK_PACKED,
             ..Self::default()
         }
     }
 }
 
-impl Descriptor for ggml_topk_desc {
+// SAFETY: it starts with its size.
+unsafe impl Descriptor for ggml_topk_desc {
     type Op = Shape;
 
     #[inline(always)]
-    fn shape(&self) -> Result<Shape> {
+    fn parse(&self) -> Result<(Shape, Buffers)> {
+        let Self { k, cols, rows, starts, lengths, indices, values, .. } = *self;
         let (format, order, algo) =
             (self.input_type.try_into()?, self.order.try_into()?, self.algo.try_into()?);
-        Shape::new(format, self.rows.map(i128::from), self.cols.into(), self.k.into(), order, algo)
-    }
-
-    fn buffers(&self) -> Buffers {
-        let Self { input_strides, starts, lengths, indices, indices_stride, values, values_stride, .. } =
-            *self;
-        let outputs = Outputs { indices, indices_stride, values, values_stride };
-        Buffers { input: self.input.cast(), input_strides, starts, lengths, outputs }
+        let shape = Shape::new(format, rows.map(i128::from), cols.into(), k.into(), order, algo)?;
+        let input_strides = resolve(cols * format.size() as i64, rows, self.input_strides);
+        let outputs = outputs(k, (indices, self.indices_stride), (values, self.values_stride));
+        Ok((shape, Buffers { input: self.input.cast(), input_strides, starts, lengths, outputs }))
     }
 }
 
-/// Fills `desc`, of `size` bytes, for a packed matrix and packed outputs in any order. The buffers are left
-/// null.
-/// If it fails, it sets `desc->size` to 0, and every call refuses the descriptor.
-///
-/// # Safety
-/// `desc` is null or writable for `size` bytes.
+/// Rows of `slots`, from the start and the stride of each output.
+#[inline(always)]
+pub(super) fn outputs(slots: i64, indices: (*mut i32, i64), values: (*mut f32, i64)) -> Outputs {
+    let [indices_stride, values_stride] = [indices.1, values.1].map(|stride| resolve_row(4 * slots, stride));
+    Outputs { indices: indices.0, indices_stride, values: values.0, values_stride }
+}
+
+/// Describes a matrix, whose winners may come in any order.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ggml_topk_desc_init(
     desc: *mut ggml_topk_desc,
@@ -111,15 +127,11 @@ pub unsafe extern "C" fn ggml_topk_desc_init(
 ) -> ggml_topk_status {
     // SAFETY: the caller's promise.
     unsafe {
-        Descriptor::init(desc, size, || Ok(ggml_topk_desc::packed(input_type.try_into()?, rows, cols, k)))
+        descriptor::init(desc, size, || Ok(ggml_topk_desc::packed(input_type.try_into()?, rows, cols, k)))
     }
 }
 
-/// Stores in `bytes` the scratch that `ggml_backend_topk` needs for the same arguments on the same device.
-/// It ignores the buffers and strides of `desc`, and the stream and scratch of `exec`.
-///
-/// # Safety
-/// Each pointer is null or valid.
+/// The scratch of `ggml_backend_topk`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ggml_topk_scratch_size(
     desc: *const ggml_topk_desc,
@@ -127,21 +139,15 @@ pub unsafe extern "C" fn ggml_topk_scratch_size(
     bytes: *mut size_t,
 ) -> ggml_topk_status {
     // SAFETY: the caller's promise.
-    unsafe { Descriptor::scratch_size(desc, exec, bytes) }
+    unsafe { descriptor::scratch_size(desc, exec, bytes) }
 }
 
 /// Selects the top k of each row: larger values first, equal values by lower index, NaN last.
-///
-/// A GPU call only queues work on the stream: it never allocates or synchronises, and may be captured in a
-/// graph. A refused call writes nothing, and `ggml_topk_last_error` names the cause.
-///
-/// # Safety
-/// The buffers and the scratch have the stated extents, in the backend's memory, until the work is done.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ggml_backend_topk(
     desc: *const ggml_topk_desc,
     exec: *const ggml_topk_exec,
 ) -> ggml_topk_status {
     // SAFETY: the caller's promise.
-    unsafe { Descriptor::call(desc, exec) }
+    unsafe { descriptor::call(desc, exec) }
 }

@@ -1,5 +1,21 @@
-// ggml-topk: fast, exact, low-memory top-k. Start at ggml_backend_topk.
-// Generated from ffi/ by scripts/header: do not edit.
+// ggml-topk: fast, exact, low-memory top-k. Generated from ffi/ by scripts/header: do not edit.
+//
+// The C API. Every op is called in the same four steps:
+//
+// 1. Its `_desc_init` fills a descriptor of `size` bytes for packed arrays, and leaves the buffers null. If it fails,
+//    it sets `desc->size` to 0, and every call refuses the descriptor.
+// 2. You set the buffers, and any size, stride or option that differs.
+// 3. Its `_scratch_size` stores in `bytes` the scratch that the call needs on the device that a `ggml_topk_exec`
+//    names. It needs no buffers, strides, stream or scratch yet.
+// 4. You give the `ggml_topk_exec` that scratch, and call the op.
+//
+// A GPU call only queues work on the stream: it never allocates or synchronises, and may be captured in a graph. A
+// refused call writes nothing, and `ggml_topk_last_error` names the cause. Enumerators are plain integers, so that a
+// stray one is refused and not trusted.
+//
+// # Safety
+// Each pointer that a function takes is null or valid. The buffers and the scratch of a call have the stated extents,
+// in the backend's memory, until the work is done.
 
 #ifndef GGML_TOPK_H
 #define GGML_TOPK_H
@@ -8,235 +24,83 @@
 #include <stddef.h>
 #include <stdint.h>
 
-struct ggml_tensor;
+#ifdef __cplusplus
+extern "C" {
+#endif
 
-// For `ggml_topk_cells`: each value is the first `value_size` numbers of its key, as in latent attention.
-// `value_type` is ignored, and `values` is null.
-#define GGML_TOPK_CELLS_VALUES_IN_KEYS 1
+// ==== Statuses.
 
-// For `ggml_topk_list`: the picks are 0, 1, 2 and so on, and `picks` is null. The masks then decide alone, as
-// for a recent window.
-#define GGML_TOPK_LIST_EVERY_CELL 1
+// `GGML_TOPK_OK` or a `GGML_TOPK_ERROR_*`.
+typedef int32_t ggml_topk_status;
+
+// The call succeeded.
+#define GGML_TOPK_OK 0
+
+// A size, stride, enumerator or flag is out of range.
+#define GGML_TOPK_ERROR_INVALID_ARGUMENT 1
+// A required pointer is null.
+#define GGML_TOPK_ERROR_NULL_POINTER 2
+// A pointer or stride is not a multiple of its element's alignment.
+#define GGML_TOPK_ERROR_MISALIGNED 3
+// A buffer's extent does not fit the address space.
+#define GGML_TOPK_ERROR_OVERFLOW 4
+// A buffer that is written shares bytes with another.
+#define GGML_TOPK_ERROR_OVERLAP 5
+// The scratch is smaller than the query's answer.
+#define GGML_TOPK_ERROR_SCRATCH_TOO_SMALL 6
+// The backend or algorithm was not compiled in.
+#define GGML_TOPK_ERROR_NOT_BUILT 7
+// The request is valid, but this version or this device cannot serve it.
+#define GGML_TOPK_ERROR_UNSUPPORTED 8
+// There is no usable GPU or driver.
+#define GGML_TOPK_ERROR_NO_DEVICE 9
+// The GPU runtime reported an error.
+#define GGML_TOPK_ERROR_DEVICE 10
+// A fault in this library.
+#define GGML_TOPK_ERROR_INTERNAL 11
+
+// Names the cause of this thread's last failed call; empty if none has failed. The string lives until the
+// thread's next failure.
+const char *ggml_topk_last_error(void);
+
+// A static description of a status.
+const char *ggml_topk_status_message(ggml_topk_status status);
+
+// For inline code, such as that of ggml-topk-tensor.h: returns `status`, with a copy of `cause` as the last error.
+ggml_topk_status ggml_topk_refuse(ggml_topk_status status, const char *cause);
+
+// ==== Where a call runs.
 
 // The host's processor.
 #define GGML_TOPK_BACKEND_CPU 0
-
 // The calling thread's current NVIDIA device.
 #define GGML_TOPK_BACKEND_CUDA 1
-
 // The calling thread's current AMD device.
 #define GGML_TOPK_BACKEND_HIP 2
-
 // The calling thread's current Moore Threads device.
 #define GGML_TOPK_BACKEND_MUSA 3
-
 // The GPU kernels on host memory, with 32 lanes a warp.
 #define GGML_TOPK_BACKEND_EMU32 4
-
 // The GPU kernels on host memory, with 64 lanes a warp.
 #define GGML_TOPK_BACKEND_EMU64 5
 
-// IEEE single precision.
-#define GGML_TOPK_TYPE_F32 0
-
-// IEEE half precision.
-#define GGML_TOPK_TYPE_F16 1
-
-// The upper half of a float.
-#define GGML_TOPK_TYPE_BF16 2
-
-// Whichever order is fastest. It may change from run to run.
-#define GGML_TOPK_ORDER_ANY 0
-
-// The ranking: best first.
-#define GGML_TOPK_ORDER_VALUE 1
-
-// Ascending index.
-#define GGML_TOPK_ORDER_INDEX 2
-
-// The fastest algorithm that was built, and the only choice on the CPU.
-#define GGML_TOPK_ALGO_AUTO 0
-
-// The tuned selection.
-#define GGML_TOPK_ALGO_RADIX 1
-
-// A portable sort.
-#define GGML_TOPK_ALGO_ARGSORT 2
-
-// CUB's DeviceTopK, a row at a time.
-#define GGML_TOPK_ALGO_CUB 3
-
 // Never launch thread block clusters, whose sizes a graph update leaves stale.
 #define GGML_TOPK_FLAG_NO_CLUSTERS 1
-
 // Never use programmatic dependent launch.
 #define GGML_TOPK_FLAG_NO_DEPENDENT_LAUNCH 2
-
 // Run the code for the capacity, however short a row's length is.
 #define GGML_TOPK_FLAG_PLAIN_ROUTE 4
-
 // Never use Hopper's warpgroup products.
 #define GGML_TOPK_FLAG_NO_WARPGROUPS 8
-
 // Use at most 99 KB of shared memory a block, as a consumer card has.
 #define GGML_TOPK_FLAG_SMALL_SHARED_MEMORY 16
 
 // The alignment that scratch must have.
 #define GGML_TOPK_SCRATCH_ALIGNMENT 16
 
-// Probabilities sum to 1 over the whole row.
-#define GGML_TOPK_NORMALIZE_ROW 0
-
-// Probabilities sum to 1 over the k winners, as in llama.cpp's drafting.
-#define GGML_TOPK_NORMALIZE_WINNERS 1
-
-// The key types have ggml's numbers, so a tensor's `type` can be passed as it is.
-#define GGML_TOPK_KEY_F32 0
-
-// IEEE half precision.
-#define GGML_TOPK_KEY_F16 1
-
-// ggml's `block_q4_0`.
-#define GGML_TOPK_KEY_Q4_0 2
-
-// ggml's `block_q4_1`.
-#define GGML_TOPK_KEY_Q4_1 3
-
-// ggml's `block_q5_0`.
-#define GGML_TOPK_KEY_Q5_0 6
-
-// ggml's `block_q5_1`.
-#define GGML_TOPK_KEY_Q5_1 7
-
-// ggml's `block_q8_0`.
-#define GGML_TOPK_KEY_Q8_0 8
-
-// ggml's `block_iq4_nl`.
-#define GGML_TOPK_KEY_IQ4_NL 20
-
-// The upper half of a float.
-#define GGML_TOPK_KEY_BF16 30
-
-// Eight-bit floats, with four bits of exponent and no infinity.
-#define GGML_TOPK_KEY_F8_E4M3 43
-
-// A pick whose score is -inf gets the index -1, in the slot where it stands.
-#define GGML_TOPK_INDEXER_DROP_MASKED 1
-
-// Selects nothing: `values` receives all `cols` scores of each row, with -inf where it sees no cell. It needs no
-// scratch, and ignores `k`, `order` and `indices`.
-#define GGML_TOPK_INDEXER_ALL_SCORES 2
-
-// Uses no tensor cores, so nothing is rounded to half precision.
-#define GGML_TOPK_INDEXER_PORTABLE 4
-
-// The fastest path.
-#define GGML_TOPK_PATH_AUTO 0
-
-// GPU: a block for each row, with no scratch. CPU: as `GGML_TOPK_PATH_AUTO`.
-#define GGML_TOPK_PATH_ONE_BLOCK 1
-
-// No shortcuts and no scratch. GPU: passes over the row by one block. CPU: a sort, which allocates.
-#define GGML_TOPK_PATH_REFERENCE 2
-
-// `GGML_TOPK_OK` or a `GGML_TOPK_ERROR_*`.
-typedef int32_t ggml_topk_status;
-
-// A list of picks for each query, and the cache that they point into. All strides are in bytes.
-//
-// A pick or a cell that is out of range names nothing, so -1 may stand anywhere. A cell that is named twice counts
-// twice. Only the rows of cells that are named and visible are read, on a GPU from the multiple of 16 bytes at or
-// before their start.
-typedef struct ggml_topk_list {
-    // Any of `GGML_TOPK_LIST_*`.
-    uint64_t options;
-    // The picks of each query. With 0, the list is unused.
-    int64_t k;
-    // The first pick.
-    const int32_t *picks;
-    // Between KV heads, queries and streams. With 0 first, a query's KV heads share one list.
-    int64_t pick_strides[3];
-    // Optional: for each query of each stream, the picks to use, read when the work runs and clamped to 0..k.
-    const int32_t *lengths;
-    // The cells that a pick stands for: those from pick x `block_size` on, unless there is a table. 0 means 1.
-    int64_t block_size;
-    // The rows of the table, or 0 without one.
-    int64_t blocks;
-    // The table: `block_size` cells for each block, packed. All streams share it.
-    const int32_t *block_cells;
-    // The cells of each stream's cache: at most 2^31 - 1.
-    int64_t cols;
-    // The first key. On a GPU, it and its strides are multiples of 16; of 8 for `f8_e4m3`; of 4 if it is quantised.
-    const void *keys;
-    // Between cells, KV heads and streams; ggml's `nb[1]`, `nb[2]` and `nb[3]` in `ggml_flash_attn_ext`.
-    int64_t key_strides[3];
-    // The first value, aligned as the keys are.
-    const void *values;
-    // As `key_strides`.
-    int64_t value_strides[3];
-    // Optional: a half-precision term for each cell, which is added to its logit. -inf hides the cell.
-    const void *mask;
-    // Between queries and streams.
-    int64_t mask_strides[2];
-    // Optional: a bit for each cell, from the lowest of each word. 0 hides the cell.
-    const uint32_t *visible;
-    // Between queries and streams.
-    int64_t visible_strides[2];
-} ggml_topk_list;
-
-// The cells that each query reads: those of both its lists.
-typedef struct ggml_topk_cells {
-    // Any of `GGML_TOPK_CELLS_*`.
-    uint64_t options;
-    // A `GGML_TOPK_KEY_*`: what the keys of both lists hold.
-    uint32_t key_type;
-    // The same for the values.
-    uint32_t value_type;
-    // The adjacent numbers of a key: a multiple of 32, up to 1,024.
-    int64_t key_size;
-    // The same for a value.
-    int64_t value_size;
-    // The keys and values of each cell.
-    int64_t kv_heads;
-    // The queries of each stream.
-    int64_t queries;
-    // Each has its own queries and caches.
-    int64_t streams;
-    // Stream s uses the `mask` and `visible` of stream s modulo this. 0 means `streams`.
-    int64_t mask_streams;
-    // The second may name cells of another cache, or more of the same.
-    struct ggml_topk_list lists[2];
-} ggml_topk_cells;
-
-// What to attend to. `ggml_topk_attend_desc_init` fills it for packed arrays; all strides are in bytes.
-typedef struct ggml_topk_attend_desc {
-    // `sizeof(ggml_topk_attend_desc)`. Later versions add fields at the end, with zero as their default.
-    uint32_t size;
-    // A `GGML_TOPK_TYPE_*`: what `q` holds.
-    uint32_t q_type;
-    // The same for `result`.
-    uint32_t result_type;
-    // Multiplies each product of a head and a key: a normal number, so not 0.
-    float scale;
-    // The heads of each query: a multiple of `cells.kv_heads`. Neighbouring heads share a KV head.
-    int64_t heads;
-    // The first head, of `cells.key_size` numbers. On a GPU, it and its strides are multiples of 16.
-    const void *q;
-    // Between heads, queries and streams.
-    int64_t q_strides[3];
-    // Optional: a logit for each head, which joins the softmax and has no value.
-    const float *sinks;
-    // Receives `cells.value_size` numbers for each head, aligned as `q` is.
-    void *result;
-    // Between heads, queries and streams.
-    int64_t result_strides[3];
-    // The lists and their caches.
-    struct ggml_topk_cells cells;
-} ggml_topk_attend_desc;
-
 // Where a call runs, and with what. Zero it and set `size`: that alone means the calling CPU thread.
 typedef struct ggml_topk_exec {
-    // `sizeof(ggml_topk_exec)`. Later versions add fields at the end, with zero as their default.
+    // `sizeof(ggml_topk_exec)`.
     uint32_t size;
     // A `GGML_TOPK_BACKEND_*`. Every buffer of the call is that backend's memory.
     uint32_t backend;
@@ -262,9 +126,97 @@ typedef struct ggml_topk_exec {
     size_t scratch_size;
 } ggml_topk_exec;
 
-// What to draft. `ggml_topk_draft_desc_init` fills it for packed rows; all strides are in bytes.
+// ==== Strides, which are all in bytes.
+
+// In place of a stride: that of a packed array, for the sizes that the descriptor has at the call. The inits use
+// it, so any size may be set after them. It steps over the padding that an inner stride states.
+#define GGML_TOPK_PACKED INT64_MAX
+
+// ==== Top-k.
+
+// IEEE single precision.
+#define GGML_TOPK_TYPE_F32 0
+// IEEE half precision.
+#define GGML_TOPK_TYPE_F16 1
+// The upper half of a float.
+#define GGML_TOPK_TYPE_BF16 2
+
+// Whichever order is fastest. It may change from run to run.
+#define GGML_TOPK_ORDER_ANY 0
+// The ranking: best first.
+#define GGML_TOPK_ORDER_VALUE 1
+// Ascending index.
+#define GGML_TOPK_ORDER_INDEX 2
+
+// The fastest algorithm that was built, and the only choice on the CPU.
+#define GGML_TOPK_ALGO_AUTO 0
+// The tuned selection.
+#define GGML_TOPK_ALGO_RADIX 1
+// A portable sort.
+#define GGML_TOPK_ALGO_ARGSORT 2
+// CUB's DeviceTopK, a row at a time.
+#define GGML_TOPK_ALGO_CUB 3
+
+// What to select.
+typedef struct ggml_topk_desc {
+    // `sizeof(ggml_topk_desc)`.
+    uint32_t size;
+    // A `GGML_TOPK_TYPE_*`: what `input` holds.
+    uint32_t input_type;
+    // A `GGML_TOPK_ORDER_*`.
+    uint32_t order;
+    // A `GGML_TOPK_ALGO_*`.
+    uint32_t algo;
+    // The winners of each row: from 1 to `cols`.
+    int64_t k;
+    // The adjacent cells of each row: at most 2^31 - 1.
+    int64_t cols;
+    // The rows along three dimensions, innermost first; ggml's `ne[1..3]`. A matrix has {rows, 1, 1}.
+    int64_t rows[3];
+    // The first cell.
+    const void *input;
+    // The stride of each dimension of `rows`; ggml's `nb[1..3]`.
+    int64_t input_strides[3];
+    // Optional: the length of each row, read when the work runs and clamped to 0..cols. Cells at or past it
+    // are never read.
+    const int32_t *lengths;
+    // Receives k indices a row. A row with fewer than k cells is padded with -1.
+    int32_t *indices;
+    // From one row of `indices` to the next, through all three dimensions.
+    int64_t indices_stride;
+    // Optional: receives the winners' own values, padded with -inf.
+    float *values;
+    // From one row of `values` to the next.
+    int64_t values_stride;
+    // Optional: the first cell of each row, read and clamped as `lengths` is. A length counts from it, and the cells
+    // before it are never read. Indices still count from the row's column 0.
+    const int32_t *starts;
+} ggml_topk_desc;
+
+// Describes a matrix, whose winners may come in any order.
+ggml_topk_status ggml_topk_desc_init(struct ggml_topk_desc *desc,
+                                     size_t size,
+                                     uint32_t input_type,
+                                     int64_t rows,
+                                     int64_t cols,
+                                     int64_t k);
+
+// The scratch of `ggml_backend_topk`.
+ggml_topk_status ggml_topk_scratch_size(const struct ggml_topk_desc *desc, const ggml_topk_exec *exec, size_t *bytes);
+
+// Selects the top k of each row: larger values first, equal values by lower index, NaN last.
+ggml_topk_status ggml_backend_topk(const struct ggml_topk_desc *desc, const ggml_topk_exec *exec);
+
+// ==== Draft: top-k with log-probabilities, for speculative decoding.
+
+// Probabilities sum to 1 over the whole row.
+#define GGML_TOPK_NORMALIZE_ROW 0
+// Probabilities sum to 1 over the k winners, as in llama.cpp's drafting.
+#define GGML_TOPK_NORMALIZE_WINNERS 1
+
+// What to draft.
 typedef struct ggml_topk_draft_desc {
-    // `sizeof(ggml_topk_draft_desc)`. Later versions add fields at the end, with zero as their default.
+    // `sizeof(ggml_topk_draft_desc)`.
     uint32_t size;
     // A `GGML_TOPK_TYPE_*`: what `input` holds.
     uint32_t input_type;
@@ -292,27 +244,194 @@ typedef struct ggml_topk_draft_desc {
     int64_t logprobs_stride;
 } ggml_topk_draft_desc;
 
-// What to gather. The outputs are packed in half precision: for each stream, for each query, for each KV head,
-// `slots` rows. The first list's slots come first, in its order, then the second's, and then empty ones.
-typedef struct ggml_topk_gather_desc {
-    // `sizeof(ggml_topk_gather_desc)`. Later versions add fields at the end, with zero as their default.
-    uint32_t size;
-    // At least the sum of k x `block_size` over the lists.
-    int32_t slots;
-    // Receives each slot's key, or zeros if it names no visible cell. On a GPU, it is a multiple of 16.
-    void *gathered_keys;
-    // The same for values. It is null if they are in the keys.
-    void *gathered_values;
-    // Receives one number a slot: its cell's mask term, 0 without a mask, or -inf if it names no visible cell.
-    void *gathered_mask;
-    // The lists and their caches.
-    struct ggml_topk_cells cells;
-} ggml_topk_gather_desc;
+// Describes a draft at temperature 1, over the whole row.
+ggml_topk_status ggml_topk_draft_desc_init(struct ggml_topk_draft_desc *desc,
+                                           size_t size,
+                                           uint32_t input_type,
+                                           int64_t rows,
+                                           int64_t cols,
+                                           int64_t k);
 
-// What to score and select. `ggml_topk_indexer_desc_init` fills it for packed arrays; all strides are in
-// bytes. There is a row for each query of each stream, queries innermost.
+// The scratch of `ggml_topk_draft`.
+ggml_topk_status ggml_topk_draft_scratch_size(const struct ggml_topk_draft_desc *desc,
+                                              const ggml_topk_exec *exec,
+                                              size_t *bytes);
+
+// Gives the top k of each row, best first, with their log-probabilities.
+//
+// NaN and -inf get -inf. If a row has +inf, those cells share all of its mass.
+ggml_topk_status ggml_topk_draft(const struct ggml_topk_draft_desc *desc, const ggml_topk_exec *exec);
+
+// ==== What the sampler reads for each row. These lie in the backend's memory, and are read when the work runs.
+
+// One row's settings, with llama.cpp's meanings. `ggml_topk_sample_params_init` turns them all off.
+typedef struct ggml_topk_sample_params {
+    // Keeps the best k tokens. 0 or less is off.
+    int32_t top_k;
+    // Keeps the fewest tokens whose probability, at temperature 1, reaches p. 1 or more is off.
+    float top_p;
+    // Keeps the tokens that are at least p times as likely as the best, at temperature 1. 0 or less is off.
+    float min_p;
+    // Top-p and min-p keep at least this many tokens, and always one.
+    int32_t min_keep;
+    // Divides the logits before the draw. 0 or less is greedy.
+    float temperature;
+    // Divides a penalised token's positive logit, and multiplies any other. 1 and 0 are off.
+    float repeat_penalty;
+    // Is then subtracted, times the token's count.
+    float frequency_penalty;
+    // Is then subtracted once.
+    float presence_penalty;
+} ggml_topk_sample_params;
+
+// A term to add to a logit; `llama_logit_bias` has the same layout.
+typedef struct ggml_topk_bias {
+    // Ignored if it is not a token of the row, so -1 pads a list.
+    int32_t id;
+    // -inf bans the token.
+    float bias;
+} ggml_topk_bias;
+
+// A token to penalise.
+typedef struct ggml_topk_penalty {
+    // Ignored if it is not a token of the row, so -1 pads a list.
+    int32_t id;
+    // How often it has appeared. Ignored unless it is positive.
+    int32_t count;
+} ggml_topk_penalty;
+
+// A place in a sequence of uniforms. Each call draws from it and adds one to `step`, so a graph does not
+// repeat its draw.
+typedef struct ggml_topk_generator {
+    // Names the sequence.
+    uint64_t seed;
+    // The draws that were made.
+    uint64_t step;
+} ggml_topk_generator;
+
+// ==== The sampler: bias, penalties, top-k, top-p, min-p, temperature and the draw.
+
+// The fastest path.
+#define GGML_TOPK_PATH_AUTO 0
+// GPU: a block for each row, with no scratch. CPU: as `GGML_TOPK_PATH_AUTO`.
+#define GGML_TOPK_PATH_ONE_BLOCK 1
+// No shortcuts and no scratch. GPU: passes over the row by one block. CPU: a sort, which allocates.
+#define GGML_TOPK_PATH_REFERENCE 2
+
+// What to sample. A stride of 0 gives every row the same data. Outputs are packed.
+typedef struct ggml_topk_sample_desc {
+    // `sizeof(ggml_topk_sample_desc)`.
+    uint32_t size;
+    // A `GGML_TOPK_TYPE_*`: what `input` holds.
+    uint32_t input_type;
+    // A `GGML_TOPK_PATH_*`. Every path gives the same bytes.
+    uint32_t path;
+    // The slots a row of `ids`, `logits` and `probs`.
+    int32_t listed;
+    // The vocabulary: at most 2^31 - 1.
+    int64_t cols;
+    // The rows of logits.
+    int64_t rows;
+    // The first logit.
+    const void *input;
+    // From one row of `input` to the next.
+    int64_t input_stride;
+    // Each row's settings, read when the work runs.
+    const ggml_topk_sample_params *params;
+    // From one row's `params` to the next. With 0, all rows share one.
+    int64_t params_stride;
+    // Each row's biases, applied in their order.
+    const ggml_topk_bias *biases;
+    // The length of each row's `biases`: from 0 to 2^30.
+    int64_t bias_count;
+    // From one row's `biases` to the next. With 0, which the init leaves, all rows share one list.
+    int64_t biases_stride;
+    // Each row's tokens to penalise, after the biases and in their order.
+    const ggml_topk_penalty *penalties;
+    // The length of each row's `penalties`: from 0 to 2^30.
+    int64_t penalty_count;
+    // From one row's `penalties` to the next. With 0, which the init leaves, all rows share one list.
+    int64_t penalties_stride;
+    // A number from 0 to 1 for each row's draw; any other counts as the nearer end, and NaN as 0.
+    // Set either this or `generators`.
+    const float *uniforms;
+    // A generator for each row, which the call advances.
+    ggml_topk_generator *generators;
+    // Receives each row's token, or -1 if no logit is above -inf.
+    int32_t *tokens;
+    // Optional: receives the number of each row's survivors.
+    int32_t *counts;
+    // Optional: receives the first `listed` survivors, best first, padded with -1.
+    int32_t *ids;
+    // Optional: receives their logits, after the temperature, padded with -inf.
+    float *logits;
+    // Optional: receives their probabilities in the draw, padded with 0.
+    float *probs;
+} ggml_topk_sample_desc;
+
+// Describes rows with parameters of their own, no biases, no penalties and no list.
+ggml_topk_status ggml_topk_sample_desc_init(struct ggml_topk_sample_desc *desc,
+                                            size_t size,
+                                            uint32_t input_type,
+                                            int64_t rows,
+                                            int64_t cols);
+
+// Turns every stage off, at temperature 1. Start from this: a `top_p` or a `temperature` left at 0 keeps only the
+// best token.
+ggml_topk_status ggml_topk_sample_params_init(ggml_topk_sample_params *params);
+
+// Refuses settings that hold a NaN, as the CPU backend does. A GPU call cannot see its settings, so check
+// them here before they are copied to the device.
+ggml_topk_status ggml_topk_sample_params_check(const ggml_topk_sample_params *params);
+
+// The scratch of `ggml_topk_sample`.
+ggml_topk_status ggml_topk_sample_scratch_size(const struct ggml_topk_sample_desc *desc,
+                                               const ggml_topk_exec *exec,
+                                               size_t *bytes);
+
+// Draws a token from each row, as llama.cpp's CPU chain does: biases, penalties, top-k, top-p, min-p,
+// temperature, draw. Every backend gives the same bytes.
+//
+// NaN and -inf never survive, and greedy leaves one survivor. The draw walks the survivors best first, or by
+// id if top-k and top-p are both off.
+ggml_topk_status ggml_topk_sample(const struct ggml_topk_sample_desc *desc, const ggml_topk_exec *exec);
+
+// ==== How a KV cache is stored, for the indexer, attention and gather.
+
+// The key types have ggml's numbers, so a tensor's `type` can be passed as it is.
+#define GGML_TOPK_KEY_F32 0
+// IEEE half precision.
+#define GGML_TOPK_KEY_F16 1
+// ggml's `block_q4_0`.
+#define GGML_TOPK_KEY_Q4_0 2
+// ggml's `block_q4_1`.
+#define GGML_TOPK_KEY_Q4_1 3
+// ggml's `block_q5_0`.
+#define GGML_TOPK_KEY_Q5_0 6
+// ggml's `block_q5_1`.
+#define GGML_TOPK_KEY_Q5_1 7
+// ggml's `block_q8_0`.
+#define GGML_TOPK_KEY_Q8_0 8
+// ggml's `block_iq4_nl`.
+#define GGML_TOPK_KEY_IQ4_NL 20
+// The upper half of a float.
+#define GGML_TOPK_KEY_BF16 30
+// Eight-bit floats, with four bits of exponent and no infinity.
+#define GGML_TOPK_KEY_F8_E4M3 43
+
+// ==== The indexer: scoring and selection in one call, for sparse attention.
+
+// A pick whose score is -inf gets the index -1, in the slot where it stands.
+#define GGML_TOPK_INDEXER_DROP_MASKED 1
+// Selects nothing: `values` receives all `cols` scores of each row, with -inf where it sees no cell. It needs no
+// scratch, and ignores `k`, `order` and `indices`.
+#define GGML_TOPK_INDEXER_ALL_SCORES 2
+// Uses no tensor cores, so nothing is rounded to half precision.
+#define GGML_TOPK_INDEXER_PORTABLE 4
+
+// What to score and select. There is a row for each query of each stream, queries innermost.
 typedef struct ggml_topk_indexer_desc {
-    // `sizeof(ggml_topk_indexer_desc)`. Later versions add fields at the end, with zero as their default.
+    // `sizeof(ggml_topk_indexer_desc)`.
     uint32_t size;
     // A `GGML_TOPK_KEY_*`: what `keys` holds.
     uint32_t key_type;
@@ -330,7 +449,7 @@ typedef struct ggml_topk_indexer_desc {
     int64_t streams;
     // The heads of each query: from 1 to 64.
     int64_t heads;
-    // The adjacent values of a head and of a key: 64, 128 or 256. The init's strides are for 128.
+    // The adjacent values of a head and of a key: 64, 128 or 256. The init sets 128.
     int64_t head_size;
     // The most scratch that the call may ask for. 0 means 32 MB.
     uint64_t scratch_cap;
@@ -394,189 +513,142 @@ typedef struct ggml_topk_indexer_desc {
     int64_t key_scale_strides[3];
 } ggml_topk_indexer_desc;
 
-// One row's settings, with llama.cpp's meanings. `ggml_topk_sample_params_init` turns them all off.
-// If a later version adds fields, the descriptor will say
-// which are present.
-typedef struct ggml_topk_sample_params {
-    // Keeps the best k tokens. 0 or less is off.
-    int32_t top_k;
-    // Keeps the fewest tokens whose probability, at temperature 1, reaches p. 1 or more is off.
-    float top_p;
-    // Keeps the tokens that are at least p times as likely as the best, at temperature 1. 0 or less is off.
-    float min_p;
-    // Top-p and min-p keep at least this many tokens, and always one.
-    int32_t min_keep;
-    // Divides the logits before the draw. 0 or less is greedy.
-    float temperature;
-    // Divides a penalised token's positive logit, and multiplies any other. 1 and 0 are off.
-    float repeat_penalty;
-    // Is then subtracted, times the token's count.
-    float frequency_penalty;
-    // Is then subtracted once.
-    float presence_penalty;
-} ggml_topk_sample_params;
+// Describes one stream with heads of 128, whose picks may come in any order.
+ggml_topk_status ggml_topk_indexer_desc_init(struct ggml_topk_indexer_desc *desc,
+                                             size_t size,
+                                             uint32_t key_type,
+                                             int64_t heads,
+                                             int64_t queries,
+                                             int64_t cols,
+                                             int64_t k);
 
-// A term to add to a logit; `llama_logit_bias` has the same layout.
-typedef struct ggml_topk_bias {
-    // Ignored if it is not a token of the row, so -1 pads a list.
-    int32_t id;
-    // -inf bans the token.
-    float bias;
-} ggml_topk_bias;
+// Succeeds if `ggml_topk_indexer` serves these types, sizes and input strides on this device, and stores in
+// `tensor_cores` whether it would use them. It needs no buffers, stream or scratch yet.
+ggml_topk_status ggml_topk_indexer_support(const struct ggml_topk_indexer_desc *desc,
+                                           const ggml_topk_exec *exec,
+                                           bool *tensor_cores);
 
-// A token to penalise.
-typedef struct ggml_topk_penalty {
-    // Ignored if it is not a token of the row, so -1 pads a list.
-    int32_t id;
-    // How often it has appeared. Ignored unless it is positive.
-    int32_t count;
-} ggml_topk_penalty;
+// The scratch of `ggml_topk_indexer`: at most the cap.
+ggml_topk_status ggml_topk_indexer_scratch_size(const struct ggml_topk_indexer_desc *desc,
+                                                const ggml_topk_exec *exec,
+                                                size_t *bytes);
 
-// A place in a sequence of uniforms. Each call draws from it and adds one to `step`, so a graph does not
-// repeat its draw.
-typedef struct ggml_topk_generator {
-    // Names the sequence.
-    uint64_t seed;
-    // The draws that were made.
-    uint64_t step;
-} ggml_topk_generator;
+// Scores each cell as `ggml_lightning_indexer` does, by the sum over heads of weight x max(q . key, 0), plus
+// the mask, and selects each row's top k. The matrix of scores never exists.
+//
+// CPU workers need their barrier to share the work.
+ggml_topk_status ggml_topk_indexer(const struct ggml_topk_indexer_desc *desc, const ggml_topk_exec *exec);
 
-// What to sample. `ggml_topk_sample_desc_init` fills it for packed rows. Strides are in bytes, and one of 0
-// gives every row the same data. Outputs are packed.
-typedef struct ggml_topk_sample_desc {
-    // `sizeof(ggml_topk_sample_desc)`. Later versions add fields at the end, with zero as their default.
-    uint32_t size;
-    // A `GGML_TOPK_TYPE_*`: what `input` holds.
-    uint32_t input_type;
-    // A `GGML_TOPK_PATH_*`. Every path gives the same bytes.
-    uint32_t path;
-    // The slots a row of `ids`, `logits` and `probs`.
-    int32_t listed;
-    // The vocabulary: at most 2^31 - 1.
-    int64_t cols;
-    // The rows of logits.
-    int64_t rows;
-    // The first logit.
-    const void *input;
-    // From one row of `input` to the next.
-    int64_t input_stride;
-    // Each row's settings, read when the work runs.
-    const struct ggml_topk_sample_params *params;
-    // From one row's `params` to the next. With 0, all rows share one.
-    int64_t params_stride;
-    // Each row's biases, applied in their order.
-    const struct ggml_topk_bias *biases;
-    // The length of each row's `biases`: from 0 to 2^30.
-    int64_t bias_count;
-    // From one row's `biases` to the next. With 0, which the init leaves, all rows share one list.
-    int64_t biases_stride;
-    // Each row's tokens to penalise, after the biases and in their order.
-    const struct ggml_topk_penalty *penalties;
-    // The length of each row's `penalties`: from 0 to 2^30.
-    int64_t penalty_count;
-    // From one row's `penalties` to the next. With 0, which the init leaves, all rows share one list.
-    int64_t penalties_stride;
-    // A number from 0 to 1 for each row's draw; any other counts as the nearer end, and NaN as 0.
-    // Set either this or `generators`.
-    const float *uniforms;
-    // A generator for each row, which the call advances.
-    struct ggml_topk_generator *generators;
-    // Receives each row's token, or -1 if no logit is above -inf.
-    int32_t *tokens;
-    // Optional: receives the number of each row's survivors.
-    int32_t *counts;
-    // Optional: receives the first `listed` survivors, best first, padded with -1.
-    int32_t *ids;
-    // Optional: receives their logits, after the temperature, padded with -inf.
-    float *logits;
-    // Optional: receives their probabilities in the draw, padded with 0.
-    float *probs;
-} ggml_topk_sample_desc;
+// ==== The cells that each query reads, for attention and gather.
 
-// What to select. `ggml_topk_desc_init` fills it for packed rows; all strides are in bytes.
-typedef struct ggml_topk_desc {
-    // `sizeof(ggml_topk_desc)`. Later versions add fields at the end, with zero as their default.
-    uint32_t size;
-    // A `GGML_TOPK_TYPE_*`: what `input` holds.
-    uint32_t input_type;
-    // A `GGML_TOPK_ORDER_*`.
-    uint32_t order;
-    // A `GGML_TOPK_ALGO_*`.
-    uint32_t algo;
-    // The winners of each row: from 1 to `cols`.
+// For `ggml_topk_cells`: each value is the first `value_size` numbers of its key, as in latent attention.
+// `value_type` is ignored, and `values` is null.
+#define GGML_TOPK_CELLS_VALUES_IN_KEYS 1
+// For `ggml_topk_cells`, and what the inits set: the values are in the keys if `values` is null. Until `keys` is set,
+// the queries answer for either case. With neither option, `values` is required.
+#define GGML_TOPK_CELLS_VALUES_OPTIONAL 2
+
+// For `ggml_topk_list`: the picks are 0, 1, 2 and so on, and `picks` is null. The masks then decide alone, as
+// for a recent window.
+#define GGML_TOPK_LIST_EVERY_CELL 1
+
+// A list of picks for each query, and the cache that they point into.
+//
+// A pick or a cell that is out of range names nothing, so -1 may stand anywhere. A cell that is named twice counts
+// twice. Only the rows of cells that are named and visible are read, on a GPU from the multiple of 16 bytes at or
+// before their start.
+typedef struct ggml_topk_list {
+    // Any of `GGML_TOPK_LIST_*`.
+    uint64_t options;
+    // The picks of each query. With 0, the list is unused.
     int64_t k;
-    // The adjacent cells of each row: at most 2^31 - 1.
-    int64_t cols;
-    // The rows along three dimensions, innermost first; ggml's `ne[1..3]`. A matrix has {rows, 1, 1}.
-    int64_t rows[3];
-    // The first cell.
-    const void *input;
-    // The stride of each dimension of `rows`; ggml's `nb[1..3]`.
-    int64_t input_strides[3];
-    // Optional: the length of each row, read when the work runs and clamped to 0..cols. Cells at or past it
-    // are never read.
+    // The first pick.
+    const int32_t *picks;
+    // Between KV heads, queries and streams. With 0 first, which the inits leave, a query's KV heads share one list;
+    // with `GGML_TOPK_PACKED`, each has its own. Any other first stride leaves packed ones as for a single list.
+    int64_t pick_strides[3];
+    // Optional: for each query of each stream, the picks to use, read when the work runs and clamped to 0..k.
     const int32_t *lengths;
-    // Receives k indices a row. A row with fewer than k cells is padded with -1.
-    int32_t *indices;
-    // From one row of `indices` to the next, through all three dimensions.
-    int64_t indices_stride;
-    // Optional: receives the winners' own values, padded with -inf.
-    float *values;
-    // From one row of `values` to the next.
-    int64_t values_stride;
-    // Optional: the first cell of each row, read and clamped as `lengths` is. A length counts from it, and the cells
-    // before it are never read. Indices still count from the row's column 0.
-    const int32_t *starts;
-} ggml_topk_desc;
+    // The cells that a pick stands for: those from pick x `block_size` on, unless there is a table. 0 means 1.
+    int64_t block_size;
+    // The rows of the table, or 0 without one.
+    int64_t blocks;
+    // The table: `block_size` cells for each block, packed. All streams share it.
+    const int32_t *block_cells;
+    // The cells of each stream's cache: at most 2^31 - 1.
+    int64_t cols;
+    // The first key. On a GPU, it and its strides are multiples of 16; of 8 for `f8_e4m3`; of 4 if it is quantised.
+    const void *keys;
+    // Between cells, KV heads and streams; ggml's `nb[1]`, `nb[2]` and `nb[3]` in `ggml_flash_attn_ext`.
+    int64_t key_strides[3];
+    // The first value, aligned as the keys are. It is null if the values are in the keys.
+    const void *values;
+    // As `key_strides`.
+    int64_t value_strides[3];
+    // Optional: a half-precision term for each cell, which is added to its logit. -inf hides the cell.
+    const void *mask;
+    // Between queries and streams.
+    int64_t mask_strides[2];
+    // Optional: a bit for each cell, from the lowest of each word. 0 hides the cell.
+    const uint32_t *visible;
+    // Between queries and streams.
+    int64_t visible_strides[2];
+} ggml_topk_list;
 
-// The call succeeded.
-#define GGML_TOPK_OK 0
+// The cells that each query reads: those of both its lists.
+typedef struct ggml_topk_cells {
+    // Any of `GGML_TOPK_CELLS_*`.
+    uint64_t options;
+    // A `GGML_TOPK_KEY_*`: what the keys of both lists hold.
+    uint32_t key_type;
+    // The same for the values.
+    uint32_t value_type;
+    // The adjacent numbers of a key: a multiple of 32, up to 1,024.
+    int64_t key_size;
+    // The same for a value.
+    int64_t value_size;
+    // The keys and values of each cell.
+    int64_t kv_heads;
+    // The queries of each stream.
+    int64_t queries;
+    // Each has its own queries and caches.
+    int64_t streams;
+    // Stream s uses the `mask` and `visible` of stream s modulo this. 0 means `streams`.
+    int64_t mask_streams;
+    // The second may name cells of another cache, or more of the same.
+    struct ggml_topk_list lists[2];
+} ggml_topk_cells;
 
-// A size, stride, enumerator or flag is out of range.
-#define GGML_TOPK_ERROR_INVALID_ARGUMENT 1
+// ==== Sparse attention over the picks.
 
-// A required pointer is null.
-#define GGML_TOPK_ERROR_NULL_POINTER 2
+// What to attend to.
+typedef struct ggml_topk_attend_desc {
+    // `sizeof(ggml_topk_attend_desc)`.
+    uint32_t size;
+    // A `GGML_TOPK_TYPE_*`: what `q` holds.
+    uint32_t q_type;
+    // The same for `result`.
+    uint32_t result_type;
+    // Multiplies each product of a head and a key: a normal number, so not 0.
+    float scale;
+    // The heads of each query: a multiple of `cells.kv_heads`. Neighbouring heads share a KV head.
+    int64_t heads;
+    // The first head, of `cells.key_size` numbers. On a GPU, it and its strides are multiples of 16.
+    const void *q;
+    // Between heads, queries and streams.
+    int64_t q_strides[3];
+    // Optional: a logit for each head, which joins the softmax and has no value.
+    const float *sinks;
+    // Receives `cells.value_size` numbers for each head, aligned as `q` is.
+    void *result;
+    // Between heads, queries and streams.
+    int64_t result_strides[3];
+    // The lists and their caches.
+    ggml_topk_cells cells;
+} ggml_topk_attend_desc;
 
-// A pointer or stride is not a multiple of its element's alignment.
-#define GGML_TOPK_ERROR_MISALIGNED 3
-
-// A buffer's extent does not fit the address space.
-#define GGML_TOPK_ERROR_OVERFLOW 4
-
-// A buffer that is written shares bytes with another.
-#define GGML_TOPK_ERROR_OVERLAP 5
-
-// The scratch is smaller than the query's answer.
-#define GGML_TOPK_ERROR_SCRATCH_TOO_SMALL 6
-
-// The backend or algorithm was not compiled in.
-#define GGML_TOPK_ERROR_NOT_BUILT 7
-
-// The request is valid, but this version or this device cannot serve it.
-#define GGML_TOPK_ERROR_UNSUPPORTED 8
-
-// There is no usable GPU or driver.
-#define GGML_TOPK_ERROR_NO_DEVICE 9
-
-// The GPU runtime reported an error.
-#define GGML_TOPK_ERROR_DEVICE 10
-
-// A fault in this library.
-#define GGML_TOPK_ERROR_INTERNAL 11
-
-#ifdef __cplusplus
-extern "C" {
-#endif // __cplusplus
-
-// Fills `desc`, of `size` bytes, for one stream and one list of packed arrays, with `f32` heads and results. Values
-// that are shorter than their keys are taken to be the start of them. The strides between streams are filled too,
-// and the buffers are left null.
-//
-// If it fails, it sets `desc->size` to 0, and every call refuses the descriptor.
-//
-// # Safety
-// `desc` is null or writable for `size` bytes.
+// Describes one stream and one list, with `f32` heads and results. `key_type` is that of the values too. Set the
+// list's `values`, or leave it null for latent attention, where each value is the start of its key.
 ggml_topk_status ggml_topk_attend_desc_init(struct ggml_topk_attend_desc *desc,
                                             size_t size,
                                             uint32_t key_type,
@@ -590,76 +662,38 @@ ggml_topk_status ggml_topk_attend_desc_init(struct ggml_topk_attend_desc *desc,
                                             float scale);
 
 // Succeeds if `ggml_topk_attend` serves these types, sizes and strides on this device. Where it does not,
-// `ggml_topk_gather` may. It ignores the buffers of `desc`, and the stream and scratch of `exec`.
-//
-// # Safety
-// Each pointer is null or valid.
-ggml_topk_status ggml_topk_attend_support(const struct ggml_topk_attend_desc *desc,
-                                          const struct ggml_topk_exec *exec);
+// `ggml_topk_gather` may. It needs no buffers, stream or scratch yet.
+ggml_topk_status ggml_topk_attend_support(const struct ggml_topk_attend_desc *desc, const ggml_topk_exec *exec);
 
-// Stores in `bytes` the scratch that `ggml_topk_attend` needs for the same arguments on the same device: at most
-// 32 MB. It ignores the buffers and strides of `desc`, and the stream and scratch of `exec`.
-//
-// # Safety
-// Each pointer is null or valid.
+// The scratch of `ggml_topk_attend`: at most 32 MB.
 ggml_topk_status ggml_topk_attend_scratch_size(const struct ggml_topk_attend_desc *desc,
-                                               const struct ggml_topk_exec *exec,
+                                               const ggml_topk_exec *exec,
                                                size_t *bytes);
 
 // For each head of each query: the softmax of scale x (q . key) + mask over the cells that its lists name, and
-// the sum of their values with those weights. A query with no cell gets zeros.
-//
-// It runs and fails as `ggml_backend_topk` does, and gives the same bytes on every run.
-//
-// # Safety
-// The buffers and the scratch have the stated extents, in the backend's memory, until the work is done.
-ggml_topk_status ggml_topk_attend(const struct ggml_topk_attend_desc *desc,
-                                  const struct ggml_topk_exec *exec);
+// the sum of their values with those weights. A query with no cell gets zeros. Every run gives the same bytes.
+ggml_topk_status ggml_topk_attend(const struct ggml_topk_attend_desc *desc, const ggml_topk_exec *exec);
 
-// Names the cause of this thread's last failed call; empty if none has failed. The string lives until the
-// thread's next failure.
-const char *ggml_topk_last_error(void);
+// ==== Gather: the picked rows as small dense arrays.
 
-// A static description of a status.
-const char *ggml_topk_status_message(ggml_topk_status status);
+// What to gather. The outputs are packed in half precision: for each stream, for each query, for each KV head,
+// `slots` rows. The first list's slots come first, in its order, then the second's, and then empty ones.
+typedef struct ggml_topk_gather_desc {
+    // `sizeof(ggml_topk_gather_desc)`.
+    uint32_t size;
+    // At least the sum of k x `block_size` over the lists. `GGML_TOPK_PACKED`, which the init sets, means that sum.
+    int64_t slots;
+    // Receives each slot's key, or zeros if it names no visible cell. On a GPU, it is a multiple of 16.
+    void *gathered_keys;
+    // The same for values. It is null if they are in the keys.
+    void *gathered_values;
+    // Receives one number a slot: its cell's mask term, 0 without a mask, or -inf if it names no visible cell.
+    void *gathered_mask;
+    // The lists and their caches.
+    ggml_topk_cells cells;
+} ggml_topk_gather_desc;
 
-// Fills `desc`, of `size` bytes, for packed rows, at temperature 1 and over the whole row. The buffers are
-// left null.
-// If it fails, it sets `desc->size` to 0, and every call refuses the descriptor.
-//
-// # Safety
-// `desc` is null or writable for `size` bytes.
-ggml_topk_status ggml_topk_draft_desc_init(struct ggml_topk_draft_desc *desc,
-                                           size_t size,
-                                           uint32_t input_type,
-                                           int64_t rows,
-                                           int64_t cols,
-                                           int64_t k);
-
-// Stores in `bytes` the scratch that `ggml_topk_draft` needs for the same arguments on the same device. It
-// ignores the buffers and strides of `desc`, and the stream and scratch of `exec`.
-//
-// # Safety
-// Each pointer is null or valid.
-ggml_topk_status ggml_topk_draft_scratch_size(const struct ggml_topk_draft_desc *desc,
-                                              const struct ggml_topk_exec *exec,
-                                              size_t *bytes);
-
-// Gives the top k of each row, best first, with their log-probabilities.
-//
-// NaN and -inf get -inf. If a row has +inf, those cells share all of its mass. It runs and fails as
-// `ggml_backend_topk` does.
-//
-// # Safety
-// The buffers and the scratch have the stated extents, in the backend's memory, until the work is done.
-ggml_topk_status ggml_topk_draft(const struct ggml_topk_draft_desc *desc, const struct ggml_topk_exec *exec);
-
-// Fills `desc`, of `size` bytes, with k slots, and with cells as `ggml_topk_attend_desc_init` does.
-//
-// If it fails, it sets `desc->size` to 0, and every call refuses the descriptor.
-//
-// # Safety
-// `desc` is null or writable for `size` bytes.
+// Describes cells as `ggml_topk_attend_desc_init` does.
 ggml_topk_status ggml_topk_gather_desc_init(struct ggml_topk_gather_desc *desc,
                                             size_t size,
                                             uint32_t key_type,
@@ -670,84 +704,15 @@ ggml_topk_status ggml_topk_gather_desc_init(struct ggml_topk_gather_desc *desc,
                                             int64_t cols,
                                             int64_t k);
 
-// Stores in `bytes` the scratch that `ggml_topk_gather` needs, which today is none, or says why it cannot run. It
-// ignores the buffers and strides of `desc`, and the stream and scratch of `exec`.
-//
-// # Safety
-// Each pointer is null or valid.
+// The scratch of `ggml_topk_gather`, which today is none. It fails if the call cannot run.
 ggml_topk_status ggml_topk_gather_scratch_size(const struct ggml_topk_gather_desc *desc,
-                                               const struct ggml_topk_exec *exec,
+                                               const ggml_topk_exec *exec,
                                                size_t *bytes);
 
 // Copies the rows that each query's lists name, with a mask, so that a host's own attention can finish on them.
-//
-// It runs and fails as `ggml_backend_topk` does.
-//
-// # Safety
-// The buffers have the stated extents, in the backend's memory, until the work is done.
-ggml_topk_status ggml_topk_gather(const struct ggml_topk_gather_desc *desc,
-                                  const struct ggml_topk_exec *exec);
+ggml_topk_status ggml_topk_gather(const struct ggml_topk_gather_desc *desc, const ggml_topk_exec *exec);
 
-#if defined(GGML_TOPK_FEATURE_GGML)
-// `ggml_topk_scratch_size` for `ggml_backend_topk_tensor`. The tensors need no data yet.
-//
-// # Safety
-// Each pointer is null or valid.
-ggml_topk_status ggml_topk_tensor_scratch_size(const struct ggml_tensor *dst,
-                                               const struct ggml_topk_exec *exec,
-                                               size_t *bytes);
-#endif
-
-#if defined(GGML_TOPK_FEATURE_GGML)
-// `ggml_backend_topk` for `dst` as `ggml_top_k` made it, in index order. It needs the cargo feature `ggml`.
-//
-// # Safety
-// The tensors' data and the scratch are the backend's memory until the work is done.
-ggml_topk_status ggml_backend_topk_tensor(struct ggml_tensor *dst, const struct ggml_topk_exec *exec);
-#endif
-
-// Fills `desc`, of `size` bytes, for one stream of packed arrays in any order. The strides between streams
-// are filled too, and the buffers are left null.
-// If it fails, it sets `desc->size` to 0, and every call refuses the descriptor.
-//
-// # Safety
-// `desc` is null or writable for `size` bytes.
-ggml_topk_status ggml_topk_indexer_desc_init(struct ggml_topk_indexer_desc *desc,
-                                             size_t size,
-                                             uint32_t key_type,
-                                             int64_t heads,
-                                             int64_t queries,
-                                             int64_t cols,
-                                             int64_t k);
-
-// Succeeds if `ggml_topk_indexer` serves these types, sizes and input strides on this device, and stores in
-// `tensor_cores` whether it would use them. It ignores the buffers of `desc`, and the stream and scratch of
-// `exec`.
-//
-// # Safety
-// Each pointer is null or valid.
-ggml_topk_status ggml_topk_indexer_support(const struct ggml_topk_indexer_desc *desc,
-                                           const struct ggml_topk_exec *exec,
-                                           bool *tensor_cores);
-
-// Stores in `bytes` the scratch that `ggml_topk_indexer` needs for the same arguments on the same device: at
-// most the cap. It ignores the buffers and strides of `desc`, and the stream and scratch of `exec`.
-//
-// # Safety
-// Each pointer is null or valid.
-ggml_topk_status ggml_topk_indexer_scratch_size(const struct ggml_topk_indexer_desc *desc,
-                                                const struct ggml_topk_exec *exec,
-                                                size_t *bytes);
-
-// Scores each cell as `ggml_lightning_indexer` does, by the sum over heads of weight x max(q . key, 0), plus
-// the mask, and selects each row's top k. The matrix of scores never exists.
-//
-// It runs and fails as `ggml_backend_topk` does. CPU workers need their barrier to share the work.
-//
-// # Safety
-// The buffers and the scratch have the stated extents, in the backend's memory, until the work is done.
-ggml_topk_status ggml_topk_indexer(const struct ggml_topk_indexer_desc *desc,
-                                   const struct ggml_topk_exec *exec);
+// ==== The version, and what was built.
 
 // The library's version, as "major.minor.patch".
 const char *ggml_topk_version(void);
@@ -758,85 +723,12 @@ const char *ggml_topk_build_info(void);
 // Whether `algo` was compiled for `backend`. With `GGML_TOPK_ALGO_AUTO`, whether the backend was.
 bool ggml_topk_is_built(uint32_t backend, uint32_t algo);
 
-// Fills `desc`, of `size` bytes, for packed rows with parameters of their own, no biases, no penalties and
-// no list. The buffers are left null.
-// If it fails, it sets `desc->size` to 0, and every call refuses the descriptor.
-//
-// # Safety
-// `desc` is null or writable for `size` bytes.
-ggml_topk_status ggml_topk_sample_desc_init(struct ggml_topk_sample_desc *desc,
-                                            size_t size,
-                                            uint32_t input_type,
-                                            int64_t rows,
-                                            int64_t cols);
-
-// Turns every stage off, at temperature 1. Start from this: a `top_p` or a `temperature` left at 0 keeps only the
-// best token.
-//
-// # Safety
-// `params` is null or writable host memory.
-ggml_topk_status ggml_topk_sample_params_init(struct ggml_topk_sample_params *params);
-
-// Refuses settings that hold a NaN, as the CPU backend does. A GPU call cannot see its settings, so check
-// them here before they are copied to the device.
-//
-// # Safety
-// `params` is null or valid host memory.
-ggml_topk_status ggml_topk_sample_params_check(const struct ggml_topk_sample_params *params);
-
-// Stores in `bytes` the scratch that `ggml_topk_sample` needs for the same arguments on the same device. It
-// ignores the buffers and strides of `desc`, and the stream and scratch of `exec`.
-//
-// # Safety
-// Each pointer is null or valid.
-ggml_topk_status ggml_topk_sample_scratch_size(const struct ggml_topk_sample_desc *desc,
-                                               const struct ggml_topk_exec *exec,
-                                               size_t *bytes);
-
-// Draws a token from each row, as llama.cpp's CPU chain does: biases, penalties, top-k, top-p, min-p,
-// temperature, draw. Every backend gives the same bytes.
-//
-// NaN and -inf never survive, and greedy leaves one survivor. The draw walks the survivors best first, or by
-// id if top-k and top-p are both off. It runs and fails as `ggml_backend_topk` does.
-//
-// # Safety
-// The buffers and the scratch have the stated extents, in the backend's memory, until the work is done.
-ggml_topk_status ggml_topk_sample(const struct ggml_topk_sample_desc *desc,
-                                  const struct ggml_topk_exec *exec);
-
-// Fills `desc`, of `size` bytes, for a packed matrix and packed outputs in any order. The buffers are left
-// null.
-// If it fails, it sets `desc->size` to 0, and every call refuses the descriptor.
-//
-// # Safety
-// `desc` is null or writable for `size` bytes.
-ggml_topk_status ggml_topk_desc_init(struct ggml_topk_desc *desc,
-                                     size_t size,
-                                     uint32_t input_type,
-                                     int64_t rows,
-                                     int64_t cols,
-                                     int64_t k);
-
-// Stores in `bytes` the scratch that `ggml_backend_topk` needs for the same arguments on the same device.
-// It ignores the buffers and strides of `desc`, and the stream and scratch of `exec`.
-//
-// # Safety
-// Each pointer is null or valid.
-ggml_topk_status ggml_topk_scratch_size(const struct ggml_topk_desc *desc,
-                                        const struct ggml_topk_exec *exec,
-                                        size_t *bytes);
-
-// Selects the top k of each row: larger values first, equal values by lower index, NaN last.
-//
-// A GPU call only queues work on the stream: it never allocates or synchronises, and may be captured in a
-// graph. A refused call writes nothing, and `ggml_topk_last_error` names the cause.
-//
-// # Safety
-// The buffers and the scratch have the stated extents, in the backend's memory, until the work is done.
-ggml_topk_status ggml_backend_topk(const struct ggml_topk_desc *desc, const struct ggml_topk_exec *exec);
-
 #ifdef __cplusplus
-}  // extern "C"
-#endif  // __cplusplus
+}
+#endif
 
-#endif  /* GGML_TOPK_H */
+#ifdef GGML_TOPK_FEATURE_GGML
+#include "ggml-topk-tensor.h"
+#endif
+
+#endif

@@ -696,8 +696,6 @@ struct Carry {
 };
 
 /// One row's settings, with llama.cpp's meanings. `ggml_topk_sample_params_init` turns them all off.
-/// If a later version adds fields, the descriptor will say
-/// which are present.
 struct SampleParams {
     /// Keeps the best k tokens. 0 or less is off.
     int32_t top_k;

@@ -54,9 +54,6 @@ need_system() {
     command -v cargo >/dev/null || fail "Rust is needed: see https://rustup.rs"
     need_commands g++:g++ make:make cmake:cmake ninja:ninja-build git:git curl:curl shellcheck:shellcheck pkg-config:pkg-config
     python3 -c 'import ensurepip' 2>/dev/null || install_packages python3-venv
-    # bindgen needs clang's own headers as well as its library.
-    { compgen -G '/usr/lib*/clang/*/include/stddef.h' && compgen -G '/usr/lib/llvm-*/lib/libclang*.so*'; } >/dev/null ||
-        install_packages libclang-dev
 }
 
 need_aarch64() {

@@ -20,20 +20,12 @@ fn assert_refused(status: ggml_topk_status, expected: Status, cause: &str) {
     assert!(message.contains(cause), "`{cause}` is not in: {message}");
 }
 
-/// A struct from a later version.
-#[repr(C)]
-struct Grown<T>(T, [u64; 2]);
-
-/// A valid call, in structs with room to grow.
-struct Call {
-    desc: Grown<ggml_topk_desc>,
-    exec: Grown<ggml_topk_exec>,
-}
-
 /// Makes a call once `change` has had its way. Returns the status, and the words of both outputs.
-fn attempt(change: impl FnOnce(&mut Call)) -> (ggml_topk_status, [i32; 6], [i32; 6]) {
+fn attempt(
+    change: impl FnOnce(&mut ggml_topk_desc, &mut ggml_topk_exec),
+) -> (ggml_topk_status, [i32; 6], [i32; 6]) {
     let (lengths, mut indices, mut values) = ([4; 3], [UNTOUCHED; 6], [UNTOUCHED; 6]);
-    let desc = ggml_topk_desc {
+    let mut desc = ggml_topk_desc {
         order: GGML_TOPK_ORDER_VALUE,
         input: INPUT.as_ptr().cast(),
         lengths: lengths.as_ptr(),
@@ -48,16 +40,15 @@ fn attempt(change: impl FnOnce(&mut Call)) -> (ggml_topk_status, [i32; 6], [i32;
     let mut scratch = vec![0u128; bytes / 16 + 2];
     (exec.scratch, exec.scratch_size) = (scratch.as_mut_ptr().cast(), bytes);
 
-    let mut call = Call { desc: Grown(desc, [0; 2]), exec: Grown(exec, [0; 2]) };
-    change(&mut call);
+    change(&mut desc, &mut exec);
     // SAFETY: a change either keeps the buffers whole, or is one that the library refuses.
-    let status = unsafe { ggml_backend_topk((&raw const call.desc).cast(), (&raw const call.exec).cast()) };
+    let status = unsafe { ggml_backend_topk(&desc, &exec) };
     (status, indices, values)
 }
 
 #[track_caller]
 fn refuses(expected: Status, cause: &str, change: impl FnOnce(&mut ggml_topk_desc, &mut ggml_topk_exec)) {
-    let (status, indices, values) = attempt(|call| change(&mut call.desc.0, &mut call.exec.0));
+    let (status, indices, values) = attempt(change);
     assert_refused(status, expected, cause);
     assert_eq!([indices, values], [[UNTOUCHED; 6]; 2], "{cause}");
 }
@@ -65,7 +56,7 @@ fn refuses(expected: Status, cause: &str, change: impl FnOnce(&mut ggml_topk_des
 #[test]
 fn the_unchanged_call_succeeds() {
     let values = [5.0f32, 3.0, 9.0, 8.0, 4.0, 4.0].map(|value| value.to_bits() as i32);
-    assert_eq!(attempt(|_| ()), (GGML_TOPK_OK, [1, 2, 2, 3, 0, 1], values));
+    assert_eq!(attempt(|_, _| ()), (GGML_TOPK_OK, [1, 2, 2, 3, 0, 1], values));
 }
 
 #[test]
@@ -150,30 +141,13 @@ fn no_rows_need_no_buffers() {
 }
 
 #[test]
-fn structs_may_grow() {
-    let grow = |call: &mut Call| {
-        call.desc.0.size = size_of_val(&call.desc) as u32;
-        call.exec.0.size = size_of_val(&call.exec) as u32;
-    };
-    assert_eq!(attempt(grow), attempt(|_| ()));
-    for (name, desc_field, exec_field) in [("ggml_topk_desc", 1, 0), ("ggml_topk_exec", 0, 1)] {
-        let (status, indices, _) = attempt(|call| {
-            grow(call);
-            (call.desc.1[1], call.exec.1[1]) = (desc_field, exec_field);
-        });
-        assert_refused(status, Status::Unsupported, name);
-        assert_eq!(indices, [UNTOUCHED; 6]);
+fn a_struct_of_another_version_is_refused_with_advice() {
+    for change in [|_| 0, |_| u32::MAX, |size| size - 8, |size| size + 8] {
+        for cause in ["sizeof(ggml_topk_desc)", "recompile"] {
+            refuses(Status::InvalidArgument, cause, |desc, _| desc.size = change(desc.size));
+        }
+        refuses(Status::InvalidArgument, "sizeof(ggml_topk_exec)", |_, exec| exec.size = change(exec.size));
     }
-    for size in [0, 8, u32::MAX] {
-        refuses(Status::InvalidArgument, "sizeof(ggml_topk_desc)", |desc, _| desc.size = size);
-        refuses(Status::InvalidArgument, "sizeof(ggml_topk_exec)", |_, exec| exec.size = size);
-    }
-
-    let mut grown = Grown(ggml_topk_desc::default(), [9; 2]);
-    let size = size_of_val(&grown);
-    // SAFETY: the struct has that size.
-    assert_eq!(unsafe { ggml_topk_desc_init((&raw mut grown).cast(), size, 1, 3, 4, 2) }, GGML_TOPK_OK);
-    assert_eq!((grown.0.size as usize, grown.0.input_strides[0], grown.1), (size, 8, [0; 2]));
 }
 
 #[test]

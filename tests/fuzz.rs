@@ -36,11 +36,22 @@ macro_rules! buffer {
             field: $offset,
             alignment: $size,
             row_bytes: $count * $size,
-            axes: $axes.to_vec(),
+            axes: resolved($count * $size, &$axes),
             written: false,
             optional: false,
         }
     };
+}
+
+/// The header's rule for `GGML_TOPK_PACKED`. The innermost axis comes first.
+fn resolved(row_bytes: i64, axes: &[(i64, i64)]) -> Vec<(i64, i64)> {
+    let mut done: Vec<(i64, i64)> = Vec::new();
+    for &(count, stride) in axes {
+        let inner =
+            done.iter().filter(|axis| axis.0 > 1).map(|axis| axis.0.saturating_mul(axis.1.saturating_abs()));
+        done.push((count, if stride == GGML_TOPK_PACKED { inner.fold(row_bytes, i64::max) } else { stride }));
+    }
+    done
 }
 
 impl Buffer {
@@ -178,13 +189,17 @@ impl Op for ggml_topk_indexer_desc {
         let masks = if self.mask_streams == 0 { streams } else { self.mask_streams.min(streams) };
         let key_bytes = KeyType::try_from(self.key_type).unwrap().row_size(self.head_size as usize) as i64;
         let (page_size, paged) = (self.page_size.max(1), self.page_count > 0);
-        let cache = |[cell, stream, page]: [i64; 3]| {
+        let cache = |row_bytes: i64, [cell, stream, page]: [i64; 3]| {
+            let cell = if cell == GGML_TOPK_PACKED { row_bytes } else { cell };
             let page = if page == 0 { cell.saturating_mul(page_size) } else { page };
-            [
-                (if paged { page_size.min(cols) } else { cols }, cell),
-                (streams, stream),
+            let axes = [
+                (if paged { page_size } else { cols }, cell),
                 (self.page_count.max(1), page),
-            ]
+                (streams, stream),
+            ];
+            let mut axes = resolved(row_bytes, &axes);
+            axes[0].0 = axes[0].0.min(cols);
+            axes
         };
         let (shared, bits) = (self.sequence_count > 0, self.visible_strides);
         let bit_axes = [(if shared { self.sequence_count } else { queries }, bits[0]), (masks, bits[1])];
@@ -192,8 +207,8 @@ impl Op for ggml_topk_indexer_desc {
         let values = buffer!(values, if picks { self.k } else { cols }, 4, [(rows, self.values_stride)]);
         vec![
             buffer!(q, self.head_size, 4, [(heads, q[0]), (queries, q[1]), (streams, q[2])]),
-            buffer!(keys, key_bytes, 1, cache([key[0], key[1], self.page_stride])),
-            buffer!(key_scales, 1, 4, cache(self.key_scale_strides)).optional(),
+            buffer!(keys, key_bytes, 1, cache(key_bytes, [key[0], key[1], self.page_stride])),
+            buffer!(key_scales, 1, 4, cache(4, self.key_scale_strides)).optional(),
             Buffer {
                 optional: !paged,
                 ..buffer!(pages, (cols - 1) / page_size + 1, 4, [(streams, self.pages_stride)])
@@ -214,8 +229,14 @@ fn picked_cells(random: &mut Random, rows: i64, cols: i64, k: i64) -> ggml_topk_
     let (key_type, cols) = (random.pick(KeyType::ALL), cols.div_euclid(128) + 1);
     let mut cells =
         ggml_topk_cells::packed(key_type, [if cfg!(miri) { 32 } else { 128 }; 2], 1, rows, cols, k.min(cols));
+    (cells.options, cells.lists[0].pick_strides[0]) = (0, random.pick(&[0, GGML_TOPK_PACKED]));
     cells.lists[1] = ggml_topk_list { k: random.below(3) as i64, block_size: 2, blocks: 5, ..cells.lists[0] };
     cells
+}
+
+fn has_values(cells: &ggml_topk_cells) -> bool {
+    let given = cells.value_size > cells.key_size || cells.lists.iter().any(|list| !list.values.is_null());
+    cells.options == 0 || cells.options == GGML_TOPK_CELLS_VALUES_OPTIONAL && given
 }
 
 /// What the lists read, for `cells` at offset `at` of a descriptor.
@@ -224,7 +245,7 @@ fn list_buffers(cells: &ggml_topk_cells, at: usize) -> Vec<Buffer> {
     let streams = if queries == 0 { 0 } else { cells.streams };
     let masks = if cells.mask_streams == 0 { streams } else { cells.mask_streams.min(streams) };
     let row_bytes = |kind: u32, size: i64| KeyType::try_from(kind).unwrap().row_size(size as usize) as i64;
-    let value_bytes = if cells.options == 0 { row_bytes(cells.value_type, cells.value_size) } else { 0 };
+    let value_bytes = if has_values(cells) { row_bytes(cells.value_type, cells.value_size) } else { 0 };
     let of_list = |(number, list): (usize, &ggml_topk_list)| {
         macro_rules! at {
             ($field:ident) => {
@@ -234,12 +255,16 @@ fn list_buffers(cells: &ggml_topk_cells, at: usize) -> Vec<Buffer> {
             };
         }
         let cache =
-            |strides: [i64; 3]| [(list.cols, strides[0]), (kv_heads, strides[1]), (streams, strides[2])];
+            |strides: [i64; 3]| [(kv_heads, strides[1]), (list.cols, strides[0]), (streams, strides[2])];
         let mask = |[query, stream]: [i64; 2]| [(queries, query), (masks, stream)];
         let ([head, query, stream], block) = (list.pick_strides, list.block_size.max(1));
         let picks = if list.options == 0 { list.k } else { 0 };
+        let mut pick_axes = [(kv_heads, head), (queries, query), (streams, stream)];
+        if head != GGML_TOPK_PACKED {
+            pick_axes[1..].copy_from_slice(&resolved(4 * picks, &[(queries, query), (streams, stream)]));
+        }
         [
-            buffer!(at!(picks), picks, 4, [(kv_heads, head), (queries, query), (streams, stream)]),
+            buffer!(at!(picks), picks, 4, pick_axes),
             buffer!(at!(lengths), 1, 4, [(queries * streams, 4)]).optional(),
             buffer!(at!(block_cells), block, 4, [(list.blocks * streams.min(1), 4 * block)]),
             buffer!(at!(keys), row_bytes(cells.key_type, cells.key_size), 1, cache(list.key_strides)),
@@ -284,28 +309,30 @@ impl Op for ggml_topk_gather_desc {
 
     fn valid(random: &mut Random, _: Format, rows: i64, cols: i64, k: i64) -> Self {
         let cells = picked_cells(random, rows, cols, k);
-        Self::packed(cells, cells.lists[0].k as i32 + 5)
+        Self::packed(cells, random.pick(&[cells.lists[0].k + 5, GGML_TOPK_PACKED]))
     }
 
     fn buffers(&self) -> Vec<Buffer> {
         let cells = self.cells;
-        let slots = (cells.queries * cells.streams * cells.kv_heads * i64::from(self.slots)).min(1 << 40);
+        let named = cells.lists.iter().map(|list| list.k * list.block_size.max(1)).sum();
+        let slots = if self.slots == GGML_TOPK_PACKED { named } else { self.slots };
+        let slots = (cells.queries * cells.streams * cells.kv_heads * slots).min(1 << 40);
         let own = [
             buffer!(gathered_keys, slots * cells.key_size, 2, []),
-            buffer!(gathered_values, if cells.options == 0 { slots * cells.value_size } else { 0 }, 2, []),
+            buffer!(gathered_values, if has_values(&cells) { slots * cells.value_size } else { 0 }, 2, []),
             buffer!(gathered_mask, slots, 2, []),
         ];
         [list_buffers(&cells, offset_of!(Self, cells)), own.map(Buffer::written).to_vec()].concat()
     }
 }
 
-/// A struct as words, with room for any size that it may claim. The words are pointers so that Miri can follow
+/// A struct as words. The words are pointers so that Miri can follow
 /// those that are.
-struct Words([*mut u8; 513]);
+struct Words([*mut u8; 128]);
 
 impl Words {
     fn holding<T>(value: T) -> Self {
-        let mut words = Self([std::ptr::null_mut(); 513]);
+        let mut words = Self([std::ptr::null_mut(); 128]);
         // SAFETY: the API's structs are smaller than this, have no padding and need no more alignment.
         unsafe { words.0.as_mut_ptr().cast::<T>().write(value) };
         words
@@ -352,13 +379,10 @@ fn arguments<D: Op>(random: &mut Random, arena: *mut u8) -> (Words, Words) {
         ..ggml_topk_exec::default()
     });
     for _ in 0..random.below(4) {
-        // The word after a struct stands for a later version's fields. A barrier must be a function.
-        let (own, other) = (random.below(size_of::<D>() / 8 + 1), random.pick(&[0, 1, 2, 6, 7, 8]));
+        // A barrier must be a function.
+        let (own, other) = (random.below(size_of::<D>() / 8), random.pick(&[0, 1, 2, 6, 7]));
         if random.below(5) > 0 { desc.damage(random, own, arena) } else { exec.damage(random, other, arena) }
     }
-    // The library takes the fields past a struct's stated size for zeros.
-    let stated = (desc.0[0].addr() as u32 as usize / 8).max(1);
-    desc.0.iter_mut().skip(stated).for_each(|word| *word = std::ptr::null_mut());
     (desc, exec)
 }
 

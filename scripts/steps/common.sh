@@ -8,7 +8,7 @@ use_checkout() {
     CARGO_TARGET_DIR=$(realpath -m "${CARGO_TARGET_DIR:-target}")
     work=$CARGO_TARGET_DIR/checks logs=$CARGO_TARGET_DIR/checks
     export CARGO_TARGET_DIR CARGO_PROFILE_DEV_DEBUG=false CARGO_PROFILE_DEV_INCREMENTAL=true
-    export GGML_TOPK_WERROR=1 GGML_TOPK_GGML_DIR=$LLAMA/ggml
+    export GGML_TOPK_WERROR=1
     strict=(-Wall -Wextra -Wpedantic -Werror -I"$root/include")
 }
 

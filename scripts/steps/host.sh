@@ -3,7 +3,6 @@
 
 lint() {
     need_python ruff==0.17.8 mypy==2.5.0 numpy==2.4.6
-    need_llama
     cargo fmt --check
     scripts/header --check
     git grep -l -E '^#!/.*sh$' | xargs shellcheck -x scripts/tools.sh scripts/steps/*
@@ -13,7 +12,7 @@ lint() {
         "$VENV/bin/mypy" --strict --ignore-missing-imports --cache-dir "$work/mypy" "$program"
     done
     # Clippy reads only the Rust, so it gets the kernels that compile fastest.
-    GGML_TOPK_SELECT=argsort cargo clippy --all-targets --no-default-features --features cli,emu,test-ggml -- -D warnings
+    GGML_TOPK_SELECT=argsort cargo clippy --all-targets --no-default-features --features cli,emu -- -D warnings
 }
 
 rust() { cargo test --features emu; }
@@ -70,12 +69,11 @@ c_api() {
     cargo build --lib --no-default-features
     local link=("$CARGO_TARGET_DIR/debug/libggml_topk.a" -lpthread -ldl -lm)
     cc -std=c99 "${strict[@]}" tests/c/select.c "${link[@]}" -o "$work/select-c"
-    c++ -std=c++11 "${strict[@]}" -DGGML_TOPK_FEATURE_GGML -x c++ tests/c/select.c -x none "${link[@]}" -o "$work/select-c++"
+    c++ -std=c++11 "${strict[@]}" -x c++ tests/c/select.c -x none "${link[@]}" -o "$work/select-c++"
     cc -std=c99 "${strict[@]}" -fsyntax-only tests/c/scratch.c
     "$work/select-c"
     "$work/select-c++"
-    cc -std=c11 "${strict[@]}" -fsyntax-only tests/abi/layout.c
-    for program in tests/c/{attend,draft,sample}.c tests/abi/program.c; do
+    for program in tests/c/{attend,draft,sample}.c; do
         cc -std=c99 "${strict[@]}" "$program" "${link[@]}" -o "$work/program"
         "$work/program"
     done
@@ -101,5 +99,12 @@ docs() {
 ggml_tensors() {
     unoptimised
     need_llama
-    cargo test --no-default-features --features test-ggml --test ggml
+    cargo build --lib --no-default-features
+    local build=$work/plain-ggml
+    cmake -S tests/ggml -B "$build" -G Ninja --log-level=WARNING -DGGML_DIR="$LLAMA/ggml" -DCMAKE_BUILD_TYPE=None
+    ninja -C "$build" --quiet ggml-cpu
+    c++ -std=c++11 "${strict[@]}" -isystem "$LLAMA/ggml/include" -fsyntax-only -x c++ include/ggml-topk-tensor.h
+    cc -std=c99 "${strict[@]}" -isystem "$LLAMA/ggml/include" tests/c/tensor.c "$CARGO_TARGET_DIR/debug/libggml_topk.a" \
+        "$build"/ggml/src/libggml-{cpu,base}.a -lstdc++ -lpthread -ldl -lm -o "$work/tensor"
+    "$work/tensor"
 }

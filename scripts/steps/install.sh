@@ -37,8 +37,8 @@ installed() {
 
     local library=$prefix/lib/libggml-topk.a table=--extern-only
     [[ -e $library ]] || library=$prefix/lib/libggml-topk.so table=--dynamic
-    nm $table --defined-only -j "$library" | grep -v -e '^$' -e ':$' | LC_ALL=C sort | diff tests/abi/symbols.txt - ||
-        fail "the $1 library's symbols are not those of tests/abi/symbols.txt"
+    nm $table --defined-only -j "$library" | grep -v -e '^$' -e ':$' | LC_ALL=C sort | diff tests/install/symbols.txt - ||
+        fail "the $1 library's symbols are not those of tests/install/symbols.txt"
     ! readelf -d "$prefix/beside" "$library" | grep NEEDED |
         grep -vE '\[(ld-linux.*|lib(c|m|dl|pthread|gcc_s|stdc\+\+|cudart|amdhip64|ggml-topk))\.so' ||
         fail "ggml needs none of those libraries"

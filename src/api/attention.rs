@@ -1,15 +1,11 @@
 //! Attention over the picks, and gather.
 
-use super::memory::{Host, Locate, Memory, Slices};
+use super::memory::{Host, Locate, Memory, Slices, distinct_masks, wide};
 use crate::error::{Result, ensure};
-use crate::ffi::{
-    GGML_TOPK_CELLS_VALUES_IN_KEYS, GGML_TOPK_LIST_EVERY_CELL, ggml_topk_cells, ggml_topk_list,
-};
-use crate::ops::attend::abi::{CellsShape, HeadBuffers, LISTS, ListBuffers};
+use crate::ffi::{self, Descriptor, ggml_topk_attend_desc, ggml_topk_cells, ggml_topk_gather_desc};
 use crate::ops::attend::{AttendBuffers, AttendShape};
-use crate::ops::gather::abi::Gathered;
 use crate::ops::gather::{GatherBuffers, GatherShape};
-use crate::{Backend, Cell, Flags, KeyType, TopK, f16};
+use crate::{Backend, Cell, Flags, Format, KeyType, TopK, f16};
 
 /// For each head of each query, a softmax over the cells that the query's lists name, and the weighted sum of
 /// their values.
@@ -112,6 +108,15 @@ impl<'a, T, M: Memory> Heads<'a, T, M> {
     pub fn new(q: &'a M::Array<T>, count: usize, scale: f32) -> Self {
         Self { q, count, scale, sinks: None }
     }
+
+    /// With none of its own buffers yet.
+    pub(super) fn describe(&self, cells: ggml_topk_cells, result: Format) -> ggml_topk_attend_desc
+    where
+        T: Cell,
+    {
+        let packed = ggml_topk_attend_desc::packed(cells, wide(self.count), self.scale);
+        ggml_topk_attend_desc { q_type: T::FORMAT as u32, result_type: result as u32, ..packed }
+    }
 }
 
 /// Where [`Attention::gather`] writes: `slots` rows for each KV head of each row. The first list's come first.
@@ -170,9 +175,8 @@ impl Attention {
 
     /// Attends to one or two lists in host memory. `result` receives a value's numbers for each head of each row.
     pub fn attend<Q: Cell, R: Cell>(&self, lists: &[List], heads: &Heads<Q>, result: &mut [R]) -> Result<()> {
-        let (shape, buffers) = self.attending(lists, heads, result, &mut Slices)?;
-        // SAFETY: `attending` checked the slices' sizes.
-        unsafe { self.top.on_host(&shape, &buffers) }
+        // SAFETY: `attending` checks the slices' sizes.
+        unsafe { self.top.on_host(self.attending(lists, heads, result, &mut Slices)?) }
     }
 
     /// Copies the rows that the lists name, so that other attention can finish on them.
@@ -189,22 +193,8 @@ impl Attention {
     /// # Ok::<(), ggml_topk::Error>(())
     /// ```
     pub fn gather(&self, lists: &[List], to: Slots) -> Result<()> {
-        let (shape, buffers) = self.gathering(lists, to, &mut Slices)?;
-        // SAFETY: `gathering` checked the slices' sizes.
-        unsafe { self.top.on_host(&shape, &buffers) }
-    }
-
-    pub(super) fn shape<Q: Cell, R: Cell, M: Memory>(
-        &self,
-        lists: &[List<M>],
-        heads: &Heads<Q, M>,
-    ) -> Result<AttendShape> {
-        AttendShape::new(
-            self.cells(lists)?.shape()?,
-            heads.count as i128,
-            [Q::FORMAT, R::FORMAT],
-            heads.scale,
-        )
+        // SAFETY: `gathering` checks the slices' sizes.
+        unsafe { self.top.on_host(self.gathering(lists, to, &mut Slices)?) }
     }
 
     pub(super) fn attending<'a, Q: Cell, R: Cell, M: Memory>(
@@ -214,19 +204,13 @@ impl Attention {
         result: &'a mut M::Array<R>,
         memory: &mut impl Locate<'a, M>,
     ) -> Result<(AttendShape, AttendBuffers)> {
-        let shape = self.shape::<Q, R, M>(lists, heads)?;
-        let (cells, lists) = self.locate(lists, memory)?;
+        let mut desc = heads.describe(self.locate(lists, memory)?, R::FORMAT);
+        desc.parse()?;
         let (all_heads, [key_size, value_size]) = (self.top.rows * heads.count, self.sizes);
-        let strides =
-            |bytes| [1, heads.count, heads.count * cells.queries as usize].map(|n| n as i64 * bytes as i64);
-        let heads = HeadBuffers {
-            q: memory.input("q", Some(heads.q), [all_heads, key_size])?.cast(),
-            q_strides: strides(key_size * size_of::<Q>()),
-            sinks: memory.input("sinks", heads.sinks, [1, heads.count])?,
-            result: memory.output("result", Some(result), [all_heads, value_size])?.cast(),
-            result_strides: strides(value_size * size_of::<R>()),
-        };
-        Ok((shape, AttendBuffers { lists, heads }))
+        desc.q = memory.input("q", Some(heads.q), [all_heads, key_size])?.cast();
+        desc.sinks = memory.input("sinks", heads.sinks, [1, heads.count])?;
+        desc.result = memory.output("result", Some(result), [all_heads, value_size])?.cast();
+        desc.parse()
     }
 
     pub(super) fn gathering<'a, M: Memory>(
@@ -235,83 +219,57 @@ impl Attention {
         to: Slots<'a, M>,
         memory: &mut impl Locate<'a, M>,
     ) -> Result<(GatherShape, GatherBuffers)> {
-        let (cells, lists) = self.locate(lists, memory)?;
-        let shape = GatherShape::new(cells, to.slots as i128)?;
+        let mut desc = ggml_topk_gather_desc::packed(self.locate(lists, memory)?, wide(to.slots));
         let slots = (self.top.rows * self.kv_heads).saturating_mul(to.slots);
-        let keys = memory.output("keys", Some(to.keys), [slots, self.sizes[0]])?;
-        let values = memory.output("values", to.values, [slots, self.sizes[1]])?;
-        let mask = memory.output("mask", Some(to.mask), [slots, 1])?.cast();
-        Ok((shape, GatherBuffers { lists, to: Gathered { rows: [keys.cast(), values.cast()], mask } }))
+        desc.gathered_keys = memory.output("keys", Some(to.keys), [slots, self.sizes[0]])?.cast();
+        desc.gathered_values = memory.output("values", to.values, [slots, self.sizes[1]])?.cast();
+        desc.gathered_mask = memory.output("mask", Some(to.mask), [slots, 1])?.cast();
+        desc.parse()
     }
 
-    /// The sizes and strides, with no buffers yet.
-    fn cells<M: Memory>(&self, lists: &[List<M>]) -> Result<ggml_topk_cells> {
-        let (streams, queries) = (self.streams, self.top.rows_per_stream(self.streams)?);
-        ensure!(
-            lists.len() <= LISTS,
-            InvalidArgument,
-            "there are {} lists, and at most {LISTS}",
-            lists.len()
-        );
-        let wide = |size: usize| i64::try_from(size).unwrap_or(i64::MAX);
-        let packed = |kind, cols, k| {
-            ggml_topk_cells::packed(
-                kind,
-                self.sizes.map(wide),
-                wide(self.kv_heads),
-                wide(queries),
-                wide(cols),
-                wide(k),
-            )
-        };
-        let value_type = self.value_type.unwrap_or(self.key_type);
+    /// The sizes and options, with no buffers yet.
+    pub(super) fn cells<M: Memory>(&self, lists: &[List<M>]) -> Result<ggml_topk_cells> {
+        ensure!(lists.len() <= 2, InvalidArgument, "there are {} lists, and at most 2", lists.len());
+        let (sizes, queries) = (self.sizes.map(wide), wide(self.top.rows_per_stream(self.streams)?));
         let mut cells = ggml_topk_cells {
-            options: if self.value_type.is_none() { GGML_TOPK_CELLS_VALUES_IN_KEYS } else { 0 },
-            value_type: value_type as u32,
-            streams: wide(streams),
+            options: if self.value_type.is_none() { ffi::GGML_TOPK_CELLS_VALUES_IN_KEYS } else { 0 },
+            value_type: self.value_type.unwrap_or(self.key_type) as u32,
+            streams: wide(self.streams),
             mask_streams: wide(self.mask_streams),
-            ..packed(self.key_type, 0, 0)
+            ..ggml_topk_cells::packed(self.key_type, sizes, wide(self.kv_heads), queries, 0, 0)
         };
-        for (sizes, list) in cells.lists.iter_mut().zip(lists) {
-            let own = packed(self.key_type, list.cols, list.k).lists[0];
-            let [_, query, stream] = own.pick_strides;
-            let by_head =
-                [query, query.saturating_mul(cells.kv_heads), stream.saturating_mul(cells.kv_heads)];
-            *sizes = ggml_topk_list {
-                options: if list.picks.is_none() { GGML_TOPK_LIST_EVERY_CELL } else { 0 },
-                pick_strides: if list.picks_by_kv_head { by_head } else { own.pick_strides },
-                block_size: wide(list.block_size),
-                blocks: list.block_cells.map_or(0, |table| wide(table.1)),
-                value_strides: packed(value_type, list.cols, list.k).lists[0].value_strides,
-                ..own
-            };
+        for (own, list) in cells.lists.iter_mut().zip(lists) {
+            own.options = if list.picks.is_none() { ffi::GGML_TOPK_LIST_EVERY_CELL } else { 0 };
+            own.pick_strides[0] = if list.picks_by_kv_head { ffi::GGML_TOPK_PACKED } else { 0 };
+            [own.k, own.cols, own.block_size] = [list.k, list.cols, list.block_size].map(wide);
+            own.blocks = list.block_cells.map_or(0, |table| wide(table.1));
         }
         Ok(cells)
     }
 
-    /// Refuses arrays that are too short for their sizes.
+    /// The same with the buffers. Refuses arrays that are too short for their sizes.
     fn locate<'a, M: Memory>(
         &self,
         lists: &[List<'a, M>],
         memory: &mut impl Locate<'a, M>,
-    ) -> Result<(CellsShape, [ListBuffers; LISTS])> {
+    ) -> Result<ggml_topk_cells> {
         let (mut cells, rows) = (self.cells(lists)?, self.top.rows);
-        let shape = cells.shape()?;
-        let mask_rows = shape.queries as usize * shape.mask_streams.min(shape.streams) as usize;
+        cells.parse()?;
+        let mask_rows = cells.queries as usize * distinct_masks(self.streams, self.mask_streams);
+        let key_bytes = self.key_type.row_size(self.sizes[0]);
+        let value_bytes = self.value_type.unwrap_or(self.key_type).row_size(self.sizes[1]);
         for (own, list) in cells.lists.iter_mut().zip(lists) {
             let cache_rows = list.cols.saturating_mul(self.kv_heads).saturating_mul(self.streams);
-            let [keys, values] = shape.formats.map(|format| [cache_rows, format.bytes as usize]);
             let picked = if list.picks_by_kv_head { rows * self.kv_heads } else { rows };
-            let (table, blocks) = list.block_cells.unzip();
+            let (table, blocks) = (list.block_cells.map(|table| table.0), own.blocks as usize);
             own.picks = memory.input("picks", list.picks, [picked, list.k])?;
             own.lengths = memory.input("lengths", list.lengths, [rows, 1])?;
-            own.block_cells =
-                memory.input("block_cells", table, [blocks.unwrap_or(0), list.block_size.max(1)])?;
-            own.keys = memory.input("keys", Some(list.keys), keys)?.cast();
-            own.values = memory.input("values", list.values, values)?.cast();
+            own.block_cells = memory.input("block_cells", table, [blocks, list.block_size.max(1)])?;
+            own.keys = memory.input("keys", Some(list.keys), [cache_rows, key_bytes])?.cast();
+            own.values = memory.input("values", list.values, [cache_rows, value_bytes])?.cast();
             own.mask = memory.input("mask", list.mask, [mask_rows, list.cols])?.cast();
             own.visible = memory.input("visible", list.visible, [mask_rows, list.cols.div_ceil(32)])?;
         }
-        Ok((shape, cells.buffers()))
+        Ok(cells)
     }
 }

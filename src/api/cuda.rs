@@ -1,11 +1,10 @@
 //! The safe API over cudarc's buffers.
 
-use super::indexer;
 use super::memory::{Extent, Locate, Memory};
 use crate::error::{Error, Result, Status, ensure};
 use crate::exec::Exec;
+use crate::ffi::Descriptor;
 use crate::ops::Op;
-use crate::ops::indexer::IndexerShape;
 use crate::{
     Attention, Backend, Batch, Bias, Cell, Draft, Generator, Heads, Indexer, IndexerInputs, List, Penalty,
     SampleParams, Sampler, Slots, TopK,
@@ -73,10 +72,18 @@ impl<'a> Uses<'a> {
         Ok(())
     }
 
-    fn exec(&mut self, top: &TopK, scratch: Option<&'a mut CudaSlice<u8>>) -> Result<Exec> {
+    /// # Safety
+    /// The buffers were all found through `self`, and are large enough.
+    unsafe fn call<O: Op>(
+        mut self,
+        top: &TopK,
+        (op, buffers): (O, O::Buffers),
+        scratch: Option<&'a mut CudaSlice<u8>>,
+    ) -> Result<()> {
         let scratch = scratch.map(|buffer| self.writing("scratch", buffer)).transpose()?;
         let (scratch, scratch_size) = scratch.unwrap_or_default();
-        Ok(Exec { scratch, scratch_size, ..top.cuda_exec(self.stream)? })
+        // SAFETY: the buffers are this device's, and cudarc frees none before its stream's recorded uses are done.
+        unsafe { op.call(&buffers, &Exec { scratch, scratch_size, ..top.cuda_exec(self.stream)? }) }
     }
 }
 
@@ -121,20 +128,11 @@ impl TopK {
         values: Option<&mut CudaSlice<f32>>,
         scratch: Option<&mut CudaSlice<u8>>,
     ) -> Result<()> {
-        let shape = self.shape::<T>()?;
-        let mut uses = Uses::new(stream);
-        let buffers = self.buffers(
-            uses.reading("input", input)?,
-            [
-                starts.map(|buffer| uses.reading("starts", buffer)).transpose()?,
-                lengths.map(|buffer| uses.reading("lengths", buffer)).transpose()?,
-            ],
-            uses.writing("indices", indices)?,
-            values.map(|buffer| uses.writing("values", buffer)).transpose()?,
-        )?;
-        // SAFETY: the buffers are this device's and large enough, and cudarc frees none before its stream's
-        // recorded uses are done.
-        unsafe { shape.call(&buffers, &uses.exec(self, scratch)?) }
+        let (shape, mut uses) = (self.shape::<T>()?, Uses::new(stream));
+        let (input, indices) = (uses.reading("input", input)?, uses.writing("indices", indices)?);
+        let buffers = self.buffers(input, [starts, lengths], indices, values, &mut uses)?;
+        // SAFETY: `buffers` checked the sizes.
+        unsafe { uses.call(self, (shape, buffers), scratch) }
     }
 
     /// Also makes the stream's device the thread's current one.
@@ -159,14 +157,11 @@ impl Draft {
         logprobs: &mut impl DevicePtrMut<f32>,
         scratch: Option<&mut CudaSlice<u8>>,
     ) -> Result<()> {
-        let shape = self.shape::<T>()?;
-        let mut uses = Uses::new(stream);
-        let input = uses.reading("input", input)?;
-        let ids = uses.writing("ids", ids)?;
-        let logprobs = uses.writing("logprobs", logprobs)?;
-        let buffers = self.top.buffers(input, [None; 2], ids, Some(logprobs))?;
-        // SAFETY: as in `TopK::select_cuda`.
-        unsafe { shape.call(&buffers, &uses.exec(&self.top, scratch)?) }
+        let (shape, mut uses) = (self.shape::<T>()?, Uses::new(stream));
+        let (input, ids) = (uses.reading("input", input)?, uses.writing("ids", ids)?);
+        let buffers = self.buffers(input, ids, uses.writing("logprobs", logprobs)?)?;
+        // SAFETY: `buffers` checked the sizes.
+        unsafe { uses.call(&self.top, (shape, buffers), scratch) }
     }
 }
 
@@ -184,19 +179,17 @@ impl Sampler {
         batch: Batch<'a, Cuda>,
         scratch: Option<&'a mut CudaSlice<u8>>,
     ) -> Result<()> {
-        let shape = self.shape::<T>()?;
-        let mut uses = Uses::new(stream);
-        let input = uses.reading("input", input)?;
-        let buffers = self.buffers(input, batch, &mut uses)?;
-        // SAFETY: as in `TopK::select_cuda`.
-        unsafe { shape.call(&buffers, &uses.exec(&self.top, scratch)?) }
+        let (shape, mut uses) = (self.shape::<T>()?, Uses::new(stream));
+        let buffers = self.buffers(uses.reading("input", input)?, batch, &mut uses)?;
+        // SAFETY: `buffers` checked the sizes.
+        unsafe { uses.call(&self.top, (shape, buffers), scratch) }
     }
 }
 
 impl Indexer {
     /// The bytes of scratch that [`select_cuda`](Self::select_cuda) needs on the stream's device.
     pub fn cuda_scratch_size(&self, stream: &CudaStream) -> Result<usize> {
-        self.picking()?.scratch_size(&self.top.cuda_exec(stream)?)
+        self.describe(true)?.scratch_size(&self.top.cuda_exec(stream)?)
     }
 
     /// Queues [`select`](Self::select) on `stream`, without waiting, so it may be captured in a graph.
@@ -208,7 +201,10 @@ impl Indexer {
         values: Option<&mut CudaSlice<f32>>,
         scratch: &mut CudaSlice<u8>,
     ) -> Result<()> {
-        self.queue(&self.picking()?, stream, inputs, Some(indices), values, Some(scratch))
+        let mut uses = Uses::new(stream);
+        let located = self.locate(inputs, Some(indices), values, &mut uses)?;
+        // SAFETY: `locate` checked the sizes.
+        unsafe { uses.call(&self.top, located, Some(scratch)) }
     }
 
     /// The same for [`scores`](Self::scores), which needs no scratch.
@@ -218,22 +214,10 @@ impl Indexer {
         inputs: &IndexerInputs<Cuda>,
         scores: &mut CudaSlice<f32>,
     ) -> Result<()> {
-        self.queue(&self.scoring()?, stream, inputs, None, Some(scores), None)
-    }
-
-    fn queue<'a>(
-        &self,
-        shape: &IndexerShape,
-        stream: &'a CudaStream,
-        inputs: &IndexerInputs<'a, Cuda>,
-        indices: Option<&'a mut CudaSlice<i32>>,
-        values: Option<&'a mut CudaSlice<f32>>,
-        scratch: Option<&'a mut CudaSlice<u8>>,
-    ) -> Result<()> {
         let mut uses = Uses::new(stream);
-        let buffers = indexer::buffers(shape, inputs, indices, values, &mut uses)?;
-        // SAFETY: as in `TopK::select_cuda`.
-        unsafe { shape.call(&buffers, &uses.exec(&self.top, scratch)?) }
+        let located = self.locate(inputs, None, Some(scores), &mut uses)?;
+        // SAFETY: `locate` checked the sizes.
+        unsafe { uses.call(&self.top, located, None) }
     }
 }
 
@@ -247,7 +231,7 @@ impl Attention {
         heads: &Heads<Q, Cuda>,
     ) -> Result<usize> {
         // The result's type makes no difference.
-        self.shape::<Q, Q, Cuda>(lists, heads)?.scratch_size(&self.top.cuda_exec(stream)?)
+        heads.describe(self.cells(lists)?, Q::FORMAT).scratch_size(&self.top.cuda_exec(stream)?)
     }
 
     /// Queues [`attend`](Self::attend) on `stream`, without waiting, so it may be captured in a graph.
@@ -260,9 +244,9 @@ impl Attention {
         scratch: Option<&'a mut CudaSlice<u8>>,
     ) -> Result<()> {
         let mut uses = Uses::new(stream);
-        let (shape, buffers) = self.attending(lists, heads, result, &mut uses)?;
-        // SAFETY: as in `TopK::select_cuda`.
-        unsafe { shape.call(&buffers, &uses.exec(&self.top, scratch)?) }
+        let located = self.attending(lists, heads, result, &mut uses)?;
+        // SAFETY: `attending` checked the sizes.
+        unsafe { uses.call(&self.top, located, scratch) }
     }
 
     /// The same for [`gather`](Self::gather), which needs no scratch.
@@ -273,8 +257,8 @@ impl Attention {
         to: Slots<'a, Cuda>,
     ) -> Result<()> {
         let mut uses = Uses::new(stream);
-        let (shape, buffers) = self.gathering(lists, to, &mut uses)?;
-        // SAFETY: as in `TopK::select_cuda`.
-        unsafe { shape.call(&buffers, &uses.exec(&self.top, None)?) }
+        let located = self.gathering(lists, to, &mut uses)?;
+        // SAFETY: `gathering` checked the sizes.
+        unsafe { uses.call(&self.top, located, None) }
     }
 }

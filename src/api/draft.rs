@@ -1,8 +1,9 @@
 //! Top-k with log-probabilities.
 
-use super::memory::{extent, extent_mut};
+use super::memory::{Extent, ensure_holds, extent, extent_mut};
 use crate::error::Result;
 use crate::ops::draft::DraftShape;
+use crate::ops::topk::{Buffers, Outputs};
 use crate::{Cell, Normalize, TopK};
 
 /// The top k of each row, best first, with log-probabilities.
@@ -40,14 +41,29 @@ impl Draft {
     /// Drafts from host memory.
     pub fn select<T: Cell>(&self, input: &[T], ids: &mut [i32], logprobs: &mut [f32]) -> Result<()> {
         let shape = self.shape::<T>()?;
-        let buffers =
-            self.top.buffers(extent(input), [None; 2], extent_mut(ids), Some(extent_mut(logprobs)))?;
+        let buffers = self.buffers(extent(input), extent_mut(ids), extent_mut(logprobs))?;
         // SAFETY: `buffers` checked the slices' sizes.
-        unsafe { self.top.on_host(&shape, &buffers) }
+        unsafe { self.top.on_host((shape, buffers)) }
     }
 
     pub(super) fn shape<T: Cell>(&self) -> Result<DraftShape> {
         let sizes = [self.top.rows, self.top.cols, self.top.k].map(|size| size as i128);
         DraftShape::new(T::FORMAT, sizes, self.temperature, self.normalize)
+    }
+
+    /// Refuses buffers that are too short for the shape.
+    pub(super) fn buffers<T>(
+        &self,
+        input: Extent<*const T>,
+        ids: Extent<*mut i32>,
+        logprobs: Extent<*mut f32>,
+    ) -> Result<Buffers> {
+        let (TopK { rows, k, .. }, stride) = (self.top, self.top.input_stride(input)?);
+        ensure_holds("ids", ids.1, rows, k, k)?;
+        ensure_holds("logprobs", logprobs.1, rows, k, k)?;
+        Ok(Buffers {
+            outputs: Outputs::packed(ids.0, logprobs.0, k),
+            ..Buffers::reading(input.0.cast(), stride)
+        })
     }
 }

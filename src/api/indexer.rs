@@ -1,11 +1,9 @@
 //! The indexer.
 
-use super::memory::{Host, Locate, Memory, Slices};
+use super::memory::{Host, Locate, Memory, Slices, distinct_masks, wide};
 use crate::error::Result;
-use crate::ops::indexer::{
-    DEFAULT_SCRATCH_CAP, HEAD_SIZE, IndexerBuffers, IndexerShape, Operands, Picks, Sizes,
-};
-use crate::ops::topk::Outputs;
+use crate::ffi::{self, Descriptor, ggml_topk_indexer_desc};
+use crate::ops::indexer::{DEFAULT_SCRATCH_CAP, HEAD_SIZE, IndexerBuffers, IndexerShape};
 use crate::{KeyType, TopK, f16};
 
 /// Scores each cell by the sum over heads of weight x max(q . key, 0), plus a mask, and picks each query's best.
@@ -66,18 +64,8 @@ pub struct IndexerInputs<'a, M: Memory = Host> {
 impl<'a, M: Memory> IndexerInputs<'a, M> {
     /// With none of the optional arrays.
     pub fn new(q: &'a M::Array<f32>, keys: &'a M::Array<u8>, weights: &'a M::Array<f32>) -> Self {
-        Self {
-            q,
-            keys,
-            weights,
-            mask: None,
-            lengths: None,
-            starts: None,
-            visible: None,
-            sequences: None,
-            pages: None,
-            key_scales: None,
-        }
+        let (mask, lengths, starts, visible, sequences, pages, key_scales) = Default::default();
+        Self { q, keys, weights, mask, lengths, starts, visible, sequences, pages, key_scales }
     }
 }
 
@@ -151,84 +139,67 @@ impl Indexer {
         indices: &mut [i32],
         values: Option<&mut [f32]>,
     ) -> Result<()> {
-        self.on_host(&self.picking()?, inputs, Some(indices), values)
+        // SAFETY: `locate` checks the slices' sizes.
+        unsafe { self.top.on_host(self.locate(inputs, Some(indices), values, &mut Slices)?) }
     }
 
     /// Writes every score, with -inf where a row sees no cell.
     pub fn scores(&self, inputs: &IndexerInputs, scores: &mut [f32]) -> Result<()> {
-        self.on_host(&self.scoring()?, inputs, None, Some(scores))
+        // SAFETY: `locate` checks the slices' sizes.
+        unsafe { self.top.on_host(self.locate(inputs, None, Some(scores), &mut Slices)?) }
     }
 
-    fn on_host<'a>(
+    /// The sizes and options, with no buffers yet. Unless it `picks`, the call gives all scores.
+    pub(super) fn describe(&self, picks: bool) -> Result<ggml_topk_indexer_desc> {
+        let (top, queries) = (self.top, self.top.rows_per_stream(self.streams)?);
+        let [heads, queries, cols, k] = [self.heads, queries, top.cols, top.k].map(wide);
+        let option = |on: bool, option: u32| if on { option } else { 0 };
+        Ok(ggml_topk_indexer_desc {
+            order: top.order as u32,
+            options: option(!picks, ffi::GGML_TOPK_INDEXER_ALL_SCORES)
+                | option(self.drop_masked, ffi::GGML_TOPK_INDEXER_DROP_MASKED)
+                | option(self.portable, ffi::GGML_TOPK_INDEXER_PORTABLE),
+            streams: wide(self.streams),
+            head_size: wide(self.head_size),
+            // To C, 0 is the default.
+            scratch_cap: self.scratch_cap.max(1),
+            mask_streams: wide(self.mask_streams),
+            sequence_count: wide(self.sequence_count),
+            page_size: wide(self.page_size),
+            page_count: wide(self.page_count),
+            ..ggml_topk_indexer_desc::packed(self.key_type, heads, queries, cols, k)
+        })
+    }
+
+    /// Refuses arrays that are too short for the sizes. Without `indices`, the call gives all scores.
+    pub(super) fn locate<'a, M: Memory>(
         &self,
-        shape: &IndexerShape,
-        inputs: &IndexerInputs<'a>,
-        indices: Option<&'a mut [i32]>,
-        values: Option<&'a mut [f32]>,
-    ) -> Result<()> {
-        let buffers = buffers(shape, inputs, indices, values, &mut Slices)?;
-        // SAFETY: `buffers` checked the slices' sizes.
-        unsafe { self.top.on_host(shape, &buffers) }
+        inputs: &IndexerInputs<'a, M>,
+        indices: Option<&'a mut M::Array<i32>>,
+        values: Option<&'a mut M::Array<f32>>,
+        memory: &mut impl Locate<'a, M>,
+    ) -> Result<(IndexerShape, IndexerBuffers)> {
+        let mut desc = self.describe(indices.is_some())?;
+        let (TopK { rows, cols, .. }, slots) = (self.top, desc.parse()?.0.top.k as usize);
+        let (queries, masks) = (desc.queries as usize, distinct_masks(self.streams, self.mask_streams));
+        let bit_rows = if inputs.sequences.is_some() { self.sequence_count } else { queries };
+        let (page_size, key_bytes) = (self.page_size.max(1), self.key_type.row_size(self.head_size));
+        let mut stored = self.streams * cols;
+        if inputs.pages.is_some() {
+            (stored, desc.key_strides[1], desc.key_scale_strides[1]) = (self.page_count * page_size, 0, 0);
+        }
+        desc.q = memory.input("q", Some(inputs.q), [rows, self.heads * self.head_size])?;
+        desc.keys = memory.input("keys", Some(inputs.keys), [stored, key_bytes])?.cast();
+        desc.key_scales = memory.input("key_scales", inputs.key_scales, [stored, 1])?;
+        desc.pages = memory.input("pages", inputs.pages, [self.streams, cols.div_ceil(page_size)])?;
+        desc.weights = memory.input("weights", Some(inputs.weights), [rows, self.heads])?;
+        desc.mask = memory.input("mask", inputs.mask, [queries * masks, cols])?.cast();
+        desc.visible = memory.input("visible", inputs.visible, [bit_rows * masks, cols.div_ceil(32)])?;
+        desc.sequences = memory.input("sequences", inputs.sequences, [rows, 1])?;
+        desc.starts = memory.input("starts", inputs.starts, [rows, 1])?;
+        desc.lengths = memory.input("lengths", inputs.lengths, [rows, 1])?;
+        desc.indices = memory.output("indices", indices, [rows, slots])?;
+        desc.values = memory.output("values", values, [rows, slots])?;
+        desc.parse()
     }
-
-    pub(super) fn scoring(&self) -> Result<IndexerShape> {
-        let sizes = Sizes {
-            queries: self.top.rows_per_stream(self.streams)? as i128,
-            cols: self.top.cols as i128,
-            heads: self.heads as i128,
-            head_size: self.head_size as i128,
-            streams: self.streams as i128,
-            mask_streams: self.mask_streams as i128,
-            sequence_count: self.sequence_count as i128,
-            page_size: self.page_size as i128,
-            page_count: self.page_count as i128,
-        };
-        IndexerShape::new(self.key_type, sizes, self.portable)
-    }
-
-    pub(super) fn picking(&self) -> Result<IndexerShape> {
-        let Self { top, drop_masked, scratch_cap, .. } = *self;
-        self.scoring()?.picking(Picks { k: top.k as i128, order: top.order, drop_masked, scratch_cap })
-    }
-}
-
-/// Refuses arrays that are too short for the shape.
-pub(super) fn buffers<'a, M: Memory>(
-    shape: &IndexerShape,
-    inputs: &IndexerInputs<'a, M>,
-    indices: Option<&'a mut M::Array<i32>>,
-    values: Option<&'a mut M::Array<f32>>,
-    memory: &mut impl Locate<'a, M>,
-) -> Result<IndexerBuffers> {
-    let IndexerShape { top, form, queries, streams, .. } = *shape;
-    let [rows, cols, k, heads] = [top.rows as usize, top.cols as usize, top.k as usize, form.heads as usize];
-    let (masks, page_size) = (form.mask_streams.min(streams) as usize, 1usize << form.page_shift);
-    let bit_rows = if inputs.sequences.is_some() { form.sequence_count } else { queries } as usize;
-    let (words, table) = (cols.div_ceil(32), cols.div_ceil(page_size));
-    let [runs, run] =
-        if inputs.pages.is_some() { [form.page_count as usize, page_size] } else { [streams as usize, cols] };
-    // A run of keys is a page, or else a stream's.
-    let cache = |cell: i64| {
-        if inputs.pages.is_some() { [cell, 0, cell * run as i64] } else { [cell, cell * run as i64, 0] }
-    };
-    let operands = Operands {
-        q: memory.input("q", Some(inputs.q), [rows, heads * form.head_size as usize])?,
-        keys: memory.input("keys", Some(inputs.keys), [runs, run.saturating_mul(form.key_bytes as usize)])?,
-        key_strides: cache(form.key_bytes.into()),
-        key_scales: memory.input("key_scales", inputs.key_scales, [runs, run])?,
-        key_scale_strides: cache(4),
-        pages: memory.input("pages", inputs.pages, [streams as usize, table])?,
-        pages_stride: 4 * table as i64,
-        weights: memory.input("weights", Some(inputs.weights), [rows, heads])?,
-        mask: memory.input("mask", inputs.mask, [queries as usize * masks, cols])?.cast(),
-        visible: memory.input("visible", inputs.visible, [bit_rows * masks, words])?,
-        visible_strides: [4 * words as i64, 4 * words as i64 * bit_rows as i64],
-        sequences: memory.input("sequences", inputs.sequences, [rows, 1])?,
-        starts: memory.input("starts", inputs.starts, [rows, 1])?,
-        lengths: memory.input("lengths", inputs.lengths, [rows, 1])?,
-        ..Operands::packed(form.key_type, [form.heads, form.head_size, queries, top.cols].map(i64::from))
-    };
-    let indices = memory.output("indices", indices, [rows, k])?;
-    let values = memory.output("values", values, [rows, k])?;
-    Ok(IndexerBuffers { operands, outputs: Outputs::packed(indices, values, k) })
 }

@@ -72,6 +72,16 @@ pub(super) fn extent_mut<T>(items: &mut [T]) -> Extent<*mut T> {
     (items.as_mut_ptr(), items.len())
 }
 
+/// A size as the C API takes it. One that is cut short here is still refused.
+pub(super) fn wide(size: usize) -> i64 {
+    (size as u64).min(1 << 62) as i64
+}
+
+/// The streams that a mask must hold.
+pub(super) fn distinct_masks(streams: usize, mask_streams: usize) -> usize {
+    if mask_streams == 0 { streams } else { mask_streams.min(streams) }
+}
+
 /// Refuses an array that is too short for `rows` rows of `width` elements, `stride` apart.
 pub(super) fn ensure_holds(name: &str, given: usize, rows: usize, width: usize, stride: usize) -> Result<()> {
     let needed = rows.checked_sub(1).map_or(0, |last| last as u128 * stride as u128 + width as u128);

@@ -1,6 +1,6 @@
 //! The sampler.
 
-use super::memory::{Extent, Host, Locate, Memory, Slices, ensure_holds, extent};
+use super::memory::{Extent, Host, Locate, Memory, Slices, extent};
 use crate::error::{Result, ensure};
 use crate::ops::sample::{SampleBuffers, SampleShape};
 use crate::{Bias, Cell, Generator, Penalty, SampleParams, SamplePath, TopK};
@@ -113,7 +113,7 @@ impl Sampler {
         let shape = self.shape::<T>()?;
         let buffers = self.buffers(extent(input), batch, &mut Slices)?;
         // SAFETY: `buffers` checked the slices' sizes.
-        unsafe { self.top.on_host(&shape, &buffers) }
+        unsafe { self.top.on_host((shape, buffers)) }
     }
 
     pub(super) fn shape<T: Cell>(&self) -> Result<SampleShape> {
@@ -128,14 +128,12 @@ impl Sampler {
         batch: Batch<'a, M>,
         memory: &mut impl Locate<'a, M>,
     ) -> Result<SampleBuffers> {
-        let TopK { rows, cols, row_stride, .. } = self.top;
-        ensure_holds("input", input.1, rows, cols, row_stride)?;
+        let (rows, input_stride) = (self.top.rows, self.top.input_stride(input)?);
         let (params, given) = memory.read("params", batch.params)?;
         ensure!(given == 1 || given >= rows, InvalidArgument, "params has {given} elements for {rows} rows");
         Ok(SampleBuffers {
             input: input.0.cast(),
-            // A stride that wraps passed the check above only with one row, which never uses it.
-            input_stride: row_stride.wrapping_mul(size_of::<T>()) as i64,
+            input_stride,
             params,
             params_stride: if given == 1 { 0 } else { size_of::<SampleParams>() as i64 },
             biases: memory.input("biases", batch.biases, [rows, self.biases])?,

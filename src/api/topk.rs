@@ -1,13 +1,12 @@
 //! Top-k, and what the other ops' builders take from it.
 
-use super::memory::{Extent, ensure_holds, extent, extent_mut, with_scratch};
+use super::memory::{Extent, Locate, Memory, Slices, ensure_holds, extent, extent_mut, with_scratch};
 use crate::error::{Result, ensure};
 use crate::exec::Exec;
 use crate::ops::Op;
 use crate::ops::topk::{Buffers, Outputs, Shape};
 use crate::workers::Threads;
 use crate::{Algo, Backend, Cell, Flags, Order};
-use std::ptr::{null, null_mut};
 
 /// The top `k` of each of `rows` rows. Outputs are packed: `k` slots a row.
 ///
@@ -91,17 +90,17 @@ impl TopK {
         indices: &mut [i32],
         values: Option<&mut [f32]>,
     ) -> Result<()> {
-        let (shape, ranges) = (self.shape::<T>()?, [starts.map(extent), lengths.map(extent)]);
-        let buffers = self.buffers(extent(input), ranges, extent_mut(indices), values.map(extent_mut))?;
+        let (shape, ranges) = (self.shape::<T>()?, [starts, lengths]);
+        let buffers = self.buffers(extent(input), ranges, extent_mut(indices), values, &mut Slices)?;
         // SAFETY: `buffers` checked the slices' sizes.
-        unsafe { self.on_host(&shape, &buffers) }
+        unsafe { self.on_host((shape, buffers)) }
     }
 
     /// Runs a call on the CPU or an emulator, with the scratch that it asks for.
     ///
     /// # Safety
     /// The buffers are initialised host memory with the extents that `op` states.
-    pub(super) unsafe fn on_host<O: Op>(&self, op: &O, buffers: &O::Buffers) -> Result<()> {
+    pub(super) unsafe fn on_host<O: Op>(&self, (op, buffers): (O, O::Buffers)) -> Result<()> {
         let backend = self.backend;
         let on_host = matches!(backend, Backend::Cpu | Backend::Emu32 | Backend::Emu64);
         ensure!(on_host, InvalidArgument, "slices are host memory, which the {backend} backend cannot read");
@@ -110,7 +109,7 @@ impl TopK {
         let scratch_size = op.scratch_size(&exec)?;
         // SAFETY: the caller's promise, and host backends finish before they return.
         with_scratch(scratch_size, |scratch| unsafe {
-            op.call(buffers, &Exec { scratch, scratch_size, ..exec })
+            op.call(&buffers, &Exec { scratch, scratch_size, ..exec })
         })
     }
 
@@ -134,26 +133,28 @@ impl TopK {
     }
 
     /// Refuses buffers that are too short for the shape.
-    pub(crate) fn buffers<T: Cell>(
+    pub(super) fn buffers<'a, T: Cell, M: Memory>(
         &self,
         input: Extent<*const T>,
-        [starts, lengths]: [Option<Extent<*const i32>>; 2],
+        [starts, lengths]: [Option<&'a M::Array<i32>>; 2],
         indices: Extent<*mut i32>,
-        values: Option<Extent<*mut f32>>,
+        values: Option<&'a mut M::Array<f32>>,
+        memory: &mut impl Locate<'a, M>,
     ) -> Result<Buffers> {
-        let holds = |name, given, width, stride| ensure_holds(name, given, self.rows, width, stride);
-        holds("input", input.1, self.cols, self.row_stride)?;
-        holds("indices", indices.1, self.k, self.k)?;
-        starts.map_or(Ok(()), |starts| holds("starts", starts.1, 1, 1))?;
-        lengths.map_or(Ok(()), |lengths| holds("lengths", lengths.1, 1, 1))?;
-        values.map_or(Ok(()), |values| holds("values", values.1, self.k, self.k))?;
+        let (Self { rows, k, .. }, stride) = (*self, self.input_stride(input)?);
+        ensure_holds("indices", indices.1, rows, k, k)?;
         Ok(Buffers {
-            input: input.0.cast(),
-            // A stride that wraps passed the check above only with one row, which never uses it.
-            input_strides: [self.row_stride.wrapping_mul(size_of::<T>()) as i64, 0, 0],
-            starts: starts.map_or(null(), |starts| starts.0),
-            lengths: lengths.map_or(null(), |lengths| lengths.0),
-            outputs: Outputs::packed(indices.0, values.map_or(null_mut(), |values| values.0), self.k),
+            starts: memory.input("starts", starts, [rows, 1])?,
+            lengths: memory.input("lengths", lengths, [rows, 1])?,
+            outputs: Outputs::packed(indices.0, memory.output("values", values, [rows, k])?, k),
+            ..Buffers::reading(input.0.cast(), stride)
         })
+    }
+
+    /// In bytes. Refuses an input that is too short.
+    pub(super) fn input_stride<T>(&self, input: Extent<*const T>) -> Result<i64> {
+        ensure_holds("input", input.1, self.rows, self.cols, self.row_stride)?;
+        // A stride that wraps passed that check only with one row, which never uses it.
+        Ok(self.row_stride.wrapping_mul(size_of::<T>()) as i64)
     }
 }

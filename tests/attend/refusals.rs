@@ -25,12 +25,12 @@ const DECLINED: [(Status, &str, Spoil); 14] = [
     (InvalidArgument, "k is -3", |desc| desc.cells.lists[1].k = -3),
     (InvalidArgument, "unknown options 0x2", |desc| desc.cells.lists[0].options = 2),
     (Overflow, "keys overflow", |desc| desc.cells.lists[0].key_strides[0] = 1 << 62),
-    (Overlap, "a stride of result", |desc| desc.result_strides[0] -= 16),
+    (Overlap, "a stride of result", |desc| desc.result_strides[0] = 2048 - 16),
 ];
 const DECLINED_BY_GPUS: [(Status, &str, Spoil); 3] = [
     (Unsupported, "gather instead", |desc| desc.cells.value_size = 64),
-    (Misaligned, "the stride of q", |desc| desc.q_strides[0] += 4),
-    (Misaligned, "the stride of keys", |desc| desc.cells.lists[0].key_strides[0] += 8),
+    (Misaligned, "the stride of q", |desc| desc.q_strides[0] = 2304 + 4),
+    (Misaligned, "the stride of keys", |desc| desc.cells.lists[0].key_strides[0] = 1152 + 8),
 ];
 const REFUSED: [(Status, &str, Spoil); 7] = [
     (NullPointer, "q is null", |desc| desc.q = null()),
@@ -60,6 +60,7 @@ fn the_c_api_names_the_cause() {
         for (&(status, cause, spoil), declines) in cases {
             let (mut result, mut scratch) = (vec![-7.0f32; 2 * 4 * 512], vec![0u128; 1 << 16]);
             let mut cells = ffi::ggml_topk_cells::packed(KeyType::F16, [576, 512], 1, 2, 29, 20);
+            cells.options = ffi::GGML_TOPK_CELLS_VALUES_IN_KEYS;
             cells.lists[0].picks = problem.picks.as_ptr();
             cells.lists[0].keys = problem.caches[0].as_ptr().cast();
             let mut desc = ggml_topk_attend_desc::packed(cells, 4, 1.0);

@@ -30,12 +30,12 @@ const DECLINED: [(Status, &str, Spoil); 19] = [
     (InvalidArgument, "cols is 2147483648", |desc, _| desc.cols = 1 << 31),
     (InvalidArgument, "unknown options 0x8", |desc, _| desc.options = 9),
     (InvalidArgument, "unknown order 3", |desc, _| desc.order = 3),
-    (Misaligned, "the stride of mask", |desc, _| desc.mask_strides[0] += 1),
+    (Misaligned, "the stride of mask", |desc, _| desc.mask_strides[0] = 80 + 1),
     (Overflow, "keys overflow", |desc, _| desc.key_strides[0] = 1 << 62),
 ];
 const DECLINED_BY_GPUS: [(Status, &str, Spoil); 2] = [
-    (Misaligned, "the stride of q", |desc, _| desc.q_strides[0] += 4),
-    (Misaligned, "the stride of keys", |desc, _| desc.key_strides[0] += 8),
+    (Misaligned, "the stride of q", |desc, _| desc.q_strides[0] = 512 + 4),
+    (Misaligned, "the stride of keys", |desc, _| desc.key_strides[0] = 256 + 8),
 ];
 const REFUSED: [(Status, &str, Spoil); 15] = [
     (InvalidArgument, "page_count is 0", |desc, _| desc.pages = desc.q.cast()),
@@ -53,7 +53,7 @@ const REFUSED: [(Status, &str, Spoil); 15] = [
     (Misaligned, "q is not aligned", |desc, _| desc.q = desc.q.wrapping_byte_add(2)),
     (Overlap, "indices and lengths overlap", |desc, _| desc.lengths = desc.indices),
     (Overlap, "values and mask overlap", |desc, _| desc.values = desc.mask.cast_mut().cast()),
-    (Overlap, "the stride of indices", |desc, _| desc.indices_stride -= 4),
+    (Overlap, "the stride of indices", |desc, _| desc.indices_stride = 20 - 4),
     (ScratchTooSmall, "this call needs", |_, exec| exec.scratch_size -= 1),
 ];
 

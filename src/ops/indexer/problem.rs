@@ -164,22 +164,6 @@ pub(crate) struct IndexerBuffers {
 }
 
 impl Operands {
-    /// The strides of packed arrays with no table, and no buffers.
-    pub fn packed(key_type: KeyType, [heads, head_size, queries, cols]: [i64; 4]) -> Self {
-        let strides = |first: i64, count: i64| [first, first.saturating_mul(count)];
-        let [head, query] = strides(4 * head_size, heads);
-        let [key, stream] = strides(key_type.row_size(head_size as usize) as i64, cols);
-        Self {
-            q_strides: [head, query, query.saturating_mul(queries)],
-            key_strides: [key, stream, 0],
-            key_scale_strides: [4, cols.saturating_mul(4), 0],
-            weight_strides: strides(heads.saturating_mul(4), queries),
-            mask_strides: strides(cols.saturating_mul(2), queries),
-            visible_strides: strides(cols.saturating_add(31) / 32 * 4, queries),
-            ..Self::default()
-        }
-    }
-
     /// Refuses strides that no buffers could make right.
     pub fn check_strides(&self, shape: &IndexerShape, backend: Backend) -> Result<()> {
         fn anywhere<T>(present: bool) -> *const T {

@@ -6,6 +6,7 @@ use super::key::Keyed;
 use super::scan::GUESSES;
 use crate::exec::Exec;
 use crate::ops::Plan;
+use crate::ops::topk::{Buffers, Outputs};
 use crate::random::Random;
 use crate::workers::Threads;
 use crate::{Backend, Cell, Order, TopK, bf16, f16, reference};
@@ -40,9 +41,9 @@ fn assert_selects<T: Cell>(row: &[T], k: usize, order: Order, threads: usize) {
     exec.scratch = scratch.as_mut_ptr();
     for level in levels() {
         let mut indices = vec![-7; k];
-        let buffers =
-            top.buffers((row.as_ptr(), row.len()), [None; 2], (indices.as_mut_ptr(), k), None).unwrap();
-        // SAFETY: `buffers` checked the slices, and the scratch has the size that was asked for.
+        let outputs = Outputs::packed(indices.as_mut_ptr(), std::ptr::null_mut(), k);
+        let buffers = Buffers { outputs, ..Buffers::reading(row.as_ptr().cast(), 0) };
+        // SAFETY: the slices have the shape's sizes, and the scratch has the size that was asked for.
         unsafe { plan.run_with(level, &buffers, &exec) };
         assert!(indices == right, "{level:?}: {k} of {} {} in {order} order", row.len(), T::FORMAT);
     }

@@ -194,7 +194,7 @@ impl<'a> GatherCall<'a> {
     /// As for `AttendCall`.
     pub fn new(device: &'a dyn Device, cells: &Cells, slots: usize, settings: Settings) -> Result<Self> {
         let (all, inputs) = cells.upload(device)?;
-        let desc = ggml_topk_gather_desc::packed(all, slots as i32);
+        let desc = ggml_topk_gather_desc::packed(all, slots as i64);
         // SAFETY: all three pointers come from references.
         let query =
             |exec: &_, bytes: &mut _| unsafe { ffi::ggml_topk_gather_scratch_size(&desc, exec, bytes) };
