@@ -14,6 +14,8 @@ mod gate;
 mod hip;
 #[path = "build/musa.rs"]
 mod musa;
+#[path = "src/switch.rs"]
+mod switch;
 
 use gate::{Gates, Toolchain};
 use std::{env, fs, path::PathBuf};
@@ -126,7 +128,7 @@ fn setting(name: &str) -> Option<String> {
 }
 
 fn switched_on(name: &str) -> bool {
-    setting(name).is_some_and(|value| value != "0")
+    setting(name).is_some_and(|value| switch::is_on(&value))
 }
 
 /// The entries of a list in CMake's form.

@@ -21,6 +21,7 @@ mod options;
 mod random;
 pub mod reference;
 mod span;
+mod switch;
 mod tuning;
 mod workers;
 

@@ -560,6 +560,55 @@ mod on_linux {
     }
 
     #[test]
+    fn a_descriptor_is_written_where_it_stands() {
+        let folder = Folder::new().with("in.npy", scores("(2, 4)"));
+        symlink("/dev/stdout", folder.path("link")).unwrap();
+        folder.succeeds("select in.npy -k 3 -o ids");
+        let right = [b"first\n", &fs::read(folder.path("ids")).unwrap()[..], b"last\n"].concat();
+        let shell = |script: String| {
+            let script = format!("top() {{ \"$0\" select in.npy -k 3 \"$@\"; }}; {script}");
+            outcome(
+                Command::new("sh").args(["-ec", &script, PROGRAM]).current_dir(&folder.0).output().unwrap(),
+            )
+        };
+        let own = ["/dev/stdout", "/dev/fd/1", "/dev/fd/7", "/proc/self/fd/7", "link"];
+        let scripts = own.iter().map(|path| format!("exec >log 7>&1; echo first; top -o {path}; echo last"));
+        let appending = own.iter().chain(&["/proc/$$/fd/7"]);
+        let appending =
+            appending.map(|path| format!("echo first >log; exec >>log 7>&1; top -o {path}; echo last"));
+        for script in scripts.chain(appending) {
+            let (code, _, stderr) = shell(script.clone());
+            assert!(code == Some(0) && fs::read(folder.path("log")).unwrap() == right, "{script}: {stderr}");
+        }
+        // Reading it would wait on this process's own output.
+        fs::remove_file(folder.path("link")).unwrap();
+        let before = folder.contents();
+        for (script, cause) in [
+            ("top -o /dev/stdout >>in.npy", "is an input"),
+            ("top -o log --values /dev/stdout >>log", "two outputs"),
+            ("top -o log --values /dev/fd/3 3>&-", "no such descriptor"),
+        ] {
+            let (code, _, stderr) = shell(script.into());
+            assert!(
+                code == Some(1) && stderr.contains(cause) && folder.contents() == before,
+                "{script}: {stderr}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_switch_is_on_only_by_a_known_word() {
+        let folder = Folder::new().with("in.npy", scores("(2, 4)"));
+        for (words, on) in [(["1", "true", "YES", "On"], true), (["", "0", "off", "banana"], false)] {
+            for word in words {
+                let output = folder.command("select in.npy -k 3 -o ids").env("GGML_TOPK_LOG", word).output();
+                let (code, _, stderr) = outcome(output.unwrap());
+                assert_eq!((code, stderr.contains("ggml-topk: ")), (Some(0), on), "{word}");
+            }
+        }
+    }
+
+    #[test]
     fn long_work_shows_progress() {
         let (folder, input) = (Folder::new(), long_input());
         let mut child = folder.feed("select - -k 1 -o ids", &input[..1_600_000]);

@@ -9,12 +9,12 @@ pub(crate) mod sample;
 mod tests;
 pub(crate) mod topk;
 
-use crate::Backend;
 use crate::error::Result;
 use crate::exec::Exec;
 use crate::gpu::Gpu;
 use crate::span::Span;
 use crate::workers::Threads;
+use crate::{Backend, switch};
 use once_cell::sync::Lazy;
 use std::fmt::Display;
 use std::io::Write;
@@ -66,12 +66,8 @@ pub(crate) trait Plan<Buffers>: Display {
 }
 
 /// With `GGML_TOPK_LOG=1` each call prints a line, which shows a host's users that they reach the library.
-static LOGGING: Lazy<bool> = Lazy::new(|| {
-    let is_on = |value: std::ffi::OsString| {
-        !["", "0", "false", "no", "off"].iter().any(|off| value.eq_ignore_ascii_case(off))
-    };
-    std::env::var_os("GGML_TOPK_LOG").is_some_and(is_on)
-});
+static LOGGING: Lazy<bool> =
+    Lazy::new(|| std::env::var("GGML_TOPK_LOG").is_ok_and(|value| switch::is_on(&value)));
 
 /// # Safety
 /// As for `Op::call`.

@@ -14,26 +14,49 @@ use tempfile::TempPath;
 pub struct Pending<'a> {
     pub contents: File,
     path: &'a Path,
-    /// The regular file to make or replace. `None` for a device or a pipe, which is written in place.
-    target: Option<PathBuf>,
+    destination: Destination,
 }
 
-impl<'a> Pending<'a> {
-    fn new(path: &'a Path) -> Result<Self> {
-        let target = match fs::metadata(path) {
-            Ok(found) if found.is_dir() => bail!("it is a folder, not a regular file"),
-            Ok(found) if !found.is_file() => None,
-            Err(error) if error.kind() != ErrorKind::NotFound => bail!(error),
-            // `/dev/stdout` can lead to a file that has no name to replace.
-            Ok(_) => Some(resolve(path)?).filter(|target| target.exists()),
-            Err(_) => Some(resolve(path)?),
-        };
-        let folder = target.as_deref().map_or_else(std::env::temp_dir, |target| folder(target).into());
-        Ok(Self { contents: tempfile::tempfile_in(folder)?, path, target })
-    }
+enum Destination {
+    /// A regular file to make or replace.
+    File(PathBuf),
+    /// A device, a pipe or another process's descriptor, which is opened and appended to.
+    InPlace,
+    /// One of our own descriptors. Opening its file again would lose the place that the shell writes at next.
+    #[cfg(unix)]
+    Descriptor(std::os::fd::RawFd),
+}
 
+impl Destination {
+    /// Follows links. The file itself need not exist, even at the end of one.
+    fn of(path: &Path) -> Result<Self> {
+        let exists = match fs::metadata(path) {
+            Ok(found) if found.is_dir() => bail!("it is a folder, not a regular file"),
+            Ok(found) if !found.is_file() => return Ok(Self::InPlace),
+            Err(error) if error.kind() != ErrorKind::NotFound => bail!(error),
+            found => found.is_ok(),
+        };
+        // `file_name` overlooks a trailing `/` or `/.`.
+        let is_last =
+            |name: &&std::ffi::OsStr| path.as_os_str().as_encoded_bytes().ends_with(name.as_encoded_bytes());
+        let name = path.file_name().filter(is_last).context("it names a folder, not a regular file")?;
+        let folder = Path::new(".").join(folder(path)).canonicalize()?;
+        if folder == Path::new("/dev/fd") || folder.starts_with("/proc") && folder.ends_with("fd") {
+            ensure!(exists, "no such descriptor is open");
+            #[cfg(unix)]
+            if folder.starts_with("/dev") || folder.starts_with(fs::canonicalize("/proc/self")?) {
+                return Ok(Self::Descriptor(name.to_string_lossy().parse()?));
+            }
+            return Ok(Self::InPlace);
+        }
+        fs::read_link(path)
+            .map_or_else(|_| Ok(Self::File(folder.join(name))), |link| Self::of(&folder.join(link)))
+    }
+}
+
+impl Pending<'_> {
     pub fn failure(&self) -> String {
-        format!("cannot write {}", self.path.display())
+        failure(self.path)
     }
 
     fn copy_to(&self, to: &mut File) -> io::Result<()> {
@@ -59,18 +82,12 @@ impl<'a> Pending<'a> {
     }
 }
 
-fn folder(file: &Path) -> &Path {
-    file.parent().unwrap_or(file)
+fn failure(path: &Path) -> String {
+    format!("cannot write {}", path.display())
 }
 
-/// The path without links or `..`. The file itself need not exist, even at the end of a link.
-fn resolve(path: &Path) -> Result<PathBuf> {
-    // `file_name` overlooks a trailing `/` or `/.`.
-    let is_last =
-        |name: &&std::ffi::OsStr| path.as_os_str().as_encoded_bytes().ends_with(name.as_encoded_bytes());
-    let name = path.file_name().filter(is_last).context("it names a folder, not a regular file")?;
-    let folder = Path::new(".").join(folder(path)).canonicalize()?;
-    fs::read_link(path).map_or_else(|_| Ok(folder.join(name)), |link| resolve(&folder.join(link)))
+fn folder(file: &Path) -> &Path {
+    file.parent().unwrap_or(file)
 }
 
 /// Whether the file `target` is also `other`, which may be `-`. It sees through hard links too.
@@ -86,10 +103,16 @@ pub fn begin<'a>(
     outputs: impl IntoIterator<Item = &'a PathBuf>,
     inputs: &[&Path],
 ) -> Result<Vec<Pending<'a>>> {
-    let new =
-        |path: &'a PathBuf| Pending::new(path).with_context(|| format!("cannot write {}", path.display()));
-    let files: Vec<_> = outputs.into_iter().map(new).try_collect()?;
-    let targets = files.iter().filter_map(|file| file.target.as_deref()).collect_vec();
+    let outputs = outputs
+        .into_iter()
+        .map(|path| Destination::of(path).map(|to| (path, to)).with_context(|| failure(path)));
+    // All are found before any file is opened, whose descriptor an output might name.
+    let outputs: Vec<_> = outputs.try_collect()?;
+    let regular = outputs.iter().filter_map(|(path, destination)| match destination {
+        Destination::File(target) => Some(target),
+        _ => path.is_file().then_some(path),
+    });
+    let targets = regular.collect_vec();
     for (n, target) in targets.iter().enumerate() {
         let name = target.display();
         ensure!(
@@ -101,19 +124,38 @@ pub fn begin<'a>(
             "two outputs cannot both go to {name}"
         );
     }
-    Ok(files)
+    let pending = |(path, destination): (&'a PathBuf, _)| {
+        let contents = match &destination {
+            Destination::File(target) => tempfile::tempfile_in(folder(target)),
+            _ => tempfile::tempfile(),
+        };
+        Ok(Pending { contents: contents.with_context(|| failure(path))?, path, destination })
+    };
+    outputs.into_iter().map(pending).collect()
 }
 
 /// Publishes every output, or leaves every regular file as it was. It must be the command's last act.
 pub fn commit(files: &[Pending]) -> Result<()> {
-    // These go first: a write to one cannot be undone, and it may wait for a reader, so Ctrl-C must still work.
-    for file in files.iter().filter(|file| file.target.is_none()) {
-        let device = File::options().write(true).open(file.path);
-        device.and_then(|mut device| file.copy_to(&mut device)).with_context(|| file.failure())?;
+    let mut replaced = Vec::new();
+    // The others go first: a write to one cannot be undone, and it may wait for a reader, so Ctrl-C must still work.
+    for file in files {
+        let in_place = match file.destination {
+            Destination::File(ref target) => {
+                replaced.push((file, &**target));
+                continue;
+            }
+            Destination::InPlace => File::options().append(true).open(file.path),
+            #[cfg(unix)]
+            Destination::Descriptor(number) => {
+                // SAFETY: it was open before `begin`, and the command closes only what it opened since.
+                unsafe { std::os::fd::BorrowedFd::borrow_raw(number) }.try_clone_to_owned().map(File::from)
+            }
+        };
+        in_place.and_then(|mut to| file.copy_to(&mut to)).with_context(|| file.failure())?;
     }
     ignore_interrupts();
     let mut staged = Vec::new();
-    for (file, target) in files.iter().filter_map(|file| Some((file, file.target.as_deref()?))) {
+    for (file, target) in replaced {
         staged.push((file, target, file.stage(target).with_context(|| file.failure())?));
     }
     // Each target that has been touched, with its old file. Dropping that file deletes it.
