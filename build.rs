@@ -110,7 +110,17 @@ fn kernel_build(gates: Gates) -> cc::Build {
             build.define(name, None);
         }
     }
+    if is_msvc() {
+        // No object of the C++ library crosses into the kernels' code, so it may link into a debug build too.
+        build
+            .define("_ALLOW_RUNTIME_LIBRARY_MISMATCH", None)
+            .define("_ALLOW_ITERATOR_DEBUG_LEVEL_MISMATCH", None);
+    }
     build
+}
+
+fn is_msvc() -> bool {
+    env::var("CARGO_CFG_TARGET_ENV").is_ok_and(|name| name == "msvc")
 }
 
 fn names<'a>(switches: impl IntoIterator<Item = (&'a str, bool)>) -> String {

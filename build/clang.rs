@@ -1,7 +1,7 @@
 //! Compiles the kernels with a vendor's clang, as HIP and MUSA both do.
 
-use crate::{Result, flags, switched_on};
-use std::path::PathBuf;
+use crate::{Result, flags, is_msvc, switched_on};
+use std::{env, path::PathBuf};
 
 pub struct Clang {
     /// `HIP` or `MUSA`.
@@ -20,6 +20,10 @@ impl Clang {
 
     pub fn compile(&self, mut build: cc::Build) -> Result<()> {
         build.compiler(&self.compiler).std("c++17").opt_level(3).flags(&self.flags);
+        if is_msvc() && !env::var("CARGO_CFG_TARGET_FEATURE").is_ok_and(|list| list.contains("crt-static")) {
+            // Rust's C runtime. `cc` asks for it only from compilers that take MSVC's options.
+            build.flag("-fms-runtime-lib=dll");
+        }
         build.flags(flags::take(&format!("{}FLAGS", self.vendor))?);
         // These come last, and so override the user's. Every product rounds as it does on the other backends.
         build.flags(["-fno-fast-math", "-fno-cuda-flush-denormals-to-zero", "-ffp-contract=off"]);

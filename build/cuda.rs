@@ -1,11 +1,10 @@
 //! Finds the CUDA toolchain and compiles the kernels with it.
 
-use crate::{Result, entries, flags, setting, switched_on};
+use crate::{Result, entries, flags, is_msvc, setting, switched_on};
+use std::env;
 use std::path::{Path, PathBuf};
-use std::{env, process::Command};
 
 pub struct Cuda {
-    nvcc: PathBuf,
     /// The user's flags, the host compiler and CCCL's folders.
     flags: Vec<String>,
     version: [u32; 2],
@@ -35,7 +34,7 @@ impl Cuda {
         let (version, cccl) = versions(&nvcc, &flags)?;
         let architectures =
             setting("GGML_TOPK_CUDA_ARCHITECTURES").unwrap_or(default_architectures(version).into());
-        Ok(Some(Self { nvcc, flags, version, cccl, architectures }))
+        Ok(Some(Self { flags, version, cccl, architectures }))
     }
 
     pub fn describe(&self) -> String {
@@ -53,9 +52,20 @@ impl Cuda {
         if switched_on("GGML_TOPK_WERROR") {
             build.flag("-Werror=all-warnings").warnings_into_errors(true);
         }
-        refuse_fast_math(&build)?;
-        build.file("kernels/launch.cu").try_compile("ggml_topk_cuda")?;
-        self.link_runtime()
+        // A dry run shows the toolkit's layout, and what a wrapper or nvcc's profile adds to our flags.
+        let output =
+            build.try_get_compiler()?.to_command().args(["--dryrun", "-c", "kernels/launch.cu"]).output()?;
+        let dry_run = String::from_utf8_lossy(&output.stderr) + String::from_utf8_lossy(&output.stdout);
+        // nvcc defines no macro for fast math.
+        if let Some(option) =
+            ["-ftz=1", "-prec_div=0", "-prec_sqrt=0"].iter().find(|&option| dry_run.contains(option))
+        {
+            return Err(
+                format!("the kernels must not be compiled with fast math, and nvcc adds {option}").into()
+            );
+        }
+        link_runtime(&dry_run);
+        Ok(build.file("kernels/launch.cu").try_compile("ggml_topk_cuda")?)
     }
 
     /// The indexer's warpgroup products need sm_90a. It runs on the same cards as sm_90, but its PTX on no others.
@@ -66,22 +76,18 @@ impl Cuda {
             _ => vec![architecture],
         }
     }
+}
 
-    /// Rust programs get the static runtime. The staticlib does not bundle it, so that a host keeps its own.
-    fn link_runtime(&self) -> Result<()> {
-        // nvcc knows its toolkit's layout, and shows it in a dry run.
-        let dry_run = Command::new(&self.nvcc).args(&self.flags).args(["--dryrun", "none.o"]).output()?;
-        let text = String::from_utf8_lossy(&dry_run.stderr) + String::from_utf8_lossy(&dry_run.stdout);
-        let libraries = text.lines().filter(|line| line.contains("LIBRARIES="));
-        for flag in libraries.flat_map(|line| line.split('"')).map(str::trim) {
-            let folder = flag.strip_prefix("-L").or(flag.strip_prefix("/LIBPATH:"));
-            if let Some(folder) = folder.filter(|folder| !folder.ends_with("stubs")) {
-                println!("cargo::rustc-link-search=native={folder}");
-            }
+/// Rust programs get the static runtime. The staticlib does not bundle it, so that a host keeps its own.
+fn link_runtime(dry_run: &str) {
+    let libraries = dry_run.lines().filter(|line| line.contains("LIBRARIES="));
+    for flag in libraries.flat_map(|line| line.split('"')).map(str::trim) {
+        let folder = flag.strip_prefix("-L").or(flag.strip_prefix("/LIBPATH:"));
+        if let Some(folder) = folder.filter(|folder| !folder.ends_with("stubs")) {
+            println!("cargo::rustc-link-search=native={folder}");
         }
-        println!("cargo::rustc-link-lib=static:-bundle=cudart_static");
-        Ok(())
     }
+    println!("cargo::rustc-link-lib=static:-bundle=cudart_static");
 }
 
 /// What both the kernels and the probe of versions are compiled with.
@@ -102,10 +108,6 @@ fn common_flags() -> Result<Vec<String>> {
     Ok(flags)
 }
 
-fn is_msvc() -> bool {
-    env::var("CARGO_CFG_TARGET_ENV").is_ok_and(|name| name == "msvc")
-}
-
 fn use_nvcc(build: &mut cc::Build, flags: &[String]) {
     // nvcc's choice of a host compiler holds, unless it was told none and `cc` knows better.
     let names_host = |flag: &String| flag.starts_with("-ccbin") || flag.starts_with("--compiler-bindir");
@@ -113,19 +115,6 @@ fn use_nvcc(build: &mut cc::Build, flags: &[String]) {
     let cc_knows = setting("CXX").is_some() || env::var("HOST") != env::var("TARGET") || is_msvc();
     build.cuda(true).cudart("none").ccbin(cc_knows && !nvcc_was_told);
     build.opt_level(3).flag("-std=c++17").flags(flags);
-}
-
-/// nvcc defines no macro for fast math, which a wrapper or its profile may add. A dry run shows what it would do.
-fn refuse_fast_math(build: &cc::Build) -> Result<()> {
-    let output =
-        build.try_get_compiler()?.to_command().args(["--dryrun", "-c", "kernels/launch.cu"]).output()?;
-    let text = String::from_utf8_lossy(&output.stderr) + String::from_utf8_lossy(&output.stdout);
-    match ["-ftz=1", "-prec_div=0", "-prec_sqrt=0"].into_iter().find(|option| text.contains(option)) {
-        Some(option) => {
-            Err(format!("the kernels must not be compiled with fast math, and nvcc adds {option}").into())
-        }
-        None => Ok(()),
-    }
 }
 
 /// CUDA's version and CCCL's, from the headers that the kernels will really see.

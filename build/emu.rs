@@ -5,7 +5,8 @@ use crate::{Result, switched_on};
 pub fn compile(mut build: cc::Build) -> Result<()> {
     // Kernels read one buffer as several types, as GPU compilers allow.
     build.std("c++20").opt_level(2).flag("-fno-strict-aliasing");
-    build.warnings_into_errors(switched_on("GGML_TOPK_WERROR"));
+    // MSVC has none of GNU's extensions, and this is the one build that every kernel is in.
+    build.flag("-Wpedantic").warnings_into_errors(switched_on("GGML_TOPK_WERROR"));
     let sanitize = switched_on("GGML_TOPK_SANITIZE");
     if sanitize {
         build.flag("-fsanitize=address").flag("-g1").opt_level(1);

@@ -2,6 +2,7 @@
 
 use crate::clang::Clang;
 use crate::{Result, entries, setting};
+use std::env::consts::EXE_EXTENSION;
 use std::path::{Path, PathBuf};
 
 pub struct Hip {
@@ -10,15 +11,16 @@ pub struct Hip {
 }
 
 pub fn find() -> Result<Hip> {
-    let roots = setting("ROCM_PATH").into_iter().chain(["/opt/rocm".into()]);
+    // AMD's installer for Windows sets only HIP_PATH, and puts clang++ in bin.
+    let roots = ["ROCM_PATH", "HIP_PATH"].map(setting).into_iter().flatten().chain(["/opt/rocm".into()]);
     let root = roots.map(PathBuf::from).find(|root| root.exists()).unwrap_or("/usr".into());
-    let mut candidates = ["llvm/bin/clang++", "lib/llvm/bin/clang++", "bin/hipcc"]
-        .into_iter()
-        .map(|compiler| root.join(compiler));
+    let compilers =
+        ["llvm/bin/clang++", "lib/llvm/bin/clang++", if cfg!(windows) { "bin/clang++" } else { "bin/hipcc" }];
+    let mut candidates = compilers.iter().map(|compiler| root.join(compiler).with_extension(EXE_EXTENSION));
     let compiler =
         setting("HIPCXX").map(PathBuf::from).or_else(|| candidates.find(|compiler| compiler.is_file()));
     let compiler = compiler.ok_or(format!(
-        "the feature `hip` needs ROCm's clang++, and {} has none: set ROCM_PATH or HIPCXX",
+        "the feature `hip` needs ROCm's clang++, and {} has none: set ROCM_PATH, HIP_PATH or HIPCXX",
         root.display()
     ))?;
 

@@ -1,10 +1,18 @@
 # shellcheck shell=bash disable=SC2154  # scripts/test sets the folders
 # What needs no GPU toolchain.
 
+# The scan must find the planted lines, and nothing in what is compiled on Windows.
+fits_msvc() {
+    diff <(grep -n '// refused$' tests/msvc/lines.h | cut -d: -f1) <(scripts/msvc tests/msvc/lines.h 2>/dev/null | cut -d: -f2)
+    expect_failure "MSVC would refuse" scripts/msvc tests/msvc/lines.h
+    git ls-files kernels include ggml-patches | grep -E '\.(h|hpp|c|cpp|cu|cuh|inc)$' | grep -v '/emu' | xargs scripts/msvc
+}
+
 lint() {
     need_python ruff==0.17.8 mypy==2.5.0 numpy==2.4.6
     cargo fmt --check
     scripts/header --check
+    fits_msvc
     git grep -l -E '^#!/.*sh$' | xargs shellcheck -x scripts/tools.sh scripts/steps/*
     "$VENV/bin/ruff" check bench tests
     "$VENV/bin/ruff" format --check bench tests
