@@ -50,7 +50,8 @@ def bench(command: str, op: str, shapes: list[str], setting: dict[str, str]) -> 
 
 def main() -> None:
     source = (Path(__file__).parent.parent / "src/tuning.rs").read_text()
-    numbers = {name: (kind, float(value)) for name, kind, value in re.findall(r"(\w+): (u32|f64) = ([\d.]+),", source)}
+    # A value that is no plain number fails here, and is not skipped.
+    numbers = {name: (kind, float(value)) for name, kind, value in re.findall(r"(?m)^    (\w+): (\w+) = (.+),$", source)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("command", help="the path of ggml-topk")
     parser.add_argument("names", nargs="*", help="the numbers to sweep; all of them by default")
@@ -65,7 +66,7 @@ def main() -> None:
         if op not in baselines:
             baselines[op] = bench(arguments.command, op, shapes, {})
         for scaled in (fitted / 1.5, fitted * 1.5):
-            value = str(max(round(scaled), 1) if kind == "u32" else round(scaled, 3))
+            value = str(round(scaled, 3) if kind == "f64" else max(round(scaled), 1))
             pairs = zip(
                 baselines[op], bench(arguments.command, op, shapes, {f"GGML_TOPK_TUNE_{name}": value}), strict=True
             )

@@ -5,7 +5,8 @@ use super::cache::parse_key_type;
 use super::strides::resolve;
 use crate::KeyType;
 use crate::error::{Result, ensure};
-use crate::ops::attend::abi::{CacheRows, CellsShape, ListBuffers, ListShape};
+use crate::ops::attend::abi::{CellsShape, ListBuffers, ListShape};
+use crate::ops::cache::abi::{Cache, CacheRows, PageTable, Visibility};
 use libc::c_void;
 
 /// For `ggml_topk_cells`: each value is the first `value_size` numbers of its key, as in latent attention.
@@ -147,11 +148,12 @@ impl ggml_topk_cells {
         let sizes = [key_size, value_size, kv_heads, queries, streams, mask_streams].map(i128::from);
         let shape = CellsShape::new((parse_key_type(self.key_type)?, value_type), sizes, [first?, second?])?;
 
+        let pages = PageTable::new(std::ptr::null(), 0, 0, 0)?;
         let buffers = self.lists.map(|list| {
             let rows = |side: usize, start: *const c_void, [cell, head, stream]: [i64; 3]| {
                 let (bytes, counts) = (shape.formats[side].bytes.into(), [kv_heads, list.cols, streams]);
                 let [head, cell, stream] = resolve(bytes, counts, [head, cell, stream]);
-                CacheRows { start: start.cast(), strides: [cell, head, stream] }
+                CacheRows { start: start.cast(), strides: [cell, head, stream, 0] }
             };
             let lists_of_query = if list.pick_strides[0] == GGML_TOPK_PACKED { kv_heads } else { 1 };
             ListBuffers {
@@ -159,11 +161,21 @@ impl ggml_topk_cells {
                 pick_strides: resolve(4 * list.k, [lists_of_query, queries, streams], list.pick_strides),
                 lengths: list.lengths,
                 block_cells: list.block_cells,
-                rows: [rows(0, list.keys, list.key_strides), rows(1, list.values, list.value_strides)],
-                mask: list.mask.cast(),
-                mask_strides: resolve(2 * list.cols, [queries, streams], list.mask_strides),
-                visible: list.visible,
-                visible_strides: resolve((list.cols + 31) / 32 * 4, [queries, streams], list.visible_strides),
+                cache: Cache {
+                    sides: [rows(0, list.keys, list.key_strides), rows(1, list.values, list.value_strides)],
+                    pages,
+                },
+                visibility: Visibility {
+                    mask: list.mask.cast(),
+                    mask_strides: resolve(2 * list.cols, [queries, streams], list.mask_strides),
+                    visible: list.visible,
+                    visible_strides: resolve(
+                        (list.cols + 31) / 32 * 4,
+                        [queries, streams],
+                        list.visible_strides,
+                    ),
+                    ..Visibility::default()
+                },
             }
         });
         Ok((shape, buffers))

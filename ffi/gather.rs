@@ -3,6 +3,7 @@
 use super::cache::parse_key_type;
 use super::descriptor::{self, Descriptor};
 use super::{GGML_TOPK_PACKED, ggml_topk_cells, ggml_topk_exec, ggml_topk_status};
+use crate::Format;
 use crate::error::Result;
 use crate::ops::gather::abi::Gathered;
 use crate::ops::gather::{GatherBuffers, GatherShape};
@@ -43,7 +44,7 @@ unsafe impl Descriptor for ggml_topk_gather_desc {
         let slots = if self.slots == GGML_TOPK_PACKED { cells.slots().into() } else { self.slots };
         let rows = [self.gathered_keys.cast(), self.gathered_values.cast()];
         let to = Gathered { rows, mask: self.gathered_mask.cast() };
-        Ok((GatherShape::new(cells, slots.into())?, GatherBuffers { lists, to }))
+        Ok((GatherShape::new(cells, slots.into(), Format::F16)?, GatherBuffers { lists, to }))
     }
 }
 

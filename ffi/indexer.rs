@@ -7,10 +7,9 @@ use super::strides::{resolve, resolve_row};
 use super::topk::outputs;
 use super::{GGML_TOPK_PACKED, ggml_topk_exec, ggml_topk_status};
 use crate::KeyType;
-use crate::error::{Result, ensure};
-use crate::ops::indexer::{
-    DEFAULT_SCRATCH_CAP, HEAD_SIZE, IndexerBuffers, IndexerShape, Operands, Picks, Sizes,
-};
+use crate::error::{Result, count, ensure};
+use crate::ops::cache::abi::{Batch, Cache, CacheRows, PageTable, Visibility};
+use crate::ops::indexer::{DEFAULT_SCRATCH_CAP, HEAD_SIZE, IndexerBuffers, IndexerShape, Operands, Picks};
 use libc::{c_void, size_t};
 
 /// A pick whose score is -inf gets the index -1, in the slot where it stands.
@@ -143,19 +142,12 @@ unsafe impl Descriptor for ggml_topk_indexer_desc {
         let has = |option| options & option != 0;
         let known = GGML_TOPK_INDEXER_DROP_MASKED | GGML_TOPK_INDEXER_ALL_SCORES | GGML_TOPK_INDEXER_PORTABLE;
         ensure!(!has(!known), InvalidArgument, "unknown options {:#x}", options & !known);
-        let sizes = Sizes {
-            heads: self.heads.into(),
-            head_size: self.head_size.into(),
-            queries: self.queries.into(),
-            streams: self.streams.into(),
-            mask_streams: self.mask_streams.into(),
-            cols: self.cols.into(),
-            sequence_count: self.sequence_count.into(),
-            page_size: self.page_size.into(),
-            page_count: self.page_count.into(),
-        };
-        let key_type = parse_key_type(self.key_type)?;
-        let mut shape = IndexerShape::new(key_type, sizes, has(GGML_TOPK_INDEXER_PORTABLE))?;
+        let batch = Batch::new([1, self.queries, self.streams, self.mask_streams].map(i128::from))?;
+        let mut pages = PageTable::new(self.pages, 0, self.page_size.into(), self.page_count.into())?;
+        let sequence_count = count("sequence_count", self.sequence_count.into(), i32::MAX as u32)?;
+        let (key_type, sizes) = (parse_key_type(self.key_type)?, [self.heads, self.head_size, self.cols]);
+        let mut shape =
+            IndexerShape::new(key_type, batch, sizes.map(i128::from), has(GGML_TOPK_INDEXER_PORTABLE))?;
         if !has(GGML_TOPK_INDEXER_ALL_SCORES) {
             shape = shape.picking(Picks {
                 k: self.k.into(),
@@ -172,28 +164,30 @@ unsafe impl Descriptor for ggml_topk_indexer_desc {
             let page = if page == 0 { cell.saturating_mul(page_size) } else { page };
             let [cell, page, stream] =
                 resolve(row_bytes, [page_size, page_count, streams], [cell, page, stream]);
-            [cell, stream, page]
+            [cell, 0, stream, page]
         };
         let bit_rows = if self.sequence_count > 0 { self.sequence_count } else { queries };
         let key_bytes = key_type.row_size(head_size as usize) as i64;
+        let key_strides = paged(key_bytes, [self.key_strides[0], self.key_strides[1], self.page_stride]);
+        let keys = CacheRows { start: self.keys.cast(), strides: key_strides };
+        let scales = CacheRows { start: self.key_scales.cast(), strides: paged(4, self.key_scale_strides) };
+        pages.stride = resolve_row((cols + page_size - 1) / page_size * 4, self.pages_stride);
         let operands = Operands {
             q: self.q,
             q_strides: resolve(4 * head_size, [heads, queries, streams], self.q_strides),
-            keys: self.keys.cast(),
-            key_strides: paged(key_bytes, [self.key_strides[0], self.key_strides[1], self.page_stride]),
-            key_scales: self.key_scales,
-            key_scale_strides: paged(4, self.key_scale_strides),
-            pages: self.pages,
-            pages_stride: resolve_row((cols + page_size - 1) / page_size * 4, self.pages_stride),
             weights: self.weights,
             weight_strides: resolve(4 * heads, [queries, streams], self.weight_strides),
-            mask: self.mask.cast(),
-            mask_strides: resolve(2 * cols, [queries, streams], self.mask_strides),
-            visible: self.visible,
-            visible_strides: resolve((cols + 31) / 32 * 4, [bit_rows, streams], self.visible_strides),
-            sequences: self.sequences,
-            starts: self.starts,
-            lengths: self.lengths,
+            cache: Cache { sides: [keys, scales], pages },
+            visibility: Visibility {
+                mask: self.mask.cast(),
+                mask_strides: resolve(2 * cols, [queries, streams], self.mask_strides),
+                visible: self.visible,
+                visible_strides: resolve((cols + 31) / 32 * 4, [bit_rows, streams], self.visible_strides),
+                sequences: self.sequences,
+                sequence_count,
+                starts: self.starts,
+                lengths: self.lengths,
+            },
         };
         let outputs = outputs(
             shape.top.k.into(),

@@ -19,35 +19,34 @@ constexpr static const uint32_t LOADER_THREADS = 256;
 /// The cells of a tile in those kernels.
 constexpr static const uint32_t WARP_TILE_CELLS = 32;
 
-/// The block of `AttendHopper`: a warpgroup that scores, and two that load and sum the values.
+/// The block of `AttendHopper`: the QK warpgroup, and two PV warpgroups, which also load.
 constexpr static const uint32_t HOPPER_THREADS = 384;
 
 /// The cells of its tiles.
 constexpr static const uint32_t HOPPER_TILE_CELLS = 48;
 
-/// The most parts that a query's lists are split into.
-constexpr static const uint32_t ATTEND_PARTS = 32;
+/// The most KV splits of a query's lists.
+constexpr static const uint32_t MAX_KV_SPLITS = 32;
 
 /// The most tiles whose loads are in flight.
 constexpr static const uint32_t MOST_AHEAD = 4;
 
-/// Room for the kernels' `Census`.
-constexpr static const uint32_t CENSUS_BYTES = 160;
+/// Room for the kernels' `ListState`.
+constexpr static const uint32_t LIST_STATE_BYTES = 192;
 
-/// The floats between two rows of totals on their way out, which keep them in different banks.
-constexpr static const uint32_t TOTALS_PADDING = 8;
+/// The floats between two rows of accumulators on their way out, which keep them in different banks.
+constexpr static const uint32_t OUTPUT_PADDING = 8;
 
 /// The lanes that copy one slot's rows.
 constexpr static const uint32_t GATHER_LANES = 8;
 
-/// The block of `score_few`.
-constexpr static const uint32_t FEW_THREADS = 256;
-
 /// The largest block of `score_many` and `score_decode`: three warpgroups.
 constexpr static const uint32_t MANY_THREADS = 384;
 
-/// The heads that one product multiplies with a tile of keys. In `score_few`, each warp keeps that many.
+/// The heads that are multiplied with a tile of keys at once, and the bytes of 128 halves of each.
 constexpr static const uint32_t PANEL_HEADS = 64;
+
+constexpr static const uint32_t PANEL_BYTES = (PANEL_HEADS * 256);
 
 /// Room for `score_many`'s `Query`.
 constexpr static const uint32_t QUERY_BYTES = 48;
@@ -55,8 +54,10 @@ constexpr static const uint32_t QUERY_BYTES = 48;
 /// Room for its `Bounds`.
 constexpr static const uint32_t BOUNDS_BYTES = 32;
 
-/// The candidates that a warp collects before it adds them to their rows' lists.
+/// The candidates that a warp collects before it adds them to their rows' lists, and their bytes.
 constexpr static const uint32_t QUEUE_PLACES = 96;
+
+constexpr static const uint32_t QUEUE_BYTES = (QUEUE_PLACES * 12);
 
 /// The cells among which `score_many` looks for visible ones to pack into tiles: a word for each lane.
 constexpr static const uint32_t PACKED_SPAN = 1024;
@@ -156,11 +157,9 @@ enum class Kernel : uint32_t {
     sample_rows,
     sample_survey,
     sample_draw,
-    score4,
-    score32,
-    score64,
     score_decode,
     score_many,
+    sift_many,
     score_portable,
     carry,
     pick_listed,
@@ -200,6 +199,7 @@ enum class Arm : uint32_t {
     shortcut,
     packed_tile,
     rescue,
+    wide_range,
 };
 
 /// How the rows of a KV cache are stored. The numbers and the layouts are ggml's.
@@ -236,18 +236,14 @@ enum class Order : uint32_t {
     index = 2,
 };
 
-/// Which cells a launch scores, and where the scores go.
-enum class ScorePass : uint32_t {
-    /// Every cell, to `scores`. A cell that a row does not see gets -inf.
-    matrix,
-    /// The cells between each row's start and end, to `scores`. A hidden one gets NaN, which ranks last.
-    piece,
-    /// The sample, to `scores`, with NaN as for a piece. It also empties the lists.
-    sample,
-    /// Every cell. Those that pass their row's threshold go to its list.
-    sift,
-    /// The rows whose threshold let too few or too many cells pass, again: by one warp each, with no guess.
-    rescue,
+/// The columns that need a score.
+enum class Columns : uint32_t {
+    /// Every one. A cell that a row does not see gets -inf.
+    all,
+    /// Those between each row's start and end. A hidden one gets NaN, which ranks last.
+    seen,
+    /// One cell of every 2^`SAMPLE_SHIFT`, with NaN as above.
+    sampled,
 };
 
 struct Launch {
@@ -296,11 +292,39 @@ struct Emulation {
     uint32_t arms;
 };
 
-/// The keys or the values of a cache.
+/// An array with a row for each cell.
 struct CacheRows {
     const uint8_t *start;
-    /// Between cells, KV heads and streams.
-    int64_t strides[3];
+    /// Between the cells of a page, KV heads, streams and pages.
+    int64_t strides[4];
+};
+
+/// The page that holds each run of 2^`shift` cells. Without `entries`, a stream is one page of 2^31.
+struct PageTable {
+    const int32_t *entries;
+    /// Between streams.
+    int64_t stride;
+    uint32_t shift;
+    /// Entries are clamped to this many pages.
+    uint32_t count;
+};
+
+struct Cache {
+    /// The two sides of a cell: its key, and then its value, or for the indexer its key's scale.
+    CacheRows sides[2];
+    PageTable pages;
+};
+
+/// Which cells each query sees, and their bias. Any array may be null. `ggml_topk_indexer_desc` explains them.
+struct Visibility {
+    const uint16_t *mask;
+    int64_t mask_strides[2];
+    const uint32_t *visible;
+    int64_t visible_strides[2];
+    const int32_t *sequences;
+    uint32_t sequence_count;
+    const int32_t *starts;
+    const int32_t *lengths;
 };
 
 /// The memory of one list and its cache. `ggml_topk_list` explains the fields.
@@ -310,12 +334,8 @@ struct ListBuffers {
     int64_t pick_strides[3];
     const int32_t *lengths;
     const int32_t *block_cells;
-    /// The keys, and then the values.
-    CacheRows rows[2];
-    const uint16_t *mask;
-    int64_t mask_strides[2];
-    const uint32_t *visible;
-    int64_t visible_strides[2];
+    Cache cache;
+    Visibility visibility;
 };
 
 /// The sizes of one list. It has `k` times `block_size` slots, and each slot names a cell or none.
@@ -329,12 +349,21 @@ struct ListShape {
     bool has_table;
 };
 
-/// How the keys or the values are stored.
+/// How a key or a value is stored.
 struct RowFormat {
     KeyType kind;
     /// The numbers in a row.
     uint32_t size;
     uint32_t bytes;
+};
+
+/// The queries of a call. Each stream has its own queries and its own cache.
+struct Batch {
+    uint32_t kv_heads;
+    uint32_t queries;
+    uint32_t streams;
+    /// Stream s has the mask and the bits of stream s modulo this.
+    uint32_t mask_streams;
 };
 
 /// The sizes of the lists and their caches.
@@ -344,10 +373,7 @@ struct CellsShape {
     RowFormat formats[2];
     /// 1 if the values are the start of the keys, and else 2.
     uint32_t sides;
-    uint32_t kv_heads;
-    uint32_t queries;
-    uint32_t streams;
-    uint32_t mask_streams;
+    Batch batch;
 };
 
 /// The cells that each query reads.
@@ -372,35 +398,37 @@ struct Ring {
     uint32_t reciprocal;
     /// The bytes from one buffer to the next, or 0 if there is only one.
     uint32_t pitch;
-    /// Where the first buffer has its keys and its values, or its cells and their terms.
+    /// Where the first buffer has its keys and its values, or its cells and their biases.
     uint32_t offsets[2];
 };
 
 /// How a block lays out its shared memory, and how far its loads run ahead.
-struct Staging {
-    /// Tiles of rows in half precision, as the tensor cores read them.
+struct Pipeline {
+    /// Swizzled tiles of `f16` rows, as the MMAs read them.
     Ring tiles;
-    /// Where rows of another type land before they are converted.
-    Ring landings;
-    /// For keys and for values: the bytes of a row that land, and those from one landed row to the next.
-    uint32_t landed_bytes[2];
-    uint32_t landed_pitches[2];
-    /// Whether rows are converted. If not, they land in the tiles.
+    /// The staging buffers, to which rows of another type are copied before they are converted.
+    Ring staging;
+    /// For keys and for values: the bytes of a staged row, and those from one to the next.
+    uint32_t staged_bytes[2];
+    uint32_t staged_pitches[2];
+    /// Whether rows are converted. If not, they are copied straight to the tiles.
     bool converts;
     /// The tiles whose loads are in flight.
     uint32_t ahead;
-    /// The live cells of the next tiles, and if `masked` their terms.
+    /// The live cells of the next tiles, and if `has_bias` their biases.
     Ring roster;
-    bool masked;
-    /// Where warps pass each other partial products, or factors.
+    bool has_bias;
+    /// Whether any list has a page table.
+    bool has_pages;
+    /// Where warps pass each other partial logits, or the factors that rescale the accumulators.
     uint32_t exchange_offset;
-    uint32_t census_offset;
-    /// Where `AttendHopper` keeps the last 64 numbers of each head.
-    uint32_t tails_offset;
+    uint32_t state_offset;
+    /// Where `AttendHopper` keeps the 64 RoPE dimensions of each head.
+    uint32_t rope_offset;
 };
 
-/// The softmax of one head over one part of its lists.
-struct alignas(8) PartSum {
+/// The online softmax of one head, over the cells so far.
+struct alignas(8) SoftmaxState {
     /// The logit, in bits, whose weight is 1.
     float base;
     float sum;
@@ -418,16 +446,16 @@ struct AttendCall {
     uint32_t head_blocks;
     /// What turns a product into a logit in bits.
     float scale;
-    /// The blocks that share a head's lists. If over 1, they write to scratch and `Combine` follows.
-    uint32_t parts;
-    /// In scratch, for each part of each head: its weighted values, and the sum of its weights.
-    float *part_values;
-    PartSum *part_sums;
+    /// The KV splits: the blocks that share a head's lists. If over 1, they write to scratch and `Combine` follows.
+    uint32_t splits;
+    /// In scratch, for each split of each head: its weighted values, and its softmax.
+    float *split_values;
+    SoftmaxState *split_softmax;
     /// The blocks of the launches before this one.
     uint32_t first_block;
     /// The blocks that run at once, or 0 if all do.
     uint32_t resident_blocks;
-    Staging staging;
+    Pipeline pipeline;
 };
 
 /// A sum of e^(logit / T), as `sum` times the term of the logit `base`.
@@ -521,10 +549,10 @@ struct DraftCall {
     bool whole_row;
 };
 
-/// What gather writes, in half precision. `ggml_topk_gather_desc` explains the fields.
+/// What gather writes. `ggml_topk_gather_desc` explains the fields.
 struct Gathered {
     /// The keys, and then the values.
-    uint16_t *rows[2];
+    uint8_t *rows[2];
     uint16_t *mask;
 };
 
@@ -532,6 +560,8 @@ struct Gathered {
 struct GatherCall {
     PickedCells cells;
     Gathered to;
+    /// That of the keys and values. The mask is `f16`.
+    Format format;
     /// The slots that are written for each KV head of each query, and the blocks that write them.
     uint32_t slots;
     uint32_t slot_blocks;
@@ -543,36 +573,18 @@ struct GatherCall {
 struct Operands {
     const float *q;
     int64_t q_strides[3];
-    const uint8_t *keys;
-    /// Between cells, streams and pages.
-    int64_t key_strides[3];
-    const float *key_scales;
-    int64_t key_scale_strides[3];
-    const int32_t *pages;
-    int64_t pages_stride;
     const float *weights;
     int64_t weight_strides[2];
-    const uint16_t *mask;
-    int64_t mask_strides[2];
-    const uint32_t *visible;
-    int64_t visible_strides[2];
-    const int32_t *sequences;
-    const int32_t *starts;
-    const int32_t *lengths;
+    Cache cache;
+    Visibility visibility;
 };
 
 /// The checked types and sizes of the operands.
 struct Form {
-    KeyType key_type;
-    uint32_t key_bytes;
-    uint32_t head_size;
+    Batch batch;
+    RowFormat keys;
     uint32_t heads;
     uint32_t cols;
-    uint32_t mask_streams;
-    uint32_t sequence_count;
-    /// A page holds 2^this keys.
-    uint32_t page_shift;
-    uint32_t page_count;
 };
 
 /// Consecutive rows: either some queries of one stream, or all the queries of some.
@@ -584,9 +596,8 @@ struct RowSlice {
     uint32_t queries;
 };
 
-/// How the blocks of a launch share their work, and how each lays out its shared memory. A kernel ignores the fields
-/// that it has no use for.
-struct Tiling {
+/// How the blocks of a launch share their work.
+struct Grid {
     /// The queries of one block.
     uint32_t queries;
     /// The groups of that many queries in a stream.
@@ -595,32 +606,6 @@ struct Tiling {
     uint32_t span;
     /// The blocks that take a group's spans in turn.
     uint32_t parts;
-    /// A query's heads are padded to 2^this.
-    uint32_t head_shift;
-    /// Where a number lies for each head. The panels, or `score_few`'s tile of keys, come first.
-    uint32_t weights_offset;
-    uint32_t queries_offset;
-    uint32_t bounds_offset;
-    /// Where the warps' queues of candidates, or their rosters, lie.
-    uint32_t queues_offset;
-    /// Where the next tile's keys land.
-    uint32_t landing_offset;
-    /// The bytes from one key there to the next, in `score_decode`.
-    uint32_t landing_pitch;
-    /// The bytes of one of its copies.
-    uint32_t copied_bytes;
-    /// 2^32 / a key's bytes, rounded up.
-    uint32_t key_reciprocal;
-    /// Where the mask's terms lie for this tile and the next two.
-    uint32_t terms_offsets[3];
-    /// The bytes from one query's terms to the next's.
-    uint32_t terms_pitch;
-    /// The tiles that a block asks L2 for while the previous kernel still runs.
-    uint32_t prefetched_tiles;
-    /// Whether Hopper's warpgroup products may be used.
-    bool warpgroups;
-    /// Whether each lane has four neighbouring cells, and writes their scores as one vector.
-    bool writes_vectors;
 };
 
 /// Each row's list of the cells that passed its threshold, as ranks in no order.
@@ -641,7 +626,7 @@ struct Scoring {
     Operands operands;
     Form form;
     RowSlice slice;
-    ScorePass pass;
+    Columns columns;
     /// What a seen cell scores in place of NaN: -inf if there is `visible`, and else NaN.
     float floor;
     uint32_t first_col;
@@ -649,8 +634,46 @@ struct Scoring {
     /// The score of the slice's first row at `first_col`.
     float *scores;
     int64_t scores_stride;
+    Grid grid;
+};
+
+/// A group's heads in shared memory, which starts with their panels.
+struct PanelLayout {
+    /// A query's heads are padded to 2^this.
+    uint32_t head_shift;
+    uint32_t weights_offset;
+    /// Whether Hopper's warpgroup MMA may be used.
+    bool wgmma;
+};
+
+/// The argument of `score_many` and `sift_many`.
+struct ManyCall {
+    Scoring scoring;
+    PanelLayout panels;
     Shortlists lists;
-    Tiling tiling;
+    uint32_t queries_offset;
+    uint32_t bounds_offset;
+    uint32_t queues_offset;
+    /// Whether each lane has four neighbouring cells, and stores their scores as one vector.
+    bool writes_vectors;
+    /// Whether to sift only the rows whose sampled threshold failed.
+    bool rescues;
+};
+
+/// The argument of `score_decode`.
+struct DecodeCall {
+    Scoring scoring;
+    PanelLayout panels;
+    uint32_t rosters_offset;
+    /// The staging buffer for the next tile's keys, and the bytes from one key there to the next.
+    uint32_t staging_offset;
+    uint32_t staging_pitch;
+    /// The bytes of one `cp.async`.
+    uint32_t copy_bytes;
+    /// 2^32 / a key's bytes, rounded up.
+    uint32_t key_reciprocal;
+    /// The tiles that a block asks L2 for while the previous kernel still runs.
+    uint32_t prefetched_tiles;
 };
 
 /// Selects each row's picks from its list.

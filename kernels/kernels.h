@@ -9,11 +9,9 @@
 #include "draft/draft.h"
 #include "gather/gather.h"
 #include "indexer/carry.h"
-#include "indexer/decode.h"
-#include "indexer/few.h"
 #include "indexer/listed.h"
-#include "indexer/many.h"
 #include "indexer/portable.h"
+#include "indexer/scorers.h"
 #include "indexer/seen.h"
 #include "sample/draw.h"
 #include "sample/rows.h"
@@ -73,11 +71,9 @@ template <class Type, class Use> const char* with_kernel(Kernel kernel, [[maybe_
     case Kernel::sample_survey: TOPK_IF_RADIX(sample_survey<Type>);
     case Kernel::sample_draw: TOPK_IF_RADIX(sample_draw);
 
-    case Kernel::score4: TOPK_IF_RADIX(score_few<4>);
-    case Kernel::score32: TOPK_IF_RADIX(score_few<32>);
-    case Kernel::score64: TOPK_IF_RADIX(score_few<64>);
     case Kernel::score_decode: TOPK_IF_RADIX(score_decode);
     case Kernel::score_many: TOPK_IF_RADIX(score_many);
+    case Kernel::sift_many: TOPK_IF_RADIX(sift_many);
     case Kernel::score_portable: TOPK_IF_RADIX(score_portable);
     case Kernel::carry: TOPK_IF_RADIX(carry_picks);
     case Kernel::pick_listed: TOPK_IF_RADIX(pick_listed);

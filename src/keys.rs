@@ -1,17 +1,14 @@
 //! How a row of a KV cache is stored.
 
-use crate::{HEAD_SIZE, KeyType};
+use crate::{Format, KeyType, bf16, f16};
+use half::slice::HalfFloatSliceExt;
 use std::hint::black_box;
+use std::slice;
 
 /// The values of a quantised block.
 pub(crate) const BLOCK: usize = 32;
 
 impl KeyType {
-    /// The bytes of one key of [`HEAD_SIZE`] values.
-    pub const fn size(self) -> usize {
-        self.row_size(HEAD_SIZE)
-    }
-
     /// The bytes of a row of that many values, which are a multiple of 32.
     pub const fn row_size(self, values: usize) -> usize {
         let block = match self {
@@ -25,22 +22,6 @@ impl KeyType {
             Self::F8E4m3 => BLOCK,
         };
         block.saturating_mul(values / BLOCK)
-    }
-
-    /// The pieces in which a GPU reads an indexer's key.
-    pub(crate) const fn alignment(self) -> usize {
-        match self {
-            Self::F32 | Self::F16 | Self::Bf16 => 16,
-            Self::Q4_0 | Self::Q4_1 | Self::Q5_0 | Self::Q5_1 | Self::Q8_0 | Self::Iq4Nl | Self::F8E4m3 => 8,
-        }
-    }
-
-    /// The values of a key. Panics unless it has [`size`](Self::size) bytes.
-    #[inline(always)]
-    pub fn decode(self, key: &[u8]) -> [f32; HEAD_SIZE] {
-        let mut values = [0.0; HEAD_SIZE];
-        self.decode_row(key, &mut values);
-        values
     }
 
     /// Fills `values` from a row. Panics unless it has [`row_size`](Self::row_size) bytes.
@@ -75,6 +56,34 @@ impl KeyType {
                     for i in 0..BLOCK {
                         values[i] = scale * f32::from(IQ4_LEVELS[usize::from(levels[i])]);
                     }
+                }
+            }
+        }
+    }
+}
+
+impl Format {
+    /// The same type, among those of a cache.
+    pub(crate) fn key_type(self) -> KeyType {
+        match self {
+            Self::F32 => KeyType::F32,
+            Self::F16 => KeyType::F16,
+            Self::Bf16 => KeyType::Bf16,
+        }
+    }
+
+    /// # Safety
+    /// `row` is aligned, with room for the values in this format, and nothing else uses it.
+    pub(crate) unsafe fn encode_row(self, values: &[f32], row: *mut u8) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self {
+                Self::F32 => slice::from_raw_parts_mut(row.cast(), values.len()).copy_from_slice(values),
+                Self::F16 => {
+                    slice::from_raw_parts_mut(row.cast::<f16>(), values.len()).convert_from_f32_slice(values)
+                }
+                Self::Bf16 => {
+                    slice::from_raw_parts_mut(row.cast::<bf16>(), values.len()).convert_from_f32_slice(values)
                 }
             }
         }
@@ -170,7 +179,7 @@ const IQ4_LEVELS: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 2
 #[test]
 fn widens_every_half() {
     for bits in 0..=u16::MAX {
-        let (ours, exact) = (widen(bits), crate::f16::from_bits(bits).to_f32());
+        let (ours, exact) = (widen(bits), f16::from_bits(bits).to_f32());
         assert!(ours.to_bits() == exact.to_bits() || ours.is_nan() && exact.is_nan(), "{bits:#x}");
     }
 }

@@ -1,4 +1,7 @@
-//! Every number of the planners that was fitted by timing. None changes a result.
+//! Every number of the planners that was fitted by timing.
+//!
+//! None changes which cells or tokens are selected. Those that divide a row among blocks also choose the order of its
+//! sums, and so the last bits of attention's results and of draft's log-probabilities.
 //!
 //! They are fits to an H100, stated in the device's own terms so that they scale to other cards. `bench/sweep.py`
 //! times each one against its neighbours. A *thread* here is one of the largest block that the device allows.
@@ -124,10 +127,10 @@ tuning! {
     attend_narrow_cell_ns: f64 = 43.0,
     /// Attention: how much more a cell costs if it is not in half precision.
     attend_conversion_factor: f64 = 1.6,
-    /// Attention: what the launch that combines the parts costs.
+    /// Attention: what the launch that combines the KV splits costs.
     attend_combine_ns: f64 = 2000.0,
-    /// Attention: how fast the parts' results pass through scratch.
-    attend_part_bytes_per_ns: f64 = 6000.0,
+    /// Attention: how fast the splits' results pass through scratch.
+    attend_split_bytes_per_ns: f64 = 6000.0,
     /// Attention: the most tiles whose loads are in flight.
     attend_tiles_ahead: u32 = 4,
     /// Attention: the most live cells that a block lists at once.
@@ -184,28 +187,18 @@ tuning! {
     indexer_key_cycles: u32 = 500,
     /// The same to multiply them by one panel.
     indexer_panel_cycles: u32 = 700,
-    /// Indexer: `score_few`'s long tiles are slow to start, so each SM must get this many of them.
-    indexer_long_tiles: u32 = 4,
     /// Indexer: the bytes of keys that a block asks for while the previous kernel still runs.
-    indexer_prefetched_bytes: u32 = 1 << 16,
+    indexer_prefetched_bytes: u32 = 65_536,
     /// Indexer: the most queries of a stream that `score_decode` serves. It has a bit for each, so 32 is the limit.
     indexer_decode_queries: u32 = 8,
-    /// Indexer: from this many cells an SM, `score_few` is quicker for one query of many heads.
-    indexer_decode_cells: u32 = 1000,
     /// Indexer: the most panels that `score_decode` serves.
     indexer_decode_panels: u32 = 2,
     /// The same with starts or bits, where a key seldom meets every panel.
     indexer_decode_hiding_panels: u32 = 4,
     /// Indexer: the most queries of a group whose visible cells are packed into tiles.
     indexer_packed_queries: u32 = 32,
-    /// Indexer: over this many scores an SM, `score_many` serves a call.
-    indexer_many_scores: u64 = 60_000,
-    /// Indexer: over this many, it does whatever the heads.
-    indexer_huge_scores: u64 = 600_000,
-    /// Indexer: it also needs this many cells a thread.
-    indexer_many_cells: u32 = 48,
-    /// Indexer: with more heads than this, it also needs starts or bits, whose hidden cells it skips.
-    indexer_many_heads: u32 = 16,
+    /// Indexer: over this many scores an SM, a call sifts even if its cap would hold them all.
+    indexer_sifted_scores: u64 = 60_000,
     /// Indexer: rows are sifted if they are this many times as long as their lists.
     indexer_sifted_margin: f64 = 3.0,
 }

@@ -2,11 +2,11 @@
 // there.
 #pragma once
 
-#include "../platform/tensor.h"
-#if defined(TOPK_HAS_TENSOR_CORES)
+#include "../platform/mma.h"
+#if defined(TOPK_HAS_MMA)
 #include "warps.h"
 #endif
-#if defined(TOPK_HAS_WARPGROUPS)
+#if defined(TOPK_HAS_WGMMA)
 #include "hopper.h"
 #endif
 
@@ -14,7 +14,7 @@ namespace ggml_topk {
 namespace {
 
 TOPK_SIZED_KERNEL(HOPPER_THREADS, 1) attend_hopper([[maybe_unused]] const AttendCall call) {
-#if defined(TOPK_HAS_WARPGROUPS)
+#if defined(TOPK_HAS_WGMMA)
     HopperAttention(call).run();
 #endif
 }
@@ -23,14 +23,14 @@ TOPK_SIZED_KERNEL(HOPPER_THREADS, 1) attend_hopper([[maybe_unused]] const Attend
 template <u32 KEY, u32 VALUE, u32 SLICES>
 TOPK_SIZED_KERNEL(LOADER_THREADS, KEY <= 256 ? 2 : 1)
 attend_warps([[maybe_unused]] const AttendCall call) {
-#if defined(TOPK_HAS_TENSOR_CORES)
+#if defined(TOPK_HAS_MMA)
     WarpAttention<KEY, VALUE, SLICES>(call).run();
 #endif
 }
 
 TOPK_ROOMY_KERNEL attend_combine([[maybe_unused]] const AttendCall call) {
-#if defined(TOPK_HAS_TENSOR_CORES)
-    combine_parts(call);
+#if defined(TOPK_HAS_MMA)
+    combine_splits(call);
 #endif
 }
 

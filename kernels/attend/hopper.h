@@ -1,126 +1,130 @@
-// Attention with Hopper's warpgroup products: 64 heads a block, whose values are the start of their keys.
+// Attention with Hopper's wgmma: 64 heads a block, whose values are the start of their keys.
 //
-// The scorers, a warpgroup, keep most of the heads in registers, which spares shared memory's bandwidth. Two
-// more warpgroups, the summers, load the tiles, and each keeps half of the totals. All meet once a tile. At
-// meeting n:
-//  - tile n is ready to be scored;
-//  - the products of tile n - 1 are under way, and its softmax follows;
-//  - the weights of tile n - 2 are ready, and its values are summed during that softmax.
-// The last 64 numbers of a head or a key are its tail. A key's tail is no value, so a tile's weights take
-// their place.
+// The QK warpgroup keeps most of q in A fragments, which spares shared memory's bandwidth. Two PV warpgroups
+// load the tiles, and each keeps half of the accumulators. All three pass one barrier a tile. At barrier n:
+//  - tile n is ready for S = QK;
+//  - the wgmmas of tile n - 1's S are under way, and its softmax follows;
+//  - the weights P of tile n - 2 are ready, and its PV runs during that softmax.
+// The 64 RoPE dimensions at the end of a key are not in V, so P reuses their shared memory.
 #pragma once
 
-#include "heads.h"
 #include "loader.h"
+#include "output.h"
 
 namespace ggml_topk {
 namespace {
 
 class HopperAttention {
 public:
-    TOPK_DEVICE explicit HopperAttention(const AttendCall& call) : call(call), staging(call.staging) {}
+    TOPK_DEVICE explicit HopperAttention(const AttendCall& call) : call(call), pipeline(call.pipeline) {}
 
     TOPK_DEVICE void run() const {
-        // What is read from one lane, the compiler knows to be the same in all. Warpgroups are slow without
-        // that.
-        if (const u32 warpgroup = warp_read(thread_index() / WARPGROUP, 0); warpgroup == 0) {
+        if (const u32 warpgroup = uniform(thread_index() / WARPGROUP); warpgroup == 0) {
             set_registers<184>();
-            score();
+            run_qk();
         } else {
             set_registers<160>();
-            staging.converts ? sum<true>(warpgroup - 1) : sum<false>(warpgroup - 1);
+            pipeline.converts ? run_pv<true>(warpgroup - 1) : run_pv<false>(warpgroup - 1);
         }
     }
 
 private:
-    static constexpr u32 KEY = 576, VALUE = 512, HEADS = 64, CELLS = HOPPER_TILE_CELLS,
-                         TAIL_STEPS = (KEY - VALUE) / 16;
-    // The weights fill the tails of eight keys at a time.
-    static constexpr u32 TAIL_PITCH = 16 * HEADS, WEIGHT_PITCH = 16 * KEY;
-    static constexpr u32 WARPGROUP = 4 * WARP;
+    static constexpr u32 KEY = 576, VALUE = 512, HEADS = 4 * Mma::M, CELLS = HOPPER_TILE_CELLS;
+    static constexpr u32 STEPS = VALUE / Mma::K, ROPE_STEPS = (KEY - VALUE) / Mma::K;
+    static_assert(HOPPER_THREADS == WARPGROUP + LOADER_THREADS);
+    static_assert(HEADS <= KEY - VALUE, "the weights of eight cells fit their RoPE dimensions");
+    using Tile = Swizzled<KEY>;
+    using Accumulators = Mma::C[VALUE / 2 / Mma::N];
 
     const AttendCall& call;
-    const Staging& staging;
+    const Pipeline& pipeline;
 
-    // Returns the cells of the tile that is ready, which only the summers know.
-    TOPK_DEVICE static u32 meet(bool has_cell = false) {
-        return group_count(PIPELINE, HOPPER_THREADS, has_cell);
+    // Returns the cells of the tile that is ready, which only the PV warpgroups know.
+    TOPK_DEVICE static u32 tile_barrier(bool has_cell = false) {
+        return named_barrier_count(PIPELINE, HOPPER_THREADS, has_cell);
     }
-    TOPK_DEVICE static u32 first_head() { return thread_index() % WARPGROUP / WARP * 16; }
-    TOPK_DEVICE char* tile_at(u32 tile) const { return shared_memory() + turn_of(staging.tiles, tile); }
-    // The heads' tails. After the last tile, each head's sum takes their place.
-    TOPK_DEVICE char* tails() const { return shared_at<char>(staging.tails_offset); }
-    TOPK_DEVICE PartSum& sum_of(u32 second) const {
-        return reinterpret_cast<PartSum*>(tails())[first_head() + own_head(second)];
+    TOPK_DEVICE static u32 first_head() { return thread_index() % WARPGROUP / WARP * Mma::M; }
+    TOPK_DEVICE static u32 own_head(u32 i) { return first_head() + Mma::row(lane_index(), i); }
+    TOPK_DEVICE char* tile_at(u32 tile) const { return shared_memory() + turn_of(pipeline.tiles, tile); }
+    TOPK_DEVICE SharedA<16 * KEY> weights_of(u32 tile) const {
+        return {tile_at(tile) + Tile::offset(0, VALUE / 8)};
     }
-    TOPK_DEVICE float& factor_of(u32 tile, u32 second) const {
-        return shared_at<float>(staging.exchange_offset)[tile % 2 * HEADS + first_head() + own_head(second)];
+    TOPK_DEVICE SharedA<16 * HEADS> q_rope() const { return {shared_at<char>(pipeline.rope_offset)}; }
+    // After the last tile, each head's softmax takes the place of q's RoPE dimensions.
+    TOPK_DEVICE SoftmaxState& softmax_of(u32 i) const {
+        return shared_at<SoftmaxState>(pipeline.rope_offset)[own_head(i)];
+    }
+    TOPK_DEVICE float& factor_of(u32 tile, u32 i) const {
+        return shared_at<float>(pipeline.exchange_offset)[tile % 2 * HEADS + own_head(i)];
     }
 
-    TOPK_DEVICE void score() const {
+    TOPK_DEVICE void run_qk() const {
         const Roster<CELLS, WARPGROUP> roster(call);
-        const bool has_tails = call.cells.shape.formats[0].size == KEY;
-        Quad q[VALUE / 16], tail[TAIL_STEPS];
+        const bool has_rope = call.cells.shape.formats[0].size == KEY;
+        Mma::A q[STEPS], rope[ROPE_STEPS];
         Softmax softmax;
-        // The last two tiles are free until the first meeting.
-        const u32 staged = turn_of(staging.tiles, staging.tiles.count - 2);
+        // The last two tiles are free until the first barrier.
+        const u32 staged = turn_of(pipeline.tiles, pipeline.tiles.count - 2);
         const Task task = Task::of(call);
         await_previous_kernel();
-        stage_heads<KEY, VALUE, 2>(task, shared_at<char>(staged), first_head(), 8, first_head() + 16);
-        warp_sync(); // only a fence, as the lanes also meet to load matrices
-        const u32 own = staged + tile_offset<KEY>(first_head() + lane_index() % 16, lane_index() / 16);
+        task.stage_q<KEY, VALUE, 2>(shared_at<char>(staged), first_head(), 8, first_head() + Mma::M);
+        warp_sync(); // only a fence, as ldmatrix synchronises the lanes too
+        const u32 own = staged + Tile::for_a(lane_index(), first_head(), 0);
         TOPK_UNROLL
-        for (u32 step = 0; step < KEY / 16; ++step)
-            (step < VALUE / 16 ? q[step % (VALUE / 16)] : tail[step % TAIL_STEPS]) =
-                warp_load_matrices(shared_at<char>(tile_move<KEY>(own, 0, 2 * step)));
-        put_left<TAIL_PITCH>(tails(), tail);
-        publish_tile();
+        for (u32 step = 0; step < STEPS + ROPE_STEPS; ++step)
+            (step < STEPS ? q[step % STEPS] : rope[step % ROPE_STEPS]) =
+                load_a(shared_at<char>(Tile::moved(own, 0, 2 * step)));
+        q_rope().store(rope);
+        async_proxy_fence();
         TOPK_NO_UNROLL
-        for (u32 tile = 0, next = meet(); const u32 live = warp_read(next, 0); ++tile) {
-            float dots[CELLS / 8][4], factors[2];
-            Quad weights[CELLS / 16];
-            char* const key_tails = tile_at(tile) + tile_offset<KEY>(0, VALUE / 8);
-            start_key_products<KEY>(dots, q, tile_at(tile));
-            if (has_tails) start_tail_products<KEY, TAIL_PITCH, TAIL_STEPS>(dots, tails(), key_tails);
-            next = meet();
-            await_products(dots);
-            softmax.weigh(call, roster.terms(tile), live, dots, weights, factors);
-            group_sync(FIRST_SCORERS, WARPGROUP); // no scorer still reads the tails that the weights replace
-            put_left<WEIGHT_PITCH>(key_tails, weights);
-            for (u32 second = 0; second < 2; ++second) factor_of(tile, second) = factors[second];
-            publish_tile();
+        for (u32 tile = 0, next = tile_barrier(); const u32 live = uniform(next); ++tile) {
+            Mma::C s[CELLS / Mma::N];
+            Mma::A p[CELLS / Mma::K];
+            float factors[Mma::ROWS];
+            const auto weights = weights_of(tile);
+            wgmma_rows<KEY>(s, q, tile_at(tile));
+            if (has_rope) wgmma_stored<false, KEY, ROPE_STEPS>(s, q_rope(), weights.start);
+            next = tile_barrier();
+            wgmma_wait(s);
+            softmax.weigh(call, roster.biases(tile), live, s, p, factors);
+            named_barrier(FIRST_QK_GROUP,
+                          WARPGROUP); // no warp still reads the RoPE dimensions that P replaces
+            weights.store(p);
+            for (u32 i = 0; i < Mma::ROWS; ++i) factor_of(tile, i) = factors[i];
+            async_proxy_fence();
         }
         softmax.finish();
-        for (u32 second = 0; second < 2; ++second) sum_of(second) = softmax.heads[second];
-        meet();
+        for (u32 i = 0; i < Mma::ROWS; ++i) softmax_of(i) = softmax.heads[i];
+        tile_barrier();
         prefetch_next_block(call, thread_index(), WARPGROUP);
     }
 
-    template <bool CONVERTS> TOPK_DEVICE void sum(u32 half) const {
+    template <bool CONVERTS> TOPK_DEVICE void run_pv(u32 half) const {
         Roster<CELLS, WARPGROUP> roster(call);
         const Loader<KEY, VALUE, CELLS, WARPGROUP> loader(roster, 1);
-        // Two tiles of halves are in flight. There is room for only one to land, so the second waits in L2.
+        // Two tiles of halves are in flight. There is room for only one to be staged, so the second waits in
+        // L2.
         const char* located = nullptr;
         const auto look_ahead = [&](i32 tile) {
             if (CONVERTS && tile >= -1 && roster.live(tile + 1))
-                loader.land(tile + 1, located = loader.locate(tile + 1));
-            if (CONVERTS) end_copy_group();
+                loader.stage(tile + 1, located = loader.locate(tile + 1));
+            if (CONVERTS) cp_async_commit();
             roster.reach(tile + 3, most(tile - 1, 0));
             if (!CONVERTS) located = roster.live(tile + 2) ? loader.locate(tile + 2) : nullptr;
             if (CONVERTS && roster.live(tile + 2)) loader.prefetch_rows(loader.locate(tile + 2));
         };
         const auto copy_ahead = [&](i32 tile) {
             if (!CONVERTS && roster.live(tile + 2)) loader.copy(tile + 2, located);
-            if (!CONVERTS) end_copy_group();
+            if (!CONVERTS) cp_async_commit();
         };
         const auto hand_over = [&](u32 tile) {
-            await_copies_but(CONVERTS ? 0 : 1);
+            cp_async_wait(CONVERTS ? 0 : 1);
             if (CONVERTS && roster.live(tile)) {
-                warp_sync(); // the row's other lanes have seen their copies land
+                warp_sync(); // the row's other lanes have seen their copies arrive
                 loader.convert(tile, located);
             }
-            publish_tile();
-            meet(roster.loader < roster.live(tile));
+            async_proxy_fence();
+            tile_barrier(roster.loader < roster.live(tile));
         };
 
         roster.open(Task::of(call));
@@ -130,26 +134,23 @@ private:
             look_ahead(tile);
             copy_ahead(tile);
         }
-        float totals[VALUE / 2 / 8][4] = {};
+        Accumulators accumulators = {};
         TOPK_NO_UNROLL
         for (u32 tile = 2; roster.live(tile - 2) > 0; ++tile) {
             hand_over(tile);
-            start_values(tile - 2, half, totals);
+            const float factors[Mma::ROWS] = {factor_of(tile - 2, 0), factor_of(tile - 2, 1)};
+            const auto weights = weights_of(tile - 2);
+            const char* const values = tile_at(tile - 2) + half * Tile::offset(0, VALUE / 2 / 8);
+            rescale(accumulators, factors);
+            wgmma_stored<true, KEY, CELLS / Mma::K>(accumulators, weights, values);
             look_ahead(tile);
-            await_products(totals);
-            group_sync(LOADERS, LOADER_THREADS); // no summer still reads the tile that is replaced next
+            wgmma_wait(accumulators);
+            named_barrier(LOADERS, LOADER_THREADS); // no PV warp still reads the tile that is replaced next
             copy_ahead(tile);
         }
-        const PartSum sums[2] = {sum_of(0), sum_of(1)};
-        put_totals(call, roster.loader / WARP, first_head(), half * (VALUE / 2), totals, sums);
-    }
-
-    TOPK_DEVICE void start_values(u32 tile, u32 half, float (&totals)[VALUE / 2 / 8][4]) const {
-        const float factors[2] = {factor_of(tile, 0), factor_of(tile, 1)};
-        const char* const weights = tile_at(tile) + tile_offset<KEY>(0, VALUE / 8);
-        const char* const values = tile_at(tile) + half * tile_offset<KEY>(0, VALUE / 2 / 8);
-        shrink(totals, factors);
-        start_value_products<KEY, WEIGHT_PITCH, CELLS / 16>(totals, weights, values);
+        const SoftmaxState softmax[Mma::ROWS] = {softmax_of(0), softmax_of(1)};
+        write_output<CELLS>(call, roster.loader / WARP, first_head(), half * (VALUE / 2), roster.count,
+                            accumulators, softmax);
     }
 };
 

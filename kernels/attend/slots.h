@@ -1,28 +1,26 @@
 // From the slots of a query's lists to the cells that they name, and from a cell to its rows in the cache.
 #pragma once
 
-#include "../primitives/keys.h"
+#include "../primitives/cache.h"
 
 namespace ggml_topk {
 namespace {
 
-constexpr u32 NO_CELL = ~0u;
-constexpr u16 HIDDEN = 0xfc00; // -inf, as a term of the mask
-
-// The rows of a list's arrays that belong to one KV head of one query.
+// What belongs to one KV head of one query, of a list's arrays.
 struct OwnList {
     const i32* picks;
-    const u16* mask;
-    const u32* visible;
+    const i32* pages; // or null
+    RowMask mask;
 
-    // Finds the cells in COUNT slots, `step` apart, as Rust's `PickedCells::cell_in` does. A slot at or past
-    // `end`, or whose cell is out of range or hidden, gets NO_CELL. Each loop issues all its loads before the
-    // next loop needs one.
+    // Finds the cells in COUNT slots, `step` apart, as Rust's `PickedCells::cell_in` does, and gives each as
+    // its packed `Place`. A slot at or past `end`, or whose cell is out of range or hidden, gets NO_CELL.
+    // Each loop issues all its loads before the next loop needs one.
     template <u32 COUNT>
-    TOPK_DEVICE void resolve(const ListShape& shape, const i32* block_cells, u32 first, u32 step, u32 end,
-                             u32 (&found)[COUNT], u16 (&terms)[COUNT]) const {
-        const auto pick = [&](u32 slot, u32 place) {
-            return slot >= end ? NO_CELL : shape.every_cell ? place : u32(picks[place]);
+    TOPK_DEVICE void resolve(const PickedCells& cells, u32 which, u32 first, u32 step, u32 end,
+                             u32 (&found)[COUNT], u16 (&biases)[COUNT]) const {
+        const ListShape& shape = cells.shape.lists[which];
+        const auto pick = [&](u32 slot, u32 index) {
+            return slot >= end ? NO_CELL : shape.every_cell ? index : u32(picks[index]);
         };
         if (shape.block_size == 1 && !shape.has_table) {
             TOPK_UNROLL
@@ -35,52 +33,59 @@ struct OwnList {
             for (u32 i = 0; i < COUNT; ++i) {
                 const u64 member = u64(found[i]) * shape.block_size + (first + i * step) % shape.block_size;
                 found[i] = found[i] >= shape.blocks ? NO_CELL
-                           : shape.has_table        ? u32(block_cells[member])
+                           : shape.has_table        ? u32(cells.lists[which].block_cells[member])
                                                     : u32(member);
             }
         }
-        u32 words[COUNT];
+        MaskLoad loads[COUNT];
+        TOPK_UNROLL
+        for (u32 i = 0; i < COUNT; ++i) loads[i] = mask.load(found[i]);
         TOPK_UNROLL
         for (u32 i = 0; i < COUNT; ++i) {
-            const bool exists = found[i] < shape.cols;
-            words[i] = exists && visible ? visible[found[i] / 32] : ~0u;
-            terms[i] = !exists ? HIDDEN : mask ? mask[found[i]] : 0;
+            biases[i] = u16(loads[i].bias(found[i]));
+            found[i] = is_live(biases[i]) ? found[i] : NO_CELL;
         }
-        TOPK_UNROLL
-        for (u32 i = 0; i < COUNT; ++i)
-            found[i] = words[i] >> found[i] % 32 & 1 && terms[i] != HIDDEN ? found[i] : NO_CELL;
+        if (!TOPK_RARELY(pages)) return;
+        const PageTable& table = cells.lists[which].cache.pages;
+        for (u32& cell : found)
+            if (cell != NO_CELL) cell = Place::in(table, pages[cell >> table.shift], cell).packed(table);
     }
 };
 
-// The lists of one KV head of one query.
+// The lists of one KV head of one query. `slots` and `own` read memory.
 struct Lists {
     const PickedCells& cells;
     u32 row, kv_head, query, stream;
 
     // `group` counts the KV heads of all rows.
     TOPK_DEVICE Lists(const PickedCells& cells, u32 group)
-        : cells(cells), row(group / cells.shape.kv_heads), kv_head(group % cells.shape.kv_heads),
-          query(row % cells.shape.queries), stream(row / cells.shape.queries) {}
+        : cells(cells), row(group / cells.shape.batch.kv_heads), kv_head(group % cells.shape.batch.kv_heads),
+          query(row % cells.shape.batch.queries), stream(row / cells.shape.batch.queries) {}
 
     // The slots of a list that lie within its length.
     TOPK_DEVICE u32 slots(u32 which) const {
         const ListShape& shape = cells.shape.lists[which];
-        const i32* lengths = cells.lists[which].lengths;
-        return shape.block_size * (lengths && shape.k ? least(u32(most(lengths[row], 0)), shape.k) : shape.k);
+        return shape.k ? shape.block_size * stated(cells.lists[which].lengths, row, shape.k, shape.k) : 0;
     }
 
+    TOPK_DEVICE const i32* picks(u32 which) const {
+        return item_at(cells.lists[which].picks, cells.lists[which].pick_strides, kv_head, query, stream);
+    }
+
+    // The arrays of a list with no slots were not checked, and are not read.
     TOPK_DEVICE OwnList own(u32 which) const {
+        const ListShape& shape = cells.shape.lists[which];
         const ListBuffers& list = cells.lists[which];
-        const u32 mask_stream = stream % cells.shape.mask_streams;
-        return {item_at(list.picks, list.pick_strides, kv_head, query, stream),
-                list.mask ? item_at(list.mask, list.mask_strides, query, mask_stream) : nullptr,
-                list.visible ? item_at(list.visible, list.visible_strides, query, mask_stream) : nullptr};
+        if (shape.k == 0) return {};
+        return {picks(which), list.cache.pages.entries ? Place::entry(list.cache.pages, stream, 0) : nullptr,
+                RowMask::of(list.visibility, cells.shape.batch, shape.cols, row, query, stream)};
     }
 
-    // A cell's key for side 0, or its value for side 1.
+    // The key for side 0, or the value for side 1, of a cell that `resolve` gave.
     TOPK_DEVICE const char* cache_row(u32 which, u32 side, u32 cell) const {
-        const CacheRows& rows = cells.lists[which].rows[side];
-        return reinterpret_cast<const char*>(item_at(rows.start, rows.strides, cell, kv_head, stream));
+        const Cache& cache = cells.lists[which].cache;
+        const i64 offset = Place::unpacked(cache.pages, cell).offset(cache.sides[side], kv_head, stream);
+        return reinterpret_cast<const char*>(cache.sides[side].start) + offset;
     }
 };
 

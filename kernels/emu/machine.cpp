@@ -145,7 +145,12 @@ public:
         if (!is_skipped(site)) stop(Stop::warp, site);
     }
 
-    void note(Arm arm) { emulation->arms |= u32(position.thread == 0) << u32(arm); }
+    void note(Arm arm) {
+        emulation->arms |= 1u << u32(arm);
+        // Attention would mend the NaN that a race leaves, and so hide that the barrier is needed.
+        if (arm == Arm::wide_range && emulation->skipped_line)
+            failure = "heads overflowed without the barrier";
+    }
 
 private:
     const Program* program;

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "../primitives/block.h"
-#include "group.h"
+#include "../primitives/cache.h"
 
 namespace ggml_topk {
 namespace {
@@ -60,9 +60,8 @@ TOPK_KERNEL carry_picks(const Carry call) {
             kept = sum_by_warp(*shared_at<Control>(0), stays(0) + stays(1) + stays(2) + stays(3));
         TOPK_UNROLL
         for (u32 i = 0, next = filled + kept.before; i < BATCH; ++i) {
-            const LaneMask lanes = warp_ballot(stays(i));
-            if (stays(i)) put(next + count_bits(lanes & lanes_below()), picks[i], picked[i]);
-            next += count_bits(lanes);
+            const u32 place = warp_append(stays(i), next);
+            if (stays(i)) put(place, picks[i], picked[i]);
         }
         filled += kept.total;
     }

@@ -1,8 +1,8 @@
-// A group's heads, as halves in shared memory, and their products with a tile of keys.
+// A group's heads, as halves in shared memory, and their MMAs with a tile of keys.
 //
-// The heads fill slots, query after query, and 64 slots are a panel: the right operand of a product. A
-// product gives each lane sixteen of its columns. Which slot is which column is ours to choose, so those are
-// consecutive slots, and most of a query's sum stays within a lane.
+// The heads fill slots, query after query, and 64 slots are a panel: a swizzled tile, which is the B operand.
+// A lane's accumulators have sixteen of its columns. Which slot is which column is ours to choose, so those
+// are consecutive slots, and most of a query's sum stays within a lane.
 #pragma once
 
 #include "tile.h"
@@ -10,29 +10,36 @@
 namespace ggml_topk {
 namespace {
 
-constexpr u32 PANEL_BYTES = PANEL_HEADS * 16 * OCTETS;
+using PanelTile = Swizzled<8 * OCTETS>;
+constexpr u32 LANE_SLOTS = PANEL_HEADS / Mma::PEERS;
+static_assert(PANEL_BYTES == PANEL_HEADS * 16 * OCTETS);
+static_assert(LANE_SLOTS == 16 && Mma::COLS == 2, "two C fragments hold four of a lane's sixteen slots");
 
-// A lane's weighted sums: for each four of its sixteen slots, and each of its quad's four keys.
+// A lane's weighted sums: for each four of its sixteen slots, and each of its team's four keys.
 using HeadSums = float[4][4];
 
 class Panels {
 public:
-    TOPK_DEVICE explicit Panels(const Group& group) : group(group), tiling(group.call.tiling) {}
+    TOPK_DEVICE Panels(const Group& group, const PanelLayout& layout) : group(group), layout(layout) {}
 
     TOPK_DEVICE u32 panels() const {
-        return ((group.queries << tiling.head_shift) + PANEL_HEADS - 1) / PANEL_HEADS;
+        return ((group.queries << layout.head_shift) + PANEL_HEADS - 1) / PANEL_HEADS;
     }
+    TOPK_DEVICE bool uses_wgmma() const { return HAS_WGMMA && layout.wgmma; }
 
-    // Each head is scaled into the range of halves, and its weight undoes that. Spare slots hold zeros.
-    // `publish_tile` and a barrier must follow.
+    // Each head is scaled into the range of halves, and its weight undoes that. Spare slots hold zeros. Four
+    // lanes share a head. A barrier must follow.
     TOPK_DEVICE void store() const {
-        const u32 quarter = lane_index() % 4;
+        const u32 quarter = peer_index();
         TOPK_NO_UNROLL
-        for (u32 first = 8 * uniform_warp_index(); first < panels() * PANEL_HEADS;
+        for (u32 first = Mma::TEAMS * uniform(warp_index()); first < panels() * PANEL_HEADS;
              first += block_size() / 4) {
-            const u32 column = first + lane_index() / 4;
-            const u32 slot = (column & ~62u) | (column & 6) << 3 | (column & 56) >> 2;
-            const u32 query = slot >> tiling.head_shift, head = slot & ((1u << tiling.head_shift) - 1);
+            const u32 column = first + Mma::team(lane_index()), panel = column / PANEL_HEADS;
+            // The peer whose accumulators have this column, and which of its slots that is.
+            const u32 peer = column % Mma::N / Mma::COLS,
+                      own = column % PANEL_HEADS / Mma::N * Mma::COLS + column % Mma::COLS;
+            const u32 slot = panel * PANEL_HEADS + peer * LANE_SLOTS + own;
+            const u32 query = slot >> layout.head_shift, head = slot & ((1u << layout.head_shift) - 1);
             const bool filled = query < group.queries && head < group.call.form.heads;
             const float weight = filled ? group.weight(query, head) : 0;
             Octet octets[2][4] = {};
@@ -47,51 +54,51 @@ public:
                 for (u32 i = 0; i < 32; ++i)
                     largest = fmaxf(largest, fabsf(octets[half][i / 8].value[i % 8]));
             });
-            largest = fmaxf(largest, warp_read_across(largest, 1));
-            const Scaling scaling(fmaxf(largest, warp_read_across(largest, 2)));
+            const Scaling scaling(peer_reduce(largest, Max{}));
             each_half([&](u32 half) {
-                const u32 panel = (column / PANEL_HEADS << group.is_wide()) + half;
-                store_quarter(panel * PANEL_BYTES, column % PANEL_HEADS, octets[half], scaling);
+                store_quarter(((panel << group.is_wide()) + half) * PANEL_BYTES, column % PANEL_HEADS,
+                              octets[half], scaling);
             });
-            // The lanes of a quad read neighbouring vectors.
-            if (quarter == 0)
-                shared_at<float>(tiling.weights_offset)[(slot & ~60u) | (slot & 12) << 2 | (slot & 48) >> 2] =
-                    weight * scaling.back;
+            if (quarter == 0) weights(panel, own / 4, peer)->word[own % 4] = bits_of(weight * scaling.back);
         }
+        async_proxy_fence();
     }
 
     // For keys that are not wide. The four warps of a warpgroup call this together, with `panel` known to be
-    // the same in all their lanes. Shared memory is slow while products read it, so the weights are asked for
-    // first.
-    TOPK_DEVICE void multiply_grouped(const KeyTile& keys, u32 panel, const char* start,
-                                      HeadSums& sums) const {
+    // the same in all their lanes. Shared memory is slow while a wgmma reads it, so the weights are asked for
+    // first. The second half of the keys is multiplied while the first is weighed.
+#if defined(TOPK_HAS_WGMMA)
+    TOPK_DEVICE void by_warpgroup(const KeyTile& keys, u32 panel, const char* start, HeadSums& sums) const {
         Vector<F32> fours[4];
         TOPK_UNROLL
         for (u32 four = 0; four < 4; ++four) fours[four] = {load_now(weights(panel, four))};
-        warpgroup_multiply_both(keys.left, start + panel * PANEL_BYTES,
-                                [&](u32 pair, const float(&dots)[8][4]) TOPK_INLINE {
-                                    TOPK_UNROLL
-                                    for (u32 four = 0; four < 4; ++four)
-                                        weigh(dots + 2 * four, fours[four], sums[four] + 2 * pair);
-                                });
+        Mma::C first[PANEL_HEADS / Mma::N], second[PANEL_HEADS / Mma::N];
+        wgmma_rows<8 * OCTETS>(first, keys.a[0], start + panel * PANEL_BYTES);
+        wgmma_rows<8 * OCTETS>(second, keys.a[1], start + panel * PANEL_BYTES);
+        wgmma_wait<1>(first);
+        TOPK_UNROLL
+        for (u32 four = 0; four < 4; ++four) weigh(first + 2 * four, fours[four], sums[four]);
+        wgmma_wait(second);
+        TOPK_UNROLL
+        for (u32 four = 0; four < 4; ++four) weigh(second + 2 * four, fours[four], sums[four] + 2);
     }
+#endif
 
-    // For one warp. It leaves out all but the first FOURS of each lane's slots.
+    // It leaves out all but the first FOURS of each lane's slots.
     template <bool WIDE, u32 FOURS = 4>
-    TOPK_DEVICE void multiply_alone(const KeyTile& keys, u32 panel, HeadSums& sums) const {
-        const u32 lane = lane_index(), own = tile_offset(lane / 16 * 8 + lane % 8, lane / 8 % 2);
-        const char* right = shared_memory() + panel * (PANEL_BYTES << WIDE);
+    TOPK_DEVICE void by_warp(const KeyTile& keys, u32 panel, HeadSums& sums) const {
+        const u32 own = PanelTile::for_b(lane_index(), 0, 0);
+        const char* start = shared_memory() + panel * (PANEL_BYTES << WIDE);
         TOPK_UNROLL
         for (u32 four = 0; four < FOURS; ++four) {
-            float dots[2][2][4] = {};
+            Mma::C dots[2][2] = {};
             TOPK_UNROLL
-            for (u32 step = 0; step < (WIDE ? 16 : 8); ++step) {
-                const u32 place = step / 8 * PANEL_BYTES + tile_offset(16 * four, step % 8 / 4 * 8);
-                const Quad heads = warp_load_matrices(right + place + (own ^ tile_offset(0, step % 4 * 2)));
+            for (u32 step = 0; step < KEY_STEPS << WIDE; ++step) {
+                const u32 half = step / KEY_STEPS, own_step = step % KEY_STEPS;
+                const TwoB heads =
+                    load_b(start + half * PANEL_BYTES + PanelTile::moved(own, 16 * four, 2 * own_step));
                 TOPK_UNROLL
-                for (u32 i = 0; i < (WIDE ? 2 : 4); ++i)
-                    warp_multiply(dots[i / 2][i % 2], keys.left[step / 8 + i / 2][step % 8],
-                                  heads.word[i % 2 * 2], heads.word[i % 2 * 2 + 1]);
+                for (u32 i = 0; i < (WIDE ? 1 : 2); ++i) mma_two(dots[i], keys.a[half + i][own_step], heads);
             }
             TOPK_UNROLL
             for (u32 i = 0; i < (WIDE ? 1 : 2); ++i)
@@ -100,43 +107,45 @@ public:
     }
 
     // For any keys.
-    TOPK_DEVICE void multiply(const KeyTile& keys, u32 panel, bool grouped, HeadSums& sums) const {
-        if (!HAS_WARPGROUPS || !grouped)
-            return group.is_wide() ? multiply_alone<true>(keys, panel, sums)
-                                   : multiply_alone<false>(keys, panel, sums);
-        // What is read from one lane, the compiler knows to be the same in all. Warpgroups are slow without
-        // that.
-        panel = warp_read(panel, 0);
-        if (!group.is_wide()) return multiply_grouped(keys, panel, shared_memory(), sums);
-        const char* right = shared_memory() + 2 * panel * PANEL_BYTES;
-        float dots[8][4];
-        warpgroup_multiply(dots, keys.left[0], right);
-        warpgroup_multiply<true>(dots, keys.left[1], right + PANEL_BYTES);
+    TOPK_DEVICE void multiply(const KeyTile& keys, u32 panel, HeadSums& sums) const {
+        if (!uses_wgmma())
+            return group.is_wide() ? by_warp<true>(keys, panel, sums) : by_warp<false>(keys, panel, sums);
+#if defined(TOPK_HAS_WGMMA)
+        panel = uniform(panel);
+        if (!group.is_wide()) return by_warpgroup(keys, panel, shared_memory(), sums);
+        const char* halves = shared_memory() + 2 * panel * PANEL_BYTES;
+        Mma::C dots[PANEL_HEADS / Mma::N];
+        wgmma_rows<8 * OCTETS>(dots, keys.a[0], halves);
+        wgmma_rows<8 * OCTETS, true>(dots, keys.a[1], halves + PANEL_BYTES);
+        wgmma_wait(dots);
         TOPK_UNROLL
         for (u32 four = 0; four < 4; ++four) weigh(dots + 2 * four, {*weights(panel, four)}, sums[four]);
+#endif
     }
 
 private:
     const Group& group;
-    const Tiling& tiling;
+    const PanelLayout& layout;
 
     template <class Visit> TOPK_DEVICE void each_half(Visit visit) const {
         visit(0);
         if (group.is_wide()) visit(1);
     }
 
-    // A lane has every fourth octet of a head. Word w of the octet i of a lane's quarter of a key meets that
-    // lane's word of the panel's octet 4i + w.
-    TOPK_DEVICE void store_quarter(u32 panel_offset, u32 column, const Octet (&octets)[4],
-                                   Scaling scaling) const {
-        Quad halves[4];
+    // A lane has every fourth octet of a head. Word w of the octet i of a lane's quarter of a key is
+    // multiplied by that lane's word of the panel's octet 4i + w.
+    TOPK_DEVICE void store_quarter(u32 panel_offset, u32 column, Octet (&octets)[4], Scaling scaling) const {
+        Vec128 halves[4];
         TOPK_UNROLL
-        for (u32 i = 0; i < 4; ++i) halves[i] = scaling.halves(octets[i]);
-        const u32 quarter = lane_index() % 4;
+        for (u32 i = 0; i < 4; ++i) {
+            for (float& value : octets[i].value) value *= scaling.into_range;
+            halves[i] = octets[i].halves();
+        }
+        const u32 quarter = peer_index();
         const auto place = [&](u32 octet) {
-            return shared_at<Quad>(panel_offset + tile_offset(column, octet));
+            return shared_at<Vec128>(panel_offset + PanelTile::offset(column, octet));
         };
-        if (is_blocked(group.call.form.key_type)) {
+        if (is_blocked(group.call.form.keys.kind)) {
             TOPK_UNROLL
             for (u32 w = 0; w < 4; ++w)
                 *place(4 * quarter + w) = {halves[0].word[w], halves[1].word[w], halves[2].word[w],
@@ -147,17 +156,17 @@ private:
         }
     }
 
-    TOPK_DEVICE const Quad* weights(u32 panel, u32 four) const {
-        return shared_at<Quad>(tiling.weights_offset) + panel * 16 + four * 4 + lane_index() % 4;
+    // Those of four of a peer's slots. Peers read neighbouring vectors.
+    TOPK_DEVICE Vec128* weights(u32 panel, u32 four, u32 peer = peer_index()) const {
+        return shared_at<Vec128>(layout.weights_offset) + panel * 16 + four * 4 + peer;
     }
 
-    // Weighs four slots of two keys. `dots` are the two products of 16 x 8 that have those slots.
-    TOPK_DEVICE static void weigh(const float (*dots)[4], const Vector<F32>& weights, float* sums) {
+    // Rectifies and weighs four slots of two keys. `dots` are the two C fragments that have those slots.
+    TOPK_DEVICE static void weigh(const Mma::C* dots, const Vector<F32>& weights, float* sums) {
         TOPK_UNROLL
         for (u32 i = 0; i < 8; ++i) {
             const u32 key = i % 2, slot = i / 2;
-            sums[key] =
-                fmaf(weights[slot], fmaxf(dots[slot / 2][2 * key + slot % 2], 0), slot ? sums[key] : 0);
+            sums[key] = fmaf(weights[slot], fmaxf(dots[slot / 2].at[key][slot % 2], 0), slot ? sums[key] : 0);
         }
     }
 };

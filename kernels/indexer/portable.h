@@ -1,8 +1,7 @@
-// Scores without tensor cores. A thread keeps one key in registers while a group's queries meet it; two
+// Scores without tensor cores. A thread keeps one key in registers for all the queries of a group; two
 // neighbours share a key of 256 values.
 #pragma once
 
-#include "../platform/tensor.h"
 #include "group.h"
 
 namespace ggml_topk {
@@ -23,7 +22,7 @@ TOPK_DEVICE float weighted_sum(const Group& group, u32 query, const Octet (&key)
             for (u32 j = 0; j < 8; ++j) sums[j % 4] = fmaf(q.value[j], key[octet].value[j], sums[j % 4]);
         }
         float dot = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-        if (SIZE == 256) dot += float_from(warp_read(bits_of(dot), lane_index() ^ 1));
+        if (SIZE == 256) dot += warp_read_xor(dot, 1);
         sum = fmaf(group.weight(query, i), fmaxf(dot, 0), sum);
     }
     return sum;
@@ -33,7 +32,7 @@ TOPK_DEVICE float weighted_sum(const Group& group, u32 query, const Octet (&key)
 template <class Type>
 TOPK_DEVICE void load_key(const Group& group, Type type, const char* stored, Octet (&key)[OCTETS]) {
     const char* const later =
-        stored + (group.is_narrow() ? 0 : group.call.form.key_bytes / 2 >> group.is_wide());
+        stored + (group.is_narrow() ? 0 : group.call.form.keys.bytes / 2 >> group.is_wide());
     TOPK_UNROLL
     for (u32 octet = 0; octet < OCTETS; ++octet) {
         key[octet] = type.at(octet < OCTETS / 2 ? stored : later, octet % (OCTETS / 2));
@@ -43,34 +42,34 @@ TOPK_DEVICE void load_key(const Group& group, Type type, const char* stored, Oct
 }
 
 template <class Type> TOPK_DEVICE void score_cells(const Scoring& call, const Group& group, Type type) {
-    const u32 wide = group.is_wide(), half = thread_index() & wide, span = call.tiling.span;
+    const u32 wide = group.is_wide(), half = thread_index() & wide, span = call.grid.span;
     for (u32 first = call.first_col + group.part * span; first < call.end_col;
-         first += call.tiling.parts * span) {
+         first += call.grid.parts * span) {
         const u32 cell = first + (thread_index() >> wide);
         const bool writes = cell < call.end_col && half == 0;
-        bool open = false;
+        bool live = false;
         TOPK_NO_UNROLL
         for (u32 query = 0; query < group.queries; ++query) {
-            const u32 term = group.sight(query).term(cell);
-            open |= is_open(term);
-            if (writes && !is_open(term)) *group.score_at(query, cell) = group.masked_score(0, 0, term);
+            const u32 bias = group.row_mask(query).bias(cell);
+            live |= is_live(bias);
+            if (writes && !is_live(bias)) *group.score_at(query, cell) = group.masked_score(0, 0, bias);
         }
         // A lane whose key does not matter, and perhaps must not be read, takes one that does.
-        const u32 any_open = warp_min(open ? cell : ABSENT);
-        if (any_open == ABSENT) continue;
-        const Group::Place place = group.place(open ? cell : any_open);
+        const u32 any_live = warp_min(live ? cell : NO_CELL);
+        if (any_live == NO_CELL) continue;
+        const Place place = Place::of(group.pages(), group.stream, live ? cell : any_live);
         const float scale = group.key_scale(place);
         Octet key[OCTETS];
-        load_key(group, type, group.keys() + group.key_offset(place) + half * call.form.key_bytes / 2, key);
+        load_key(group, type, group.keys() + group.key_offset(place) + half * call.form.keys.bytes / 2, key);
 
         TOPK_NO_UNROLL
         for (u32 query = 0; query < group.queries; ++query) {
-            const u32 term = group.sight(query).term(cell);
-            if (!warp_ballot(is_open(term))) continue;
+            const u32 bias = group.row_mask(query).bias(cell);
+            if (!warp_ballot(is_live(bias))) continue;
             const float sum = wide                ? weighted_sum<256>(group, query, key)
                               : group.is_narrow() ? weighted_sum<64>(group, query, key)
                                                   : weighted_sum<128>(group, query, key);
-            if (writes && is_open(term)) *group.score_at(query, cell) = group.masked_score(sum, scale, term);
+            if (writes && is_live(bias)) *group.score_at(query, cell) = group.masked_score(sum, scale, bias);
         }
     }
 }
@@ -78,7 +77,7 @@ template <class Type> TOPK_DEVICE void score_cells(const Scoring& call, const Gr
 TOPK_ROOMY_KERNEL score_portable(const Scoring call) {
     const Group group(call);
     await_previous_kernel();
-    with_key_type(call.form.key_type, [&](auto type) TOPK_INLINE { score_cells(call, group, type); });
+    with_key_type(call.form.keys.kind, [&](auto type) TOPK_INLINE { score_cells(call, group, type); });
 }
 
 } // namespace

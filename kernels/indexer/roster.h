@@ -1,4 +1,4 @@
-// A warp's list of the cells whose keys it must read, and the way of those keys through shared memory.
+// A warp's list of the cells whose keys it must read, and the staging of those keys in shared memory.
 //
 // All the warps of a stream take runs of 32 cells in turn. A cell that no query needs gets its scores at
 // once, and the others fill whole tiles, however sequences and masks divide the cache.
@@ -9,53 +9,53 @@
 namespace ggml_topk {
 namespace {
 
-struct alignas(16) OpenCell {
+struct alignas(16) LiveCell {
     u32 cell;
-    i32 page;
-    u32 open;   // a bit for each query that needs the key
-    u32 biased; // and for each whose term is not 0
+    i32 page;   // its entry in the page table, or 0
+    u32 live;   // a bit for each query that needs the key
+    u32 biased; // and for each whose bias is not 0
 };
 
 class CellRoster {
 public:
     // It touches no memory, so it may come before the wait.
-    TOPK_DEVICE explicit CellRoster(const Group& group)
-        : group(group), call(group.call), next(run_start(uniform_warp_index())) {}
+    TOPK_DEVICE CellRoster(const Group& group, const DecodeCall& layout)
+        : group(group), call(group.call), layout(layout), next(run_start(uniform(warp_index()))) {}
 
     // Asks L2 for the block's first keys.
     TOPK_DEVICE void prefetch_keys() const {
         const u32 run = lane_index() * warp_count() + warp_index(), first = run_start(run);
-        if (run < call.tiling.prefetched_tiles && first + WARP <= call.end_col)
-            prefetch_run(group.keys() + group.key_offset({0, first}), WARP * call.form.key_bytes);
+        if (run < layout.prefetched_tiles && first + WARP <= call.end_col)
+            prefetch_run(group.keys() + group.key_offset({0, first}), WARP * call.form.keys.bytes);
     }
 
-    // Asks for what the next look will read.
-    TOPK_DEVICE void prefetch_look() const {
+    // Asks for what the next `refill` will read.
+    TOPK_DEVICE void prefetch_masks() const {
         const u32 cell = next + lane_index() / 8 * step() + lane_index() % 8 * 4;
         if (cell >= call.end_col) return;
-        if (call.operands.pages) prefetch(group.page_entry(cell));
+        if (group.pages().entries) prefetch(Place::entry(group.pages(), group.stream, cell));
         TOPK_NO_UNROLL
-        for (u32 query = 0; query < group.queries && call.operands.mask; ++query)
-            prefetch(group.terms(query) + cell);
+        for (u32 query = 0; query < group.queries && group.from.visibility.mask; ++query)
+            prefetch(group.biases(query) + cell);
     }
 
     // Returns this lane's cell of the next tile, and starts to copy the tile's keys. A spare lane has no
     // query.
-    TOPK_DEVICE OpenCell fetch() {
-        while (count < WARP && next < call.end_col) look();
+    TOPK_DEVICE LiveCell fetch() {
+        while (count < WARP && next < call.end_col) refill();
         const u32 taken = least(count, width()), place = place_of(lane_index());
         count -= taken;
-        OpenCell own = {};
+        LiveCell own = {};
         if (place < taken) own = cells()[count + place];
-        const i64 offset = group.key_offset(group.place_in(own.page, own.cell));
-        const u32 unit = call.tiling.copied_bytes;
+        const i64 offset = group.key_offset(Place::in(group.pages(), own.page, own.cell));
+        const u32 unit = layout.copy_bytes;
         unit == 16 ? copy<16>(offset, taken) : unit == 8 ? copy<8>(offset, taken) : copy<4>(offset, taken);
         return own;
     }
 
     // Waits for the keys of that tile.
     TOPK_DEVICE void load(KeyTile& keys, float scale) const {
-        await_copies();
+        cp_async_wait_all();
         warp_sync();
         keys.load_staged(group, [&](u32 lane) { return staged(place_of(lane) & (width() - 1)); }, scale);
         warp_fence();
@@ -64,96 +64,98 @@ public:
 private:
     const Group& group;
     const Scoring& call;
+    const DecodeCall& layout;
     u32 next, count = 0;
 
     TOPK_DEVICE u32 run_start(u32 run) const {
-        return call.first_col + (run * call.tiling.parts + group.part) * WARP;
+        return call.first_col + (run * call.grid.parts + group.part) * WARP;
     }
-    TOPK_DEVICE u32 step() const { return call.tiling.parts * block_size(); }
-    TOPK_DEVICE OpenCell* cells() const {
-        return shared_at<OpenCell>(call.tiling.queues_offset + warp_index() * ROSTER_BYTES);
+    TOPK_DEVICE u32 step() const { return call.grid.parts * block_size(); }
+    TOPK_DEVICE LiveCell* cells() const {
+        return shared_at<LiveCell>(layout.rosters_offset + warp_index() * ROSTER_BYTES);
     }
 
     TOPK_DEVICE u32 width() const { return WARP >> group.is_wide(); }
 
-    // Neighbouring quads have neighbouring places, which spreads their loads over the banks.
-    TOPK_DEVICE static u32 place_of(u32 lane) { return lane % 4 * 8 + lane / 4; }
-    TOPK_DEVICE static u32 lane_of(u32 place) { return place % 8 * 4 + place / 8; }
+    // Neighbouring teams have neighbouring places, which spreads their loads over the banks.
+    TOPK_DEVICE static u32 place_of(u32 lane) { return Mma::peer(lane) * Mma::TEAMS + Mma::team(lane); }
+    TOPK_DEVICE static u32 lane_of(u32 place) { return Mma::lane_of(place % Mma::TEAMS, place / Mma::TEAMS); }
 
     TOPK_DEVICE char* staged(u32 place) const {
-        return shared_memory() + call.tiling.landing_offset +
-               (warp_index() * width() + place) * call.tiling.landing_pitch;
+        return shared_memory() + layout.staging_offset +
+               (warp_index() * width() + place) * layout.staging_pitch;
     }
 
     // Neighbouring lanes copy neighbouring bytes. `offset` is that of this lane's key.
     template <u32 BYTES> TOPK_DEVICE void copy(i64 offset, u32 taken) const {
         constexpr u32 STEP = BYTES * WARP;
-        const u32 key_bytes = call.form.key_bytes, pitch = call.tiling.landing_pitch,
+        const u32 key_bytes = call.form.keys.bytes, pitch = layout.staging_pitch,
                   place = place_of(lane_index());
-        const auto keys_in = [&](u32 bytes) { return multiply_high(bytes, call.tiling.key_reciprocal); };
+        const auto keys_in = [&](u32 bytes) { return multiply_high(bytes, layout.key_reciprocal); };
         // A padded key's bytes divide a step.
         const auto padded = [&](u32 bytes) { return bytes + keys_in(bytes) * (pitch - key_bytes); };
         const u32 own = BYTES * lane_index(), all = taken * key_bytes, stride = padded(STEP);
         char* to = staged(0) + padded(own);
 
-        const i64 start = warp_read_offset(offset, 0);
+        const i64 start = warp_read_wide(offset, 0);
         if (!warp_ballot(place < taken && offset != start + place * key_bytes)) {
             const char* from = group.keys() + start + own;
             u32 at = own;
             TOPK_NO_UNROLL
             for (; at + 3 * STEP < all; at += 4 * STEP, from += 4 * STEP) {
                 TOPK_UNROLL
-                for (u32 i = 0; i < 4; ++i, to += stride) copy_once<BYTES>(to, from + i * STEP);
+                for (u32 i = 0; i < 4; ++i, to += stride) cp_async<BYTES>(to, from + i * STEP);
             }
             TOPK_NO_UNROLL
-            for (; at < all; at += STEP, from += STEP, to += stride) copy_once<BYTES>(to, from);
+            for (; at < all; at += STEP, from += STEP, to += stride) cp_async<BYTES>(to, from);
             return;
         }
         for (u32 first = 0; first < all; first += STEP, to += stride) {
             const u32 at = first + own, key = keys_in(at);
-            const i64 from = warp_read_offset(offset, lane_of(key % WARP)) + (at - key * key_bytes);
-            if (at < all) copy_once<BYTES>(to, group.keys() + from);
+            const i64 from = warp_read_wide(offset, lane_of(key % WARP)) + (at - key * key_bytes);
+            if (at < all) cp_async<BYTES>(to, group.keys() + from);
         }
     }
 
-    TOPK_DEVICE void look() {
-        OpenCell own[LOOKED_RUNS];
+    TOPK_DEVICE void refill() {
+        LiveCell own[LOOKED_RUNS];
         TOPK_UNROLL
         for (u32 i = 0; i < LOOKED_RUNS; ++i) {
             const u32 cell = next + i * step() + lane_index();
-            own[i] = {cell, load_if(call.operands.pages && cell < call.end_col, group.page_entry(cell), 0), 0,
-                      0};
+            own[i] = {cell,
+                      load_if(group.pages().entries && cell < call.end_col,
+                              Place::entry(group.pages(), group.stream, cell), 0),
+                      0, 0};
         }
         next += LOOKED_RUNS * step();
         TOPK_NO_UNROLL
         for (u32 query = 0; query < group.queries; ++query) {
-            const Sight sight = group.sight(query);
-            Sight::Look looks[LOOKED_RUNS];
+            const RowMask mask = group.row_mask(query);
+            MaskLoad loads[LOOKED_RUNS];
             TOPK_UNROLL
-            for (u32 i = 0; i < LOOKED_RUNS; ++i) looks[i] = sight.look(own[i].cell);
+            for (u32 i = 0; i < LOOKED_RUNS; ++i) loads[i] = mask.load(own[i].cell);
             TOPK_UNROLL
             for (u32 i = 0; i < LOOKED_RUNS; ++i) {
-                const u32 term = looks[i].term(own[i].cell);
-                own[i].open |= u32(is_open(term)) << query;
-                own[i].biased |= u32(term != 0) << query;
-                if (!is_open(term) && own[i].cell < call.end_col)
-                    *group.score_at(query, own[i].cell) = group.masked_score(0, 0, term);
+                const u32 bias = loads[i].bias(own[i].cell);
+                own[i].live |= u32(is_live(bias)) << query;
+                own[i].biased |= u32(bias != 0) << query;
+                if (!is_live(bias) && own[i].cell < call.end_col)
+                    *group.score_at(query, own[i].cell) = group.masked_score(0, 0, bias);
             }
         }
-        prefetch_look();
+        prefetch_masks();
         // Tiles are taken from the end, so the first run goes last.
         warp_fence();
         TOPK_UNROLL
         for (u32 i = LOOKED_RUNS; i-- > 0;) {
-            const LaneMask lanes = warp_ballot(own[i].open);
-            if (own[i].open) cells()[count + count_bits(lanes & lanes_below())] = own[i];
-            count += count_bits(lanes);
+            const u32 place = warp_append(own[i].live, count);
+            if (own[i].live) cells()[place] = own[i];
         }
         warp_sync();
     }
 };
 
-static_assert((LOOKED_RUNS + 1) * WARP * sizeof(OpenCell) <= ROSTER_BYTES);
+static_assert((LOOKED_RUNS + 1) * WARP * sizeof(LiveCell) <= ROSTER_BYTES);
 
 } // namespace
 } // namespace ggml_topk

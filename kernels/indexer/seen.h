@@ -11,15 +11,16 @@ TOPK_KERNEL pick_seen(const SeenCall call) {
     const Group group(call.scoring);
     i32* indices = advance(call.to.indices, group.first_row, call.to.indices_stride);
     await_previous_kernel();
-    const Sight sight = group.sight(0);
+    const RowMask mask = group.row_mask(0);
 
     u32 filled = 0;
-    for (u32 first = sight.cells.start; first < sight.cells.end; first += block_size()) {
+    for (u32 first = mask.cells.start; first < mask.cells.end; first += block_size()) {
         const u32 cell = first + thread_index();
-        const bool seen = sight.term(cell) != UNSEEN;
+        const bool seen = mask.bias(cell) != UNSEEN;
         const Prefix kept = sum_by_warp(*shared_at<Control>(0), seen);
-        const LaneMask lanes = warp_ballot(seen);
-        if (seen) indices[filled + kept.before + count_bits(lanes & lanes_below())] = i32(cell);
+        u32 before = filled + kept.before;
+        const u32 slot = warp_append(seen, before);
+        if (seen) indices[slot] = i32(cell);
         filled += kept.total;
         block_sync();
     }

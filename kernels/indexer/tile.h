@@ -1,26 +1,36 @@
-// A warp's 32 keys, as halves in its registers: the left operands of two products.
+// A warp's 32 keys, as halves in its registers: the A fragments of two rows of MMAs.
 //
-// Each lane names one key, and its quad holds all four that it named, a quarter of each in a lane. A sum does
-// not care about the order of its terms, so a lane takes the quarter that is easiest to load, and the heads
-// are stored to match. A key of 256 values counts as two: lanes 2 and 3 of a quad name the second halves of
-// the keys of lanes 0 and 1.
+// Each lane names one key, and a team holds all four that it named, a quarter of each in a lane. A dot
+// product does not care about the order of its terms, so a lane takes the quarter that is easiest to load,
+// and the heads are stored to match. A key of 256 values counts as two: peers 2 and 3 name the second halves
+// of the keys of peers 0 and 1.
 #pragma once
 
-#include "halves.h"
+#include "../primitives/peers.h"
+#include "group.h"
 
 namespace ggml_topk {
 namespace {
 
-// Two lanes that are `bit` apart have a `low` and a `high` each. The first combines the lows, and the second
-// the highs.
-template <class Combine> TOPK_DEVICE float trade(u32 bit, float low, float high, Combine combine) {
-    const bool second = lane_index() & bit;
-    return combine(second ? high : low, warp_read_across(second ? low : high, bit));
-}
+static_assert(Mma::PEERS == 4, "a lane holds a quarter of a key");
+static_assert(Mma::ROWS == 2, "two A fragments hold a team's four keys");
+static_assert(Mma::PAIRS == 2 && Mma::K == 16, "an octet of a lane's quarter fills two steps along K");
+constexpr u32 KEY_STEPS = 8 * OCTETS / Mma::K;
 
-TOPK_DEVICE i64 warp_read_offset(i64 offset, u32 lane) {
-    return i64(u64(warp_read(u32(offset >> 32), lane)) << 32 | warp_read(u32(offset), lane));
-}
+// A quantised block whose scale and minimum are under 256 holds nothing too large for a half.
+constexpr u32 HALF_256 = 0x5c00, HALF_256TH = 0x1c00;
+
+// The power of two that brings a vector's largest magnitude to between 1 and 2^15, where halves keep the
+// precision of its other values. It is 1 for a vector that is there already.
+struct Scaling {
+    float into_range, back;
+
+    TOPK_DEVICE explicit Scaling(float largest) {
+        const u32 exponent = most(bits_of(largest) >> 23, 1u), target = least(most(exponent, 127u), 141u);
+        into_range = float_from((127 + target - exponent) << 23);
+        back = float_from((127 + exponent - target) << 23);
+    }
+};
 
 // Whether a lane's quarter is four consecutive octets, and not every fourth.
 TOPK_DEVICE bool is_blocked(KeyType type) {
@@ -29,18 +39,18 @@ TOPK_DEVICE bool is_blocked(KeyType type) {
 
 class KeyTile {
 public:
-    Quad left[2][8];
+    Mma::A a[2][KEY_STEPS];
     // What the weighted sums of this lane's key are multiplied by.
     float factor;
 
-    TOPK_DEVICE void load(const Group& group, Group::Place place) {
-        const i64 offset = group.key_offset(place) + half_offset(group, quarter());
+    TOPK_DEVICE void load(const Group& group, Place place) {
+        const i64 offset = group.key_offset(place) + half_offset(group, peer_index());
         const char* keys[4];
         TOPK_UNROLL
         for (u32 key = 0; key < 4; ++key)
-            keys[key] = group.keys() + warp_read_offset(offset, (lane_index() & ~3u) + key);
+            keys[key] = group.keys() + i64(warp_read_wide(offset, lane_of_peer(key)));
         factor = group.key_scale(place);
-        with_key_type(group.call.form.key_type,
+        with_key_type(group.call.form.keys.kind,
                       [&](auto type) TOPK_INLINE { load<true>(group, keys, type); });
     }
 
@@ -48,31 +58,28 @@ public:
     template <class Row> TOPK_DEVICE void load_staged(const Group& group, Row row, float scale) {
         const char* keys[4];
         TOPK_UNROLL
-        for (u32 key = 0; key < 4; ++key)
-            keys[key] = row((lane_index() & ~3u) + key) + half_offset(group, key);
+        for (u32 key = 0; key < 4; ++key) keys[key] = row(lane_of_peer(key)) + half_offset(group, key);
         factor = scale;
-        with_key_type(group.call.form.key_type,
+        with_key_type(group.call.form.keys.kind,
                       [&](auto type) TOPK_INLINE { load<false>(group, keys, type); });
     }
 
 private:
     TOPK_DEVICE static u32 half_offset(const Group& group, u32 key) {
-        return group.is_wide() && key >= 2 ? group.call.form.key_bytes / 2 : 0;
+        return group.is_wide() && key >= 2 ? group.call.form.keys.bytes / 2 : 0;
     }
 
-    TOPK_DEVICE static u32 quarter() { return lane_index() % 4; }
-
-    TOPK_DEVICE void set(u32 key, u32 octet, const Quad& halves) {
+    TOPK_DEVICE void set(u32 key, u32 octet, const Vec128& halves) {
         TOPK_UNROLL
-        for (u32 i = 0; i < 4; ++i)
-            left[key / 2][2 * octet + i / 2].word[i % 2 * 2 + key % 2] = halves.word[i];
+        for (u32 i = 0; i < 4; ++i) a[key / 2][2 * octet + i / 2].pairs[i % 2][key % 2] = halves.word[i];
     }
 
     // A key of 64 values is padded with zeros.
-    TOPK_DEVICE static Quad load_vector(const Group& group, const char* key, u32 octet, u32 vectors = 1,
-                                        u32 vector = 0) {
-        const Quad* address = reinterpret_cast<const Quad*>(key) + (4 * octet + quarter()) * vectors + vector;
-        return octet >= 2 && group.is_narrow() ? Quad{} : *address;
+    TOPK_DEVICE static Vec128 load_vector(const Group& group, const char* key, u32 octet, u32 vectors = 1,
+                                          u32 vector = 0) {
+        const Vec128* address =
+            reinterpret_cast<const Vec128*>(key) + (4 * octet + peer_index()) * vectors + vector;
+        return octet >= 2 && group.is_narrow() ? Vec128{} : *address;
     }
 
     template <bool GLOBAL>
@@ -80,11 +87,11 @@ private:
         const auto load_octets = [&](u32 count) {
             TOPK_UNROLL
             for (u32 i = 0; i < 16; ++i) {
-                const Quad* octet = reinterpret_cast<const Quad*>(keys[i / 4]) + i % 4 * 4 + quarter();
-                Quad halves = i % 4 >= count ? Quad{} : GLOBAL ? load_once(octet) : *octet;
-                // A product wants the words in other registers than the load. Multiplying by one moves them
-                // now, and not before every product.
-                if (!HAS_WARPGROUPS)
+                const Vec128* octet = reinterpret_cast<const Vec128*>(keys[i / 4]) + i % 4 * 4 + peer_index();
+                Vec128 halves = i % 4 >= count ? Vec128{} : GLOBAL ? load_once(octet) : *octet;
+                // An MMA wants the words in other registers than the load. Multiplying by one moves them
+                // now, and not before every MMA.
+                if (!HAS_WGMMA)
                     for (u32& pair : halves.word) pair = fma_halves(pair, 0x3c00 * TWICE, MINUS_ZEROS);
                 set(i / 4, i % 4, halves);
             }
@@ -102,8 +109,7 @@ private:
             float largest[4] = {};
             TOPK_UNROLL
             for (u32 key = 0; key < 4; ++key) {
-                const float into_range =
-                    float_from(warp_read(bits_of(own.into_range), (lane_index() & ~3u) + key));
+                const float into_range = float_from(warp_read(bits_of(own.into_range), lane_of_peer(key)));
                 TOPK_UNROLL
                 for (u32 octet = 0; octet < 4; ++octet) {
                     const Vector<Type> stored[2] = {
@@ -119,10 +125,9 @@ private:
                 }
             }
             if (measured) break;
-            const auto larger = [](float a, float b) { return fmaxf(a, b); };
-            const float whole = trade(2, trade(1, largest[0], largest[1], larger),
-                                      trade(1, largest[2], largest[3], larger), larger);
-            own = Scaling(group.is_wide() ? fmaxf(whole, warp_read_across(whole, 2)) : whole);
+            const float whole = peer_scatter(2, peer_scatter(1, largest[0], largest[1], Max{}),
+                                             peer_scatter(1, largest[2], largest[3], Max{}), Max{});
+            own = Scaling(group.is_wide() ? fmaxf(whole, peer_read_xor(whole, 2)) : whole);
             if (!warp_ballot(own.back != 1)) break;
         }
         factor *= own.back;
@@ -133,7 +138,7 @@ private:
         TOPK_UNROLL
         for (u32 i = 0; i < 16; ++i)
             stored[i / 4][i % 4] =
-                is_padding(group) ? 0 : reinterpret_cast<const u64*>(keys[i / 4])[4 * quarter() + i % 4];
+                is_padding(group) ? 0 : reinterpret_cast<const u64*>(keys[i / 4])[4 * peer_index() + i % 4];
         TOPK_UNROLL
         for (u32 i = 0; i < 16; ++i)
             set(i / 4, i % 4, F8E4m3::halves(reinterpret_cast<const char*>(stored[i / 4]), i % 4));
@@ -152,7 +157,7 @@ private:
             TOPK_UNROLL
             for (u32 i = 0; i < WORDS; ++i) {
                 const u32 word = BYTES % 4 ? select_bytes(words[key][i], words[key][i + 1],
-                                                          quarter() % 2 ? 0x5432 : 0x3210)
+                                                          peer_index() % 2 ? 0x5432 : 0x3210)
                                            : words[key][i];
                 blocks[key][2 * i] = u16(word);
                 blocks[key][2 * i + 1] = u16(word >> 16);
@@ -161,10 +166,10 @@ private:
             for (u32 i = 0; i < NUMBERS; ++i) large |= u32((blocks[key][i] & 0x7fff) >= HALF_256) << key;
         }
         if (TOPK_RARELY(warp_ballot(large))) {
-            large |= warp_read(large, lane_index() ^ 1);
-            large |= warp_read(large, lane_index() ^ 2);
+            large |= warp_read(large, lane_of_peer(peer_index() ^ 1));
+            large |= warp_read(large, lane_of_peer(peer_index() ^ 2));
             if (group.is_wide()) large |= large << 2 | large >> 2;
-            if (large >> quarter() & 1) factor *= 256;
+            if (large >> peer_index() & 1) factor *= 256;
             TOPK_UNROLL
             for (u32 i = 0; i < 4 * NUMBERS; ++i)
                 if (large >> i % 4 & 1)
@@ -175,7 +180,7 @@ private:
             set(i / 4, i % 4, type.halves(reinterpret_cast<const char*>(blocks[i / 4]), i % 4));
     }
 
-    TOPK_DEVICE static bool is_padding(const Group& group) { return quarter() >= 2 && group.is_narrow(); }
+    TOPK_DEVICE static bool is_padding(const Group& group) { return peer_index() >= 2 && group.is_narrow(); }
 
     // The aligned words that cover this lane's block of each key.
     template <u32 BYTES, u32 ROOM>
@@ -186,20 +191,20 @@ private:
             if (!group.is_narrow()) {
                 TOPK_UNROLL
                 for (u32 i = 0; i < 20; ++i) {
-                    const u64 both = reinterpret_cast<const u64*>(keys[i / 5])[4 * quarter() + i % 5];
+                    const u64 both = reinterpret_cast<const u64*>(keys[i / 5])[4 * peer_index() + i % 5];
                     words[i / 5][i % 5 * 2] = u32(both);
                     words[i / 5][i % 5 * 2 + 1] = u32(both >> 32);
                 }
                 TOPK_UNROLL
                 for (u32 i = 0; i < 36; ++i)
-                    words[i / 9][i % 9] = quarter() >= 2 ? words[i / 9][i % 9 + 1] : words[i / 9][i % 9];
+                    words[i / 9][i % 9] = peer_index() >= 2 ? words[i / 9][i % 9 + 1] : words[i / 9][i % 9];
                 return;
             }
         }
         if (is_padding(group)) return;
         TOPK_UNROLL
         for (u32 i = 0; i < 4 * (ROOM - 1); ++i)
-            words[i % 4][i / 4] = reinterpret_cast<const u32*>(keys[i % 4])[quarter() * BYTES / 4 + i / 4];
+            words[i % 4][i / 4] = reinterpret_cast<const u32*>(keys[i % 4])[peer_index() * BYTES / 4 + i / 4];
     }
 };
 

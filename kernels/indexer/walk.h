@@ -1,4 +1,4 @@
-// Deals a group's cells to its warps, a tile at a time, and looks at what its queries see of each.
+// Deals a group's cells to its warps, a tile at a time, and finds what its queries see of each.
 //
 // Blocks take spans of cells in turn, and a block's warpgroups take their tiles in turn, four side by side. A
 // span is usually just those four tiles. A long one is packed: its tiles are made of only the cells that
@@ -6,62 +6,57 @@
 // interleave.
 #pragma once
 
-#include "sieve.h"
+#include "../primitives/peers.h"
+#include "epilogue.h"
 
 namespace ggml_topk {
 namespace {
 
 struct WarpTile {
-    u32 cell;        // this lane's, or ABSENT
+    u32 cell;        // this lane's, or NO_CELL
     u32 first;       // the lowest of the warp's
     bool contiguous; // whether they are all the cells from there on
-    bool open;       // whether any key matters to any query
-    bool uniform;    // whether every query has the same term for every cell
-    u32 term;        // if so, that term
+    bool live;       // whether any key matters to any query
+    bool same_bias;  // whether every query has the same bias for every cell
+    u32 bias;        // if so, that bias
 
-    TOPK_DEVICE bool is_plain() const { return uniform && term == 0; }
+    TOPK_DEVICE bool is_plain() const { return same_bias && bias == 0; }
 };
 
 // These are kept in shared memory, as registers are scarce.
 struct Bounds {
     Interval any, all; // the cells between the start and the end of any query, and of all
     Interval columns; // from the block's first span to the last that needs a score; in the sample, its places
-    u32 masked_end;   // from here on, -inf passes no threshold
+    u32 masked_end;   // from here on, no score of -inf is wanted
 };
 
 static_assert(sizeof(Bounds) <= BOUNDS_BYTES);
 
 class Walk {
 public:
-    TOPK_DEVICE explicit Walk(const Group& group) : group(group), call(group.call) {}
+    TOPK_DEVICE explicit Walk(const ManyGroup& group) : group(group), call(group.call) {}
 
     // Reads the queries' starts and ends, and returns whether the block has any work. A barrier must follow.
-    TOPK_DEVICE bool begin(const Sieve& sieve) const {
-        Interval any = {ABSENT, 0}, all = {0, ABSENT};
-        u32 masked_end = call.pass == ScorePass::sift ? 0 : ABSENT;
+    template <class Epilogue> TOPK_DEVICE bool begin(const Epilogue& epilogue) const {
+        Interval any = {NO_CELL, 0}, all = {0, NO_CELL};
+        u32 masked_end = 0;
         TOPK_NO_UNROLL
         for (u32 query = lane_index(); query < group.queries; query += WARP) {
-            const Interval own = group.cells(query);
+            const Interval own = group.row_mask(query).cells;
             if (own.start < own.end) any = {least(any.start, own.start), most(any.end, own.end)};
             all = {most(all.start, own.start), least(all.end, own.end)};
-            if (call.pass == ScorePass::sift && call.operands.mask) {
-                const Rank threshold = sieve.sampled_threshold(query);
-                if (key_in(threshold) <= MASKED_KEY)
-                    masked_end =
-                        most(masked_end, key_in(threshold) == MASKED_KEY ? index_in(threshold) + 1 : ABSENT);
-            }
+            masked_end = most(masked_end, epilogue.masked_end(query));
         }
         Bounds own = {{warp_min(any.start), warp_max(any.end)},
                       {warp_max(all.start), warp_min(all.end)},
                       {0, call.end_col},
                       warp_max(masked_end)};
-        if (call.pass == ScorePass::sample)
+        if (call.columns == Columns::sampled)
             own.columns.end >>= SAMPLE_SHIFT;
-        else if (call.pass != ScorePass::matrix)
+        else if (call.columns == Columns::seen)
             own.columns = {least(own.any.start, call.end_col), own.any.end};
-        own.columns.start = call.first_col +
-                            ((own.columns.start - call.first_col) & ~(call.tiling.span - 1)) +
-                            group.part * call.tiling.span;
+        own.columns.start = call.first_col + ((own.columns.start - call.first_col) & ~(call.grid.span - 1)) +
+                            group.part * call.grid.span;
         if (thread_index() == 0) bounds() = own;
         return own.columns.start < own.columns.end;
     }
@@ -75,27 +70,27 @@ public:
     }
 
     // From a warp's tile to its next, unless spans are packed.
-    TOPK_DEVICE u32 stride() const { return warpgroups() * call.tiling.parts * call.tiling.span; }
+    TOPK_DEVICE u32 stride() const { return warpgroups() * call.grid.parts * call.grid.span; }
 
     // Asks L2 for the mask of a tile.
-    TOPK_DEVICE void prefetch_terms(const Query* queries, u32 first) const {
-        if (!call.operands.mask || !bounds().all.holds(first)) return;
+    TOPK_DEVICE void prefetch_biases(u32 first) const {
+        if (!group.from.visibility.mask || !bounds().all.holds(first)) return;
         TOPK_NO_UNROLL
         for (u32 query = lane_index(); query < group.queries; query += WARP)
-            prefetch(queries[query].sight.terms + first);
+            prefetch(group.states()[query].mask.biases + first);
     }
 
     TOPK_DEVICE u32 width() const { return WARP >> group.is_wide(); }
 
-    template <class Visit> TOPK_DEVICE void each_tile(const Query* queries, Visit visit) const {
-        const u32 span = call.tiling.span, side_by_side = least(warp_count(), 4u) * width();
-        const u32 warpgroup = uniform_warp_index() / 4, round = call.tiling.parts * span;
+    template <class Visit> TOPK_DEVICE void each_tile(Visit visit) const {
+        const u32 span = call.grid.span, side_by_side = least(warp_count(), 4u) * width();
+        const u32 warpgroup = uniform(warp_index()) / 4, round = call.grid.parts * span;
         const bool packs = span == PACKED_SPAN;
         TOPK_NO_UNROLL
         for (u32 first = bounds().columns.start + (packs ? 0 : warpgroup * round),
                  turn = packs ? warpgroup : 0;
              first < bounds().columns.end; first += packs ? round : stride()) {
-            const u32 shown = packs ? shown_word(queries, first) : 0;
+            const u32 shown = packs ? shown_word(first) : 0;
             const u32 count = packs ? warp_sum(count_bits(shown)) : span;
             TOPK_NO_UNROLL
             for (u32 done = 0; done < count; done += side_by_side) {
@@ -104,34 +99,34 @@ public:
                 const u32 place = done + warp_index() % 4 * width() + own_place();
                 u32 column = first + place;
                 if (count < span) column = first + find_shown(shown, place);
-                const bool samples = call.pass == ScorePass::sample;
+                const bool samples = call.columns == Columns::sampled;
                 const bool exists = own_place() < width() && place < count && column < bounds().columns.end;
                 WarpTile tile;
-                tile.cell = !exists ? ABSENT : samples ? sampled_cell(column) : column;
+                tile.cell = !exists ? NO_CELL : samples ? sampled_cell(column) : column;
                 tile.first = warp_read(tile.cell, 0);
                 tile.contiguous = count == span && !samples;
                 const bool all_reach =
                     bounds().all.holds(tile.first) && tile.first + width() <= bounds().all.end;
-                // The vote tells the compiler that the lanes agree: see `uniform_warp_index`.
+                // The vote tells the compiler that the lanes agree: see `uniform`.
                 if (warp_ballot(tile.contiguous && all_reach && mask_is_aligned()))
-                    look_at_run(queries, tile);
+                    classify_run(tile);
                 else
-                    look_at_cells(queries, tile);
+                    classify_cells(tile);
                 visit(tile);
             }
         }
     }
 
 private:
-    const Group& group;
+    const ManyGroup& group;
     const Scoring& call;
 
-    TOPK_DEVICE Bounds& bounds() const { return *shared_at<Bounds>(call.tiling.bounds_offset); }
+    TOPK_DEVICE Bounds& bounds() const { return *shared_at<Bounds>(group.many.bounds_offset); }
     TOPK_DEVICE u32 warpgroups() const { return (warp_count() + 3) / 4; }
 
-    // Keys load best if neighbouring quads have neighbouring cells.
+    // Keys load best if neighbouring teams have neighbouring cells.
     TOPK_DEVICE u32 own_place() const {
-        return call.tiling.writes_vectors ? lane_index() : lane_index() % 4 * 8 + lane_index() / 4;
+        return group.many.writes_vectors ? lane_index() : peer_index() * Mma::TEAMS + Mma::team(lane_index());
     }
 
     // Calls `use(load(query))` for every `step`-th query, perhaps more than once, with BATCH loads in flight.
@@ -150,16 +145,15 @@ private:
     }
 
     // This lane's word of a span's bits, with those set that any query has.
-    TOPK_DEVICE u32 shown_word(const Query* queries, u32 first) const {
+    TOPK_DEVICE u32 shown_word(u32 first) const {
         const u32 cell = first + 32 * lane_index();
         u32 shown = 0;
         each_query<8>(
             0, 1,
             [&](u32 query) {
-                const Sight& sight = queries[query].sight;
-                return most(cell, sight.cells.start) < least(cell + 32, sight.cells.end)
-                           ? sight.bits[cell / 32]
-                           : 0;
+                const RowMask& mask = group.states()[query].mask;
+                return most(cell, mask.cells.start) < least(cell + 32, mask.cells.end) ? mask.bits[cell / 32]
+                                                                                       : 0;
             },
             [&](u32 word) { shown |= word; });
         return shown;
@@ -180,58 +174,60 @@ private:
     }
 
     TOPK_DEVICE bool mask_is_aligned() const {
-        const Operands& from = call.operands;
+        const Visibility& from = group.from.visibility;
         return !from.mask ||
-               (uintptr_t(from.mask) | from.mask_strides[0] | from.mask_strides[1]) % sizeof(Quad) == 0;
+               (uintptr_t(from.mask) | from.mask_strides[0] | from.mask_strides[1]) % sizeof(Vec128) == 0;
     }
 
-    // The lanes share out the queries, and read whole words and vectors. It may call a tile open that is not.
-    TOPK_DEVICE void look_at_run(const Query* queries, WarpTile& tile) const {
-        tile.open = tile.uniform = true;
-        tile.term = 0;
-        if (call.operands.visible) {
+    // The lanes share out the queries, and read whole words and vectors. It may call a tile live that is not.
+    TOPK_DEVICE void classify_run(WarpTile& tile) const {
+        tile.live = tile.same_bias = true;
+        tile.bias = 0;
+        if (group.from.visibility.visible) {
             const u32 wanted = ~0u >> (32 - width()) << tile.first % 32;
             u32 shown = 0, hidden = 0;
             each_query<4>(
-                lane_index(), WARP, [&](u32 query) { return queries[query].sight.bits[tile.first / 32]; },
+                lane_index(), WARP,
+                [&](u32 query) { return group.states()[query].mask.bits[tile.first / 32]; },
                 [&](u32 word) { shown |= word, hidden |= ~word; });
-            tile.open = warp_ballot(shown & wanted);
-            tile.uniform = !tile.open || !warp_ballot(hidden & wanted);
-            tile.term = tile.open ? 0 : UNSEEN;
+            tile.live = warp_ballot(shown & wanted);
+            tile.same_bias = !tile.live || !warp_ballot(hidden & wanted);
+            tile.bias = tile.live ? 0 : UNSEEN;
         }
-        if (call.operands.mask && tile.open) {
+        if (group.from.visibility.mask && tile.live) {
             const u32 cell = tile.first + (8 * lane_index() & (width() - 1));
-            u32 open = 0, terms = 0;
+            u32 live = 0, biases = 0;
             each_query<8>(
                 lane_index() / 4, WARP / 4,
                 [&](u32 query) {
-                    return load_once(reinterpret_cast<const Quad*>(queries[query].sight.terms + cell));
+                    return load_once(
+                        reinterpret_cast<const Vec128*>(group.states()[query].mask.biases + cell));
                 },
-                [&](const Quad& pairs) {
-                    for (const u32 pair : pairs.word) open |= pair ^ MASKED * TWICE, terms |= pair;
+                [&](const Vec128& pairs) {
+                    for (const u32 pair : pairs.word) live |= pair ^ MASKED * TWICE, biases |= pair;
                 });
-            tile.open = warp_ballot(open);
-            tile.uniform &= !tile.open || !warp_ballot(terms);
-            tile.term = tile.open ? 0 : MASKED;
+            tile.live = warp_ballot(live);
+            tile.same_bias &= !tile.live || !warp_ballot(biases);
+            tile.bias = tile.live ? 0 : MASKED;
         }
     }
 
-    TOPK_DEVICE void look_at_cells(const Query* queries, WarpTile& tile) const {
+    TOPK_DEVICE void classify_cells(WarpTile& tile) const {
         u32 lowest = UNSEEN, highest = UNSEEN;
-        bool open = false;
+        bool live = false;
         if (warp_ballot(bounds().any.holds(tile.cell))) {
             highest = 0;
             each_query<16>(
-                0, 1, [&](u32 query) { return queries[query].sight.look(tile.cell); },
-                [&](const Sight::Look& look) {
-                    const u32 term = look.term(tile.cell);
-                    open |= is_open(term);
-                    lowest = least(lowest, term), highest = most(highest, term);
+                0, 1, [&](u32 query) { return group.states()[query].mask.load(tile.cell); },
+                [&](const MaskLoad& load) {
+                    const u32 bias = load.bias(tile.cell);
+                    live |= is_live(bias);
+                    lowest = least(lowest, bias), highest = most(highest, bias);
                 });
         }
-        tile.open = warp_ballot(open);
-        tile.term = warp_min(lowest);
-        tile.uniform = !warp_ballot(tile.cell != ABSENT && highest != tile.term);
+        tile.live = warp_ballot(live);
+        tile.bias = warp_min(lowest);
+        tile.same_bias = !warp_ballot(tile.cell != NO_CELL && highest != tile.bias);
     }
 };
 

@@ -37,6 +37,7 @@ TOPK_DEVICE u32 shared_add(u32* word, u32 amount) {
 TOPK_DEVICE void shared_count(u32* word, bool counts, u32* spare) { ++*(counts ? word : spare); }
 TOPK_DEVICE u32 shared_sum(u32* word, u32 amount) { return shared_add(word, amount); }
 TOPK_DEVICE void shared_max(u32* word, u32 value) { *word = *word < value ? value : *word; }
+TOPK_DEVICE u32 global_sum(u32* word, u32 amount) { return shared_add(word, amount); }
 TOPK_DEVICE u64 global_sum(u64* word, u64 amount) { return (*word += amount) - amount; }
 TOPK_DEVICE void shared_or(u32* word, u32 bits) { *word |= bits; }
 TOPK_DEVICE bool arrives_last(u32* arrived, u32 own, u32 all, emu::Site site = {}) {
@@ -54,6 +55,11 @@ TOPK_DEVICE LaneMask warp_ballot(bool vote, emu::Site site = {}) {
 
 TOPK_DEVICE u32 warp_read(u32 value, u32 lane, emu::Site site = {}) {
     return emu::exchange(value, site)[lane];
+}
+
+TOPK_DEVICE float warp_read_xor(float value, u32 bits, emu::Site site = {}) {
+    return __builtin_bit_cast(float,
+                              warp_read(__builtin_bit_cast(u32, value), thread_index() % WARP ^ bits, site));
 }
 
 TOPK_DEVICE u32 warp_read_below(u32 value, u32 distance, emu::Site site = {}) {
@@ -98,7 +104,7 @@ TOPK_DEVICE void set_if_at_least(u32& bits, u32 bit, float value, float threshol
 }
 TOPK_DEVICE float quick_exp2(float power) { return exp2f(power); }
 TOPK_DEVICE float quick_log2(float value) { return log2f(value); }
-TOPK_DEVICE Quad load_once(const Quad* address) { return *address; }
+TOPK_DEVICE Vec128 load_once(const Vec128* address) { return *address; }
 TOPK_DEVICE void prefetch(const void*) {}
 TOPK_DEVICE void release_next_kernel() {}
 TOPK_DEVICE void await_previous_kernel(emu::Site site = {}) { emu::await_previous_kernel(site); }

@@ -86,6 +86,7 @@ TOPK_DEVICE void shared_count(u32* word, bool counts, [[maybe_unused]] u32* spar
 // For any amount. Returns what the word held.
 TOPK_DEVICE u32 shared_sum(u32* word, u32 amount) { return atomicAdd(word, amount); }
 TOPK_DEVICE void shared_max(u32* word, u32 value) { atomicMax(word, value); }
+TOPK_DEVICE u32 global_sum(u32* word, u32 amount) { return atomicAdd(word, amount); }
 TOPK_DEVICE u64 global_sum(u64* word, u64 amount) {
     return atomicAdd(reinterpret_cast<unsigned long long*>(word), static_cast<unsigned long long>(amount));
 }
@@ -129,10 +130,12 @@ TOPK_DEVICE bool sees_all_arrive(const volatile u32* arrived, u32 all) {
 #if defined(TOPK_HIP)
 TOPK_DEVICE LaneMask warp_ballot(bool vote) { return LaneMask(__ballot(vote)); }
 TOPK_DEVICE u32 warp_read(u32 value, u32 lane) { return __shfl(value, lane, WARP); }
+TOPK_DEVICE float warp_read_xor(float value, u32 bits) { return __shfl_xor(value, bits, WARP); }
 TOPK_DEVICE u32 warp_read_below(u32 value, u32 distance) { return __shfl_up(value, distance, WARP); }
 #else
 TOPK_DEVICE LaneMask warp_ballot(bool vote) { return __ballot_sync(ALL_LANES, vote); }
 TOPK_DEVICE u32 warp_read(u32 value, u32 lane) { return __shfl_sync(ALL_LANES, value, lane); }
+TOPK_DEVICE float warp_read_xor(float value, u32 bits) { return __shfl_xor_sync(ALL_LANES, value, bits); }
 // Lanes with nobody `distance` below them get their own value.
 TOPK_DEVICE u32 warp_read_below(u32 value, u32 distance) {
     return __shfl_up_sync(ALL_LANES, value, distance);
@@ -167,6 +170,12 @@ TOPK_DEVICE u32 pack_halves(float low, float high) {
     return pair;
 }
 
+TOPK_DEVICE u32 pack_bfloats(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
 TOPK_DEVICE u32 fma_halves(u32 a, u32 b, u32 c) {
     asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
     return a;
@@ -192,9 +201,9 @@ TOPK_DEVICE float quick_exp2(float power) {
 }
 
 // Marks the line as the first to evict. Otherwise a long scan flushes the cache of the kernel's own code.
-TOPK_DEVICE Quad load_once(const Quad* address) {
-    const uint4 quad = __ldcs(reinterpret_cast<const uint4*>(address));
-    return {quad.x, quad.y, quad.z, quad.w};
+TOPK_DEVICE Vec128 load_once(const Vec128* address) {
+    const uint4 words = __ldcs(reinterpret_cast<const uint4*>(address));
+    return {words.x, words.y, words.z, words.w};
 }
 
 TOPK_DEVICE void prefetch(const void* address) {
@@ -209,7 +218,7 @@ TOPK_DEVICE float quick_exp2(float power) { return __builtin_amdgcn_exp2f(power)
 #else
 TOPK_DEVICE float quick_exp2(float power) { return exp2f(power); }
 #endif
-TOPK_DEVICE Quad load_once(const Quad* address) { return *address; }
+TOPK_DEVICE Vec128 load_once(const Vec128* address) { return *address; }
 TOPK_DEVICE void prefetch(const void*) {}
 #endif
 

@@ -3,7 +3,8 @@
 // Every lane of a warp takes part in each warp_* call, and every thread of a block in each block_* call.
 #pragma once
 
-// Fast math would flush subnormals and delete the test for NaN. nvcc's own has no macro: build/cuda.rs looks for it.
+// Fast math would flush subnormals and delete the test for NaN. nvcc's own has no macro: build/cuda.rs looks
+// for it.
 #if defined(__FAST_MATH__) || (defined(__FINITE_MATH_ONLY__) && __FINITE_MATH_ONLY__) || defined(_M_FP_FAST)
 #error "the kernels must not be compiled with fast math"
 #endif
@@ -53,7 +54,29 @@ TOPK_DEVICE T* item_at(T* start, const i64 (&strides)[AXES], Place... place) {
     return start;
 }
 
+// `items[place]`, for an array in registers, which cannot be indexed. Its size is a power of two.
+template <class T, u32 SIZE> TOPK_DEVICE T item_of(const T (&items)[SIZE], u32 place) {
+    if constexpr (SIZE == 1) {
+        return items[0];
+    } else {
+        T half[SIZE / 2];
+        TOPK_UNROLL
+        for (u32 i = 0; i < SIZE / 2; ++i) {
+            const T even = items[2 * i], odd = items[2 * i + 1];
+            half[i] = place % 2 ? odd : even;
+        }
+        return item_of(half, place / 2);
+    }
+}
+
 #if !defined(TOPK_HAS_HALF_PAIRS)
+TOPK_DEVICE u32 pack_bfloats(float low, float high) {
+    const auto round = [](float value) {
+        return value != value ? 0x7fff : (bits_of(value) + 0x7fff + (bits_of(value) >> 16 & 1)) >> 16;
+    };
+    return round(low) | round(high) << 16;
+}
+
 // a x b + c, for each half of a word.
 TOPK_DEVICE u32 fma_halves(u32 a, u32 b, u32 c) {
     const auto half = [&](u32 shift) {
@@ -68,7 +91,7 @@ template <class T> TOPK_DEVICE T* shared_at(u32 offset) {
     return reinterpret_cast<T*>(shared_memory() + offset);
 }
 
-TOPK_DEVICE Quad& quad_at(u32* words) { return *reinterpret_cast<Quad*>(words); }
+TOPK_DEVICE Vec128& vec128_at(u32* words) { return *reinterpret_cast<Vec128*>(words); }
 
 } // namespace
 } // namespace ggml_topk

@@ -13,7 +13,7 @@ using i32 = int32_t;
 using i64 = int64_t;
 
 // The widest load or store that a lane can make.
-struct alignas(16) Quad {
+struct alignas(16) Vec128 {
     u32 word[4];
 };
 

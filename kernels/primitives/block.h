@@ -46,7 +46,7 @@ struct BlockMemory {
 
     // A barrier must follow before any of it is used.
     TOPK_DEVICE void clear() const {
-        if (4 * thread_index() < layout.bins) quad_at(bins() + 4 * thread_index()) = {};
+        if (4 * thread_index() < layout.bins) vec128_at(bins() + 4 * thread_index()) = {};
         if (thread_index() == 0) control().emitted = 0;
     }
 };

@@ -68,7 +68,7 @@ public:
     template <class Type> TOPK_DEVICE void emit(const Row<Type>& row, const Candidates& winners) const {
         TOPK_NO_UNROLL
         for (u32 word = 4 * thread_index(); word < words; word += 4 * block_size())
-            quad_at(bitmap + word) = {};
+            vec128_at(bitmap + word) = {};
         block_sync();
 
         u32 earlier = 0;
@@ -116,7 +116,7 @@ private:
         u32 marks = 0;
         TOPK_NO_UNROLL
         for (u32 word = first; word < end; word += 4) {
-            const Quad bits = quad_at(bitmap + word);
+            const Vec128 bits = vec128_at(bitmap + word);
             u64 counts = 0;
             TOPK_UNROLL
             for (u32 i = 0; i < 4; marks += count_bits(bits.word[i++])) counts |= u64(marks) << 16 * i;

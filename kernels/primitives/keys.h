@@ -1,8 +1,10 @@
 // Reads rows of a KV cache of any type, eight numbers at a time: `at` gives floats, and `halves` gives what
-// tensor cores take. A type's CHUNK_BYTES hold 64 numbers.
+// an MMA takes. A type's CHUNK_BYTES hold 64 numbers.
 #pragma once
 
 #include "row.h"
+
+#include <type_traits>
 
 namespace ggml_topk {
 namespace {
@@ -10,7 +12,7 @@ namespace {
 struct Octet {
     float value[8];
 
-    TOPK_DEVICE Quad halves() const {
+    TOPK_DEVICE Vec128 halves() const {
         return {pack_halves(value[0], value[1]), pack_halves(value[2], value[3]),
                 pack_halves(value[4], value[5]), pack_halves(value[6], value[7])};
     }
@@ -32,11 +34,11 @@ template <class Type> struct Plain {
         return result;
     }
 
-    TOPK_DEVICE static Quad halves(const char* values, u32 octet) { return at(values, octet).halves(); }
+    TOPK_DEVICE static Vec128 halves(const char* values, u32 octet) { return at(values, octet).halves(); }
 };
 
-template <> TOPK_DEVICE Quad Plain<F16>::halves(const char* values, u32 octet) {
-    return reinterpret_cast<const Quad*>(values)[octet];
+template <> TOPK_DEVICE Vec128 Plain<F16>::halves(const char* values, u32 octet) {
+    return reinterpret_cast<const Vec128*>(values)[octet];
 }
 
 // In the same places of a half, its bits mean 1 / 256 of its value, subnormals included.
@@ -52,9 +54,9 @@ struct F8E4m3 {
         return result;
     }
 
-    TOPK_DEVICE static Quad halves(const char* values, u32 octet) {
+    TOPK_DEVICE static Vec128 halves(const char* values, u32 octet) {
         const u64 bytes = reinterpret_cast<const u64*>(values)[octet];
-        Quad result;
+        Vec128 result;
         TOPK_UNROLL
         for (u32 pair = 0; pair < 4; ++pair)
             result.word[pair] = fma_halves(shrunk(bytes, pair), 0x5c00 * TWICE, MINUS_ZEROS);
@@ -97,7 +99,7 @@ template <u32 BITS, bool HAS_MINIMUM, bool UNEVEN = false> struct Quantised {
         return result;
     }
 
-    TOPK_DEVICE static Quad halves(const char* key, u32 octet) {
+    TOPK_DEVICE static Vec128 halves(const char* key, u32 octet) {
         return Header(key + octet / 4 * BYTES)
             .halves(octet % 4, level_word(key, octet, 0), level_word(key, octet, 1));
     }
@@ -140,9 +142,9 @@ private:
         }
 
         // A byte under 0x64 is the half 1024 + that byte.
-        TOPK_DEVICE Quad halves(u32 octet, u32 first, u32 second) const {
+        TOPK_DEVICE Vec128 halves(u32 octet, u32 first, u32 second) const {
             const u32 bytes[2] = {levels(octet, 0, first), levels(octet, 1, second)};
-            Quad result;
+            Vec128 result;
             TOPK_UNROLL
             for (u32 pair = 0; pair < 4; ++pair) {
                 const u32 raised = select_bytes(bytes[pair / 2], 0x64, pair % 2 ? 0x4342 : 0x4140);
@@ -179,6 +181,30 @@ template <class Type, class Put> TOPK_DEVICE void each_octet(Type, const char* k
 template <u32 BITS, bool HAS_MINIMUM, bool UNEVEN, class Put>
 TOPK_DEVICE void each_octet(Quantised<BITS, HAS_MINIMUM, UNEVEN> type, const char* key, u32 block, Put put) {
     type.each_octet(key, block, put);
+}
+
+// Rounds floats to a type, and stores them in vectors of up to 16 bytes, to which `to` is aligned.
+template <class Type, u32 COUNT> TOPK_DEVICE void store_as(Type, void* to, const float (&values)[COUNT]) {
+    constexpr u32 WORDS = COUNT * sizeof(typename Type::Cell) / 4;
+    struct alignas(WORDS < 4 ? 4 * WORDS : 16) Words {
+        u32 at[WORDS];
+    } words;
+    TOPK_UNROLL
+    for (u32 i = 0; i < WORDS; ++i) {
+        if constexpr (std::is_same_v<Type, F32>) words.at[i] = bits_of(values[i]);
+        if constexpr (std::is_same_v<Type, F16>) words.at[i] = pack_halves(values[2 * i], values[2 * i + 1]);
+        if constexpr (std::is_same_v<Type, Bf16>)
+            words.at[i] = pack_bfloats(values[2 * i], values[2 * i + 1]);
+    }
+    *static_cast<Words*>(to) = words;
+}
+
+template <class Use> TOPK_DEVICE void with_format(Format format, Use use) {
+    switch (format) {
+    case Format::f32: return use(F32{});
+    case Format::f16: return use(F16{});
+    case Format::bf16: return use(Bf16{});
+    }
 }
 
 template <class Use> TOPK_DEVICE void with_key_type(KeyType type, Use use) {

@@ -25,11 +25,11 @@ struct Bf16 {
 // Sixteen aligned bytes of a row.
 template <class Type> struct Vector {
     using Cell = typename Type::Cell;
-    static constexpr u32 CELLS = sizeof(Quad) / sizeof(Cell);
+    static constexpr u32 CELLS = sizeof(Vec128) / sizeof(Cell);
 
-    Quad bits;
+    Vec128 bits;
 
-    TOPK_DEVICE static Vector at(const Cell* cells) { return {*reinterpret_cast<const Quad*>(cells)}; }
+    TOPK_DEVICE static Vector at(const Cell* cells) { return {*reinterpret_cast<const Vec128*>(cells)}; }
 
     // Cell `i`, from the word that holds it.
     TOPK_DEVICE static float in_word(u32 word, u32 i) {

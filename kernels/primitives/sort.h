@@ -96,12 +96,12 @@ TOPK_DEVICE void each_best_first(const Cells& cells, BlockMemory memory, Rank th
     each_winner([&](Rank rank) { shared_count(bins + counted_in(rank), true, &control.uncounted); });
     block_sync();
     const bool has_bins = 4 * thread_index() < memory.layout.bins;
-    Quad counts = has_bins ? quad_at(own_bins) : Quad{};
+    Vec128 counts = has_bins ? vec128_at(own_bins) : Vec128{};
     u32 own = 0, fullest = 0;
     for (const u32 count : counts.word) own += count, fullest = most(fullest, count);
     u32 running = warp_sum_below(own) + sum_by_warp(control, own).before;
     for (u32& word : counts.word) running += word, word = running - word;
-    if (has_bins) quad_at(own_bins) = counts;
+    if (has_bins) vec128_at(own_bins) = counts;
     if (fullest > CROWDED_BIN) shared_or(&any_crowded, 1);
     block_sync();
 

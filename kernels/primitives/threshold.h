@@ -129,9 +129,9 @@ private:
         });
         block_sync();
 
-        Quad counts = {};
+        Vec128 counts = {};
         if (4 * thread_index() < memory.layout.bins) {
-            Quad& bins = quad_at(memory.bins() + 4 * thread_index());
+            Vec128& bins = vec128_at(memory.bins() + 4 * thread_index());
             counts = bins;
             bins = {};
         }

@@ -11,6 +11,23 @@ TOPK_DEVICE u32 warp_index() { return thread_index() / WARP; }
 TOPK_DEVICE u32 warp_count() { return block_size() / WARP; }
 TOPK_DEVICE LaneMask lanes_below() { return (LaneMask(1) << lane_index()) - 1; }
 
+// What is read from one lane, the compiler knows to be the same in all. It must know that of every branch
+// round a shuffle, or it slows all later shuffles and wgmmas.
+TOPK_DEVICE u32 uniform(u32 value) { return warp_read(value, 0); }
+
+TOPK_DEVICE u64 warp_read_wide(u64 value, u32 lane) {
+    return warp_read(u32(value), lane) | u64(warp_read(u32(value >> 32), lane)) << 32;
+}
+
+// Appends an item for each lane that `keeps` to a list of `count`, in the lanes' order. Returns this lane's
+// place.
+TOPK_DEVICE u32 warp_append(bool keeps, u32& count) {
+    const LaneMask lanes = warp_ballot(keeps);
+    const u32 place = count + count_bits(lanes & lanes_below());
+    count += count_bits(lanes);
+    return place;
+}
+
 #if !defined(TOPK_HAS_WARP_REDUCE)
 template <class Combine> TOPK_DEVICE u32 warp_reduce(u32 value, Combine combine) {
     TOPK_UNROLL

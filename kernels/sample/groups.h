@@ -10,21 +10,6 @@ namespace {
 // What a warp reads at once: GROUP_STRIPES cells a lane, WARP apart.
 constexpr u32 GROUP = GROUP_STRIPES * WARP;
 
-// `items[place]`, for an array in registers, which cannot be indexed. Its size is a power of two.
-template <class T, u32 SIZE> TOPK_DEVICE T item_of(const T (&items)[SIZE], u32 place) {
-    if constexpr (SIZE == 1) {
-        return items[0];
-    } else {
-        T half[SIZE / 2];
-        TOPK_UNROLL
-        for (u32 i = 0; i < SIZE / 2; ++i) {
-            const T even = items[2 * i], odd = items[2 * i + 1];
-            half[i] = place % 2 ? odd : even;
-        }
-        return item_of(half, place / 2);
-    }
-}
-
 // A lane's logits of one group. Past the row's end they are NaN.
 struct alignas(16) Cells {
     float logits[GROUP_STRIPES];

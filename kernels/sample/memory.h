@@ -16,11 +16,6 @@ struct alignas(16) Sums {
     TOPK_DEVICE Sums operator+(Sums other) const { return {first + other.first, second + other.second}; }
 };
 
-TOPK_DEVICE u64 warp_read_wide(u64 value, u32 lane) {
-    const u64 high = warp_read(u32(value >> 32), lane);
-    return high << 32 | warp_read(u32(value), lane);
-}
-
 // In pieces whose sums fit a word.
 TOPK_DEVICE u64 warp_total(u64 value) {
     constexpr u32 PIECE = 22, MASK = (1 << PIECE) - 1;
@@ -130,7 +125,7 @@ struct SampleMemory {
     TOPK_DEVICE void clear() const {
         TOPK_NO_UNROLL
         for (u32 word = 4 * thread_index(); word < sampling.filter_words / 4 * 5; word += 4 * block_size())
-            quad_at(filter() + word) = {};
+            vec128_at(filter() + word) = {};
         if (thread_index() == 0)
             notes().touched = notes().listed = notes().held = notes().groups = notes().survivors = 0;
     }

@@ -43,7 +43,7 @@ public:
         for (u32 first = 0;;) {
             TOPK_NO_UNROLL
             for (u32 slot = 4 * thread_index(); slot < slots; slot += 4 * block_size())
-                quad_at(claims + slot) = {};
+                vec128_at(claims + slot) = {};
             block_sync();
             u32 waiting = 0, before = 0;
             TOPK_UNROLL
@@ -116,7 +116,7 @@ TOPK_DEVICE void prepare_draw(const Request& request, const SurveyedRow& row) {
     TOPK_NO_UNROLL
     for (u32 pair = thread_index(); pair < HISTOGRAM_WEIGHTS * request.sampling.bins / 2;
          pair += block_size())
-        reinterpret_cast<Quad*>(row.sums)[pair] = {};
+        reinterpret_cast<Vec128*>(row.sums)[pair] = {};
 }
 
 template <class Type> TOPK_KERNEL sample_survey(const SampleCall sample) {

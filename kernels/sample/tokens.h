@@ -45,7 +45,7 @@ public:
         each_pair([&](u32 own, u32 id) {
             float logit = Type::widen(cells()[id]);
             const u32 quad = bit_of(id) / 128;
-            const Quad bits = quad_at(memory.filter() + 4 * quad);
+            const Vec128 bits = vec128_at(memory.filter() + 4 * quad);
             u32 marks = 0;
             TOPK_UNROLL
             for (const u32 word : bits.word) marks += count_bits(word);

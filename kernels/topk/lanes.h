@@ -15,7 +15,7 @@ template <u32 CELLS> struct Run {
 
     template <class Type> TOPK_DEVICE Run(const Row<Type>& row, u32 first) {
         constexpr u32 WIDTH = Vector<Type>::CELLS;
-        const bool aligned = reinterpret_cast<uintptr_t>(row.cells) % sizeof(Quad) == 0;
+        const bool aligned = reinterpret_cast<uintptr_t>(row.cells) % sizeof(Vec128) == 0;
         if (CELLS >= WIDTH && aligned && first + CELLS <= row.length) {
             TOPK_UNROLL
             for (u32 i = 0; i < CELLS; ++i) {

@@ -24,7 +24,7 @@ template <class Type> struct Body {
     u32 head, vectors;
 
     TOPK_DEVICE explicit Body(const Row<Type>& row) : row(row) {
-        const u32 to_boundary = u32(0 - reinterpret_cast<uintptr_t>(row.cells)) % sizeof(Quad);
+        const u32 to_boundary = u32(0 - reinterpret_cast<uintptr_t>(row.cells)) % sizeof(Vec128);
         head = to_boundary / sizeof(*row.cells);
         vectors = (row.length - head) / CELLS;
     }
@@ -32,8 +32,8 @@ template <class Type> struct Body {
     TOPK_DEVICE u32 first_cell(u32 vector) const { return head + vector * CELLS; }
 
     // Past the end it repeats the last vector, which is cheaper than a guard.
-    TOPK_DEVICE const Quad* address(u32 vector) const {
-        return reinterpret_cast<const Quad*>(row.cells + head) + least(vector, vectors - 1);
+    TOPK_DEVICE const Vec128* address(u32 vector) const {
+        return reinterpret_cast<const Vec128*>(row.cells + head) + least(vector, vectors - 1);
     }
 
     TOPK_DEVICE u32 edges() const { return row.length - vectors * CELLS; }

@@ -111,7 +111,7 @@ struct Range {
 TOPK_DEVICE u32* cleared_sums(BlockMemory memory) {
     u32* sums = reinterpret_cast<u32*>(memory.buffer());
     memory.clear();
-    if (4 * thread_index() < 3 * PROBES) quad_at(sums + 4 * thread_index()) = {};
+    if (4 * thread_index() < 3 * PROBES) vec128_at(sums + 4 * thread_index()) = {};
     block_sync();
     return sums;
 }
@@ -137,7 +137,7 @@ template <class Type> TOPK_KERNEL topk_count(const Call call) {
     block_sync();
 
     const u32 first = 4 * thread_index();
-    Quad counts = first < layout.bins ? quad_at(memory.bins() + first) : Quad{};
+    Vec128 counts = first < layout.bins ? vec128_at(memory.bins() + first) : Vec128{};
     const u32 own = counts.word[0] + counts.word[1] + counts.word[2] + counts.word[3];
     u32 running = above + warp_sum_below(own) + sum_by_warp(control, own).before;
     if (first >= layout.bins) return;
@@ -146,7 +146,7 @@ template <class Type> TOPK_KERNEL topk_count(const Call call) {
     const u32 stride = layout.bins / PROBES;
     if (first % stride == 0) tables.first_level(block.part)[first / stride] = running;
     for (u32& word : counts.word) running += word, word = running - word;
-    quad_at(tables.entries(block.part) + first) = counts;
+    vec128_at(tables.entries(block.part) + first) = counts;
     if (first + 4 == layout.bins) {
         tables.entries(block.part)[layout.bins] = running;
         tables.highest(block.part) = range.highest;

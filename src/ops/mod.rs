@@ -1,6 +1,7 @@
 //! The ops, and the one way into them: plan the call, check its buffers, then run the plan.
 
 pub(crate) mod attend;
+pub(crate) mod cache;
 pub(crate) mod draft;
 pub(crate) mod gather;
 pub(crate) mod indexer;

@@ -172,7 +172,7 @@ fn every_real_attention_fits_every_card_with_tensor_cores() {
             [1 << 16, 256, 1 << 20].map(|most| size(random, most)),
         );
         assert!(
-            plan.staging(true).unwrap().1 <= device.shared_per_block && plan.scratch_size() <= 32_000_000,
+            plan.pipeline(true).unwrap().1 <= device.shared_per_block && plan.scratch_size() <= 32_000_000,
             "{plan}"
         );
     }
@@ -181,12 +181,12 @@ fn every_real_attention_fits_every_card_with_tensor_cores() {
 #[test]
 fn each_regime_of_attention_gets_its_kernel() {
     let regimes = [
-        (227, KeyType::F16, [512, 128], "attendhopper(heads=64,parts=1,"),
-        (227, KeyType::F16, [4, 128], "attendhopper(heads=64,parts=15,"),
-        (227, KeyType::F16, [1, 128], "attend512(heads=16,parts=16,"),
-        (227, KeyType::Q8_0, [1, 128], "attendhopper(heads=64,parts=22,"),
-        (99, KeyType::Q8_0, [512, 128], "attendwide(heads=64,parts=1,"),
-        (99, KeyType::F16, [512, 16], "attend512(heads=16,parts=1,"),
+        (227, KeyType::F16, [512, 128], "attendhopper(heads=64,splits=1,"),
+        (227, KeyType::F16, [4, 128], "attendhopper(heads=64,splits=15,"),
+        (227, KeyType::F16, [1, 128], "attend512(heads=16,splits=16,"),
+        (227, KeyType::Q8_0, [1, 128], "attendhopper(heads=64,splits=22,"),
+        (99, KeyType::Q8_0, [512, 128], "attendwide(heads=64,splits=1,"),
+        (99, KeyType::F16, [512, 16], "attend512(heads=16,splits=1,"),
     ];
     for (shared_kb, kind, [queries, heads], right) in regimes {
         let plan =

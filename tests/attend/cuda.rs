@@ -2,8 +2,9 @@
 
 use super::Problem;
 use crate::random::Random;
+use crate::range::assert_range_is_kept;
 use cudarc::driver::{CudaContext, CudaSlice};
-use ggml_topk::{Backend, Cuda, Heads, KeyType, List, Slots, f16};
+use ggml_topk::{Backend, Cuda, Flags, Heads, KeyType, List, Slots, f16};
 
 /// cudarc moves halves only with its feature `f16`, so here they travel as their bits.
 fn recast<From, To>(bits: CudaSlice<From>) -> CudaSlice<To> {
@@ -17,27 +18,45 @@ fn bits(halves: &[f16]) -> Vec<u16> {
     halves.iter().map(|half| half.to_bits()).collect()
 }
 
+fn attend(problem: &Problem, flags: Flags) -> Result<Vec<f32>, Box<dyn std::error::Error>> {
+    let stream = CudaContext::new(0)?.new_stream()?;
+    let caches: Vec<_> =
+        problem.caches.iter().map(|cache| stream.clone_htod(cache)).collect::<Result<_, _>>()?;
+    let (q, picks) = (stream.clone_htod(&problem.q)?, stream.clone_htod(&problem.picks)?);
+    let mask = recast(stream.clone_htod(&bits(&problem.mask))?);
+    let mut lists = [List::<Cuda>::new(&picks, problem.k, &caches[0], problem.cols)];
+    (lists[0].values, lists[0].mask) = (caches.get(1).map(|values| values as _), Some(&mask));
+    let attention = problem.attention(Backend::Cpu).flags(flags);
+    let heads = Heads::<f32, Cuda>::new(&q, problem.heads, Problem::SCALE);
+    let mut result = stream.alloc_zeros::<f32>(problem.rows * problem.heads * problem.sizes[1])?;
+    let mut scratch = stream.alloc_zeros(attention.cuda_scratch_size(&stream, &lists, &heads)?.max(1))?;
+    attention.attend_cuda(&stream, &lists, &heads, &mut result, Some(&mut scratch))?;
+    Ok(stream.clone_dtoh(&result)?)
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn large_operands_keep_their_range() {
+    for flags in [Flags::NONE, Flags::SMALL_SHARED_MEMORY] {
+        assert_range_is_kept(|problem| attend(problem, flags).unwrap());
+    }
+}
+
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn attends_and_gathers_from_device_buffers() -> Result<(), Box<dyn std::error::Error>> {
     let problem = Problem::new(&mut Random::new(0), KeyType::Q8_0, [576, 512], [3, 20, 700]);
     let stream = CudaContext::new(0)?.new_stream()?;
-    let (q, keys) = (stream.clone_htod(&problem.q)?, stream.clone_htod(&problem.caches[0])?);
+    let keys = stream.clone_htod(&problem.caches[0])?;
     let (picks, mask) =
         (stream.clone_htod(&problem.picks)?, recast(stream.clone_htod(&bits(&problem.mask))?));
     let mut lists = [List::<Cuda>::new(&picks, problem.k, &keys, problem.cols)];
     lists[0].mask = Some(&mask);
-    let (attention, heads) =
-        (problem.attention(Backend::Cpu), Heads::<f32, Cuda>::new(&q, 20, Problem::SCALE));
-
-    let mut result = stream.alloc_zeros::<f32>(3 * 20 * 512)?;
-    let mut scratch = stream.alloc_zeros(attention.cuda_scratch_size(&stream, &lists, &heads)?)?;
-    attention.attend_cuda(&stream, &lists, &heads, &mut result, Some(&mut scratch))?;
-    assert!(problem.is_result(&stream.clone_dtoh(&result)?));
+    assert!(problem.is_result(&attend(&problem, Flags::NONE)?));
 
     let (mut rows, mut terms) =
         (recast(stream.alloc_zeros::<u16>(3 * 700 * 576)?), recast(stream.alloc_zeros::<u16>(3 * 700)?));
-    attention.gather_cuda(
+    problem.attention(Backend::Cpu).gather_cuda(
         &stream,
         &lists,
         Slots { slots: 700, keys: &mut rows, values: None, mask: &mut terms },

@@ -2,6 +2,7 @@
 
 use crate::machines::{Skipped, assert_every_barrier_is_needed, assert_reached, machine};
 use crate::random::{Random, seeds};
+use crate::range::assert_range_is_kept;
 use crate::{Problem, random_problem};
 use ggml_topk::{Backend, Flags, KeyType};
 use std::collections::BTreeSet;
@@ -34,7 +35,21 @@ fn workload(skipped_barrier: &Skipped) -> BTreeSet<String> {
 #[test]
 fn every_kernel_attends() {
     let kernels = ["attendhopper", "attendwide", "attend512", "attend256", "attend128", "combine", "gather"];
-    assert_reached(&workload(&None), &kernels);
+    let reached = workload(&None);
+    assert_reached(&reached, &kernels);
+    assert!(!reached.contains("wide_range"), "numbers that fit a half took the slow way");
+}
+
+#[test]
+fn every_kernel_keeps_the_range_of_large_operands() {
+    let on = |sms, flags| {
+        let attend = |problem: &Problem| problem.attend(problem.attention(Backend::Emu32).flags(flags));
+        machine(1, sms, 512, 227).run(|| assert_range_is_kept(attend))
+    };
+    let reached = [on(1, Flags::NONE), on(1, Flags::SMALL_SHARED_MEMORY), on(64, Flags::NONE)];
+    let names =
+        ["attendhopper", "attendwide", "attend512", "attend256", "attend128", "combine", "wide_range"];
+    assert_reached(&reached.into_iter().flatten().collect(), &names);
 }
 
 #[test]

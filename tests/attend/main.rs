@@ -10,10 +10,11 @@ mod machines;
 mod meanings;
 #[path = "../support/random.rs"]
 mod random;
+mod range;
 mod refusals;
 
 use ggml_topk::reference::{self, Attended};
-use ggml_topk::{Attention, Backend, Heads, KeyType, List, Slots, f16};
+use ggml_topk::{Attention, Backend, Heads, KeyType, List, Slots, bf16, f16};
 use random::{Random, seeds};
 
 /// Runs `test` on each backend that attends.
@@ -31,6 +32,7 @@ fn encode(kind: KeyType, numbers: &[f32]) -> Vec<u8> {
     };
     match kind {
         KeyType::F32 => numbers.iter().flat_map(|number| number.to_le_bytes()).collect(),
+        KeyType::Bf16 => numbers.iter().flat_map(|&number| bf16::from_f32(number).to_le_bytes()).collect(),
         KeyType::Q8_0 => numbers.chunks(32).flat_map(block).collect(),
         _ => numbers.iter().flat_map(|&number| f16::from_f32(number).to_le_bytes()).collect(),
     }
@@ -107,11 +109,20 @@ impl Problem {
         (keys.collect(), terms.collect())
     }
 
-    fn assert_attends(&self, attention: Attention) {
+    fn attend(&self, attention: Attention) -> Vec<f32> {
         let mut result = vec![f32::NAN; self.rows * self.heads * self.sizes[1]];
         let heads = Heads::<f32>::new(&self.q[..], self.heads, Self::SCALE);
         attention.attend(&[self.list()], &heads, &mut result).unwrap();
-        assert!(self.is_result(&result), "{} heads, k = {}: {attention:?}", self.heads, self.k);
+        result
+    }
+
+    fn assert_attends(&self, attention: Attention) {
+        assert!(
+            self.is_result(&self.attend(attention)),
+            "{} heads, k = {}: {attention:?}",
+            self.heads,
+            self.k
+        );
     }
 
     fn assert_gathers(&self, attention: Attention) {

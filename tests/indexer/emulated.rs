@@ -6,10 +6,10 @@ use crate::{Problem, call_with, random_call, unscored_call};
 use ggml_topk::{Backend, Order, f16};
 use std::collections::BTreeSet;
 
-/// A matrix that is over the cap, in rows that are long beside k. It is too small to be sifted with heads of 128.
+/// A matrix that is over the cap, in rows that are long beside k.
 fn sifted_call(random: &mut Random) {
     let (heads, queries) = random.pick(&[(4, 14), (3, 2), (16, 3), (32, 2), (64, 1)]);
-    let head_size = random.pick(&[64, 64, 256]);
+    let head_size = random.pick(&[64, 128, 256]);
     let (cols, k) = (7000 + 4 * random.below(100), random.pick(&[1, 20, 70]));
     call_with(random, Backend::Emu32, [heads, queries, 1, cols], head_size, k, 3 * queries * cols);
 }
@@ -70,11 +70,9 @@ fn workload(backend: Backend, skipped_barrier: &Skipped) -> BTreeSet<String> {
 #[test]
 fn random_calls_are_exact_at_width_32() {
     let names = [
-        "score4",
-        "score32",
-        "score64",
         "scoredecode",
         "scoremany",
+        "siftmany",
         "scoreportable",
         "carry",
         "shift",

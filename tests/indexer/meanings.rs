@@ -142,7 +142,7 @@ fn nothing_is_read_past_a_length() {
         let mask: Vec<u8> = problem.mask.iter().flatten().flat_map(|term| term.to_le_bytes()).collect();
         let mut indices = [0; 40];
         let desc = ggml_topk_indexer_desc {
-            keys: before_a_hole(&problem.keys[..length * KeyType::F16.size()]),
+            keys: before_a_hole(&problem.keys[..length * KeyType::F16.row_size(HEAD_SIZE)]),
             mask: before_a_hole(&mask[..2 * length]),
             scratch_cap: 6500,
             ..problem.desc(40, &mut indices)

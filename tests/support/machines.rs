@@ -35,8 +35,8 @@ fn barriers(folders: &[&str]) -> Vec<(CString, u32)> {
             [
                 "block_sync(",
                 "block_any(",
-                "group_sync(",
-                "group_count(",
+                "named_barrier(",
+                "named_barrier_count(",
                 "warp_sync(",
                 "await_previous_kernel(",
             ]

@@ -18,6 +18,7 @@ pub enum Arm {
     Shortcut,
     PackedTile,
     Rescue,
+    WideRange,
 }
 
 /// One buffer of the call that a launch belongs to.

@@ -1,6 +1,7 @@
 //! What attention and gather share with their kernels.
 
-use crate::{Format, KeyType};
+use crate::Format;
+use crate::ops::cache::abi::{Batch, Cache, RowFormat, Visibility};
 
 /// The lists that a query may have.
 pub const LISTS: usize = 2;
@@ -8,30 +9,21 @@ pub const LISTS: usize = 2;
 pub const LOADER_THREADS: u32 = 256;
 /// The cells of a tile in those kernels.
 pub const WARP_TILE_CELLS: u32 = 32;
-/// The block of `AttendHopper`: a warpgroup that scores, and two that load and sum the values.
+/// The block of `AttendHopper`: the QK warpgroup, and two PV warpgroups, which also load.
 pub const HOPPER_THREADS: u32 = 384;
 /// The cells of its tiles.
 pub const HOPPER_TILE_CELLS: u32 = 48;
-/// The most parts that a query's lists are split into.
-pub const ATTEND_PARTS: u32 = 32;
+/// The most KV splits of a query's lists.
+pub const MAX_KV_SPLITS: u32 = 32;
 /// The most tiles whose loads are in flight.
 pub const MOST_AHEAD: u32 = 4;
-/// Room for the kernels' `Census`.
-pub const CENSUS_BYTES: u32 = 160;
-/// The floats between two rows of totals on their way out, which keep them in different banks.
-pub const TOTALS_PADDING: u32 = 8;
-
-/// The keys or the values of a cache.
-#[derive(Clone, Copy, Debug, Default)]
-#[repr(C)]
-pub struct CacheRows {
-    pub start: *const u8,
-    /// Between cells, KV heads and streams.
-    pub strides: [i64; 3],
-}
+/// Room for the kernels' `ListState`.
+pub const LIST_STATE_BYTES: u32 = 192;
+/// The floats between two rows of accumulators on their way out, which keep them in different banks.
+pub const OUTPUT_PADDING: u32 = 8;
 
 /// The memory of one list and its cache. `ggml_topk_list` explains the fields.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct ListBuffers {
     /// Null if the list names every cell in turn.
@@ -39,12 +31,8 @@ pub struct ListBuffers {
     pub pick_strides: [i64; 3],
     pub lengths: *const i32,
     pub block_cells: *const i32,
-    /// The keys, and then the values.
-    pub rows: [CacheRows; 2],
-    pub mask: *const u16,
-    pub mask_strides: [i64; 2],
-    pub visible: *const u32,
-    pub visible_strides: [i64; 2],
+    pub cache: Cache,
+    pub visibility: Visibility,
 }
 
 /// The sizes of one list. It has `k` times `block_size` slots, and each slot names a cell or none.
@@ -60,16 +48,6 @@ pub struct ListShape {
     pub has_table: bool,
 }
 
-/// How the keys or the values are stored.
-#[derive(Clone, Copy, Debug)]
-#[repr(C)]
-pub struct RowFormat {
-    pub kind: KeyType,
-    /// The numbers in a row.
-    pub size: u32,
-    pub bytes: u32,
-}
-
 /// The sizes of the lists and their caches.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
@@ -79,10 +57,7 @@ pub struct CellsShape {
     pub formats: [RowFormat; 2],
     /// 1 if the values are the start of the keys, and else 2.
     pub sides: u32,
-    pub kv_heads: u32,
-    pub queries: u32,
-    pub streams: u32,
-    pub mask_streams: u32,
+    pub batch: Batch,
 }
 
 /// The cells that each query reads.
@@ -113,38 +88,40 @@ pub struct Ring {
     pub reciprocal: u32,
     /// The bytes from one buffer to the next, or 0 if there is only one.
     pub pitch: u32,
-    /// Where the first buffer has its keys and its values, or its cells and their terms.
+    /// Where the first buffer has its keys and its values, or its cells and their biases.
     pub offsets: [u32; 2],
 }
 
 /// How a block lays out its shared memory, and how far its loads run ahead.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
-pub struct Staging {
-    /// Tiles of rows in half precision, as the tensor cores read them.
+pub struct Pipeline {
+    /// Swizzled tiles of `f16` rows, as the MMAs read them.
     pub tiles: Ring,
-    /// Where rows of another type land before they are converted.
-    pub landings: Ring,
-    /// For keys and for values: the bytes of a row that land, and those from one landed row to the next.
-    pub landed_bytes: [u32; 2],
-    pub landed_pitches: [u32; 2],
-    /// Whether rows are converted. If not, they land in the tiles.
+    /// The staging buffers, to which rows of another type are copied before they are converted.
+    pub staging: Ring,
+    /// For keys and for values: the bytes of a staged row, and those from one to the next.
+    pub staged_bytes: [u32; 2],
+    pub staged_pitches: [u32; 2],
+    /// Whether rows are converted. If not, they are copied straight to the tiles.
     pub converts: bool,
     /// The tiles whose loads are in flight.
     pub ahead: u32,
-    /// The live cells of the next tiles, and if `masked` their terms.
+    /// The live cells of the next tiles, and if `has_bias` their biases.
     pub roster: Ring,
-    pub masked: bool,
-    /// Where warps pass each other partial products, or factors.
+    pub has_bias: bool,
+    /// Whether any list has a page table.
+    pub has_pages: bool,
+    /// Where warps pass each other partial logits, or the factors that rescale the accumulators.
     pub exchange_offset: u32,
-    pub census_offset: u32,
-    /// Where `AttendHopper` keeps the last 64 numbers of each head.
-    pub tails_offset: u32,
+    pub state_offset: u32,
+    /// Where `AttendHopper` keeps the 64 RoPE dimensions of each head.
+    pub rope_offset: u32,
 }
 
-/// The softmax of one head over one part of its lists.
+/// The online softmax of one head, over the cells so far.
 #[repr(C, align(8))]
-pub struct PartSum {
+pub struct SoftmaxState {
     /// The logit, in bits, whose weight is 1.
     pub base: f32,
     pub sum: f32,
@@ -164,14 +141,14 @@ pub struct AttendCall {
     pub head_blocks: u32,
     /// What turns a product into a logit in bits.
     pub scale: f32,
-    /// The blocks that share a head's lists. If over 1, they write to scratch and `Combine` follows.
-    pub parts: u32,
-    /// In scratch, for each part of each head: its weighted values, and the sum of its weights.
-    pub part_values: *mut f32,
-    pub part_sums: *mut PartSum,
+    /// The KV splits: the blocks that share a head's lists. If over 1, they write to scratch and `Combine` follows.
+    pub splits: u32,
+    /// In scratch, for each split of each head: its weighted values, and its softmax.
+    pub split_values: *mut f32,
+    pub split_softmax: *mut SoftmaxState,
     /// The blocks of the launches before this one.
     pub first_block: u32,
     /// The blocks that run at once, or 0 if all do.
     pub resident_blocks: u32,
-    pub staging: Staging,
+    pub pipeline: Pipeline,
 }

@@ -1,36 +1,17 @@
-//! The lists and caches that attention and gather both read: their limits, their spans, and the cell in a slot.
+//! The lists that attention and gather both read: their limits, their spans, and the cell in a slot.
 
-use super::abi::{CacheRows, CellsShape, LISTS, ListBuffers, ListShape, PickedCells, RowFormat};
+use super::abi::{CellsShape, LISTS, ListBuffers, ListShape, PickedCells};
 use crate::error::{Result, count, ensure};
-use crate::keys::BLOCK;
+use crate::ops::cache::abi::{Batch, PageTable, RowFormat};
+use crate::ops::cache::{MAX_COUNT, at};
 use crate::span::{Span, advance};
 use crate::{Backend, KeyType, f16};
 use std::{fmt, slice};
 
-/// The most numbers in a key or a value.
-pub(crate) const MAX_ROW_SIZE: u32 = 1024;
 /// The most slots of one list, so that those of all lists fit 31 bits.
 const MAX_SLOTS: u32 = 1 << 29;
-const MAX_COUNT: u32 = i32::MAX as u32;
-
-impl RowFormat {
-    pub fn new(name: &str, kind: KeyType, size: i128) -> Result<Self> {
-        ensure!(size >= 1, InvalidArgument, "{name} is {size}, and must be at least 1");
-        let served = size <= MAX_ROW_SIZE.into() && size % BLOCK as i128 == 0;
-        ensure!(served, Unsupported, "{name} is {size}: use a multiple of {BLOCK}, up to {MAX_ROW_SIZE}");
-        Ok(Self { kind, size: size as u32, bytes: kind.row_size(size as usize) as u32 })
-    }
-
-    /// The pieces in which a GPU reads a row.
-    pub(super) fn alignment(&self) -> usize {
-        match self.kind {
-            KeyType::F32 | KeyType::F16 | KeyType::Bf16 => 16,
-            KeyType::F8E4m3 => 8,
-            _ if self.bytes.is_multiple_of(4) => 4,
-            _ => 2,
-        }
-    }
-}
+/// A GPU reads quantised rows by words.
+pub(super) const QUANTISED_LOAD_BYTES: u32 = 4;
 
 impl ListShape {
     /// `table_blocks` is 0 without a table of the blocks' cells.
@@ -49,34 +30,28 @@ impl CellsShape {
     /// Without a `value_type`, the values are the start of the keys.
     pub fn new(
         (key_type, value_type): (KeyType, Option<KeyType>),
-        [key_size, value_size, kv_heads, queries, streams, mask_streams]: [i128; 6],
+        [key_size, value_size, batch @ ..]: [i128; 6],
         lists: [ListShape; LISTS],
     ) -> Result<Self> {
         let keys = RowFormat::new("key_size", key_type, key_size)?;
         let values = RowFormat::new("value_size", value_type.unwrap_or(key_type), value_size)?;
         let fits = value_type.is_some() || value_size <= key_size;
         ensure!(fits, InvalidArgument, "values of {value_size} cannot be the start of keys of {key_size}");
-        ensure!(kv_heads >= 1, InvalidArgument, "kv_heads is {kv_heads}, and must be at least 1");
-        let (streams, mask_streams) =
-            (count("streams", streams, MAX_COUNT)?, count("mask_streams", mask_streams, MAX_COUNT)?);
-        let shape = Self {
-            lists,
-            formats: [keys, values],
-            sides: 1 + u32::from(value_type.is_some()),
-            kv_heads: count("kv_heads", kv_heads, MAX_COUNT)?,
-            queries: count("queries", queries, MAX_COUNT)?,
-            streams,
-            mask_streams: if mask_streams == 0 { streams.max(1) } else { mask_streams },
-        };
-        count("queries x streams x kv_heads", queries * i128::from(streams) * kv_heads, MAX_COUNT)?;
-        Ok(shape)
+        let batch = Batch::new(batch)?;
+        count(
+            "queries x streams x kv_heads",
+            i128::from(batch.rows()) * i128::from(batch.kv_heads),
+            MAX_COUNT,
+        )?;
+        Ok(Self { lists, formats: [keys, values], sides: 1 + u32::from(value_type.is_some()), batch })
     }
 
-    pub fn rows(&self) -> u32 {
-        self.queries * self.streams
+    /// The KV heads of all queries. Each has its own slots.
+    pub fn groups(&self) -> u32 {
+        self.batch.rows() as u32 * self.batch.kv_heads
     }
 
-    /// Those of all the lists of one query.
+    /// Those of all the lists of one group.
     pub fn slots(&self) -> u32 {
         self.lists.iter().map(|list| list.k * list.block_size).sum()
     }
@@ -85,51 +60,49 @@ impl CellsShape {
         &self.formats[..self.sides as usize]
     }
 
+    /// A group's KV head, query and stream.
+    pub fn place(&self, group: u32) -> [u32; 3] {
+        let Batch { kv_heads, queries, .. } = self.batch;
+        [group % kv_heads, group / kv_heads % queries, group / kv_heads / queries]
+    }
+
     /// What the lists read.
     pub fn spans(&self, lists: &[ListBuffers; LISTS], backend: Backend) -> Result<Vec<Span>> {
-        let (queries, kv_heads, mut spans) = (u64::from(self.queries), u64::from(self.kv_heads), Vec::new());
-        for (shape, list) in self.lists.iter().zip(lists).filter(|(shape, _)| shape.k > 0 && self.rows() > 0)
+        let (batch, mut spans) = (&self.batch, Vec::new());
+        let side = |name, side: usize| match self.sides().get(side) {
+            Some(format) if backend != Backend::Cpu => {
+                (name, format.alignment(QUANTISED_LOAD_BYTES), format.bytes)
+            }
+            format => (name, 1, format.map_or(0, |format| format.bytes)),
+        };
+        for (shape, list) in self.lists.iter().zip(lists).filter(|(shape, _)| shape.k > 0 && batch.rows() > 0)
         {
-            let streams = u64::from(self.streams);
-            let masks = |absent: bool, [query, stream]: [i64; 2]| {
-                [(queries, query), (if absent { 0 } else { streams.min(self.mask_streams.into()) }, stream)]
-            };
-            let [head, query, stream] = list.pick_strides;
-            let picks = if shape.every_cell { 0 } else { shape.k };
-            let table =
-                [(if shape.has_table { shape.blocks.into() } else { 0 }, 4 * i64::from(shape.block_size))];
+            let (picks, blocks) =
+                (if shape.every_cell { 0 } else { shape.k }, if shape.has_table { shape.blocks } else { 0 });
             ensure!(
-                shape.has_table || list.block_cells.is_null(),
+                blocks > 0 || list.block_cells.is_null(),
                 InvalidArgument,
                 "block_cells is set, but blocks is 0"
             );
             ensure!(picks > 0 || list.picks.is_null(), InvalidArgument, "a list of every cell has picks too");
-            spans.extend([
-                Span::of(
-                    "picks",
-                    list.picks,
-                    picks,
-                    &[(kv_heads, head), (queries, query), (streams, stream)],
-                )?,
-                Span::optional("lengths", list.lengths, 1, self.rows().into())?,
-                Span::of("block_cells", list.block_cells, shape.block_size, &table)?,
-                Span::of("mask", list.mask, shape.cols, &masks(list.mask.is_null(), list.mask_strides))?,
-                Span::of(
-                    "visible",
-                    list.visible,
-                    shape.cols.div_ceil(32),
-                    &masks(list.visible.is_null(), list.visible_strides),
-                )?,
-            ]);
-            let unused = self.sides == 2 || list.rows[1].start.is_null();
+            let unused = self.sides == 2 || list.cache.sides[1].start.is_null();
             ensure!(unused, InvalidArgument, "values is set, but the values are said to be in the keys");
-            for ((name, format), CacheRows { start, strides }) in
-                ["keys", "values"].into_iter().zip(self.sides()).zip(list.rows)
-            {
-                let alignment = if backend == Backend::Cpu { 1 } else { format.alignment() };
-                let axes = [(shape.cols.into(), strides[0]), (kv_heads, strides[1]), (streams, strides[2])];
-                spans.push(Span::new(name, start, alignment, format.bytes.into(), &axes)?);
-            }
+            // A kernel lists a cell as its page and its place there, in 31 bits.
+            let PageTable { count, shift, .. } = list.cache.pages;
+            let cells = u64::from(count) << shift;
+            ensure!(
+                cells <= 1 << 31,
+                Unsupported,
+                "page_size x page_count is {cells}, over the limit of 2^31"
+            );
+            let table = [(blocks.into(), 4 * i64::from(shape.block_size))];
+            spans.extend([
+                Span::of("picks", list.picks, picks, &batch.axes(batch.kv_heads, list.pick_strides))?,
+                Span::optional("lengths", list.lengths, 1, batch.rows())?,
+                Span::of("block_cells", list.block_cells, shape.block_size, &table)?,
+            ]);
+            spans.extend(list.visibility.spans(batch, shape.cols)?);
+            spans.extend(list.cache.spans(batch, shape.cols, [side("keys", 0), side("values", 1)])?);
         }
         Ok(spans)
     }
@@ -137,16 +110,9 @@ impl CellsShape {
 
 impl fmt::Display for CellsShape {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let ([keys, values], cols) = (self.formats, self.lists[0].cols);
-        write!(
-            f,
-            "{}x{cols} {} slots={} keys={} values={}",
-            self.rows(),
-            keys.kind,
-            self.slots(),
-            keys.size,
-            values.size
-        )
+        let ([keys, values], rows, cols, slots) =
+            (self.formats, self.batch.rows(), self.lists[0].cols, self.slots());
+        write!(f, "{rows}x{cols} {} slots={slots} keys={} values={}", keys.kind, keys.size, values.size)
     }
 }
 
@@ -154,56 +120,43 @@ impl fmt::Display for CellsShape {
 pub(crate) struct LiveCell<'a> {
     /// The bytes of its key, and of its value.
     pub rows: [&'a [u8]; 2],
-    pub term: f16,
+    pub bias: f16,
 }
 
 impl PickedCells {
-    /// What a slot of a row's lists names, for one KV head. `kernels/attend/slots.h` does the same.
+    /// What a slot of a group's lists names. `kernels/attend/slots.h` does the same.
     ///
     /// # Safety
-    /// The buffers are host memory with the extents that the shape states, and have that row and KV head.
-    pub unsafe fn cell_in(&self, row: u32, kv_head: u32, slot: u32) -> Option<LiveCell<'_>> {
-        let (query, stream) = (row % self.shape.queries, row / self.shape.queries);
-        let first_slots = self.shape.lists[0].k * self.shape.lists[0].block_size;
-        let (which, slot) = slot.checked_sub(first_slots).map_or((0, slot), |later| (1, later));
-        let (shape, list, masks) =
-            (&self.shape.lists[which], &self.lists[which], [query, stream % self.shape.mask_streams]);
-        let (place, within) = (slot / shape.block_size, slot % shape.block_size);
+    /// The buffers are host memory with the extents that the shape states, and `place` is that of a group.
+    #[inline(always)]
+    pub unsafe fn cell_in(
+        &self,
+        place @ [kv_head, query, stream]: [u32; 3],
+        slot: u32,
+    ) -> Option<LiveCell<'_>> {
+        let CellsShape { lists: [first, _], formats, sides, batch } = &self.shape;
+        let (which, slot) =
+            slot.checked_sub(first.k * first.block_size).map_or((0, slot), |later| (1, later));
+        let (shape, list) = (&self.shape.lists[which], &self.lists[which]);
+        let (index, within) = (slot / shape.block_size, slot % shape.block_size);
         // SAFETY: the caller's promise, and each index is compared with its array's size before it is used.
         unsafe {
-            if place >= shape.k
-                || advance(list.lengths, row, 4).as_ref().is_some_and(|&length| place as i32 >= length)
-            {
+            let length = advance(list.lengths, stream * batch.queries + query, 4);
+            if index >= shape.k || length.as_ref().is_some_and(|&length| index as i32 >= length) {
                 return None;
             }
-            let picks = at(list.picks, [kv_head, query, stream], list.pick_strides);
-            let pick = if shape.every_cell { place } else { *picks.add(place as usize) as u32 };
+            let picks = at(list.picks, place, list.pick_strides);
+            let pick = if shape.every_cell { index } else { *picks.add(index as usize) as u32 };
             let member =
                 (pick < shape.blocks).then(|| pick as usize * shape.block_size as usize + within as usize)?;
             let cell = if shape.has_table { *list.block_cells.add(member) as u32 } else { member as u32 };
-            let word = advance(at(list.visible, masks, list.visible_strides), cell / 32, 4);
-            if cell >= shape.cols || word.as_ref().is_some_and(|word| word >> (cell % 32) & 1 == 0) {
-                return None;
-            }
-            let term = advance(at(list.mask, masks, list.mask_strides), cell, 2);
-            let term = term.as_ref().map_or(f16::ZERO, |&bits| f16::from_bits(bits));
-            let bytes = |side: usize| {
-                let CacheRows { start, strides } = list.rows[side.min(self.shape.sides as usize - 1)];
-                slice::from_raw_parts(
-                    at(start, [cell, kv_head, stream], strides),
-                    self.shape.formats[side].bytes as usize,
-                )
+            let mask = list.visibility.row_mask(batch, shape.cols, query, stream);
+            let bias = mask.bias(cell).filter(|&bias| bias != f16::NEG_INFINITY)?;
+            let starts = list.cache.rows_of(cell, kv_head, stream);
+            let row = |side: usize| {
+                slice::from_raw_parts(starts[side % *sides as usize], formats[side].bytes as usize)
             };
-            (term != f16::NEG_INFINITY).then(|| LiveCell { rows: [0, 1].map(bytes), term })
+            Some(LiveCell { rows: [row(0), row(1)], bias })
         }
     }
-}
-
-/// The item at these coordinates of a strided array. An absent array stays null.
-pub(crate) fn at<T, const AXES: usize>(
-    start: *const T,
-    place: [u32; AXES],
-    strides: [i64; AXES],
-) -> *const T {
-    place.into_iter().zip(strides).fold(start, |at, (count, stride)| advance(at, count, stride))
 }

@@ -1,16 +1,14 @@
 //! Attention on the CPU. A worker takes up to sixteen heads of a query, and decodes its cells a tile at a time.
 
 use super::abi::{HeadBuffers, PickedCells};
-use super::cells::at;
 use super::lanes::{LANES, Lanes, Softmax, add_products, add_values};
 use super::{AttendBuffers, AttendShape, SCRATCH_CAP};
-use crate::cell::with_cell;
 use crate::error::Result;
 use crate::exec::Exec;
 use crate::ops::Plan;
+use crate::ops::cache::{MAX_ROW_SIZE, at};
 use crate::span::prefetch;
 use crate::workers::{ALIGNMENT, Threads, Workers};
-use crate::{Cell, Format, bf16, f16};
 use fearless_simd::{Level, dispatch, f32x16, prelude::*};
 use std::array::from_fn;
 use std::mem::replace;
@@ -19,8 +17,8 @@ use std::{fmt, slice};
 
 /// The cells that are decoded at once.
 const TILE: usize = 16;
-/// The fewest slots that pay for a part, whose totals must be joined with the others.
-const MIN_PART_SLOTS: u32 = 64;
+/// The fewest slots that pay for a split, whose accumulators must be joined with the others.
+const MIN_SPLIT_SLOTS: u32 = 64;
 /// The products of a vector and a number that pay for starting a thread.
 const PRODUCTS_PER_THREAD: u64 = 1 << 19;
 
@@ -31,7 +29,7 @@ pub(super) struct CpuPlan {
     /// The lanes of each head.
     width: usize,
     /// The workers that share each task's slots. There are several only if tasks are fewer than workers.
-    parts: u32,
+    splits: u32,
     workers: Workers,
 }
 
@@ -39,30 +37,30 @@ pub(super) struct CpuPlan {
 struct Partial<'a> {
     /// The softmax's base and its sum.
     softmax: &'a mut [Lanes; 2],
-    totals: &'a mut [Lanes],
+    accumulators: &'a mut [Lanes],
 }
 
 impl CpuPlan {
     pub fn new(shape: &AttendShape, threads: Threads) -> Result<Self> {
         let (cells, groups) = (shape.cells, shape.group_heads().div_ceil(LANES as u32));
         let numbers = u64::from(cells.formats[0].size + cells.formats[1].size);
-        let tasks = u64::from(cells.rows() * cells.kv_heads * groups);
+        let tasks = u64::from(cells.groups() * groups);
         let bytes = 4 * (numbers + 2) * (LANES + TILE) as u64;
         let worthwhile = tasks.saturating_mul(numbers * u64::from(cells.slots())) / PRODUCTS_PER_THREAD;
         let offered = threads.available(worthwhile).min((SCRATCH_CAP - ALIGNMENT as u64) / bytes);
-        let parts = (offered / tasks.max(1)).min((cells.slots() / MIN_PART_SLOTS).into()).max(1);
-        let workers = Workers::new(offered.min(tasks * parts), bytes)?;
-        let parts = if threads.can_wait() { parts as u32 } else { 1 };
+        let splits = (offered / tasks.max(1)).min((cells.slots() / MIN_SPLIT_SLOTS).into()).max(1);
+        let workers = Workers::new(offered.min(tasks * splits), bytes)?;
+        let splits = if threads.can_wait() { splits as u32 } else { 1 };
         let width = if 2 * shape.group_heads() as usize <= LANES { 2 } else { 1 };
-        Ok(Self { shape: *shape, groups, width, parts, workers })
+        Ok(Self { shape: *shape, groups, width, splits, workers })
     }
 
-    /// A task's row, its KV head, and its heads.
-    fn place(&self, task: u32) -> (u32, u32, Range<u32>) {
-        let (kv_heads, group_heads) = (self.shape.cells.kv_heads, self.shape.group_heads());
-        let (row, kv_head) = (task / self.groups / kv_heads, task / self.groups % kv_heads);
+    /// A task's KV head, query and stream, and its heads.
+    fn place(&self, task: u32) -> ([u32; 3], Range<u32>) {
+        let (place @ [kv_head, ..], group_heads) =
+            (self.shape.cells.place(task / self.groups), self.shape.group_heads());
         let first = kv_head * group_heads + task % self.groups * LANES as u32;
-        (row, kv_head, first..(first + LANES as u32).min((kv_head + 1) * group_heads))
+        (place, first..(first + LANES as u32).min((kv_head + 1) * group_heads))
     }
 
     /// # Safety
@@ -71,12 +69,12 @@ impl CpuPlan {
         let (softmax, size) = (scratch.cast::<[Lanes; 2]>(), self.shape.cells.formats[1].size as usize);
         // SAFETY: `new` sized the scratch for these arrays.
         unsafe {
-            let totals = slice::from_raw_parts_mut(softmax.add(1).cast(), size / self.width);
-            Partial { softmax: &mut *softmax, totals }
+            let accumulators = slice::from_raw_parts_mut(softmax.add(1).cast(), size / self.width);
+            Partial { softmax: &mut *softmax, accumulators }
         }
     }
 
-    /// Attends to one part of a task's slots, and leaves a `Partial` in `scratch`.
+    /// Attends to one split of a task's slots, and leaves a `Partial` in `scratch`.
     ///
     /// # Safety
     /// As for `run`, with a worker's scratch.
@@ -86,17 +84,17 @@ impl CpuPlan {
         simd: S,
         buffers: &AttendBuffers,
         task: u32,
-        part: u32,
+        split: u32,
         scratch: *mut u8,
     ) {
         // Eight registers of sums keep a core's multipliers busy, and with AVX2 a sum takes two.
         // SAFETY: the caller's promise.
         unsafe {
             match (self.width, S::f32s::LEN == LANES) {
-                (1, true) => self.accumulate_as::<S, 1, 8>(simd, buffers, task, part, scratch),
-                (1, false) => self.accumulate_as::<S, 1, 4>(simd, buffers, task, part, scratch),
-                (_, true) => self.accumulate_as::<S, 2, 8>(simd, buffers, task, part, scratch),
-                (_, false) => self.accumulate_as::<S, 2, 4>(simd, buffers, task, part, scratch),
+                (1, true) => self.accumulate_as::<S, 1, 8>(simd, buffers, task, split, scratch),
+                (1, false) => self.accumulate_as::<S, 1, 4>(simd, buffers, task, split, scratch),
+                (_, true) => self.accumulate_as::<S, 2, 8>(simd, buffers, task, split, scratch),
+                (_, false) => self.accumulate_as::<S, 2, 4>(simd, buffers, task, split, scratch),
             }
         }
     }
@@ -111,16 +109,15 @@ impl CpuPlan {
         simd: S,
         buffers: &AttendBuffers,
         task: u32,
-        part: u32,
+        split: u32,
         scratch: *mut u8,
     ) {
-        let (shape, (row, kv_head, heads)) = (&self.shape, self.place(task));
+        let (shape, (place @ [_, query, stream], heads)) = (&self.shape, self.place(task));
         let cells = PickedCells { shape: shape.cells, lists: buffers.lists };
-        let (query, stream) = (row % cells.shape.queries, row / cells.shape.queries);
         let [keys, values] = cells.shape.formats;
         let (key_size, value_size) = (keys.size as usize, values.size as usize);
         // SAFETY: `new` sized the scratch for these arrays, after the `Partial`.
-        let (Partial { softmax: kept, totals }, rest) = unsafe {
+        let (Partial { softmax: kept, accumulators }, rest) = unsafe {
             let (start, size) = (
                 scratch.cast::<Lanes>().add(2 + value_size),
                 key_size * LANES + (key_size + value_size) * TILE,
@@ -131,17 +128,26 @@ impl CpuPlan {
         let (q, (tile_keys, tile_values)) =
             (&mut q.as_chunks_mut::<LANES>().0[..key_size / WIDTH], tile.split_at_mut(key_size * TILE));
         q.fill([0.0; LANES]);
-        totals.fill([0.0; LANES]);
+        accumulators.fill([0.0; LANES]);
         for (lane, head) in (0..).step_by(WIDTH).zip(heads) {
-            let head = at(buffers.heads.q, [head, query, stream], buffers.heads.q_strides);
+            let (head, kind) = (
+                at(buffers.heads.q, [head, query, stream], buffers.heads.q_strides),
+                shape.q_format.key_type(),
+            );
             // SAFETY: the caller's promise.
-            unsafe { read_head(shape.q_format, head, q, lane..lane + WIDTH) };
+            kind.decode_row(
+                unsafe { slice::from_raw_parts(head, kind.row_size(key_size)) },
+                &mut tile_keys[..key_size],
+            );
+            q.iter_mut()
+                .zip(tile_keys.chunks_exact(WIDTH))
+                .for_each(|(all, own)| all[lane..][..WIDTH].copy_from_slice(own));
         }
 
-        // Dealing the slots round keeps the parts even when only the first are live.
-        let slots = (part..cells.shape.slots()).step_by(self.parts as usize);
+        // Dealing the slots round keeps the splits even when only the first are live.
+        let slots = (split..cells.shape.slots()).step_by(self.splits as usize);
         // SAFETY: the caller's promise.
-        let live = slots.filter_map(|slot| unsafe { cells.cell_in(row, kv_head, slot) });
+        let live = slots.filter_map(|slot| unsafe { cells.cell_in(place, slot) });
         // Picks lie far apart, so their rows are fetched while the cells before them are multiplied.
         let mut live = live.inspect(|cell| {
             cell.rows[..cells.shape.sides as usize].iter().for_each(|row| prefetch(row.as_ptr(), row.len()))
@@ -163,31 +169,32 @@ impl CpuPlan {
                             .kind
                             .decode_row(cell.rows[1], &mut tile_values[count * value_size..][..value_size]);
                     }
-                    (logits[count], count) = (f32x16::splat(simd, cell.term.to_f32()), count + 1);
+                    (logits[count], count) = (f32x16::splat(simd, cell.bias.to_f32()), count + 1);
                 }
                 add_products::<S, WIDTH, UNROLL>(simd, &mut logits[first..], q, unrolled, shape.scale);
             }
             let shrink = softmax.weigh(&mut logits[..count]);
             let (rows, pitch) =
                 if cells.shape.sides == 2 { (&*tile_values, value_size) } else { (&*tile_keys, key_size) };
-            add_values::<S, WIDTH, UNROLL>(simd, totals, shrink, &logits[..count], rows, pitch);
+            add_values::<S, WIDTH, UNROLL>(simd, accumulators, shrink, &logits[..count], rows, pitch);
         }
         *kept = [softmax.base.into(), softmax.sum.into()];
     }
 
-    /// Writes a task's result from the scratch of its parts, which begins with that of `first_worker`.
+    /// Writes a task's result from the scratch of its splits, which begins with that of `first_worker`.
     ///
     /// # Safety
     /// As for `run`. Those workers have accumulated, and no other thread uses their scratch.
     unsafe fn finish(&self, buffers: &HeadBuffers, task: u32, scratch: *mut u8, first_worker: usize) {
         // SAFETY: the caller's promise.
-        let partial =
-            |part: u32| unsafe { self.partial(self.workers.scratch(scratch, first_worker + part as usize)) };
+        let partial = |split: u32| unsafe {
+            self.partial(self.workers.scratch(scratch, first_worker + split as usize))
+        };
         let mut whole = partial(0);
-        (1..self.parts).for_each(|part| whole.absorb(&partial(part)));
+        (1..self.splits).for_each(|split| whole.absorb(&partial(split)));
 
-        let (row, _, heads) = self.place(task);
-        let (query, stream) = (row % self.shape.cells.queries, row / self.shape.cells.queries);
+        let (([_, query, stream], heads), mut numbers) = (self.place(task), [0.0; MAX_ROW_SIZE]);
+        let numbers = &mut numbers[..self.shape.cells.formats[1].size as usize];
         for (lane, head) in (0..).step_by(self.width).zip(heads) {
             let [base, sum] = whole.softmax.map(|lanes| lanes[lane]);
             // SAFETY: the caller's promise.
@@ -195,9 +202,10 @@ impl CpuPlan {
                 let sink = at(buffers.sinks, [head], [4]).as_ref().map_or(0.0, |sink| (sink - base).exp());
                 let factor = if sum == 0.0 { 0.0 } else { 1.0 / (sum + sink) };
                 let result = at(buffers.result.cast_const(), [head, query, stream], buffers.result_strides);
-                let numbers =
-                    whole.totals.iter().flat_map(|total| &total[lane..][..self.width]).map(|n| n * factor);
-                write_head(self.shape.result_format, result.cast_mut(), numbers);
+                let own =
+                    whole.accumulators.iter().flat_map(|accumulator| &accumulator[lane..][..self.width]);
+                numbers.iter_mut().zip(own).for_each(|(number, accumulator)| *number = accumulator * factor);
+                self.shape.result_format.encode_row(numbers, result.cast_mut());
             }
         }
     }
@@ -210,36 +218,10 @@ impl Partial<'_> {
             [self.softmax[0], other.softmax[0]].map(|old| from_fn(|lane| (old[lane] - base[lane]).exp()));
         let add = |a: &Lanes, b: &Lanes| from_fn(|lane| a[lane] * own[lane] + b[lane] * others[lane]);
         *self.softmax = [base, add(&self.softmax[1], &other.softmax[1])];
-        self.totals.iter_mut().zip(&*other.totals).for_each(|(total, more)| *total = add(total, more));
-    }
-}
-
-/// # Safety
-/// `head` has a number of that format for these lanes of each item of `q`.
-unsafe fn read_head(format: Format, head: *const u8, q: &mut [Lanes], lanes: Range<usize>) {
-    fn copy<T: Cell>(head: &[T], q: &mut [Lanes], lanes: Range<usize>) {
-        q.iter_mut()
-            .flat_map(|all| &mut all[lanes.clone()])
-            .zip(head)
-            .for_each(|(to, &number)| *to = number.into());
-    }
-    let size = q.len() * lanes.len();
-    // SAFETY: the caller's promise.
-    with_cell!(Level::new(), format, _, T => copy(unsafe { slice::from_raw_parts(head.cast::<T>(), size) }, q, lanes));
-}
-
-/// # Safety
-/// `head` has room for the numbers in that format.
-unsafe fn write_head(format: Format, head: *mut u8, numbers: impl Iterator<Item = f32>) {
-    for (at, number) in numbers.enumerate() {
-        // SAFETY: the caller's promise.
-        unsafe {
-            match format {
-                Format::F32 => head.cast::<f32>().add(at).write(number),
-                Format::F16 => head.cast::<f16>().add(at).write(f16::from_f32(number)),
-                Format::Bf16 => head.cast::<bf16>().add(at).write(bf16::from_f32(number)),
-            }
-        }
+        self.accumulators
+            .iter_mut()
+            .zip(&*other.accumulators)
+            .for_each(|(accumulator, more)| *accumulator = add(accumulator, more));
     }
 }
 
@@ -249,21 +231,21 @@ impl Plan<AttendBuffers> for CpuPlan {
     }
 
     unsafe fn run(&self, buffers: &AttendBuffers, exec: &Exec) -> Result<()> {
-        let (tasks, parts) = (self.shape.cells.rows() * self.shape.cells.kv_heads * self.groups, self.parts);
-        // SAFETY: the caller's promise. Each part of a task has one worker, and with several parts no worker has
+        let (tasks, splits) = (self.shape.cells.groups() * self.groups, self.splits);
+        // SAFETY: the caller's promise. Each split of a task has one worker, and with several splits no worker has
         // another, so its scratch lasts until it is read between the two waits.
         unsafe {
             self.workers.run(exec.threads, &|worker| {
                 let scratch = self.workers.scratch(exec.scratch, worker);
-                for item in self.workers.deal(worker, (tasks * parts).into(), 1).flatten() {
-                    let (task, part) = (item as u32 / parts, item as u32 % parts);
-                    dispatch!(Level::new(), simd => self.accumulate(simd, buffers, task, part, scratch));
-                    if parts == 1 {
+                for item in self.workers.deal(worker, (tasks * splits).into(), 1).flatten() {
+                    let (task, split) = (item as u32 / splits, item as u32 % splits);
+                    dispatch!(Level::new(), simd => self.accumulate(simd, buffers, task, split, scratch));
+                    if splits == 1 {
                         self.finish(&buffers.heads, task, exec.scratch, worker);
                     }
                 }
             });
-            if parts > 1 {
+            if splits > 1 {
                 exec.threads.wait();
                 // Joining is too little work to start threads for.
                 let joiners = Workers::new(exec.threads.available(1), 0)?;
@@ -273,7 +255,7 @@ impl Plan<AttendBuffers> for CpuPlan {
                             &buffers.heads,
                             task as u32,
                             exec.scratch,
-                            task as usize * parts as usize,
+                            task as usize * splits as usize,
                         );
                     }
                 });

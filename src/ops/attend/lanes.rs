@@ -87,18 +87,20 @@ pub fn add_products<S: Simd, const WIDTH: usize, const UNROLL: usize>(
     }
 }
 
-/// Shrinks the totals, and adds each row of values times its weights.
+/// Shrinks the accumulators, and adds each row of values times its weights.
 #[inline(always)]
 pub fn add_values<S: Simd, const WIDTH: usize, const UNROLL: usize>(
     simd: S,
-    totals: &mut [Lanes],
+    accumulators: &mut [Lanes],
     shrink: f32x16<S>,
     weights: &[f32x16<S>],
     rows: &[f32],
     pitch: usize,
 ) {
     let (rows, pitch) = (rows.as_chunks::<WIDTH>().0, pitch / WIDTH);
-    for (totals, first) in totals.as_chunks_mut::<UNROLL>().0.iter_mut().zip((0..).step_by(UNROLL)) {
+    for (accumulators, first) in
+        accumulators.as_chunks_mut::<UNROLL>().0.iter_mut().zip((0..).step_by(UNROLL))
+    {
         let mut sums = [f32x16::splat(simd, 0.0); UNROLL];
         for (cell, weight) in weights.iter().enumerate() {
             let values = &rows[cell * pitch + first..][..UNROLL];
@@ -107,7 +109,9 @@ pub fn add_values<S: Simd, const WIDTH: usize, const UNROLL: usize>(
             }
         }
         for n in 0..UNROLL {
-            f32x16::from_slice(simd, &totals[n]).mul_add(shrink, sums[n]).store_slice(&mut totals[n]);
+            f32x16::from_slice(simd, &accumulators[n])
+                .mul_add(shrink, sums[n])
+                .store_slice(&mut accumulators[n]);
         }
     }
 }

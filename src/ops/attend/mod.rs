@@ -40,15 +40,19 @@ impl AttendShape {
         [q_format, result_format]: [Format; 2],
         scale: f32,
     ) -> Result<Self> {
-        let grouped = heads >= 1 && heads % i128::from(cells.kv_heads) == 0;
+        let grouped = heads >= 1 && heads % i128::from(cells.batch.kv_heads) == 0;
         ensure!(
             grouped,
             InvalidArgument,
             "heads is {heads}, and must be a positive multiple of kv_heads, {}",
-            cells.kv_heads
+            cells.batch.kv_heads
         );
         let heads = count("heads", heads, i32::MAX as u32)?;
-        count("queries x streams x heads", i128::from(cells.rows()) * i128::from(heads), i32::MAX as u32)?;
+        count(
+            "queries x streams x heads",
+            i128::from(cells.batch.rows()) * i128::from(heads),
+            i32::MAX as u32,
+        )?;
         // Zero is what a forgotten scale looks like.
         ensure!(scale.is_normal(), InvalidArgument, "scale is {scale:?}, not a normal number");
         Ok(Self { cells, heads, q_format, result_format, scale })
@@ -56,7 +60,7 @@ impl AttendShape {
 
     /// The heads that share a KV head.
     fn group_heads(&self) -> u32 {
-        self.heads / self.cells.kv_heads
+        self.heads / self.cells.batch.kv_heads
     }
 }
 
@@ -78,15 +82,14 @@ impl Op for AttendShape {
         backend: Backend,
     ) -> Result<(impl AsRef<[Span]>, impl AsRef<[Span]>)> {
         let HeadBuffers { q, q_strides, sinks, result, result_strides } = all.heads;
-        let counts = [self.heads, self.cells.queries, self.cells.streams].map(u64::from);
-        let axes = |strides: [i64; 3]| [0, 1, 2].map(|axis| (counts[axis], strides[axis]));
+        let axes = |strides| self.cells.batch.axes(self.heads, strides);
         let alignment = |format: Format| if backend == Backend::Cpu { format.size() } else { 16 };
         let bytes =
             |format: Format, side: usize| i128::from(self.cells.formats[side].size) * format.size() as i128;
 
         let mut read = self.cells.spans(&all.lists, backend)?;
         read.push(Span::new("q", q, alignment(self.q_format), bytes(self.q_format, 0), &axes(q_strides))?);
-        read.push(Span::optional("sinks", sinks, self.heads, self.cells.rows().min(1).into())?);
+        read.push(Span::optional("sinks", sinks, self.heads, self.cells.batch.rows().min(1))?);
         let (row_bytes, axes) = (bytes(self.result_format, 1), axes(result_strides));
         let written = Span::new("result", result, alignment(self.result_format), row_bytes, &axes)?;
         Span::ensure_distinct_rows("result", row_bytes, axes)?;

@@ -2,12 +2,14 @@
 //! out its shared memory.
 
 use super::abi::*;
+use super::cells::QUANTISED_LOAD_BYTES;
 use super::{AttendBuffers, AttendShape, SCRATCH_CAP};
 use crate::error::{Error, Result, Status, ensure};
 use crate::exec::Exec;
-use crate::gpu::abi::{Kernel, Launch};
+use crate::gpu::abi::Kernel;
 use crate::gpu::{self, Gpu, SharedMemory};
 use crate::ops::Plan;
+use crate::ops::cache::abi::RowFormat;
 use crate::{Flags, KeyType};
 use std::fmt;
 use std::iter::successors;
@@ -67,7 +69,7 @@ pub(crate) struct AttendPlan {
     shape: AttendShape,
     gpu: Gpu,
     variant: Variant,
-    pub parts: u32,
+    pub splits: u32,
 }
 
 impl AttendPlan {
@@ -87,17 +89,19 @@ impl AttendPlan {
                 && (hopper || !variant.is_hopper())
                 && variant.threads() <= device.max_threads
         });
-        let plans = variants.map(|variant| Self { shape: *shape, gpu, variant, parts: 1 });
+        let plans = variants.map(|variant| Self { shape: *shape, gpu, variant, splits: 1 });
         let fastest_split = |plan: Self| {
-            // More parts help only while they get shorter, and while SMs are left over.
+            // More splits help only while they get shorter, and while SMs are left over.
             let tiles = shape.cells.slots().div_ceil(plan.variant.tile_cells());
             let most =
-                u64::from(4 * device.sms).div_ceil(plan.blocks().max(1)).min(ATTEND_PARTS.into()) as u32;
-            let shorter = |parts: &u32| (*parts < tiles).then(|| tiles.div_ceil(tiles.div_ceil(*parts) - 1));
-            let splits = successors(Some(1), shorter).take_while(|&parts| parts <= most);
-            let splits =
-                splits.map(|parts| Self { parts, ..plan }).filter(|plan| plan.scratch_bytes() <= SCRATCH_CAP);
-            splits.min_by_key(Self::nanoseconds).filter(|plan| plan.staging(true).is_some())
+                u64::from(4 * device.sms).div_ceil(plan.blocks().max(1)).min(MAX_KV_SPLITS.into()) as u32;
+            let shorter =
+                |splits: &u32| (*splits < tiles).then(|| tiles.div_ceil(tiles.div_ceil(*splits) - 1));
+            let splits = successors(Some(1), shorter).take_while(|&splits| splits <= most);
+            let splits = splits
+                .map(|splits| Self { splits, ..plan })
+                .filter(|plan| plan.scratch_bytes() <= SCRATCH_CAP);
+            splits.min_by_key(Self::nanoseconds).filter(|plan| plan.pipeline(true).is_some())
         };
         let quickest = plans.filter_map(fastest_split).min_by_key(Self::nanoseconds);
         quickest.ok_or_else(|| {
@@ -118,8 +122,7 @@ impl AttendPlan {
     }
 
     fn blocks(&self) -> u64 {
-        let cells = &self.shape.cells;
-        u64::from(cells.rows() * cells.kv_heads * self.head_blocks()) * u64::from(self.parts)
+        u64::from(self.shape.cells.groups() * self.head_blocks()) * u64::from(self.splits)
     }
 
     /// The blocks that should share an SM. Those with short keys have the registers, and hide each other's waits.
@@ -128,21 +131,18 @@ impl AttendPlan {
         self.blocks().div_ceil(self.gpu.device.sms.into()).min(most.into()).max(1) as u32
     }
 
-    /// The heads of all queries, times the parts.
-    fn part_count(&self) -> u64 {
-        if self.parts == 1 {
-            0
-        } else {
-            u64::from(self.shape.cells.rows() * self.shape.heads) * u64::from(self.parts)
-        }
+    /// The heads of all queries, if their splits must be combined, and else 0.
+    fn combined_heads(&self) -> u64 {
+        if self.splits == 1 { 0 } else { self.shape.cells.batch.rows() * u64::from(self.shape.heads) }
     }
 
-    fn part_values_bytes(&self) -> u64 {
-        self.part_count() * 4 * u64::from(self.variant.value_size)
+    fn split_values_bytes(&self) -> u64 {
+        self.combined_heads() * u64::from(self.splits * 4 * self.variant.value_size)
     }
 
     fn scratch_bytes(&self) -> u64 {
-        self.part_values_bytes() + self.part_count() * size_of::<PartSum>() as u64
+        self.split_values_bytes()
+            + self.combined_heads() * u64::from(self.splits) * size_of::<SoftmaxState>() as u64
     }
 
     fn nanoseconds(&self) -> u64 {
@@ -154,16 +154,16 @@ impl AttendPlan {
             _ => (tuning.attend_narrow_cell_ns, tuning.attend_narrow_block_ns),
         };
         let per_cell = per_cell * if self.converts() { tuning.attend_conversion_factor } else { 1.0 };
-        let part_cells = cells.slots().div_ceil(self.parts).next_multiple_of(variant.tile_cells());
+        let split_cells = cells.slots().div_ceil(self.splits).next_multiple_of(variant.tile_cells());
         let block =
-            per_block + per_cell * f64::from(part_cells) * f64::from(variant.key_size * cells.sides) / 576.0;
-        let split = tuning.attend_combine_ns + self.scratch_bytes() as f64 / tuning.attend_part_bytes_per_ns;
+            per_block + per_cell * f64::from(split_cells) * f64::from(variant.key_size * cells.sides) / 576.0;
+        let split = tuning.attend_combine_ns + self.scratch_bytes() as f64 / tuning.attend_split_bytes_per_ns;
         let waves = self.blocks().div_ceil(self.gpu.device.sms.into());
-        (waves as f64 * block + if self.parts > 1 { split } else { 0.0 }) as u64
+        (waves as f64 * block + if self.splits > 1 { split } else { 0.0 }) as u64
     }
 
     /// The deepest pipeline that fits beside the SM's other blocks, or alone, with its bytes. `None` if none does.
-    pub fn staging(&self, masked: bool) -> Option<(Staging, u32)> {
+    pub fn pipeline(&self, has_bias: bool) -> Option<(Pipeline, u32)> {
         // Each block costs a kilobyte on top of its own shared memory.
         let room = |blocks: u32| (self.gpu.device.shared_per_block + 1024) / blocks - 1024;
         let depths = match (self.variant.is_hopper(), self.converts()) {
@@ -172,65 +172,62 @@ impl AttendPlan {
             _ => 1..=self.gpu.tuning.attend_tiles_ahead.min(MOST_AHEAD),
         };
         (1..=self.blocks_per_sm()).rev().find_map(|blocks| {
-            depths.clone().rev().find_map(|ahead| self.lay_out(ahead, masked, room(blocks)))
+            depths.clone().rev().find_map(|ahead| self.lay_out(ahead, has_bias, room(blocks)))
         })
     }
 
-    fn lay_out(&self, ahead: u32, masked: bool, room: u32) -> Option<(Staging, u32)> {
+    fn lay_out(&self, ahead: u32, has_bias: bool, room: u32) -> Option<(Pipeline, u32)> {
         let (cells, variant, tile_cells) = (&self.shape.cells, &self.variant, self.variant.tile_cells());
         let converts = self.converts();
-        // Single precision is too large to land, and is converted straight from the cache. Any other row keeps
+        // Single precision is too large to stage, and is converted straight from the cache. Any other row keeps
         // its place within 16 bytes. An odd number of vectors spreads a warp's rows over the banks.
-        let landed = [0, 1]
+        let staged = [0, 1]
             .map(|side| cells.sides().get(side).filter(|format| converts && format.kind != KeyType::F32));
-        let pitch =
-            |format: &RowFormat| (format.bytes + 16 - format.alignment() as u32).next_multiple_of(16) | 16;
-        let landed_pitches = landed.map(|format| format.map_or(0, pitch));
+        let pitch = |format: &RowFormat| {
+            (format.bytes + 16 - format.alignment(QUANTISED_LOAD_BYTES)).next_multiple_of(16) | 16
+        };
+        let staged_pitches = staged.map(|format| format.map_or(0, pitch));
         // Hopper's two stages each hold a tile. Those that are being loaded, or the one being converted, come on top.
         let (in_use, tile_bytes) =
             (if variant.is_hopper() { 2 } else { 1 }, tile_cells * 2 * variant.key_size);
         let mut memory = SharedMemory::default();
         let tiles = if converts { 2 * in_use - 1 } else { in_use + ahead };
         let tiles = Ring::new(&mut memory, tiles, [tile_bytes, tile_bytes * (cells.sides - 1)]);
-        let landings = Ring::new(&mut memory, ahead, landed_pitches.map(|pitch| pitch * tile_cells));
+        let staging = Ring::new(&mut memory, ahead, staged_pitches.map(|pitch| pitch * tile_cells));
         // At the start, the heads pass through.
         memory.bytes = memory.bytes.max(variant.heads * 2 * variant.key_size);
         let warps = variant.heads / 16 * variant.slices;
-        let (tails, exchange) = match variant.is_hopper() {
+        let (rope, exchange) = match variant.is_hopper() {
             true => (variant.heads * 2 * (variant.key_size - variant.value_size), 2 * 4 * variant.heads),
             false => (0, warps * 16 * 4 * tile_cells),
         };
-        let [tails_offset, exchange_offset, census_offset] =
-            [tails, exchange, CENSUS_BYTES].map(|bytes| memory.add(bytes));
+        let [rope_offset, exchange_offset, state_offset] =
+            [rope, exchange, LIST_STATE_BYTES].map(|bytes| memory.add(bytes));
 
-        let listed_bytes = [4 * tile_cells, if masked { 2 * tile_cells } else { 0 }];
+        let listed_bytes = [4 * tile_cells, if has_bias { 2 * tile_cells } else { 0 }];
         let fitting = room.checked_sub(memory.bytes)? / (listed_bytes[0] + listed_bytes[1]);
         // The roster must hold every tile from the oldest in use to the last that is asked for.
         let least = 2 * in_use + ahead;
         let wanted =
-            cells.slots().div_ceil(self.parts).min(self.gpu.tuning.attend_roster_cells).div_ceil(tile_cells);
+            cells.slots().div_ceil(self.splits).min(self.gpu.tuning.attend_roster_cells).div_ceil(tile_cells);
         let roster = Ring::new(&mut memory, wanted.min(fitting).max(least), listed_bytes);
-        let staging = Staging {
+        let pipeline = Pipeline {
             tiles,
-            landings,
-            landed_bytes: landed.map(|format| format.map_or(0, |format| format.bytes)),
-            landed_pitches,
+            staging,
+            staged_bytes: staged.map(|format| format.map_or(0, |format| format.bytes)),
+            staged_pitches,
             converts,
             ahead,
             roster,
-            masked,
+            has_bias,
+            has_pages: false,
             exchange_offset,
-            census_offset,
-            tails_offset,
+            state_offset,
+            rope_offset,
         };
-        // At the end, each warp's totals pass through, eight heads at a time.
-        let bytes = memory.bytes.max(warps * 8 * 4 * (variant.value_size / variant.slices + TOTALS_PADDING));
-        (bytes <= room).then_some((staging, bytes))
-    }
-
-    /// With no blocks yet.
-    pub fn launch(&self, shared_bytes: u32) -> Launch {
-        self.gpu.launch_of(self.variant.kernel, 0, self.variant.threads(), shared_bytes)
+        // At the end, each warp's accumulators pass through, eight heads at a time.
+        let bytes = memory.bytes.max(warps * 8 * 4 * (variant.value_size / variant.slices + OUTPUT_PADDING));
+        (bytes <= room).then_some((pipeline, bytes))
     }
 }
 
@@ -240,9 +237,11 @@ impl Plan<AttendBuffers> for AttendPlan {
     }
 
     unsafe fn run(&self, buffers: &AttendBuffers, exec: &Exec) -> Result<()> {
-        let AttendShape { cells, heads, q_format, result_format, scale } = self.shape;
-        let masked = buffers.lists.iter().any(|list| !list.mask.is_null());
-        let (staging, shared_bytes) = self.staging(masked).expect("it fits with a mask, which takes more");
+        let AttendShape { cells, q_format, result_format, scale, .. } = self.shape;
+        let has_bias = buffers.lists.iter().any(|list| !list.visibility.mask.is_null());
+        let has_pages = buffers.lists.iter().any(|list| !list.cache.pages.entries.is_null());
+        let (pipeline, shared_bytes) =
+            self.pipeline(has_bias).expect("it fits with a mask, which takes more");
         let resident_blocks = self.gpu.device.sms * self.blocks_per_sm();
         let call = AttendCall {
             cells: PickedCells { shape: cells, lists: buffers.lists },
@@ -253,23 +252,20 @@ impl Plan<AttendBuffers> for AttendPlan {
             block_heads: self.variant.heads,
             head_blocks: self.head_blocks(),
             scale: scale * std::f32::consts::LOG2_E,
-            parts: self.parts,
-            part_values: exec.scratch.cast(),
-            part_sums: exec.scratch.wrapping_add(self.part_values_bytes() as usize).cast(),
+            splits: self.splits,
+            split_values: exec.scratch.cast(),
+            split_softmax: exec.scratch.wrapping_add(self.split_values_bytes() as usize).cast(),
             first_block: 0,
             resident_blocks: if self.blocks() > resident_blocks.into() { resident_blocks } else { 0 },
-            staging,
+            pipeline: Pipeline { has_pages, ..pipeline },
         };
+        let attend = self.gpu.launch_of(self.variant.kernel, 0, self.variant.threads(), shared_bytes);
         let combine = self.gpu.launch_of(Kernel::Combine, 0, 32, 0);
-        let combined = if self.parts > 1 {
-            u64::from(cells.rows() * heads) * u64::from(self.variant.value_size / 128)
-        } else {
-            0
-        };
+        let combined = self.combined_heads() * u64::from(self.variant.value_size / 128);
         // SAFETY: the caller's promise, and both kernels take this argument.
         unsafe {
             gpu::discard_scratch(exec, self.scratch_size());
-            for (launch, blocks) in [(self.launch(shared_bytes), self.blocks()), (combine, combined)] {
+            for (launch, blocks) in [(attend, self.blocks()), (combine, combined)] {
                 for (launch, first_block) in self.gpu.grids(launch, blocks) {
                     gpu::launch(&launch, &AttendCall { first_block: first_block as u32, ..call }, exec)?;
                 }
@@ -281,9 +277,9 @@ impl Plan<AttendBuffers> for AttendPlan {
 
 impl fmt::Display for AttendPlan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (staging, shared) = self.staging(false).unwrap_or_default();
+        let (pipeline, shared) = self.pipeline(false).unwrap_or_default();
         let (name, heads) = (format!("{:?}", self.variant.kernel).to_lowercase(), self.variant.heads);
-        let (parts, ahead, scratch) = (self.parts, staging.ahead, self.scratch_size());
-        write!(f, "{name}(heads={heads},parts={parts},shared={shared},ahead={ahead}) scratch={scratch}")
+        let (splits, ahead, scratch) = (self.splits, pipeline.ahead, self.scratch_size());
+        write!(f, "{name}(heads={heads},splits={splits},shared={shared},ahead={ahead}) scratch={scratch}")
     }
 }

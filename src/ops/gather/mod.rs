@@ -1,9 +1,9 @@
-//! Gather: the rows that each query's lists name, packed in half precision, for a host's own attention.
+//! Gather: the rows that each query's lists name, packed, for a host's own attention.
 
 pub(crate) mod abi;
 
 use super::attend::abi::{CellsShape, LISTS, ListBuffers, PickedCells};
-use super::attend::cells::MAX_ROW_SIZE;
+use super::cache::MAX_ROW_SIZE;
 use super::{Op, Plan};
 use crate::error::{Result, count, ensure};
 use crate::exec::Exec;
@@ -11,11 +11,10 @@ use crate::gpu::abi::Kernel;
 use crate::gpu::{self, Gpu};
 use crate::span::Span;
 use crate::workers::{Threads, Workers};
-use crate::{Backend, KeyType, f16};
+use crate::{Backend, Format, f16};
 use abi::{GATHER_LANES, GatherCall, Gathered};
 use fearless_simd::{Level, dispatch};
-use half::slice::HalfFloatSliceExt;
-use std::{fmt, slice};
+use std::fmt;
 
 /// The slots that pay for starting a thread.
 const SLOTS_PER_THREAD: u64 = 4096;
@@ -27,6 +26,7 @@ const THREADS: u32 = 128;
 pub(crate) struct GatherShape {
     cells: CellsShape,
     slots: u32,
+    format: Format,
 }
 
 pub(crate) struct GatherBuffers {
@@ -35,15 +35,10 @@ pub(crate) struct GatherBuffers {
 }
 
 impl GatherShape {
-    pub fn new(cells: CellsShape, slots: i128) -> Result<Self> {
+    pub fn new(cells: CellsShape, slots: i128, format: Format) -> Result<Self> {
         let (slots, needed) = (count("slots", slots, i32::MAX as u32)?, cells.slots());
         ensure!(slots >= needed, InvalidArgument, "slots is {slots}, but the lists have {needed}");
-        Ok(Self { cells, slots })
-    }
-
-    /// Each KV head of each query has its own slots.
-    fn groups(&self) -> u64 {
-        u64::from(self.cells.rows() * self.cells.kv_heads)
+        Ok(Self { cells, slots, format })
     }
 }
 
@@ -65,27 +60,16 @@ impl Op for GatherShape {
         backend: Backend,
     ) -> Result<(impl AsRef<[Span]>, impl AsRef<[Span]>)> {
         let Gathered { rows: [keys, values], mask } = all.to;
-        let separate = self.cells.sides == 2;
-        ensure!(
-            separate || values.is_null(),
-            InvalidArgument,
-            "gathered_values is set, but the values are in the keys"
-        );
-        let row_alignment = if backend == Backend::Cpu { 2 } else { 16 };
-        let span = |name, start: *mut u16, alignment, numbers: u32| {
-            let bytes = 2 * i128::from(numbers) * i128::from(self.slots) * i128::from(self.groups());
-            Span::new(name, start.cast(), alignment, bytes, &[])
+        let unused = self.cells.sides == 2 || values.is_null();
+        ensure!(unused, InvalidArgument, "gathered_values is set, but the values are in the keys");
+        let slots = i128::from(self.slots) * i128::from(self.cells.groups());
+        let alignment = if backend == Backend::Cpu { self.format.size() } else { 16 };
+        let rows = |name, start: *mut u8, side: usize| {
+            let bytes = self.cells.sides().get(side).map_or(0, |row| row.size) as usize * self.format.size();
+            Span::new(name, start, alignment, bytes as i128 * slots, &[])
         };
-        let written = [
-            span("gathered_keys", keys, row_alignment, self.cells.formats[0].size)?,
-            span(
-                "gathered_values",
-                values,
-                row_alignment,
-                if separate { self.cells.formats[1].size } else { 0 },
-            )?,
-            span("gathered_mask", mask, 2, 1)?,
-        ];
+        let mask = Span::new("gathered_mask", mask.cast(), 2, 2 * slots, &[]);
+        let written = [rows("gathered_keys", keys, 0)?, rows("gathered_values", values, 1)?, mask?];
         Ok((written, self.cells.spans(&all.lists, backend)?))
     }
 }
@@ -107,20 +91,17 @@ impl Plan<GatherBuffers> for GatherPlan {
     }
 
     unsafe fn run(&self, buffers: &GatherBuffers, exec: &Exec) -> Result<()> {
-        let (slots, groups, to) = (self.shape.slots, self.shape.groups(), buffers.to);
-        let cells = PickedCells { shape: self.shape.cells, lists: buffers.lists };
+        let GatherShape { cells: shape, slots, format } = self.shape;
+        let (cells, groups) = (PickedCells { shape, lists: buffers.lists }, u64::from(shape.groups()));
+        let call = GatherCall { cells, to: buffers.to, format, slots, slot_blocks: 0, first_block: 0 };
         if let Some(gpu) = self.gpu {
-            let threads = THREADS.min(gpu.device.max_threads);
-            let slot_blocks = slots.div_ceil(threads / GATHER_LANES);
-            let launch = gpu.launch_of(Kernel::Gather, 0, threads, 0);
-            return gpu.grids(launch, groups * u64::from(slot_blocks)).try_for_each(
-                |(launch, first_block)| {
-                    // SAFETY: the caller's promise.
-                    unsafe {
-                        gpu::launch(&launch, &GatherCall { cells, to, slots, slot_blocks, first_block }, exec)
-                    }
-                },
-            );
+            let launch = gpu.launch_of(Kernel::Gather, 0, THREADS.min(gpu.device.max_threads), 0);
+            let slot_blocks = slots.div_ceil(launch.threads / GATHER_LANES);
+            for (launch, first_block) in gpu.grids(launch, groups * u64::from(slot_blocks)) {
+                // SAFETY: the caller's promise.
+                unsafe { gpu::launch(&launch, &GatherCall { slot_blocks, first_block, ..call }, exec)? };
+            }
+            return Ok(());
         }
 
         let runs = u64::from(slots.div_ceil(RUN));
@@ -130,7 +111,7 @@ impl Plan<GatherBuffers> for GatherPlan {
             workers.run(exec.threads, &|worker| {
                 for run in workers.deal(worker, groups * runs, 1).flatten() {
                     let (group, first) = ((run / runs) as u32, (run % runs) as u32 * RUN);
-                    dispatch!(Level::new(), _ => copy_run(&cells, to, group, slots, first));
+                    dispatch!(Level::new(), _ => copy_run(&call, group, first));
                 }
             });
         }
@@ -143,26 +124,26 @@ impl Plan<GatherBuffers> for GatherPlan {
 /// # Safety
 /// As for `Plan::run`. No other thread has this run.
 #[inline(always)]
-unsafe fn copy_run(cells: &PickedCells, to: Gathered, group: u32, slots: u32, first: u32) {
-    let (kv_heads, mut numbers) = (cells.shape.kv_heads, [0.0; MAX_ROW_SIZE as usize]);
+unsafe fn copy_run(&GatherCall { ref cells, to, format, slots, .. }: &GatherCall, group: u32, first: u32) {
+    let (place, mut numbers) = (cells.shape.place(group), [0.0; MAX_ROW_SIZE]);
     for slot in first..slots.min(first + RUN) {
-        let place = group as usize * slots as usize + slot as usize;
+        let index = group as usize * slots as usize + slot as usize;
         // SAFETY: the caller's promise.
         unsafe {
-            let cell = cells.cell_in(group / kv_heads, group % kv_heads, slot);
-            *to.mask.add(place) = cell.as_ref().map_or(f16::NEG_INFINITY, |cell| cell.term).to_bits();
-            for (side, format) in cells.shape.sides().iter().enumerate() {
-                let size = format.size as usize;
-                let row = slice::from_raw_parts_mut(to.rows[side].add(place * size).cast::<f16>(), size);
+            let cell = cells.cell_in(place, slot);
+            *to.mask.add(index) = cell.as_ref().map_or(f16::NEG_INFINITY, |cell| cell.bias).to_bits();
+            for (side, stored) in cells.shape.sides().iter().enumerate() {
+                let (numbers, bytes) =
+                    (&mut numbers[..stored.size as usize], stored.size as usize * format.size());
+                let row = to.rows[side].add(index * bytes);
                 match &cell {
-                    None => row.fill(f16::ZERO),
-                    Some(cell) if format.kind == KeyType::F16 => row
-                        .as_mut_ptr()
-                        .cast::<u8>()
-                        .copy_from_nonoverlapping(cell.rows[side].as_ptr(), 2 * size),
+                    None => row.write_bytes(0, bytes),
+                    Some(cell) if stored.kind == format.key_type() => {
+                        row.copy_from(cell.rows[side].as_ptr(), bytes)
+                    }
                     Some(cell) => {
-                        format.kind.decode_row(cell.rows[side], &mut numbers[..size]);
-                        row.convert_from_f32_slice(&numbers[..size]);
+                        stored.kind.decode_row(cell.rows[side], numbers);
+                        format.encode_row(numbers, row);
                     }
                 }
             }

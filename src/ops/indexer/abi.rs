@@ -1,21 +1,21 @@
 //! What the indexer shares with its kernels.
 
-use crate::KeyType;
+use crate::ops::cache::abi::{Batch, Cache, RowFormat, Visibility};
 use crate::ops::topk::Outputs;
 use crate::ops::topk::abi::Call;
 
-/// The block of `score_few`.
-pub const FEW_THREADS: u32 = 256;
 /// The largest block of `score_many` and `score_decode`: three warpgroups.
 pub const MANY_THREADS: u32 = 384;
-/// The heads that one product multiplies with a tile of keys. In `score_few`, each warp keeps that many.
+/// The heads that are multiplied with a tile of keys at once, and the bytes of 128 halves of each.
 pub const PANEL_HEADS: u32 = 64;
+pub const PANEL_BYTES: u32 = PANEL_HEADS * 256;
 /// Room for `score_many`'s `Query`.
 pub const QUERY_BYTES: u32 = 48;
 /// Room for its `Bounds`.
 pub const BOUNDS_BYTES: u32 = 32;
-/// The candidates that a warp collects before it adds them to their rows' lists.
+/// The candidates that a warp collects before it adds them to their rows' lists, and their bytes.
 pub const QUEUE_PLACES: u32 = 96;
+pub const QUEUE_BYTES: u32 = QUEUE_PLACES * 12;
 /// The cells among which `score_many` looks for visible ones to pack into tiles: a word for each lane.
 pub const PACKED_SPAN: u32 = 1024;
 /// The runs of 32 cells that a warp of `score_decode` looks at in one go.
@@ -28,43 +28,25 @@ pub const SAMPLE_SHIFT: u32 = 6;
 pub const COUNT_PITCH: u32 = 32;
 
 /// What is read. `ggml_topk_indexer_desc` explains the fields.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Operands {
     pub q: *const f32,
     pub q_strides: [i64; 3],
-    pub keys: *const u8,
-    /// Between cells, streams and pages.
-    pub key_strides: [i64; 3],
-    pub key_scales: *const f32,
-    pub key_scale_strides: [i64; 3],
-    pub pages: *const i32,
-    pub pages_stride: i64,
     pub weights: *const f32,
     pub weight_strides: [i64; 2],
-    pub mask: *const u16,
-    pub mask_strides: [i64; 2],
-    pub visible: *const u32,
-    pub visible_strides: [i64; 2],
-    pub sequences: *const i32,
-    pub starts: *const i32,
-    pub lengths: *const i32,
+    pub cache: Cache,
+    pub visibility: Visibility,
 }
 
 /// The checked types and sizes of the operands.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Form {
-    pub key_type: KeyType,
-    pub key_bytes: u32,
-    pub head_size: u32,
+    pub batch: Batch,
+    pub keys: RowFormat,
     pub heads: u32,
     pub cols: u32,
-    pub mask_streams: u32,
-    pub sequence_count: u32,
-    /// A page holds 2^this keys.
-    pub page_shift: u32,
-    pub page_count: u32,
 }
 
 /// Consecutive rows: either some queries of one stream, or all the queries of some.
@@ -78,27 +60,22 @@ pub struct RowSlice {
     pub queries: u32,
 }
 
-/// Which cells a launch scores, and where the scores go.
+/// The columns that need a score.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
-pub enum ScorePass {
-    /// Every cell, to `scores`. A cell that a row does not see gets -inf.
-    Matrix,
-    /// The cells between each row's start and end, to `scores`. A hidden one gets NaN, which ranks last.
-    Piece,
-    /// The sample, to `scores`, with NaN as for a piece. It also empties the lists.
-    Sample,
-    /// Every cell. Those that pass their row's threshold go to its list.
-    Sift,
-    /// The rows whose threshold let too few or too many cells pass, again: by one warp each, with no guess.
-    Rescue,
+pub enum Columns {
+    /// Every one. A cell that a row does not see gets -inf.
+    All,
+    /// Those between each row's start and end. A hidden one gets NaN, which ranks last.
+    Seen,
+    /// One cell of every 2^`SAMPLE_SHIFT`, with NaN as above.
+    Sampled,
 }
 
-/// How the blocks of a launch share their work, and how each lays out its shared memory. A kernel ignores the fields
-/// that it has no use for.
+/// How the blocks of a launch share their work.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
-pub struct Tiling {
+pub struct Grid {
     /// The queries of one block.
     pub queries: u32,
     /// The groups of that many queries in a stream.
@@ -107,32 +84,6 @@ pub struct Tiling {
     pub span: u32,
     /// The blocks that take a group's spans in turn.
     pub parts: u32,
-    /// A query's heads are padded to 2^this.
-    pub head_shift: u32,
-    /// Where a number lies for each head. The panels, or `score_few`'s tile of keys, come first.
-    pub weights_offset: u32,
-    pub queries_offset: u32,
-    pub bounds_offset: u32,
-    /// Where the warps' queues of candidates, or their rosters, lie.
-    pub queues_offset: u32,
-    /// Where the next tile's keys land.
-    pub landing_offset: u32,
-    /// The bytes from one key there to the next, in `score_decode`.
-    pub landing_pitch: u32,
-    /// The bytes of one of its copies.
-    pub copied_bytes: u32,
-    /// 2^32 / a key's bytes, rounded up.
-    pub key_reciprocal: u32,
-    /// Where the mask's terms lie for this tile and the next two.
-    pub terms_offsets: [u32; 3],
-    /// The bytes from one query's terms to the next's.
-    pub terms_pitch: u32,
-    /// The tiles that a block asks L2 for while the previous kernel still runs.
-    pub prefetched_tiles: u32,
-    /// Whether Hopper's warpgroup products may be used.
-    pub warpgroups: bool,
-    /// Whether each lane has four neighbouring cells, and writes their scores as one vector.
-    pub writes_vectors: bool,
 }
 
 /// Each row's list of the cells that passed its threshold, as ranks in no order.
@@ -157,7 +108,7 @@ pub struct Scoring {
     pub operands: Operands,
     pub form: Form,
     pub slice: RowSlice,
-    pub pass: ScorePass,
+    pub columns: Columns,
     /// What a seen cell scores in place of NaN: -inf if there is `visible`, and else NaN.
     pub floor: f32,
     pub first_col: u32,
@@ -165,8 +116,52 @@ pub struct Scoring {
     /// The score of the slice's first row at `first_col`.
     pub scores: *mut f32,
     pub scores_stride: i64,
+    pub grid: Grid,
+}
+
+/// A group's heads in shared memory, which starts with their panels.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct PanelLayout {
+    /// A query's heads are padded to 2^this.
+    pub head_shift: u32,
+    pub weights_offset: u32,
+    /// Whether Hopper's warpgroup MMA may be used.
+    pub wgmma: bool,
+}
+
+/// The argument of `score_many` and `sift_many`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct ManyCall {
+    pub scoring: Scoring,
+    pub panels: PanelLayout,
     pub lists: Shortlists,
-    pub tiling: Tiling,
+    pub queries_offset: u32,
+    pub bounds_offset: u32,
+    pub queues_offset: u32,
+    /// Whether each lane has four neighbouring cells, and stores their scores as one vector.
+    pub writes_vectors: bool,
+    /// Whether to sift only the rows whose sampled threshold failed.
+    pub rescues: bool,
+}
+
+/// The argument of `score_decode`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct DecodeCall {
+    pub scoring: Scoring,
+    pub panels: PanelLayout,
+    pub rosters_offset: u32,
+    /// The staging buffer for the next tile's keys, and the bytes from one key there to the next.
+    pub staging_offset: u32,
+    pub staging_pitch: u32,
+    /// The bytes of one `cp.async`.
+    pub copy_bytes: u32,
+    /// 2^32 / a key's bytes, rounded up.
+    pub key_reciprocal: u32,
+    /// The tiles that a block asks L2 for while the previous kernel still runs.
+    pub prefetched_tiles: u32,
 }
 
 /// Selects each row's picks from its list.

@@ -1,7 +1,7 @@
 //! The indexer's steps on the CPU. Workers share the columns of a piece, so one query keeps them all busy.
 
 use super::abi::{Carry, Scoring, SeenCall};
-use super::pieces::Appetite;
+use super::pieces::RowLimits;
 use super::scorer::{MOST_QUERIES, Scorer, TILE};
 use super::steps::Steps;
 use crate::error::Result;
@@ -24,8 +24,8 @@ impl Steps for Cpu {
         false
     }
 
-    fn appetite(&self) -> Appetite {
-        Appetite { rows: MOST_QUERIES as u32, most_rows: MOST_QUERIES as u32 }
+    fn row_limits(&self) -> RowLimits {
+        RowLimits { busy: MOST_QUERIES as u32, most: MOST_QUERIES as u32 }
     }
 
     fn selection_bytes(&self, shape: &Shape) -> Result<usize> {
@@ -68,18 +68,13 @@ impl Steps for Cpu {
     }
 
     unsafe fn pick_seen(&self, SeenCall { scoring, to }: &SeenCall, exec: &Exec) -> Result<()> {
-        let Scoring { form, slice, .. } = scoring;
-        // SAFETY: the caller's promise, and each row has one worker. Bits are read only between its start and end.
+        // SAFETY: the caller's promise, and each row has one worker.
         unsafe {
-            share_rows(slice.rows(), exec, |row| {
-                let (indices, row) = (to.after(row).indices, row as u32);
-                let (stream, query) =
-                    (slice.first_stream + row / slice.queries, slice.first_query + row % slice.queries);
-                let (cells, bits) =
-                    (scoring.cells(row), scoring.bits(row, query, stream % form.mask_streams));
-                let mut seen = cells.filter(|cell| *bits.add(*cell as usize / 32) >> (cell % 32) & 1 == 1);
-                for slot in 0..form.cols as usize {
-                    *indices.add(slot) = seen.next().map_or(-1, |cell| cell as i32);
+            share_rows(scoring.slice.rows(), exec, |row| {
+                let mask = scoring.row_mask(row as u32);
+                let mut seen = mask.cells.clone().filter(|&cell| mask.bias(cell).is_some());
+                for slot in 0..scoring.form.cols as usize {
+                    *to.after(row).indices.add(slot) = seen.next().map_or(-1, |cell| cell as i32);
                 }
             })
         }

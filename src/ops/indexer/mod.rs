@@ -2,6 +2,8 @@
 
 mod abi;
 mod cpu;
+mod gpu;
+mod grid;
 mod pieces;
 mod plan;
 mod problem;
@@ -12,7 +14,7 @@ mod steps;
 
 pub(crate) use abi::Operands;
 pub use problem::HEAD_SIZE;
-pub(crate) use problem::{DEFAULT_SCRATCH_CAP, IndexerBuffers, IndexerShape, Picks, Sizes};
+pub(crate) use problem::{DEFAULT_SCRATCH_CAP, IndexerBuffers, IndexerShape, Picks};
 
 use super::{Op, Plan};
 use crate::Backend;
@@ -33,7 +35,7 @@ impl Op for IndexerShape {
     }
 
     fn plan_gpu(&self, gpu: Gpu) -> Result<impl Plan<IndexerBuffers>> {
-        let planner = plan::Planner::new(gpu, self)?;
+        let planner = plan::Planner::new(gpu, self.portable)?;
         Ok(GpuPlan {
             piecewise: PiecewisePlan::new(self, planner)?,
             sifting: SiftingPlan::new(self, planner),
@@ -52,20 +54,20 @@ impl Op for IndexerShape {
             Span::output("indices", out.indices, k, indexed, out.indices_stride)?,
             Span::output("values", out.values, k, valued, out.values_stride)?,
         ];
-        Ok((written, all.operands.spans(self, backend)?))
+        Ok((written, all.operands.spans(&self.form, backend)?))
     }
 }
 
 impl IndexerShape {
     /// Whether the call would use tensor cores, or why it cannot run.
     pub fn support(&self, operands: &Operands, exec: &Exec) -> Result<bool> {
-        operands.check_strides(self, exec.backend)?;
+        operands.anywhere().spans(&self.form, exec.backend)?;
         self.scratch_size(exec)?;
-        Ok(exec.backend != Backend::Cpu && plan::Planner::new(Gpu::open(exec)?, self)?.tensor_cores)
+        Ok(exec.backend != Backend::Cpu && plan::Planner::new(Gpu::open(exec)?, self.portable)?.tensor_cores)
     }
 }
 
-/// Which of the two runs may depend on the optional arrays, which a scratch query does not see.
+/// It sifts if it can.
 struct GpuPlan<'a> {
     piecewise: PiecewisePlan<'a, plan::Planner>,
     sifting: Option<SiftingPlan<'a>>,
@@ -73,11 +75,11 @@ struct GpuPlan<'a> {
 
 impl Plan<IndexerBuffers> for GpuPlan<'_> {
     fn scratch_size(&self) -> usize {
-        self.piecewise.scratch_size().max(self.sifting.as_ref().map_or(0, Plan::scratch_size))
+        self.sifting.as_ref().map_or(self.piecewise.scratch_size(), Plan::scratch_size)
     }
 
     unsafe fn run(&self, buffers: &IndexerBuffers, exec: &Exec) -> Result<()> {
-        let sifting = self.sifting.as_ref().filter(|plan| plan.serves(&buffers.operands));
+        let sifting = self.sifting.as_ref();
         // SAFETY: the caller's promise.
         unsafe { sifting.map_or_else(|| self.piecewise.run(buffers, exec), |plan| plan.run(buffers, exec)) }
     }
@@ -85,7 +87,6 @@ impl Plan<IndexerBuffers> for GpuPlan<'_> {
 
 impl fmt::Display for GpuPlan<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.piecewise.fmt(f)?;
-        self.sifting.iter().try_for_each(|plan| write!(f, " or {plan} scratch={}", plan.scratch_size()))
+        self.sifting.as_ref().map_or(&self.piecewise as &dyn fmt::Display, |plan| plan).fmt(f)
     }
 }

@@ -12,11 +12,11 @@ const GRAIN: u32 = 256;
 /// The cells of a line of cache.
 const LINE: u64 = 32;
 
-/// What a backend would like.
-pub(super) struct Appetite {
+/// The rows of a backend's pieces.
+pub(super) struct RowLimits {
     /// The rows that keep it busy, and share each read of a key.
-    pub rows: u32,
-    pub most_rows: u32,
+    pub busy: u32,
+    pub most: u32,
 }
 
 /// The largest piece, and its scratch: the rows of scores, two lists of picks, the rows' lengths and starts,
@@ -36,17 +36,17 @@ pub(super) struct Pieces {
 impl Pieces {
     pub fn new(
         shape: &IndexerShape,
-        appetite: &Appetite,
+        limits: &RowLimits,
         selection_bytes: impl Fn(&Shape) -> Result<usize>,
     ) -> Result<Self> {
         let IndexerShape { top: Shape { rows, cols, k, .. }, scratch_cap: cap, .. } = *shape;
         if shape.all_scores || rows == 0 {
-            let whole = Self::of(shape, shape.slice_of(appetite.most_rows), cols);
+            let whole = Self::of(shape, shape.slice_of(limits.most), cols);
             return Ok(Self { scratch_size: 0, ..whole });
         }
         // The selection's need is known only once the pieces are.
         let mut room = cap.min(isize::MAX as u64);
-        while let Some(mut pieces) = Self::within(room, shape, appetite) {
+        while let Some(mut pieces) = Self::within(room, shape, limits) {
             let mut needs = pieces.selections(shape).into_iter().map(|selection| selection_bytes(&selection));
             pieces.scratch_size += needs.try_fold(0, |most, need| need.map(|need| need.max(most)))? as u64;
             if pieces.scratch_size <= cap {
@@ -58,11 +58,11 @@ impl Pieces {
     }
 
     /// Whole rows if enough of them fit. Otherwise chunks, which are long beside what they carry if possible.
-    fn within(room: u64, shape: &IndexerShape, appetite: &Appetite) -> Option<Self> {
+    fn within(room: u64, shape: &IndexerShape, limits: &RowLimits) -> Option<Self> {
         let Shape { rows, cols, k, .. } = shape.top;
         let bytes = |slice, chunk| Self::of(shape, slice, chunk).scratch_size;
-        let wanted = rows.min(appetite.rows.into()) as u32;
-        let whole_rows = (room / bytes(shape.slice_of(1), cols)).min(appetite.most_rows.into()) as u32;
+        let wanted = rows.min(limits.busy.into()) as u32;
+        let whole_rows = (room / bytes(shape.slice_of(1), cols)).min(limits.most.into()) as u32;
         (0..=wanted.ilog2()).map(|halvings| wanted >> halvings).find_map(|rows| {
             if whole_rows >= rows {
                 // A multiple of the rows that keep the backend busy has no ragged last wave.

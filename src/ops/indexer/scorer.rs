@@ -1,11 +1,11 @@
 //! Scores tiles of one stream's cells on the CPU. Products are `f32`, and their weighted sum is `f64`.
 
-use super::abi::{Form, ScorePass, Scoring};
+use super::abi::{Columns, Form, Scoring};
 use super::problem::MAX_HEAD_SIZE;
 use super::range::{is_extreme, narrow, normalise};
-use crate::ops::topk::stated_cells;
+use crate::KeyType;
+use crate::ops::cache::{RowMask, at};
 use crate::span::{advance, prefetch};
-use crate::{KeyType, f16};
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch, f32x4, f64x4};
 use std::ops::Range;
@@ -19,53 +19,41 @@ pub(super) const MOST_QUERIES: usize = 32;
 const HEADS_AT_ONCE: usize = 4;
 
 impl Scoring {
-    /// The cells of the piece that lie between the start and the end of a row of the slice.
+    /// What a row of the slice sees of the piece.
     ///
     /// # Safety
     /// The operands are host memory.
-    pub(super) unsafe fn cells(&self, row: u32) -> Range<u32> {
-        let row = self.slice.first_row + u64::from(row);
-        // SAFETY: the caller's promise.
-        let stated =
-            unsafe { stated_cells(self.operands.starts, self.operands.lengths, row, self.form.cols) };
-        stated.start.max(self.first_col)..stated.end.min(self.end_col)
-    }
-
-    /// The words of `visible` for a row of the slice, which is that `query` of the call.
-    ///
-    /// # Safety
-    /// As for `cells`.
     #[inline(always)]
-    pub(super) unsafe fn bits(&self, row: u32, query: u32, mask_stream: u32) -> *const u32 {
-        let Self { operands: from, form, slice, .. } = self;
+    pub(super) unsafe fn row_mask(&self, row: u32) -> RowMask {
+        let Self { operands, form, slice, .. } = self;
+        let (query, stream) =
+            (slice.first_query + row % slice.queries, slice.first_stream + row / slice.queries);
         // SAFETY: the caller's promise.
-        let sequence = unsafe { advance(from.sequences, slice.first_row + u64::from(row), 4).as_ref() };
-        let bit_row =
-            sequence.map_or(query, |&sequence| (sequence.max(0) as u32).min(form.sequence_count - 1));
-        let rows = advance(from.visible, mask_stream, from.visible_strides[1]);
-        advance(rows, bit_row, from.visible_strides[0])
+        let mut mask = unsafe { operands.visibility.row_mask(&form.batch, form.cols, query, stream) };
+        mask.cells = mask.cells.start.max(self.first_col)..mask.cells.end.min(self.end_col);
+        mask
     }
 
     /// # Safety
-    /// As for `cells`. The stream is one of the call's, and the query one of the slice's.
+    /// As for `row_mask`. The stream is one of the call's, and the query one of the slice's.
     #[inline(always)]
     unsafe fn head(&self, stream: u32, query: u32, head: u32) -> &[f32] {
-        let (q, strides) = (self.operands.q, self.operands.q_strides);
-        let heads = advance(advance(q, stream, strides[2]), self.slice.first_query + query, strides[1]);
+        let head =
+            at(self.operands.q, [head, self.slice.first_query + query, stream], self.operands.q_strides);
         // SAFETY: the caller's promise.
-        unsafe { slice::from_raw_parts(advance(heads, head, strides[0]), self.form.head_size as usize) }
+        unsafe { slice::from_raw_parts(head, self.form.keys.size as usize) }
     }
 
     /// The columns in which any of these rows of the slice needs a score.
     ///
     /// # Safety
-    /// As for `cells`.
+    /// As for `row_mask`.
     pub(super) unsafe fn cols_to_score(&self, rows: Range<u32>) -> Range<u32> {
-        if self.pass == ScorePass::Matrix {
+        if self.columns == Columns::All {
             return self.first_col..self.end_col;
         }
         // SAFETY: the caller's promise.
-        let seen = rows.map(|row| unsafe { self.cells(row) }).filter(|cells| !cells.is_empty());
+        let seen = rows.map(|row| unsafe { self.row_mask(row).cells }).filter(|cells| !cells.is_empty());
         seen.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or_default()
     }
 }
@@ -128,7 +116,7 @@ impl<'a> Scorer<'a> {
                         row.add((tile.start - self.call.first_col) as usize),
                         tile.len(),
                     );
-                    let open = self.write_terms(query, &tile, scores);
+                    let open = self.write_biases(query, &tile, scores);
                     for cell in set_bits(open & !decoded) {
                         self.decode(cell, tile.start + cell as u32);
                     }
@@ -141,80 +129,46 @@ impl<'a> Scorer<'a> {
         }
     }
 
-    /// Writes the mask's terms, or what a hidden cell scores. Returns a bit for each cell whose key matters.
+    /// Writes each cell's bias, or what a hidden cell scores. Returns a bit for each cell whose key matters.
     #[inline(always)]
-    unsafe fn write_terms(&self, query: u32, tile: &Range<u32>, scores: &mut [f32]) -> u32 {
-        let Scoring { operands: from, form, slice, pass, .. } = self.call;
-        let (row, query, mask_stream) =
-            (self.first_row + query, slice.first_query + query, self.stream % form.mask_streams);
-        scores.fill(if *pass == ScorePass::Matrix { f32::NEG_INFINITY } else { f32::NAN });
-        // SAFETY: the caller's promise; the mask and the bits are read only between the row's start and end.
-        unsafe {
-            let cells = self.call.cells(row);
-            let (start, end) = (cells.start.max(tile.start), cells.end.min(tile.end));
-            if start >= end {
-                return 0;
-            }
-            let mut seen = u32::MAX >> (32 - (end - start));
-            if !from.visible.is_null() {
-                let words = self.call.bits(row, query, mask_stream);
-                let [low, high] = [start, end - 1].map(|cell| u64::from(*words.add(cell as usize / 32)));
-                seen &= ((high << 32 | low) >> (start % 32)) as u32;
-            }
-            let mask =
-                advance(advance(from.mask, mask_stream, from.mask_strides[1]), query, from.mask_strides[0]);
-            let mut open = 0;
-            for cell in set_bits(seen << (start - tile.start)) {
-                let term = advance(mask, tile.start + cell as u32, 2).as_ref();
-                scores[cell] =
-                    term.map_or(0.0, |&bits| if bits == 0 { 0.0 } else { f16::from_bits(bits).to_f32() });
-                open |= u32::from(scores[cell] != f32::NEG_INFINITY) << cell;
-            }
-            open
+    unsafe fn write_biases(&self, query: u32, tile: &Range<u32>, scores: &mut [f32]) -> u32 {
+        scores.fill(if self.call.columns == Columns::All { f32::NEG_INFINITY } else { f32::NAN });
+        // SAFETY: the caller's promise.
+        let (mask, mut open) = (unsafe { self.call.row_mask(self.first_row + query) }, 0);
+        for cell in set_bits(mask.seen(tile)) {
+            // SAFETY: the query sees it.
+            let bias = unsafe { mask.bias_of_seen(tile.start + cell as u32) };
+            scores[cell] = if bias.to_bits() == 0 { 0.0 } else { bias.to_f32() };
+            open |= u32::from(scores[cell] != f32::NEG_INFINITY) << cell;
         }
+        open
     }
 
     /// Makes the key of `col` the tile's key number `cell`.
     #[inline(always)]
     unsafe fn decode(&mut self, cell: usize, col: u32) {
-        let (from, Form { key_type, key_bytes, head_size, page_shift, page_count, .. }) =
-            (&self.call.operands, self.call.form);
-        let key = &mut self.keys.0[cell * head_size as usize..][..head_size as usize];
+        let (cache, Form { keys: format, .. }) = (&self.call.operands.cache, self.call.form);
+        let key = &mut self.keys.0[cell * format.size as usize..][..format.size as usize];
         // SAFETY: the caller's promise, and a row sees this cell.
         unsafe {
-            let (page, within) =
-                match advance(advance(from.pages, self.stream, from.pages_stride), col >> page_shift, 4)
-                    .as_ref()
-                {
-                    Some(&page) => ((page.max(0) as u32).min(page_count - 1), col & ((1 << page_shift) - 1)),
-                    None => (0, col),
-                };
-            let place = |start: *const u8, [cell, stream, page_stride]: [i64; 3]| {
-                advance(advance(advance(start, self.stream, stream), page, page_stride), within, cell)
-            };
-            let stored = place(from.keys, from.key_strides);
+            let [stored, scale] = cache.rows_of(col, 0, self.stream);
             // The next tile usually follows this one.
-            prefetch(advance(stored, TILE as u32, from.key_strides[0]), key_bytes as usize);
-            key_type.decode_row(slice::from_raw_parts(stored, key_bytes as usize), key);
-            let scale = place(from.key_scales.cast(), from.key_scale_strides).cast::<f32>().as_ref();
-            self.factors[cell] = scale.map_or(1.0, |&scale| scale.into());
+            prefetch(advance(stored, TILE as u32, cache.sides[0].strides[0]), format.bytes as usize);
+            format.kind.decode_row(slice::from_raw_parts(stored, format.bytes as usize), key);
+            self.factors[cell] = scale.cast::<f32>().as_ref().map_or(1.0, |&scale| scale.into());
         }
         // The other types have no more range than a half.
-        if matches!(key_type, KeyType::F32 | KeyType::Bf16) && is_extreme(key) {
+        if matches!(format.kind, KeyType::F32 | KeyType::Bf16) && is_extreme(key) {
             self.factors[cell] *= normalise(key);
         }
     }
 
-    /// Adds the sum over heads of weight x max(q . key, 0) to the terms of the `open` cells.
+    /// Adds the sum over heads of weight x max(q . key, 0) to the biases of the `open` cells.
     #[inline(always)]
     unsafe fn add_products<S: Simd>(&mut self, simd: S, query: u32, open: u32, scores: &mut [f32]) {
         let Scoring { operands: from, form, slice, .. } = self.call;
-        let size = form.head_size as usize;
-        let weights = advance(
-            advance(from.weights, self.stream, from.weight_strides[1]),
-            slice.first_query + query,
-            from.weight_strides[0],
-        );
+        let size = form.keys.size as usize;
+        let weights = at(from.weights, [slice.first_query + query, self.stream], from.weight_strides);
         let mut sums = [f64x4::splat(simd, 0.0); TILE];
         for first in (0..form.heads).step_by(HEADS_AT_ONCE) {
             let mut factors = [0.0; HEADS_AT_ONCE];

@@ -6,8 +6,8 @@
 //! 4. Rescue the rows whose list overflowed, or is too short. Whatever the scores, that is about one row in a million.
 //! 5. Select from the lists.
 
-use super::abi::{COUNT_PITCH, ListedCall, Operands, RowSlice, SAMPLE_SHIFT, ScorePass, Scoring, Shortlists};
-use super::plan::Planner;
+use super::abi::{COUNT_PITCH, Columns, Form, ListedCall, RowSlice, SAMPLE_SHIFT, Scoring, Shortlists};
+use super::plan::{Epilogue, Planner};
 use super::steps::Steps;
 use super::{IndexerBuffers, IndexerShape};
 use crate::Order;
@@ -27,7 +27,7 @@ pub(super) struct SiftingPlan<'a> {
     lists: Shortlists,
     /// Where each array starts in scratch. The lists come first, and the sample's scores lie there before them.
     counts_offset: u64,
-    sample_best_offset: u64,
+    best_offset: u64,
     selection_offset: u64,
     scratch_size: u64,
 }
@@ -38,8 +38,8 @@ impl<'a> SiftingPlan<'a> {
         let IndexerShape { top: Shape { rows, cols, k, .. }, scratch_cap, .. } = *shape;
         let small = rows.saturating_mul(cols.into())
             <= (scratch_cap / 4)
-                .min(planner.gpu.tuning.indexer_many_scores * u64::from(planner.gpu.device.sms));
-        if !planner.may_take_many(&shape.form) || shape.all_scores || small {
+                .min(planner.gpu.tuning.indexer_sifted_scores * u64::from(planner.gpu.device.sms));
+        if !planner.tensor_cores || shape.all_scores || small {
             return None;
         }
 
@@ -55,16 +55,38 @@ impl<'a> SiftingPlan<'a> {
         let lists = Shortlists { depth: depth as u32, capacity, k, ..Shortlists::default() };
         GpuPlan::listed(&shape.top, Kernel::PickListed, capacity, planner.gpu)?;
 
-        let row_bytes = Self::of(shape, planner, lists, 1)?.selection_offset;
+        // Lays out the scratch for slices of at most that many rows.
+        let plan = |most_rows: u32| {
+            let slice = shape.slice_of(most_rows);
+            let (rows, sample_bytes) = (u64::from(slice.rows()), 4 * u64::from(sample_pitch(shape)));
+            let counts_offset = rows * sample_bytes.max(8 * u64::from(capacity));
+            let best_offset = counts_offset + rows * 4 * u64::from(COUNT_PITCH);
+            let selection_offset = best_offset + (rows * 8 * u64::from(lists.depth)).next_multiple_of(16);
+            let [first, last] = shape
+                .slice_rows(slice)
+                .map(|rows| planner.selection_bytes(&sample_selection(shape, rows, lists.depth)).ok());
+            let scratch_size = selection_offset + first?.max(last?) as u64;
+            Some(Self {
+                shape,
+                planner,
+                slice,
+                lists,
+                counts_offset,
+                best_offset,
+                selection_offset,
+                scratch_size,
+            })
+        };
+        let row_bytes = plan(1)?.selection_offset;
         let mut most_rows =
-            (scratch_cap.min(isize::MAX as u64) / row_bytes).min(planner.appetite().most_rows.into());
+            (scratch_cap.min(isize::MAX as u64) / row_bytes).min(planner.row_limits().most.into());
         // The selection's own scratch is known only once the rows are.
         while most_rows > 0 {
             // Slices of one stream's queries are of even size.
-            let queries = u64::from(shape.queries);
+            let queries = u64::from(shape.form.batch.queries);
             let even =
                 if most_rows < queries { queries.div_ceil(queries.div_ceil(most_rows)) } else { most_rows };
-            let plan = Self::of(shape, planner, lists, even as u32)?;
+            let plan = plan(even as u32)?;
             if plan.scratch_size <= scratch_cap {
                 return Some(plan);
             }
@@ -72,44 +94,12 @@ impl<'a> SiftingPlan<'a> {
         }
         None
     }
+}
 
-    fn of(shape: &'a IndexerShape, planner: Planner, lists: Shortlists, most_rows: u32) -> Option<Self> {
-        let slice = shape.slice_of(most_rows);
-        let (rows, sample_bytes) = (u64::from(slice.rows()), 4 * u64::from(sample_pitch(shape)));
-        let counts_offset = rows * sample_bytes.max(8 * u64::from(lists.capacity));
-        let sample_best_offset = counts_offset + rows * 4 * u64::from(COUNT_PITCH);
-        let selection_offset = sample_best_offset + (rows * 8 * u64::from(lists.depth)).next_multiple_of(16);
-        let mut plan = Self {
-            shape,
-            planner,
-            slice,
-            lists,
-            counts_offset,
-            sample_best_offset,
-            selection_offset,
-            scratch_size: 0,
-        };
-        let [first, last] =
-            shape.slice_rows(slice).map(|rows| planner.selection_bytes(&plan.sample_selection(rows)).ok());
-        plan.scratch_size = selection_offset + first?.max(last?) as u64;
-        Some(plan)
-    }
-
-    pub fn serves(&self, operands: &Operands) -> bool {
-        self.planner.takes_many(&self.shape.form, operands)
-    }
-
-    fn sample_selection(&self, rows: u32) -> Shape {
-        let (rows, cols) = (u64::from(rows), self.shape.top.cols >> SAMPLE_SHIFT);
-        Shape {
-            extents: [rows, 1, 1],
-            rows,
-            cols,
-            k: self.lists.depth,
-            order: Order::Value,
-            ..self.shape.top
-        }
-    }
+/// Selects the best `depth` of each row's sample.
+fn sample_selection(shape: &IndexerShape, rows: u32, depth: u32) -> Shape {
+    let (rows, cols) = (u64::from(rows), shape.top.cols >> SAMPLE_SHIFT);
+    Shape { extents: [rows, 1, 1], rows, cols, k: depth, order: Order::Value, ..shape.top }
 }
 
 /// The cells from one row of the sample's scores to the next.
@@ -125,7 +115,7 @@ impl Plan<IndexerBuffers> for SiftingPlan<'_> {
     unsafe fn run(&self, IndexerBuffers { operands, outputs }: &IndexerBuffers, exec: &Exec) -> Result<()> {
         let Self { shape, planner, .. } = *self;
         let at = |offset: u64| exec.scratch.wrapping_add(offset as usize);
-        let sample_places = at(self.sample_best_offset).cast::<i32>();
+        let sample_places = at(self.best_offset).cast::<i32>();
         let sample_scores =
             sample_places.wrapping_add(self.slice.rows() as usize * self.lists.depth as usize).cast::<f32>();
         let lists = Shortlists {
@@ -142,8 +132,10 @@ impl Plan<IndexerBuffers> for SiftingPlan<'_> {
         };
 
         for slice in shape.slices(self.slice) {
-            let scoring =
-                |pass| Scoring { scores, scores_stride, lists, ..shape.scoring(operands, slice, pass) };
+            let scorer = |columns, epilogue| {
+                let scoring = Scoring { scores, scores_stride, ..shape.scoring(operands, slice, columns) };
+                planner.many(&scoring, epilogue, lists)
+            };
             let rows = u64::from(slice.rows());
             let picking = GpuPlan::listed(
                 &Shape { extents: [rows, 1, 1], rows, ..shape.top },
@@ -152,16 +144,16 @@ impl Plan<IndexerBuffers> for SiftingPlan<'_> {
                 planner.gpu,
             );
             let picks = Buffers { outputs: outputs.after(slice.first_row), ..Buffers::default() };
-            // SAFETY: the caller's promise, `of` sized each part of the scratch, and the kernel takes a `ListedCall`.
+            // SAFETY: the caller's promise, `new` sized each part of the scratch, and the kernel takes a `ListedCall`.
             unsafe {
-                planner.score(&scoring(ScorePass::Sample), exec)?;
+                scorer(Columns::Sampled, Epilogue::Store).run(exec)?;
                 planner.select(
-                    &self.sample_selection(slice.rows()),
+                    &sample_selection(shape, slice.rows(), lists.depth),
                     &sample,
                     &Exec { scratch: at(self.selection_offset), ..*exec },
                 )?;
-                planner.score(&scoring(ScorePass::Sift), exec)?;
-                planner.score(&scoring(ScorePass::Rescue), exec)?;
+                scorer(Columns::Seen, Epilogue::Sift).run(exec)?;
+                scorer(Columns::Seen, Epilogue::Rescue).run(exec)?;
                 picking.expect("`new` planned it").each_launch(&picks, exec, |launch, call| {
                     gpu::launch(launch, &ListedCall { call, lists, drop_masked: shape.drop_masked }, exec)
                 })?;
@@ -173,6 +165,9 @@ impl Plan<IndexerBuffers> for SiftingPlan<'_> {
 
 impl fmt::Display for SiftingPlan<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "lists={}x{}", self.slice.rows(), self.lists.capacity)
+        let (Form { heads, keys, .. }, rows, capacity) =
+            (self.shape.form, self.slice.rows(), self.lists.capacity);
+        let (kind, scratch) = (keys.kind, self.scratch_size);
+        write!(f, "indexer(tensor,heads={heads},keys={kind},lists={rows}x{capacity}) scratch={scratch}")
     }
 }

@@ -4,12 +4,13 @@
 //! 2. Select the top k of both, with the backend's own top-k.
 //! 3. Turn the picks' positions into indices, and carry them to the next chunk or to the caller.
 
-use super::abi::{Carry, Form, Operands, ScorePass, Scoring, SeenCall};
-use super::pieces::{Appetite, Pieces};
+use super::abi::{Carry, Columns, Form, Scoring, SeenCall};
+use super::pieces::{Pieces, RowLimits};
 use super::{IndexerBuffers, IndexerShape};
 use crate::error::Result;
 use crate::exec::Exec;
 use crate::ops::Plan;
+use crate::ops::cache::abi::{RowFormat, Visibility};
 use crate::ops::topk::{Buffers, Outputs, Shape};
 use crate::span::advance;
 use crate::workers::Threads;
@@ -24,7 +25,7 @@ use std::ptr::{null, null_mut};
 /// Each step's memory is the backend's, and holds what the step names.
 pub(super) trait Steps {
     fn uses_tensor_cores(&self) -> bool;
-    fn appetite(&self) -> Appetite;
+    fn row_limits(&self) -> RowLimits;
     fn selection_bytes(&self, shape: &Shape) -> Result<usize>;
     /// Columns outside which no row sees a cell, as far as the host can know.
     unsafe fn live_cols(&self, scoring: &Scoring) -> Range<u32>;
@@ -57,11 +58,11 @@ impl<S: Steps> Plan<IndexerBuffers> for PiecewisePlan<'_, S> {
             // SAFETY: the caller's promise; a slice's rows are among the call's.
             unsafe {
                 if self.shape.all_scores {
-                    let scoring = self.shape.scoring(operands, slice, ScorePass::Matrix);
+                    let scoring = self.shape.scoring(operands, slice, Columns::All);
                     let (scores, scores_stride) = (outputs.values, outputs.values_stride);
                     self.steps.score(&Scoring { scores, scores_stride, ..scoring }, exec)?;
                 } else {
-                    self.pick(&self.shape.scoring(operands, slice, ScorePass::Piece), &outputs, exec)?;
+                    self.pick(&self.shape.scoring(operands, slice, Columns::Seen), &outputs, exec)?;
                 }
             }
         }
@@ -71,7 +72,7 @@ impl<S: Steps> Plan<IndexerBuffers> for PiecewisePlan<'_, S> {
 
 impl<'a, S: Steps> PiecewisePlan<'a, S> {
     pub fn new(shape: &'a IndexerShape, steps: S) -> Result<Self> {
-        let pieces = Pieces::new(shape, &steps.appetite(), |top| steps.selection_bytes(top))?;
+        let pieces = Pieces::new(shape, &steps.row_limits(), |top| steps.selection_bytes(top))?;
         Ok(Self { shape, steps, pieces })
     }
 
@@ -80,7 +81,7 @@ impl<'a, S: Steps> PiecewisePlan<'a, S> {
     unsafe fn pick(&self, whole: &Scoring, outputs: &Outputs, exec: &Exec) -> Result<()> {
         let IndexerShape { top: Shape { cols, k, order, .. }, drop_masked, .. } = *self.shape;
         let Pieces { chunk, front, pitch, selection_offset, .. } = self.pieces;
-        let Operands { starts, lengths, visible, .. } = whole.operands;
+        let Visibility { starts, lengths, visible, .. } = whole.operands.visibility;
         let [starts, lengths] = [starts, lengths].map(|all| advance(all, whole.slice.first_row, 4));
         let (rows, chunked, drop_hidden) = (whole.slice.rows(), chunk < cols, !visible.is_null());
 
@@ -178,10 +179,11 @@ impl Outputs {
 
 impl<S: Steps> fmt::Display for PiecewisePlan<'_, S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (Form { heads, key_type, .. }, Pieces { slice, chunk, .. }) = (self.shape.form, self.pieces);
+        let (Form { heads, keys: RowFormat { kind, .. }, .. }, Pieces { slice, chunk, .. }) =
+            (self.shape.form, self.pieces);
         let op = if self.shape.all_scores { "scores" } else { "indexer" };
         let name = if self.steps.uses_tensor_cores() { "tensor" } else { "portable" };
         let (rows, scratch) = (slice.rows(), self.scratch_size());
-        write!(f, "{op}({name},heads={heads},keys={key_type},piece={rows}x{chunk}) scratch={scratch}")
+        write!(f, "{op}({name},heads={heads},keys={kind},piece={rows}x{chunk}) scratch={scratch}")
     }
 }

@@ -1,0 +1,87 @@
+// What feeds NVIDIA's tensor cores: cp.async and named barriers. `emu-pipeline.h` says what each function
+// does.
+#pragma once
+
+namespace ggml_topk {
+namespace {
+
+#if defined(TOPK_HAS_MMA)
+// Only whole vectors can bypass L1. It takes no cache hint: some versions of ptxas turn a cp.async that has
+// one into an illegal instruction.
+template <u32 BYTES> TOPK_DEVICE void cp_async(void* shared, const void* global) {
+    const u32 to = shared_address(shared);
+    if constexpr (BYTES == 16)
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(global));
+    else
+        asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(global), "n"(BYTES));
+}
+
+TOPK_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+TOPK_DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// The instruction takes only a constant. A predicate costs less than a branch.
+template <u32 MOST = MOST_AHEAD - 1> TOPK_DEVICE void cp_async_wait(u32 later) {
+    asm volatile("{ .reg .pred p; setp.le.u32 p, %0, %1; @p cp.async.wait_group %1; }" ::"r"(later), "n"(MOST)
+                 : "memory");
+    if constexpr (MOST > 0) cp_async_wait<MOST - 1>(later);
+}
+
+TOPK_DEVICE Vec128 load_now(const Vec128* shared) {
+    Vec128 vector;
+    asm volatile("ld.volatile.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : TOPK_WORDS("=r", vector)
+                 : "r"(shared_address(shared)));
+    return vector;
+}
+
+TOPK_DEVICE void warp_sync() { __syncwarp(); }
+
+TOPK_DEVICE void named_barrier(u32 barrier, u32 threads) {
+    asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+TOPK_DEVICE u32 named_barrier_count(u32 barrier, u32 threads, bool vote) {
+    u32 count;
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; bar.red.popc.u32 %0, %1, %2, p; }"
+                 : "=r"(count)
+                 : "r"(barrier), "r"(threads), "r"(u32(vote))
+                 : "memory");
+    return count;
+}
+
+TOPK_DEVICE bool warpgroup_any(bool vote) {
+    u32 any;
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %1, 0; bar.red.or.pred p, %2, 128, p; selp.u32 %0, 1, 0, p; }"
+        : "=r"(any)
+        : "r"(u32(vote)), "r"(1 + threadIdx.x / 128));
+    return warp_ballot(any); // tells the compiler that the lanes agree
+}
+#endif
+
+#if defined(TOPK_HAS_WGMMA)
+TOPK_DEVICE void async_proxy_fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// The block starts with 168 registers a thread.
+template <u32 COUNT> TOPK_DEVICE void set_registers() {
+    if constexpr (COUNT > 168)
+        asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+    else
+        asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+// TMA takes whole vectors. The lines are the first that L2 evicts.
+TOPK_DEVICE void prefetch_run(const char* start, u32 bytes) {
+    const u32 skipped = u32(0 - uintptr_t(start)) % 16;
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(start + skipped),
+                 "r"((bytes - skipped) / 16 * 16), "l"(policy));
+}
+#else
+TOPK_DEVICE void async_proxy_fence() {}
+TOPK_DEVICE void prefetch_run(const char*, u32) {}
+#endif
+
+} // namespace
+} // namespace ggml_topk

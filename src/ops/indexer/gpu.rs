@@ -1,0 +1,75 @@
+//! The indexer's steps on a GPU: launches, which the stream keeps in order.
+
+use super::abi::{Carry, Grid, Scoring, SeenCall};
+use super::pieces::RowLimits;
+use super::plan::{Epilogue, Planner};
+use super::steps::Steps;
+use crate::error::Result;
+use crate::exec::Exec;
+use crate::gpu::abi::{Kernel, Launch};
+use crate::gpu::{self, Gpu};
+use crate::ops::topk::abi::CONTROL_BYTES;
+use crate::ops::topk::{Buffers, Shape};
+use crate::ops::{Op, Plan};
+use std::ops::Range;
+
+impl Steps for Planner {
+    fn uses_tensor_cores(&self) -> bool {
+        self.tensor_cores
+    }
+
+    fn row_limits(&self) -> RowLimits {
+        // Top-k gives each row an SM.
+        RowLimits { busy: 1 << self.gpu.device.sms.ilog2(), most: self.gpu.device.max_blocks.min(1 << 20) }
+    }
+
+    fn selection_bytes(&self, shape: &Shape) -> Result<usize> {
+        Ok(shape.plan_gpu(self.gpu)?.scratch_size())
+    }
+
+    unsafe fn live_cols(&self, scoring: &Scoring) -> Range<u32> {
+        scoring.first_col..scoring.end_col
+    }
+
+    unsafe fn score(&self, scoring: &Scoring, exec: &Exec) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if !self.tensor_cores {
+                self.portable(scoring).run(exec)
+            } else if let Some(decode) = self.decode(scoring) {
+                decode.run(exec)
+            } else {
+                self.many(scoring, Epilogue::Store, Default::default()).run(exec)
+            }
+        }
+    }
+
+    unsafe fn select(&self, shape: &Shape, buffers: &Buffers, exec: &Exec) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { shape.plan_gpu(self.gpu)?.run(buffers, exec) }
+    }
+
+    unsafe fn carry(&self, carry: &Carry, exec: &Exec) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { gpu::launch(&block_per_row(self.gpu, Kernel::Carry, carry.rows, carry.k), carry, exec) }
+    }
+
+    unsafe fn pick_seen(&self, &(mut call): &SeenCall, exec: &Exec) -> Result<()> {
+        let Scoring { form, slice, .. } = call.scoring;
+        call.scoring.grid = Grid { queries: 1, groups: slice.queries, span: 0, parts: 1 };
+        // SAFETY: the caller's promise.
+        unsafe {
+            gpu::launch(&block_per_row(self.gpu, Kernel::PickSeen, slice.rows(), form.cols), &call, exec)
+        }
+    }
+}
+
+/// With a thread for each of a row's slots, if a block can have that many.
+fn block_per_row(gpu: Gpu, kernel: Kernel, rows: u32, slots: u32) -> Launch {
+    gpu.launch_of(
+        kernel,
+        rows,
+        slots.min(gpu.device.max_threads).next_multiple_of(gpu.device.warp),
+        CONTROL_BYTES,
+    )
+}
