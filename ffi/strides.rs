@@ -17,7 +17,8 @@ pub(super) fn resolve<const AXES: usize>(
             *stride = covered;
         }
         if count > 1 {
-            covered = covered.max(stride.saturating_abs().saturating_mul(count));
+            // What overflows stays aligned, so that it is refused for its size.
+            covered = covered.max(stride.saturating_abs().saturating_mul(count).min(i64::MAX - 255));
         }
     }
     strides
