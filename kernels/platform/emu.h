@@ -72,13 +72,6 @@ TOPK_DEVICE u32 lowest_bit(u32 bits) { return __builtin_ctz(bits); }
 TOPK_DEVICE u32 bit_width(u32 bits) { return bits ? 32 - __builtin_clz(bits) : 0; }
 TOPK_DEVICE u32 multiply_high(u32 a, u32 b) { return u32(u64(a) * b >> 32); }
 
-TOPK_DEVICE u32 select_bytes(u32 low, u32 high, u32 places) {
-    u32 word = 0;
-    for (u32 i = 0; i < 4; ++i)
-        word |= u32((u64(high) << 32 | low) >> 8 * (places >> 4 * i & 7) & 255) << 8 * i;
-    return word;
-}
-
 TOPK_DEVICE u32 bits_of(float value) { return __builtin_bit_cast(u32, value); }
 TOPK_DEVICE float float_from(u32 bits) { return __builtin_bit_cast(float, bits); }
 

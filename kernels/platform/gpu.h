@@ -154,9 +154,6 @@ TOPK_DEVICE u32 lowest_bit(u32 bits) { return __ffs(bits) - 1; }
 TOPK_DEVICE u32 bit_width(u32 bits) { return 32 - __clz(bits); }
 TOPK_DEVICE u32 multiply_high(u32 a, u32 b) { return __umulhi(a, b); }
 
-// Byte i of the result is the byte of `low` and `high` that nibble i of `places` numbers, from 0 to 7.
-TOPK_DEVICE u32 select_bytes(u32 low, u32 high, u32 places) { return __byte_perm(low, high, places); }
-
 TOPK_DEVICE u32 bits_of(float value) { return __float_as_uint(value); }
 TOPK_DEVICE float float_from(u32 bits) { return __uint_as_float(bits); }
 TOPK_DEVICE float quick_log2(float value) { return __log2f(value); }

@@ -69,6 +69,20 @@ template <class T, u32 SIZE> TOPK_DEVICE T item_of(const T (&items)[SIZE], u32 p
     }
 }
 
+// Byte i of the result is the byte of `low` and `high` that nibble i of `places` numbers, from 0 to 7.
+TOPK_DEVICE u32 select_bytes(u32 low, u32 high, u32 places) {
+#if defined(TOPK_CUDA) || defined(TOPK_MUSA)
+    return __byte_perm(low, high, places);
+#else
+    // HIP's __byte_perm indexes an array, which clang keeps in 4 KB of a block's LDS.
+    u32 word = 0;
+    TOPK_UNROLL
+    for (u32 i = 0; i < 4; ++i)
+        word |= u32((u64(high) << 32 | low) >> 8 * (places >> 4 * i & 7) & 255) << 8 * i;
+    return word;
+#endif
+}
+
 #if !defined(TOPK_HAS_HALF_PAIRS)
 TOPK_DEVICE u32 pack_bfloats(float low, float high) {
     const auto round = [](float value) {
