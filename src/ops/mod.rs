@@ -3,6 +3,7 @@
 pub(crate) mod attend;
 pub(crate) mod cache;
 pub(crate) mod draft;
+mod exp2;
 pub(crate) mod gather;
 pub(crate) mod indexer;
 pub(crate) mod sample;

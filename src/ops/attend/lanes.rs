@@ -2,7 +2,8 @@
 //! across lanes, and each number of a key or a value is used sixteen times. With at most eight heads, each has a `WIDTH`
 //! of two lanes: one for its even numbers, and one for its odd ones.
 
-use fearless_simd::{f32x16, prelude::*, u32x16, u64x8};
+use crate::ops::exp2::exp2_factors;
+use fearless_simd::{f32x16, prelude::*, u64x8};
 use std::f32::consts::{LN_2, LOG2_E};
 
 pub const LANES: usize = 16;
@@ -40,8 +41,13 @@ impl<S: Simd> Softmax<S> {
 /// e^(logit - base). A weight too small to matter is 0, since its products would be subnormal, and slow.
 #[inline(always)]
 fn weight<S: Simd>(logit: f32x16<S>, base: f32x16<S>) -> f32x16<S> {
+    // Taylor's, to single precision.
+    const SERIES: [f32; 8] =
+        [1.0, LN_2, 0.240_226_5, 0.055_504_11, 0.009_618_129, 0.001_333_355_8, 1.540_353e-4, 1.525_273e-5];
     let (power, zero) = ((logit - base) * LOG2_E, f32x16::splat(base.simd, 0.0));
-    power.simd_gt(-60.0).select(exp2(power), power.simd_eq(power).select(zero, power))
+    let matters = power.simd_gt(-60.0);
+    let [series, octaves] = exp2_factors(matters.select(power, zero), 1.0, &SERIES);
+    matters.select(series * octaves, power.simd_eq(power).select(zero, power))
 }
 
 /// The same numbers for every head.
@@ -114,22 +120,4 @@ pub fn add_values<S: Simd, const WIDTH: usize, const UNROLL: usize>(
                 .store_slice(&mut accumulators[n]);
         }
     }
-}
-
-/// For x up to 0, to single precision, and exact at 0. NaN and whatever is lower count as -120.
-#[inline(always)]
-fn exp2<S: Simd>(x: f32x16<S>) -> f32x16<S> {
-    // Adding this leaves the nearest integer in the low bits.
-    const ROUNDER: f32 = (3 << 22) as f32;
-    // Taylor's series, for -1/2 to 1/2.
-    const TERMS: [f32; 8] =
-        [1.0, LN_2, 0.240_226_5, 0.055_504_11, 0.009_618_129, 0.001_333_355_8, 1.540_353e-4, 1.525_273e-5];
-    let x = x.simd_gt(-120.0).select(x, f32x16::splat(x.simd, -120.0));
-    let octaves = x + ROUNDER;
-    let rest = x - (octaves - ROUNDER);
-    let mut series = f32x16::splat(x.simd, TERMS[7]);
-    for &term in TERMS[..7].iter().rev() {
-        series = series.mul_add(rest, term);
-    }
-    (series.bitcast::<u32x16<S>>() + (octaves.bitcast::<u32x16<S>>() << 23)).bitcast()
 }

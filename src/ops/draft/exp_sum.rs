@@ -2,6 +2,7 @@
 //!
 //! Many CPUs take a hundred cycles over a subnormal, so no float instruction here is given one or makes one.
 
+use crate::ops::exp2::exp2_factors;
 use crate::ops::topk::cpu::Keyed;
 use fearless_simd::prelude::*;
 use std::f64::consts::LOG2_E;
@@ -121,20 +122,13 @@ impl Terms {
     /// Each term is right to three parts in a million, and that of `top` is exactly 1. NaN has the widest gap.
     #[inline(always)]
     fn add<S: Simd>(&self, logits: S::f32s, sum: S::f32s) -> S::f32s {
-        // Adding this leaves the nearest integer in the low bits, with the bias of an exponent.
-        const ROUNDER: f32 = ((3 << 22) + 127) as f32;
         // The quartic with the least relative error from -1/2 to 1/2.
         const SERIES: [f32; 5] = [1.0, 0.693_124_2, 0.240_240_99, 0.055_906_456, 0.009_582_863];
         let simd = logits.token();
         // As unsigned integers, NaNs of both signs are above every gap.
         let gap: S::u32s = (S::f32s::splat(simd, self.top) - logits).bitcast();
         let gap: S::f32s = gap.min(self.widest_gap.to_bits()).bitcast();
-        let octaves = gap.mul_add(self.scale, ROUNDER);
-        let rest = gap.mul_sub(self.scale, octaves - ROUNDER);
-        let mut series = S::f32s::splat(simd, SERIES[4]);
-        for &term in SERIES[..4].iter().rev() {
-            series = series.mul_add(rest, term);
-        }
-        series.mul_add((octaves.bitcast::<S::u32s>() << 23).bitcast::<S::f32s>(), sum)
+        let [series, octaves] = exp2_factors(gap, self.scale, &SERIES);
+        series.mul_add(octaves, sum)
     }
 }
