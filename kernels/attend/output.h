@@ -31,16 +31,16 @@ TOPK_DEVICE bool overflowed(const AttendCall& call, const Mma::C (&accumulators)
 }
 
 // Writes the numbers from `first_number` on of the block's heads from `first_head` on: to the result, or to
-// scratch if there are other splits. Each team's head passes through the start of shared memory, which must
-// be free, to leave in whole lines. The block's tiles had CELLS cells, and `listed` cells in all.
+// scratch if there are other splits. Each row group's head passes through the start of shared memory, which
+// must be free, to leave in whole lines. The block's tiles had CELLS cells, and `listed` cells in all.
 template <u32 CELLS, u32 COUNT>
 TOPK_DEVICE void write_output(const AttendCall& call, u32 warp, u32 first_head, u32 first_number, u32 listed,
                               const Mma::C (&accumulators)[COUNT], const SoftmaxState (&softmax)[Mma::ROWS]) {
     constexpr u32 SIZE = Mma::N * COUNT, PITCH = SIZE + OUTPUT_PADDING, FOURS = SIZE / 4;
-    static_assert(Mma::TEAMS == 8, "the planner leaves room for eight rows a warp");
+    static_assert(Mma::ROW_GROUPS == 8, "the planner leaves room for eight rows a warp");
     const u32 lane = lane_index();
-    float* const rows = shared_at<float>(0) + warp * Mma::TEAMS * PITCH;
-    float* const own_row = rows + Mma::team(lane) * PITCH;
+    float* const rows = shared_at<float>(0) + warp * Mma::ROW_GROUPS * PITCH;
+    float* const own_row = rows + Mma::row_group(lane) * PITCH;
     const auto stage = [&](u32 i) {
         TOPK_UNROLL
         for (u32 j = 0; j < COUNT; ++j)
@@ -73,7 +73,7 @@ TOPK_DEVICE void write_output(const AttendCall& call, u32 warp, u32 first_head, 
         with_format(whole ? call.result_format : Format::f32, [&](auto type) {
             constexpr u32 BATCH = 4;
             TOPK_NO_UNROLL
-            for (u32 first = 0; first < Mma::TEAMS * FOURS; first += BATCH * WARP) {
+            for (u32 first = 0; first < Mma::ROW_GROUPS * FOURS; first += BATCH * WARP) {
                 const auto row = [&](u32 j) { return (first + j * WARP) / FOURS + lane / FOURS; };
                 const auto number = [&](u32 j) { return (j * WARP + lane) % FOURS * 4; };
                 float fours[BATCH][4];
@@ -87,7 +87,7 @@ TOPK_DEVICE void write_output(const AttendCall& call, u32 warp, u32 first_head, 
                 }
                 TOPK_UNROLL
                 for (u32 j = 0; j < BATCH; ++j) {
-                    const u32 own = Mma::TEAMS * i + row(j);
+                    const u32 own = Mma::ROW_GROUPS * i + row(j);
                     auto* start = reinterpret_cast<typename decltype(type)::Cell*>(advance(to, own, stride));
                     if (own < heads) store_as(type, start + first_number + number(j), fours[j]);
                 }

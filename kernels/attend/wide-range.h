@@ -7,7 +7,7 @@
 namespace ggml_topk {
 namespace {
 
-// Each team of lanes takes one head, `in_block`, over the block's split. It leaves `size` of the head's
+// Each row group takes one head, `in_block`, over the block's split. It leaves `size` of the head's
 // weighted values, from `first_number` on, in `sums`.
 template <u32 CELLS>
 TOPK_DEVICE SoftmaxState attend_in_f32(const Task& task, u32 in_block, u32 first_number, u32 size,

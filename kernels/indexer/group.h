@@ -6,7 +6,7 @@
 namespace ggml_topk {
 namespace {
 
-// The values of a key that a thread, or a team of lanes, holds, in eights. A key of 256 values takes two.
+// The values of a key that a thread, or a row group, holds, in eights. A key of 256 values takes two.
 constexpr u32 OCTETS = 16;
 
 // `row_mask` and `key_scale` read memory, so they must follow `await_previous_kernel`.

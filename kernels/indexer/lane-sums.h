@@ -6,7 +6,9 @@
 namespace ggml_topk {
 namespace {
 
-// What a lane has after a panel: a sum for QUERIES consecutive queries, and for CELLS of its team's four
+static_assert(Mma::PEERS == 4, "two steps of a reduce-scatter add up a row group's sums");
+
+// What a lane has after a panel: a sum for QUERIES consecutive queries, and for CELLS of its row group's four
 // cells.
 template <u32 QUERY_COUNT, u32 CELL_COUNT> struct LaneSums {
     static constexpr u32 QUERIES = QUERY_COUNT, CELLS = CELL_COUNT, COUNT = QUERIES * CELLS;

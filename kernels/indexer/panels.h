@@ -15,7 +15,7 @@ constexpr u32 LANE_SLOTS = PANEL_HEADS / Mma::PEERS;
 static_assert(PANEL_BYTES == PANEL_HEADS * 16 * OCTETS);
 static_assert(LANE_SLOTS == 16 && Mma::COLS == 2, "two C fragments hold four of a lane's sixteen slots");
 
-// A lane's weighted sums: for each four of its sixteen slots, and each of its team's four keys.
+// A lane's weighted sums: for each four of its sixteen slots, and each of its row group's four keys.
 using HeadSums = float[4][4];
 
 class Panels {
@@ -32,9 +32,9 @@ public:
     TOPK_DEVICE void store() const {
         const u32 quarter = peer_index();
         TOPK_NO_UNROLL
-        for (u32 first = Mma::TEAMS * uniform(warp_index()); first < panels() * PANEL_HEADS;
+        for (u32 first = Mma::ROW_GROUPS * uniform(warp_index()); first < panels() * PANEL_HEADS;
              first += block_size() / 4) {
-            const u32 column = first + Mma::team(lane_index()), panel = column / PANEL_HEADS;
+            const u32 column = first + Mma::row_group(lane_index()), panel = column / PANEL_HEADS;
             // The peer whose accumulators have this column, and which of its slots that is.
             const u32 peer = column % Mma::N / Mma::COLS,
                       own = column % PANEL_HEADS / Mma::N * Mma::COLS + column % Mma::COLS;

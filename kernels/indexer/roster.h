@@ -77,9 +77,13 @@ private:
 
     TOPK_DEVICE u32 width() const { return WARP >> group.is_wide(); }
 
-    // Neighbouring teams have neighbouring places, which spreads their loads over the banks.
-    TOPK_DEVICE static u32 place_of(u32 lane) { return Mma::peer(lane) * Mma::TEAMS + Mma::team(lane); }
-    TOPK_DEVICE static u32 lane_of(u32 place) { return Mma::lane_of(place % Mma::TEAMS, place / Mma::TEAMS); }
+    // Neighbouring row groups have neighbouring places, which spreads their loads over the banks.
+    TOPK_DEVICE static u32 place_of(u32 lane) {
+        return Mma::peer(lane) * Mma::ROW_GROUPS + Mma::row_group(lane);
+    }
+    TOPK_DEVICE static u32 lane_of(u32 place) {
+        return Mma::lane_of(place % Mma::ROW_GROUPS, place / Mma::ROW_GROUPS);
+    }
 
     TOPK_DEVICE char* staged(u32 place) const {
         return shared_memory() + layout.staging_offset +

@@ -1,6 +1,6 @@
 // A warp's 32 keys, as halves in its registers: the A fragments of two rows of MMAs.
 //
-// Each lane names one key, and a team holds all four that it named, a quarter of each in a lane. A dot
+// Each lane names one key, and a row group holds all four that it named, a quarter of each in a lane. A dot
 // product does not care about the order of its terms, so a lane takes the quarter that is easiest to load,
 // and the heads are stored to match. A key of 256 values counts as two: peers 2 and 3 name the second halves
 // of the keys of peers 0 and 1.
@@ -13,7 +13,7 @@ namespace ggml_topk {
 namespace {
 
 static_assert(Mma::PEERS == 4, "a lane holds a quarter of a key");
-static_assert(Mma::ROWS == 2, "two A fragments hold a team's four keys");
+static_assert(Mma::ROWS == 2, "two A fragments hold a row group's four keys");
 static_assert(Mma::PAIRS == 2 && Mma::K == 16, "an octet of a lane's quarter fills two steps along K");
 constexpr u32 KEY_STEPS = 8 * OCTETS / Mma::K;
 

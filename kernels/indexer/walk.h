@@ -124,9 +124,10 @@ private:
     TOPK_DEVICE Bounds& bounds() const { return *shared_at<Bounds>(group.many.bounds_offset); }
     TOPK_DEVICE u32 warpgroups() const { return (warp_count() + 3) / 4; }
 
-    // Keys load best if neighbouring teams have neighbouring cells.
+    // Keys load best if neighbouring row groups have neighbouring cells.
     TOPK_DEVICE u32 own_place() const {
-        return group.many.writes_vectors ? lane_index() : peer_index() * Mma::TEAMS + Mma::team(lane_index());
+        return group.many.writes_vectors ? lane_index()
+                                         : peer_index() * Mma::ROW_GROUPS + Mma::row_group(lane_index());
     }
 
     // Calls `use(load(query))` for every `step`-th query, perhaps more than once, with BATCH loads in flight.

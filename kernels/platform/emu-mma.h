@@ -32,7 +32,7 @@ TOPK_DEVICE LaneOperands exchange_fragments(const Mma::A& a, const Mma::B& b, em
     };
     for (u32 pair = 0; pair < Mma::PAIRS; ++pair) {
         for (u32 i = 0; i < Mma::ROWS; ++i) put(Mma::row(lane, i), pair, a.pairs[pair][i]);
-        put(Mma::M + Mma::team(lane), pair, b.pairs[pair]);
+        put(Mma::M + Mma::row_group(lane), pair, b.pairs[pair]);
     }
     emu::exchange(0, site);
     LaneOperands own;

@@ -12,15 +12,16 @@ namespace {
 // NVIDIA's mma.m16n8k16. Each warp of a wgmma has the same fragments of A and C.
 struct M16N8K16 {
     static constexpr u32 M = 16, N = 8, K = 16, LANES = 32;
-    // The lanes that hold the same rows of A and C are peers, and make a team. NVIDIA's teams are its quads.
-    static constexpr u32 PEERS = 4, TEAMS = LANES / PEERS, PEER_STRIDE = 1;
+    // The lanes that hold the same rows of A and C are peers, and make a row group. NVIDIA's row groups are
+    // its quads.
+    static constexpr u32 PEERS = 4, ROW_GROUPS = LANES / PEERS, PEER_STRIDE = 1;
     // A lane has ROWS rows. Of each it has COLS adjacent columns of C, and PAIRS pairs of halves of A.
-    static constexpr u32 ROWS = M / TEAMS, COLS = N / PEERS, PAIRS = K / 2 / PEERS;
+    static constexpr u32 ROWS = M / ROW_GROUPS, COLS = N / PEERS, PAIRS = K / 2 / PEERS;
 
     struct A {
         u32 pairs[PAIRS][ROWS];
     };
-    // Of the column that has its team's number.
+    // Of the column that has its row group's number.
     struct B {
         u32 pairs[PAIRS];
     };
@@ -28,11 +29,11 @@ struct M16N8K16 {
         float at[ROWS][COLS];
     };
 
-    TOPK_DEVICE static u32 team(u32 lane) { return lane / PEERS; }
+    TOPK_DEVICE static u32 row_group(u32 lane) { return lane / PEERS; }
     TOPK_DEVICE static u32 peer(u32 lane) { return lane % PEERS; }
-    TOPK_DEVICE static u32 lane_of(u32 team, u32 peer) { return team * PEERS + peer; }
+    TOPK_DEVICE static u32 lane_of(u32 group, u32 peer) { return group * PEERS + peer; }
     // A lane's row `i`, its first column of C, and where along K its pair `i` starts.
-    TOPK_DEVICE static u32 row(u32 lane, u32 i) { return team(lane) + TEAMS * i; }
+    TOPK_DEVICE static u32 row(u32 lane, u32 i) { return row_group(lane) + ROW_GROUPS * i; }
     TOPK_DEVICE static u32 col(u32 lane) { return peer(lane) * COLS; }
     TOPK_DEVICE static u32 depth(u32 lane, u32 i) { return 2 * (peer(lane) + PEERS * i); }
 };

@@ -18,7 +18,7 @@ namespace ggml_topk {
 namespace {
 
 #if defined(TOPK_HAS_MMA)
-static_assert(Mma::LANES == WARP);
+static_assert(Mma::LANES == WARP && WARP == 32, "loaders and rosters count on warps of 32 lanes");
 constexpr u32 WARPGROUP = 4 * WARP;
 
 // Orders a warp's memory accesses where a vote or shuffle already synchronises its lanes. The emulator cannot

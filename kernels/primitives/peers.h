@@ -8,7 +8,7 @@ namespace ggml_topk {
 namespace {
 
 TOPK_DEVICE u32 peer_index() { return Mma::peer(lane_index()); }
-TOPK_DEVICE u32 lane_of_peer(u32 peer) { return Mma::lane_of(Mma::team(lane_index()), peer); }
+TOPK_DEVICE u32 lane_of_peer(u32 peer) { return Mma::lane_of(Mma::row_group(lane_index()), peer); }
 TOPK_DEVICE float peer_read_xor(float value, u32 bits) {
     return warp_read_xor(value, bits * Mma::PEER_STRIDE);
 }
