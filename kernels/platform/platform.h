@@ -16,6 +16,7 @@
 #else
 #include "gpu.h"
 #endif
+#include "min-max.h"
 
 // TOPK_RARELY keeps an arm out of the way of the usual path. TOPK_INLINE follows the parameters of a long
 // lambda, whose call would spill registers. With MSVC as its host, nvcc takes none of GNU's extensions; clang

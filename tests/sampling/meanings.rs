@@ -142,6 +142,23 @@ fn frequencies_follow_the_softmax() {
     }
 }
 
+/// AMD's maximum, and so the emulator's, forgets all that came before a signalling NaN, which is what a key's NaN is.
+#[test]
+fn no_nan_hides_the_best_logits_not_even_a_signalling_one() {
+    let nans = [NAN, f32::from_bits(0x7f80_0001), f32::from_bits(0xffa0_0000)];
+    for (backend, nan) in backends().flat_map(|backend| nans.map(|nan| (backend, nan))) {
+        for (cols, first_nan) in [(1003, 1000), (1003, 2), (20_003, 20_000), (20_003, 2), (20_003, 3)] {
+            let mut row = vec![0.0; cols];
+            row[..2].fill(200.0);
+            row[first_nan..][..3].fill(nan);
+            let (mut ids, mut logprobs) = ([-7; 2], [7.0; 2]);
+            TopK::new(1, cols, 2).backend(backend).draft(1.0).select(&row, &mut ids, &mut logprobs).unwrap();
+            let near = logprobs.iter().all(|logprob| (logprob - 0.5f32.ln()).abs() < 1e-6);
+            assert!(ids == [0, 1] && near, "{backend}, NaN from {first_nan} of {cols}: {ids:?} {logprobs:?}");
+        }
+    }
+}
+
 #[test]
 fn drafts_of_rows_that_are_not_finite_are_defined() {
     let half = 0.5f32.ln();
