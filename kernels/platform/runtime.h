@@ -9,27 +9,38 @@ namespace ggml_topk {
 namespace {
 
 // Compiled like the others, so it tells which architecture's code the driver picks, if there is any. Only its
-// largest block can tell sm_90a from sm_90.
+// largest block can tell sm_90a from sm_90. It votes, because HIP's votes take static shared memory, which no
+// kernel has otherwise.
 constexpr int WARPGROUP_PROBE = 256;
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
-__global__ __launch_bounds__(WARPGROUP_PROBE) void topk_probe() {}
+#define TOPK_PROBE_THREADS WARPGROUP_PROBE
 #else
-__global__ __launch_bounds__(WARPGROUP_PROBE / 2) void topk_probe() {}
+#define TOPK_PROBE_THREADS (WARPGROUP_PROBE / 2)
 #endif
+__global__ __launch_bounds__(TOPK_PROBE_THREADS) void topk_probe() { opaque(block_any(thread_index())); }
 
+GpuError describe_limits(const GpuProperties& card, Device& device) {
+    GPU(FuncAttributes) code;
+    if (const GpuError error = GPU(FuncGetAttributes)(&code, reinterpret_cast<const void*>(topk_probe)))
+        return error;
 #if defined(TOPK_CUDA)
-constexpr u32 SHARED_WITHOUT_ASKING = 48 << 10;
-
-cudaError_t describe_limits(const GpuProperties& card, Device& device) {
-    cudaFuncAttributes code;
-    if (const cudaError_t error = cudaFuncGetAttributes(&code, topk_probe)) return error;
     device.shared_per_block = u32(card.sharedMemPerBlockOptin);
     // The code decides, not the card: older PTX runs on a new card, but does not wait.
     device.dependent_launch = code.ptxVersion >= 90;
     device.tensor_cores = code.ptxVersion >= 80;
     device.warpgroups = code.maxThreadsPerBlock == WARPGROUP_PROBE;
-    return cudaSuccess;
+#else
+    device.shared_per_block = u32(card.sharedMemPerBlock - code.sharedSizeBytes);
+#endif
+#if defined(TOPK_HIP)
+    // HIP counts a grid's threads, not its blocks, in 32 bits.
+    device.max_blocks = std::min(device.max_blocks, UINT32_MAX / device.max_threads);
+#endif
+    return GPU(Success);
 }
+
+#if defined(TOPK_CUDA)
+constexpr u32 SHARED_WITHOUT_ASKING = 48 << 10;
 
 cudaError_t allow_all_shared_memory(const void* kernel) {
     int device, bytes;
@@ -61,16 +72,6 @@ cudaError_t run(void (*entry)(Argument), const Launch& launch, const void* argum
     return cudaLaunchKernel(kernel, launch.blocks, launch.threads, arguments, launch.shared_bytes, stream);
 }
 #else
-GpuError describe_limits(const GpuProperties& card, Device& device) {
-    device.shared_per_block = u32(card.sharedMemPerBlock);
-#if defined(TOPK_HIP)
-    // HIP counts a grid's threads, not its blocks, in 32 bits.
-    device.max_blocks = std::min(device.max_blocks, UINT32_MAX / device.max_threads);
-#endif
-    int blocks;
-    return GPU(OccupancyMaxActiveBlocksPerMultiprocessor)(&blocks, topk_probe, device.warp, 0);
-}
-
 template <class Argument>
 GpuError run(void (*kernel)(Argument), const Launch& launch, const void* argument, GpuStream stream) {
     kernel<<<launch.blocks, launch.threads, launch.shared_bytes, stream>>>(

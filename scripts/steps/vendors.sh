@@ -50,10 +50,38 @@ hip() {
     for name in gfx906 gfx1100; do
         grep -q "^$name topk_rows" "$work/amd-kernels" || fail "there is no code for $name"
     done
-    GGML_TOPK_SELECT=argsort GGML_TOPK_HIP_ARCHITECTURES=gfx906 cargo clippy "${vendor[@]}" --features hip -- -D warnings
+    (plans_fit_lds 64 gfx906)
+    (plans_fit_lds 32 gfx1100)
+    # ROCm is found by HIP_PATH alone, as on Windows.
+    unset ROCM_PATH
+    HIP_PATH=$ROCM GGML_TOPK_SELECT=argsort GGML_TOPK_HIP_ARCHITECTURES=gfx906 cargo clippy "${vendor[@]}" --features hip -- -D warnings
+}
+
+# plans_fit_lds WARP TARGET: with the static LDS of the target's code, the sampler fills the LDS and no more. That is
+# the limit which `--like` gives the emulator, where every launch of the conformance suite is held to it.
+plans_fit_lds() {
+    export CARD_LDS=$work/lds
+    awk -v target="$2" '$1 == target { sub(/<.*/, "", $2); print $2, $6 }' "$work/amd-kernels" >"$CARD_LDS"
+    for rows in 1 8 300; do imitating "$1" "$work/gpu" hip $rows 248320 0; done | tee "$work/launches"
+    grep -q "with 65536 bytes" "$work/launches" || fail "no launch was at the limit"
+    grep -qF "(64 << 10) - $(sed -n 's/^topk_probe //p' "$CARD_LDS"))" src/bin/ggml-topk/device/card.rs ||
+        fail "the emulator's AMD cards have another limit"
+    sed -i /topk_probe/d "$CARD_LDS"
+    for rows in 1 8 300; do imitating "$1" "$work/gpu" hip $rows 248320 0 || return 0; done
+    fail "the card took a plan that left no room for static LDS"
+}
+
+# quieted FUNCTION: how many of the three operands of a chain of it are quieted in AMD's code.
+quieted() {
+    "$ROCM/llvm/bin/clang++" @build/hip.flags -std=c++17 -O3 --rocm-path="$ROCM" -DTOPK_HIP -DCHOOSE="$1" \
+        --offload-arch=gfx90a --cuda-device-only -S tests/vendors/max3.cu -o "$work/max3.s"
+    grep -cE 'v_max_f32\w* v[0-9]+, (v[0-9]+), \1$' "$work/max3.s" || true
 }
 
 amd_targets() {
+    need_rocm
+    [[ $(quieted ::fmaxf) == 0 ]] || fail "clang now quiets signalling NaNs: kernels/platform/min-max.h can go"
+    [[ $(quieted fmaxf)$(quieted fminf) == 33 ]] || fail "a signalling NaN can reach v_max3 or v_min3"
     for name in gfx90a gfx1151 gfx1201; do scripts/amd-kernels $name; done
 }
 

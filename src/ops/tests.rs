@@ -35,7 +35,7 @@ fn device(random: &mut Random) -> Device {
         sms,
         max_threads: 64 << random.below(5),
         max_blocks: random.pick(&[4 * sms, 65_535, i32::MAX as u32]),
-        shared_per_block: (16 + random.below(212) as u32) << 10,
+        shared_per_block: ((17 + random.below(211) as u32) << 10) - random.pick(&[0, 256]),
         ..Device::default()
     }
 }

@@ -43,7 +43,8 @@ impl Card {
         };
         (machine.max_threads, machine.max_blocks, machine.shared_bytes) = match self {
             Self::Musa => (1024, i32::MAX as u32, 28 << 10),
-            _ => (512, u32::MAX / 512, 64 << 10),
+            // HIP's votes take 256 bytes of LDS.
+            _ => (512, u32::MAX / 512, (64 << 10) - 256),
         };
         machine
     }
