@@ -155,10 +155,11 @@ impl ggml_topk_cells {
                 let [head, cell, stream] = resolve(bytes, counts, [head, cell, stream]);
                 CacheRows { start: start.cast(), strides: [cell, head, stream, 0] }
             };
-            let lists_of_query = if list.pick_strides[0] == GGML_TOPK_PACKED { kv_heads } else { 1 };
+            // A stated stride between KV heads may be the outermost, so no packed one steps over it.
+            let inner_heads = if list.pick_strides[0] == GGML_TOPK_PACKED { kv_heads } else { 0 };
             ListBuffers {
                 picks: list.picks,
-                pick_strides: resolve(4 * list.k, [lists_of_query, queries, streams], list.pick_strides),
+                pick_strides: resolve(4 * list.k, [inner_heads, queries, streams], list.pick_strides),
                 lengths: list.lengths,
                 block_cells: list.block_cells,
                 cache: Cache {

@@ -16,10 +16,8 @@ pub(super) fn resolve<const AXES: usize>(
         if *stride == GGML_TOPK_PACKED {
             *stride = covered;
         }
-        if count > 1 {
-            // What overflows stays aligned, so that it is refused for its size.
-            covered = covered.max(stride.saturating_abs().saturating_mul(count).min(i64::MAX - 255));
-        }
+        // What overflows stays aligned, so that it is refused for its size.
+        covered = covered.max(stride.saturating_abs().saturating_mul(count).min(i64::MAX - 255));
     }
     strides
 }

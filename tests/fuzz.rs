@@ -47,8 +47,7 @@ macro_rules! buffer {
 fn resolved(row_bytes: i64, axes: &[(i64, i64)]) -> Vec<(i64, i64)> {
     let mut done: Vec<(i64, i64)> = Vec::new();
     for &(count, stride) in axes {
-        let inner =
-            done.iter().filter(|axis| axis.0 > 1).map(|axis| axis.0.saturating_mul(axis.1.saturating_abs()));
+        let inner = done.iter().map(|axis| axis.0.saturating_mul(axis.1.saturating_abs()));
         done.push((count, if stride == GGML_TOPK_PACKED { inner.fold(row_bytes, i64::max) } else { stride }));
     }
     done
@@ -192,13 +191,10 @@ impl Op for ggml_topk_indexer_desc {
         let cache = |row_bytes: i64, [cell, stream, page]: [i64; 3]| {
             let cell = if cell == GGML_TOPK_PACKED { row_bytes } else { cell };
             let page = if page == 0 { cell.saturating_mul(page_size) } else { page };
-            let axes = [
-                (if paged { page_size } else { cols }, cell),
-                (self.page_count.max(1), page),
-                (streams, stream),
-            ];
+            let axes =
+                [(if paged { page_size } else { cols }, cell), (self.page_count, page), (streams, stream)];
             let mut axes = resolved(row_bytes, &axes);
-            axes[0].0 = axes[0].0.min(cols);
+            (axes[0].0, axes[1].0) = (axes[0].0.min(cols), axes[1].0.max(1));
             axes
         };
         let (shared, bits) = (self.sequence_count > 0, self.visible_strides);

@@ -64,7 +64,7 @@ plans_fit_lds() {
     awk -v target="$2" '$1 == target { sub(/<.*/, "", $2); print $2, $6 }' "$work/amd-kernels" >"$CARD_LDS"
     for rows in 1 8 300; do imitating "$1" "$work/gpu" hip $rows 248320 0; done | tee "$work/launches"
     grep -q "with 65536 bytes" "$work/launches" || fail "no launch was at the limit"
-    grep -qF "(64 << 10) - $(sed -n 's/^topk_probe //p' "$CARD_LDS"))" src/bin/ggml-topk/device/card.rs ||
+    grep -qF "(64 << 10) - $(sed -n 's/^topk_probe //p' "$CARD_LDS")]" src/bin/ggml-topk/device/card.rs ||
         fail "the emulator's AMD cards have another limit"
     sed -i /topk_probe/d "$CARD_LDS"
     for rows in 1 8 300; do imitating "$1" "$work/gpu" hip $rows 248320 0 || return 0; done

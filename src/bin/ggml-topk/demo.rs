@@ -14,9 +14,9 @@ const ROWS: usize = 8;
 const COLS: usize = 200_000;
 const K: usize = 2_048;
 
-pub fn run(device: &dyn Device) -> Result<()> {
-    let backend = device.backend();
-    output::line(format_args!("{backend}: {}", device.describe()?))?;
+pub fn run(device: &Device) -> Result<()> {
+    let backend = device.backend;
+    output::line(device.title()?)?;
     let rows = if matches!(backend, Backend::Emu32 | Backend::Emu64) { 1 } else { ROWS };
     output::line(format_args!("The top {K} of {rows} x {COLS} normal f32 scores, in index order:"))?;
     let row = |row| Data::Normal.row(Format::F32, COLS, K, row as u64);

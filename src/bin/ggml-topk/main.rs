@@ -7,11 +7,15 @@ mod demo;
 mod device;
 mod files;
 mod input;
+mod op;
 mod ops;
 mod output;
+mod soak;
 
 use anyhow::Result;
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser};
+use device::Device;
+use device::card::{Card, emulating};
 use files::{draft, sample, select};
 use ggml_topk::{Algo, Backend, is_built};
 use itertools::Itertools;
@@ -54,20 +58,20 @@ fn main() -> ExitCode {
 fn run(matches: &ArgMatches) -> Result<()> {
     let cli = Cli::from_arg_matches(matches)?;
     let named: Option<Backend> = (cli.backend != "auto").then(|| cli.backend.parse()).transpose()?;
-    let open = || named.map_or_else(device::best, device::open);
+    let open = || named.map_or_else(Device::best, Device::open);
     match cli.command {
-        None => demo::run(&*open()?),
+        None => demo::run(&open()?),
         Some(Command::Info) => info(named),
         Some(Command::Check(args)) => {
-            let device = args.like.map_or_else(open, |card| device::open(card.backend()))?;
-            device::card::emulating(args.like, || check::run(&*device, &args))
+            let device = args.like.map_or_else(open, |card| Device::open(card.backend()))?;
+            emulating(args.like.map(Card::limits), || check::run(&device, &args))
         }
         Some(Command::Bench(args)) => {
-            bench::run(&*open()?, &args, matches.subcommand_matches("bench").unwrap_or(matches))
+            bench::run(&open()?, &args, matches.subcommand_matches("bench").unwrap_or(matches))
         }
-        Some(Command::Select(args)) => select::run(&*open()?, &args),
-        Some(Command::Draft(args)) => draft::run(&*open()?, &args),
-        Some(Command::Sample(args)) => sample::run(&*open()?, &args),
+        Some(Command::Select(args)) => select::run(&open()?, &args),
+        Some(Command::Draft(args)) => draft::run(&open()?, &args),
+        Some(Command::Sample(args)) => sample::run(&open()?, &args),
     }
 }
 
@@ -75,7 +79,7 @@ fn info(only: Option<Backend>) -> Result<()> {
     output::line(ggml_topk::build_info().trim_end())?;
     for &backend in Backend::ALL.iter().filter(|&&backend| only.is_none_or(|only| only == backend)) {
         let algos = Algo::ALL.iter().filter(|&&algo| is_built(backend, algo)).join(", ");
-        let state = match device::open(backend).and_then(|device| device.describe()) {
+        let state = match Device::open(backend).and_then(|device| device.queue.describe()) {
             _ if algos.is_empty() => "not built".into(),
             Ok(description) => format!("{description} ({algos})"),
             Err(error) => format!("{error:#} ({algos})"),
@@ -83,8 +87,4 @@ fn info(only: Option<Backend>) -> Result<()> {
         output::line(format_args!("backend {backend}: {state}"))?;
     }
     Ok(())
-}
-
-fn all_threads() -> u32 {
-    std::thread::available_parallelism().map_or(1, |count| count.get() as u32)
 }

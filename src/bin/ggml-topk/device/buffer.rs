@@ -1,22 +1,23 @@
 //! A device's memory.
 
+use super::queue::Direction;
 use super::{ALIGNMENT, Device};
 use anyhow::Result;
 use bytemuck::Pod;
 
 /// Bytes of a device's memory.
 pub struct Buffer<'d> {
-    device: &'d dyn Device,
+    device: &'d Device,
     start: *mut u8,
     len: usize,
 }
 
 impl<'d> Buffer<'d> {
-    pub fn new(device: &'d dyn Device, len: usize) -> Result<Self> {
+    pub fn new(device: &'d Device, len: usize) -> Result<Self> {
         Ok(Self { device, start: device.allocate(len.max(1))?, len })
     }
 
-    pub fn holding<T: Pod>(device: &'d dyn Device, items: &[T]) -> Result<Self> {
+    pub fn holding<T: Pod>(device: &'d Device, items: &[T]) -> Result<Self> {
         let buffer = Self::new(device, size_of_val(items))?;
         buffer.write(0, items)?;
         Ok(buffer)
@@ -34,21 +35,24 @@ impl<'d> Buffer<'d> {
 
     pub fn fill(&self, byte: u8) -> Result<()> {
         // SAFETY: the whole of our allocation.
-        unsafe { self.device.fill(self.start, byte, self.len) }
+        unsafe { self.device.queue.fill(self.start, byte, self.len) }
     }
 
     pub fn write<T: Pod>(&self, offset: usize, items: &[T]) -> Result<()> {
-        // SAFETY: `at` checks the range.
-        unsafe { self.device.upload(self.at(offset, size_of_val(items)), bytemuck::cast_slice(items)) }
+        let (queue, bytes) = (&self.device.queue, size_of_val(items));
+        // SAFETY: `at` checks the range, and `items` outlives the wait.
+        unsafe { queue.copy(self.at(offset, bytes), items.as_ptr().cast(), bytes, Direction::Up) }?;
+        queue.wait()
     }
 
     /// Waits for the stream, then reads `count` items.
     pub fn read<T: Pod>(&self, offset: usize, count: usize) -> Result<Vec<T>> {
-        let mut items: Vec<T> = bytemuck::zeroed_vec(count);
-        let from = self.at(offset, count * size_of::<T>());
-        // SAFETY: `at` checked the range.
-        unsafe { self.device.download(bytemuck::cast_slice_mut(&mut items), from) }?;
-        Ok(items)
+        let (mut items, bytes) = (bytemuck::zeroed_vec::<T>(count), count * size_of::<T>());
+        // SAFETY: `at` checks the range, and `items` outlives the wait.
+        unsafe {
+            self.device.queue.copy(items.as_mut_ptr().cast(), self.at(offset, bytes), bytes, Direction::Down)
+        }?;
+        self.device.queue.wait().map(|()| items)
     }
 }
 
@@ -70,20 +74,20 @@ pub struct Copies<'d> {
 }
 
 impl<'d> Copies<'d> {
-    pub fn new(device: &'d dyn Device, bytes: &[u8], count: usize) -> Result<Self> {
+    pub fn new(device: &'d Device, bytes: &[u8], count: usize) -> Result<Self> {
         let (len, pitch) = (bytes.len(), bytes.len().next_multiple_of(ALIGNMENT));
         let buffer = Buffer::new(device, (count - 1) * pitch + len)?;
         buffer.write(0, bytes)?;
         for copy in 1..count {
             // SAFETY: `at` checks the target, and the source lies before it.
-            unsafe { device.copy(buffer.at(copy * pitch, len), buffer.start, len) }?;
+            unsafe { device.queue.copy(buffer.at(copy * pitch, len), buffer.start, len, Direction::Within) }?;
         }
         Ok(Self { count, len, start: buffer.start, _owned: Some(buffer) })
     }
 
     /// One copy for a GPU. A host backend reads `bytes` where they lie, if they have the `alignment`.
-    pub fn lend(device: &'d dyn Device, bytes: &'d [u8], alignment: usize) -> Result<Self> {
-        if super::on_host(device.backend()) && bytes.as_ptr().addr().is_multiple_of(alignment) {
+    pub fn lend(device: &'d Device, bytes: &'d [u8], alignment: usize) -> Result<Self> {
+        if super::on_host(device.backend) && bytes.as_ptr().addr().is_multiple_of(alignment) {
             return Ok(Self { count: 1, len: bytes.len(), start: bytes.as_ptr(), _owned: None });
         }
         Self::new(device, bytes, 1)

@@ -29,56 +29,34 @@ impl Card {
         }
     }
 
-    #[cfg(feature = "emu")]
-    fn machine(self) -> ggml_topk::emu::Machine {
-        let mut machine = ggml_topk::emu::Machine::default();
-        // On RDNA the runtime counts pairs of compute units.
-        machine.multiprocessors = match self {
-            Self::Gfx906 => 60,
-            Self::Gfx90a => 104,
-            Self::Gfx942 => 304,
-            Self::Gfx1100 => 48,
-            Self::Gfx1151 => 20,
-            Self::Gfx1201 | Self::Musa => 32,
-        };
-        (machine.max_threads, machine.max_blocks, machine.shared_bytes) = match self {
-            Self::Musa => (1024, i32::MAX as u32, 28 << 10),
-            // HIP's votes take 256 bytes of LDS.
-            _ => (512, u32::MAX / 512, (64 << 10) - 256),
-        };
-        machine
+    pub fn limits(self) -> Limits {
+        // HIP's votes take 256 bytes of LDS. On RDNA the runtime counts pairs of compute units.
+        let amd = |multiprocessors| [multiprocessors, 512, u32::MAX / 512, (64 << 10) - 256];
+        match self {
+            Self::Gfx906 => amd(60),
+            Self::Gfx90a => amd(104),
+            Self::Gfx942 => amd(304),
+            Self::Gfx1100 => amd(48),
+            Self::Gfx1151 => amd(20),
+            Self::Gfx1201 => amd(32),
+            Self::Musa => [32, 1024, i32::MAX as u32, 28 << 10],
+        }
     }
 }
 
-/// Runs `calls` with `card`, if there is one, as this thread's emulated device.
-pub fn emulating<T>(card: Option<Card>, calls: impl FnOnce() -> T) -> T {
-    match card {
-        #[cfg(feature = "emu")]
-        Some(card) => run_on(card.machine(), calls),
-        _ => calls(),
-    }
-}
+/// The multiprocessors, and the most threads of a block, blocks of a grid and bytes of shared memory.
+pub type Limits = [u32; 4];
 
-/// Runs `calls`. The emulator that has tensor cores gets an H100's blocks meanwhile, which attention's tiles need.
-pub fn with_room<T>(
-    device: &dyn super::Device,
-    #[allow(unused_variables)] sms: u32,
-    calls: impl FnOnce() -> T,
-) -> T {
-    match device.backend() {
+/// Runs `calls` with `limits`, if there are any, as those of this thread's emulated device.
+pub fn emulating<T>(limits: Option<Limits>, calls: impl FnOnce() -> T) -> T {
+    match limits {
         #[cfg(feature = "emu")]
-        Backend::Emu32 => {
-            let mut machine = ggml_topk::emu::Machine::default();
-            (machine.multiprocessors, machine.max_threads, machine.shared_bytes) = (sms, 1024, 227 << 10);
-            run_on(machine, calls)
+        Some(limits) => {
+            let (mut machine, mut outcome) = (ggml_topk::emu::Machine::default(), None);
+            [machine.multiprocessors, machine.max_threads, machine.max_blocks, machine.shared_bytes] = limits;
+            machine.run(|| outcome = Some(calls()));
+            outcome.expect("the calls ran")
         }
         _ => calls(),
     }
-}
-
-#[cfg(feature = "emu")]
-fn run_on<T>(machine: ggml_topk::emu::Machine, calls: impl FnOnce() -> T) -> T {
-    let mut outcome = None;
-    machine.run(|| outcome = Some(calls()));
-    outcome.expect("the calls ran")
 }

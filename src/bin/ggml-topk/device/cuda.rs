@@ -2,11 +2,11 @@
 //!
 //! Memory is raw: cudarc's slices record events as they are used, which a capture would swallow.
 
-use super::{Device, Replay, Work};
+use super::queue::{Direction, Queue, Replay, Work};
 use anyhow::{Context, Result, ensure};
 use cudarc::driver::{CudaContext, CudaStream, result, sys};
-use ggml_topk::Backend;
 use std::ffi::c_void;
+use std::slice;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -23,11 +23,7 @@ impl Cuda {
     }
 }
 
-impl Device for Cuda {
-    fn backend(&self) -> Backend {
-        Backend::Cuda
-    }
-
+impl Queue for Cuda {
     fn describe(&self) -> Result<String> {
         let context = self.0.context();
         let (name, (major, minor)) = (context.name()?, context.compute_capability()?);
@@ -69,9 +65,7 @@ impl Device for Cuda {
     }
 
     unsafe fn free(&self, start: *mut u8, _: usize) {
-        // An error here is a failed kernel's, which the next download reports.
-        let _ = self.0.synchronize();
-        // SAFETY: the caller's promise, and the stream is done with the memory.
+        // SAFETY: the caller's promise.
         let _ = unsafe { result::free_sync(start as _) };
     }
 
@@ -80,20 +74,23 @@ impl Device for Cuda {
         Ok(unsafe { result::memset_d8_async(to as _, byte, bytes, self.0.cu_stream()) }?)
     }
 
-    unsafe fn copy(&self, to: *mut u8, from: *const u8, bytes: usize) -> Result<()> {
+    unsafe fn copy(&self, to: *mut u8, from: *const u8, bytes: usize, way: Direction) -> Result<()> {
+        let stream = self.0.cu_stream();
         // SAFETY: the caller's promise.
-        Ok(unsafe { result::memcpy_dtod_async(to as _, from as _, bytes, self.0.cu_stream()) }?)
+        Ok(unsafe {
+            match way {
+                Direction::Up => {
+                    result::memcpy_htod_async(to as _, slice::from_raw_parts(from, bytes), stream)
+                }
+                Direction::Down => {
+                    result::memcpy_dtoh_async(slice::from_raw_parts_mut(to, bytes), from as _, stream)
+                }
+                Direction::Within => result::memcpy_dtod_async(to as _, from as _, bytes, stream),
+            }
+        }?)
     }
 
-    unsafe fn upload(&self, to: *mut u8, from: &[u8]) -> Result<()> {
-        // SAFETY: the caller's promise, and `from` outlives the wait.
-        unsafe { result::memcpy_htod_async(to as _, from, self.0.cu_stream()) }?;
-        Ok(self.0.synchronize()?)
-    }
-
-    unsafe fn download(&self, to: &mut [u8], from: *const u8) -> Result<()> {
-        // SAFETY: the caller's promise, and `to` outlives the wait.
-        unsafe { result::memcpy_dtoh_async(to, from as _, self.0.cu_stream()) }?;
+    fn wait(&self) -> Result<()> {
         Ok(self.0.synchronize()?)
     }
 }

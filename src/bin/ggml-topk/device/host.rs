@@ -1,39 +1,26 @@
 //! The CPU and the emulators: host memory, and calls that finish before they return.
 
-use super::{ALIGNMENT, Device, Replay, Work};
+use super::queue::{ALIGNMENT, Direction, Queue};
 use anyhow::{Result, ensure};
 use ggml_topk::Backend;
 use std::alloc::{Layout, alloc_zeroed, dealloc};
-use std::ffi::c_void;
 
 pub struct Host(pub Backend);
 
-impl Device for Host {
-    fn backend(&self) -> Backend {
-        self.0
-    }
+pub fn all_threads() -> u32 {
+    std::thread::available_parallelism().map_or(1, |count| count.get() as u32)
+}
 
+impl Queue for Host {
     fn describe(&self) -> Result<String> {
         Ok(match self.0 {
             Backend::Cpu => {
                 let level = format!("{:?}", fearless_simd::Level::new());
                 let vectors = level.split('(').next().unwrap_or_default().to_lowercase();
-                format!("{} with {vectors}, {} threads", std::env::consts::ARCH, crate::all_threads())
+                format!("{} with {vectors}, {} threads", std::env::consts::ARCH, all_threads())
             }
             _ => "the GPU kernels, emulated on the CPU".into(),
         })
-    }
-
-    fn stream(&self) -> *mut c_void {
-        std::ptr::null_mut()
-    }
-
-    fn free_bytes(&self) -> Result<Option<usize>> {
-        Ok(None)
-    }
-
-    fn record<'a>(&'a self, work: Work<'a>) -> Result<Replay<'a>> {
-        Ok(super::without_graph(work))
     }
 
     fn allocate(&self, bytes: usize) -> Result<*mut u8> {
@@ -54,19 +41,9 @@ impl Device for Host {
         Ok(())
     }
 
-    unsafe fn copy(&self, to: *mut u8, from: *const u8, bytes: usize) -> Result<()> {
+    unsafe fn copy(&self, to: *mut u8, from: *const u8, bytes: usize, _: Direction) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { to.copy_from_nonoverlapping(from, bytes) };
         Ok(())
-    }
-
-    unsafe fn upload(&self, to: *mut u8, from: &[u8]) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { self.copy(to, from.as_ptr(), from.len()) }
-    }
-
-    unsafe fn download(&self, to: &mut [u8], from: *const u8) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { self.copy(to.as_mut_ptr(), from, to.len()) }
     }
 }

@@ -1,11 +1,11 @@
 //! A backend's memory, and one queue of work on it. In this module a stream is always such a GPU queue.
 
-pub mod arena;
-mod buffer;
+pub mod buffer;
 pub mod card;
 #[cfg(topk_cuda)]
 mod cuda;
 mod host;
+mod queue;
 #[cfg(any(topk_hip, topk_musa))]
 mod runtime;
 #[cfg(any(topk_hip, topk_musa))]
@@ -13,68 +13,101 @@ mod runtime;
 #[cfg_attr(topk_musa, path = "musa.rs")]
 mod vendor;
 
-pub use buffer::{Buffer, Copies};
+pub use host::all_threads;
+pub use queue::{ALIGNMENT, Replay};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use ggml_topk::{Algo, Backend};
-use std::ffi::c_void;
-use std::time::{Duration, Instant};
+use queue::{Queue, Work};
+use std::cell::Cell;
 
-/// Queues calls on a device's stream.
-pub type Work<'a> = Box<dyn Fn() -> Result<()> + 'a>;
-/// Runs recorded work to its end, and says how long the device took.
-pub type Replay<'a> = Box<dyn Fn() -> Result<Duration> + 'a>;
-
-/// Everything is ordered on the device's own stream. It belongs to the thread that opened it.
-pub trait Device {
-    fn backend(&self) -> Backend;
-    fn describe(&self) -> Result<String>;
-    fn stream(&self) -> *mut c_void;
-    /// The free memory of a GPU. Host backends have none.
-    fn free_bytes(&self) -> Result<Option<usize>>;
-    /// Captures `work` as a graph. Without graphs, each replay does the work again.
-    fn record<'a>(&'a self, work: Work<'a>) -> Result<Replay<'a>>;
-    /// At least one byte, aligned to `ALIGNMENT`.
-    fn allocate(&self, bytes: usize) -> Result<*mut u8>;
-
-    // Each of these needs its device addresses inside live allocations, and its two sides apart.
-    unsafe fn free(&self, start: *mut u8, bytes: usize);
-    unsafe fn fill(&self, to: *mut u8, byte: u8, bytes: usize) -> Result<()>;
-    unsafe fn copy(&self, to: *mut u8, from: *const u8, bytes: usize) -> Result<()>;
-    unsafe fn upload(&self, to: *mut u8, from: &[u8]) -> Result<()>;
-    unsafe fn download(&self, to: &mut [u8], from: *const u8) -> Result<()>;
+/// It belongs to the thread that opened it.
+pub struct Device {
+    pub backend: Backend,
+    pub queue: Box<dyn Queue>,
+    arena: Option<Arena>,
 }
 
-pub const ALIGNMENT: usize = 256;
+/// One allocation that buffers are cut from. It starts again from the front whenever no buffer is left.
+struct Arena {
+    start: *mut u8,
+    len: usize,
+    used: Cell<usize>,
+    buffers: Cell<usize>,
+}
 
-/// Opens a new stream on `backend`.
-pub fn open(backend: Backend) -> Result<Box<dyn Device>> {
-    match backend {
-        _ if !ggml_topk::is_built(backend, Algo::Auto) => {
-            let feature = backend.name().trim_end_matches(char::is_numeric);
-            bail!("the {backend} backend was not built: it needs the cargo feature `{feature}`")
+impl Device {
+    /// Opens a new stream on `backend`.
+    pub fn open(backend: Backend) -> Result<Self> {
+        let queue: Box<dyn Queue> = match backend {
+            _ if !ggml_topk::is_built(backend, Algo::Auto) => {
+                let feature = backend.name().trim_end_matches(char::is_numeric);
+                bail!("the {backend} backend was not built: it needs the cargo feature `{feature}`")
+            }
+            _ if on_host(backend) => Box::new(host::Host(backend)),
+            #[cfg(topk_cuda)]
+            Backend::Cuda => Box::new(cuda::Cuda::open()?),
+            #[cfg(any(topk_hip, topk_musa))]
+            Backend::Hip | Backend::Musa => Box::new(runtime::Gpu::open()?),
+            _ => bail!("this command cannot drive a {backend} device"),
+        };
+        Ok(Self { backend, queue, arena: None })
+    }
+
+    /// The first GPU that opens, or else the CPU.
+    pub fn best() -> Result<Self> {
+        let gpu =
+            [Backend::Cuda, Backend::Hip, Backend::Musa].into_iter().find_map(|gpu| Self::open(gpu).ok());
+        gpu.map_or_else(|| Self::open(Backend::Cpu), Ok)
+    }
+
+    /// For one thread among others, which a GPU's own `free` would wait for. Its buffers then come from `len` bytes.
+    pub fn with_arena(mut self, len: usize) -> Result<Self> {
+        self.arena = Some(Arena { start: self.queue.allocate(len)?, len, used: 0.into(), buffers: 0.into() });
+        Ok(self)
+    }
+
+    /// The line that opens a command's output.
+    pub fn title(&self) -> Result<String> {
+        Ok(format!("{}: {}", self.backend, self.queue.describe()?))
+    }
+
+    /// Captures `work` as a graph, unless there are other threads, whose work would fail the capture.
+    pub fn record<'a>(&'a self, work: Work<'a>) -> Result<Replay<'a>> {
+        if self.arena.is_some() { Ok(queue::by_the_clock(work)) } else { self.queue.record(work) }
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<*mut u8> {
+        let Some(Arena { start, len, used, buffers }) = &self.arena else {
+            return self.queue.allocate(bytes);
+        };
+        let offset = if buffers.get() == 0 { 0 } else { used.get() };
+        ensure!(offset + bytes <= *len, "{bytes} more bytes do not fit the arena");
+        used.set((offset + bytes).next_multiple_of(ALIGNMENT));
+        buffers.update(|count| count + 1);
+        Ok(start.wrapping_add(offset))
+    }
+
+    /// # Safety
+    /// `allocate` gave exactly this, and no later work uses it.
+    unsafe fn free(&self, start: *mut u8, bytes: usize) {
+        if let Some(arena) = &self.arena {
+            return arena.buffers.update(|count| count - 1);
         }
-        _ if on_host(backend) => Ok(Box::new(host::Host(backend))),
-        #[cfg(topk_cuda)]
-        Backend::Cuda => Ok(Box::new(cuda::Cuda::open()?)),
-        #[cfg(any(topk_hip, topk_musa))]
-        Backend::Hip | Backend::Musa => Ok(Box::new(runtime::Gpu::open()?)),
-        _ => bail!("this command cannot drive a {backend} device"),
+        // An error here is a failed kernel's, which the next download reports.
+        let _ = self.queue.wait();
+        // SAFETY: the caller's promise, and the stream is done with the memory.
+        unsafe { self.queue.free(start, bytes) }
     }
 }
 
-/// The first GPU that opens, or else the CPU.
-pub fn best() -> Result<Box<dyn Device>> {
-    let gpu = [Backend::Cuda, Backend::Hip, Backend::Musa].into_iter().find_map(|gpu| open(gpu).ok());
-    gpu.map_or_else(|| open(Backend::Cpu), Ok)
-}
-
-/// A replay that does the work again, timed by the host's clock.
-fn without_graph(work: Work<'_>) -> Replay<'_> {
-    Box::new(move || {
-        let start = Instant::now();
-        work().map(|()| start.elapsed())
-    })
+impl Drop for Device {
+    fn drop(&mut self) {
+        if let Some(Arena { start, len, .. }) = self.arena.take() {
+            // SAFETY: `with_arena` allocated it, and every buffer borrowed the device.
+            unsafe { self.free(start, len) }
+        }
+    }
 }
 
 pub fn on_host(backend: Backend) -> bool {

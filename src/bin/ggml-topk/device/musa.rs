@@ -1,20 +1,15 @@
 //! What `runtime.rs` needs of MUSA, which has CUDA's signatures and constants.
 
-use anyhow::Result;
-use ggml_topk::Backend;
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
 pub type Status = c_int;
-pub type Direction = c_int;
 pub type Stream = *mut c_void;
 pub type Executable = *mut c_void;
 type Graph = *mut c_void;
 
-pub const BACKEND: Backend = Backend::Musa;
 pub const SUCCESS: Status = 0;
-pub const UP: Direction = 1;
-pub const DOWN: Direction = 2;
-pub const WITHIN: Direction = 3;
+/// In the order of `Direction`.
+pub const DIRECTIONS: [c_int; 3] = [1, 2, 3];
 pub const STRICTEST: c_int = 0;
 
 /// The start of `musaDeviceProp`, and several times the room that CUDA's takes for the rest.
@@ -38,8 +33,7 @@ unsafe extern "C" {
     #[link_name = "musaMemsetAsync"]
     pub fn fill(to: *mut c_void, byte: c_int, bytes: usize, stream: Stream) -> Status;
     #[link_name = "musaMemcpyAsync"]
-    pub fn copy(to: *mut c_void, from: *const c_void, bytes: usize, way: Direction, stream: Stream)
-    -> Status;
+    pub fn copy(to: *mut c_void, from: *const c_void, bytes: usize, way: c_int, stream: Stream) -> Status;
     #[link_name = "musaStreamCreateWithFlags"]
     pub fn stream_create(stream: *mut Stream, flags: c_uint) -> Status;
     #[link_name = "musaStreamDestroy"]
@@ -66,9 +60,8 @@ unsafe extern "C" {
     pub fn executable_destroy(executable: Executable) -> Status;
 }
 
-pub fn name() -> Result<[u8; 256]> {
+pub fn name() -> (Status, [u8; 256]) {
     let mut card = Properties { name: [0; 256], rest: [0; 1024] };
     // SAFETY: `Properties` is larger than what the runtime writes.
-    super::runtime::check(unsafe { properties(&mut card, 0) })?;
-    Ok(card.name)
+    (unsafe { properties(&mut card, 0) }, card.name)
 }

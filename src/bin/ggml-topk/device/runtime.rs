@@ -1,15 +1,14 @@
 //! The first AMD or Moore Threads device, through the runtime that the library's kernels use.
 
-use super::{Device, Replay, Work, vendor};
+use super::queue::{Direction, Queue, Replay, Work, by_the_clock};
+use super::vendor;
 use anyhow::{Context, Result, bail};
-use ggml_topk::Backend;
 use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
-use std::time::{Duration, Instant};
 
 const NON_BLOCKING: u32 = 1;
 
-pub fn check(status: vendor::Status) -> Result<()> {
+fn check(status: vendor::Status) -> Result<()> {
     if status == vendor::SUCCESS {
         return Ok(());
     }
@@ -35,22 +34,6 @@ impl Gpu {
         check(unsafe { vendor::memory_info(&mut free, &mut total) })?;
         Ok((free, total))
     }
-
-    fn wait(&self) -> Result<()> {
-        // SAFETY: the stream lives as long as `self`.
-        check(unsafe { vendor::synchronize(self.0) })
-    }
-
-    unsafe fn transfer(
-        &self,
-        to: *mut u8,
-        from: *const u8,
-        bytes: usize,
-        way: vendor::Direction,
-    ) -> Result<()> {
-        // SAFETY: the caller's promise.
-        check(unsafe { vendor::copy(to.cast(), from.cast(), bytes, way, self.0) })
-    }
 }
 
 impl Drop for Gpu {
@@ -60,34 +43,19 @@ impl Drop for Gpu {
     }
 }
 
-struct Graph<'a>(&'a Gpu, vendor::Executable);
+struct Graph(vendor::Executable);
 
-impl Graph<'_> {
-    /// By the host's clock, so the time includes the graph's launch.
-    fn replay(&self) -> Result<Duration> {
-        let Self(gpu, executable) = *self;
-        gpu.wait()?;
-        let start = Instant::now();
-        // SAFETY: both live as long as `self`.
-        check(unsafe { vendor::graph_launch(executable, gpu.0) })?;
-        gpu.wait().map(|()| start.elapsed())
-    }
-}
-
-impl Drop for Graph<'_> {
+impl Drop for Graph {
     fn drop(&mut self) {
         // SAFETY: `record` created it, and every replay has ended.
-        let _ = unsafe { vendor::executable_destroy(self.1) };
+        let _ = unsafe { vendor::executable_destroy(self.0) };
     }
 }
 
-impl Device for Gpu {
-    fn backend(&self) -> Backend {
-        vendor::BACKEND
-    }
-
+impl Queue for Gpu {
     fn describe(&self) -> Result<String> {
-        let name = vendor::name()?;
+        let (status, name) = vendor::name();
+        check(status)?;
         Ok(format!(
             "{}, {} MiB",
             CStr::from_bytes_until_nul(&name)?.to_string_lossy(),
@@ -115,8 +83,14 @@ impl Device for Gpu {
             });
             check(vendor::graph_destroy(captured)).and(made)?;
         }
-        let graph = Graph(self, executable);
-        Ok(Box::new(move || graph.replay()))
+        let graph = Graph(executable);
+        let launch = by_the_clock(move || {
+            let Graph(executable) = &graph;
+            // SAFETY: the graph and the stream both live as long as this closure.
+            check(unsafe { vendor::graph_launch(*executable, self.0) }).and_then(|()| self.wait())
+        });
+        // The time includes the graph's launch, but no earlier work.
+        Ok(Box::new(move || self.wait().and_then(|()| launch())))
     }
 
     fn allocate(&self, bytes: usize) -> Result<*mut u8> {
@@ -128,9 +102,7 @@ impl Device for Gpu {
     }
 
     unsafe fn free(&self, start: *mut u8, _: usize) {
-        // An error here is a failed kernel's, which the next download reports.
-        let _ = self.wait();
-        // SAFETY: the caller's promise, and the stream is done with the memory.
+        // SAFETY: the caller's promise.
         let _ = unsafe { vendor::free(start.cast()) };
     }
 
@@ -139,20 +111,15 @@ impl Device for Gpu {
         check(unsafe { vendor::fill(to.cast(), byte.into(), bytes, self.0) })
     }
 
-    unsafe fn copy(&self, to: *mut u8, from: *const u8, bytes: usize) -> Result<()> {
+    unsafe fn copy(&self, to: *mut u8, from: *const u8, bytes: usize, way: Direction) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.transfer(to, from, bytes, vendor::WITHIN) }
+        check(unsafe {
+            vendor::copy(to.cast(), from.cast(), bytes, vendor::DIRECTIONS[way as usize], self.0)
+        })
     }
 
-    unsafe fn upload(&self, to: *mut u8, from: &[u8]) -> Result<()> {
-        // SAFETY: the caller's promise, and `from` outlives the wait.
-        unsafe { self.transfer(to, from.as_ptr(), from.len(), vendor::UP) }?;
-        self.wait()
-    }
-
-    unsafe fn download(&self, to: &mut [u8], from: *const u8) -> Result<()> {
-        // SAFETY: the caller's promise, and `to` outlives the wait.
-        unsafe { self.transfer(to.as_mut_ptr(), from, to.len(), vendor::DOWN) }?;
-        self.wait()
+    fn wait(&self) -> Result<()> {
+        // SAFETY: the stream lives as long as `self`.
+        check(unsafe { vendor::synchronize(self.0) })
     }
 }

@@ -1,9 +1,8 @@
 //! `ggml-topk draft`: the top k of each row of a NumPy file, with log-probabilities.
 
 use super::{FLOAT32, INT32, Input, Output};
-use crate::call::Call;
 use crate::device::Device;
-use crate::ops::draft::DraftCall;
+use crate::ops::draft::{self, Draft};
 use anyhow::Result;
 use ggml_topk::Normalize;
 use std::path::PathBuf;
@@ -30,11 +29,11 @@ pub struct Args {
     normalize: Normalize,
 }
 
-pub fn run(device: &dyn Device, args: &Args) -> Result<()> {
+pub fn run(device: &Device, args: &Args) -> Result<()> {
     let output = |path, cell| Output { path: Some(path), cell, width: Some(args.k) };
-    args.input.run(device, None, [output(&args.output, INT32), output(&args.logprobs, FLOAT32)], |batch| {
-        let call = DraftCall::new(&batch.input, args.k, args.temperature, args.normalize, super::settings())?;
-        call.run()?;
-        call.read()
+    let request = Draft { k: args.k, temperature: args.temperature, normalize: args.normalize };
+    args.input.run(device, None, &[output(&args.output, INT32), output(&args.logprobs, FLOAT32)], |batch| {
+        let call = request.call(&batch.input, super::settings())?;
+        call.launch(0).and_then(|()| draft::results(&call))
     })
 }

@@ -8,12 +8,12 @@ pub mod scores;
 pub mod select;
 
 use crate::call::Settings;
-use crate::device::{Copies, Device};
+use crate::device::Device;
+use crate::device::buffer::Copies;
 use crate::input::matrix::{DeviceMatrix, Layout};
-use anyhow::{Context, Result};
+use anyhow::Result;
 use itertools::Itertools;
 use npyz::{DType, WriteOptions, WriterBuilder};
-use std::io::Write;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
@@ -47,37 +47,35 @@ struct Batch<'a> {
 }
 
 fn settings() -> Settings {
-    Settings { threads: crate::all_threads(), ..Settings::default() }
+    Settings { threads: crate::device::all_threads(), ..Settings::default() }
 }
 
 impl Input {
-    /// Runs `op` on each batch. It returns that batch's part of each of `outputs`, with floats as their bits.
-    fn run<const N: usize>(
+    /// Runs `op` on each batch. It returns that batch's part of each of `outputs` up to the last that is
+    /// wanted, with floats as their bits.
+    fn run(
         &self,
-        device: &dyn Device,
+        device: &Device,
         other_input: Option<&Path>,
-        outputs: [Output; N],
-        op: impl Fn(&Batch) -> Result<[Vec<i32>; N]>,
+        outputs: &[Output],
+        op: impl Fn(&Batch) -> Result<Vec<Vec<i32>>>,
     ) -> Result<()> {
         let wanted = outputs.iter().positions(|output| output.path.is_some()).collect_vec();
         let inputs = other_input.into_iter().chain([&*self.input]).collect_vec();
         let files = replace::begin(outputs.iter().filter_map(|output| output.path), &inputs)?;
         self.reading.with(&self.input, |scores| {
             for (&n, file) in wanted.iter().zip(&files) {
-                (&file.contents)
-                    .write_all(&outputs[n].header(scores.outer_shape())?)
-                    .with_context(|| file.failure())?;
+                file.write(&outputs[n].header(scores.outer_shape())?)?;
             }
             let (format, all_rows, cols) = (scores.format, scores.rows, scores.cols);
             scores.for_each_batch(|cells, rows| {
                 let copies = Copies::lend(device, cells, format.size())?;
                 let input = DeviceMatrix::new(device, format, Layout::packed(rows.len(), cols), copies);
                 let results = op(&Batch { input, rows, all_rows })?;
-                wanted.iter().zip(&files).try_for_each(|(&n, file)| {
-                    (&file.contents)
-                        .write_all(bytemuck::cast_slice(&results[n]))
-                        .with_context(|| file.failure())
-                })
+                wanted
+                    .iter()
+                    .zip(&files)
+                    .try_for_each(|(&n, file)| file.write(bytemuck::cast_slice(&results[n])))
             })
         })?;
         replace::commit(&files)

@@ -6,13 +6,13 @@ use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 use same_file::Handle;
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Seek};
+use std::io::{self, ErrorKind, Seek, Write};
 use std::path::{Path, PathBuf};
 use tempfile::TempPath;
 
 /// An output that nobody sees before `commit`.
 pub struct Pending<'a> {
-    pub contents: File,
+    contents: File,
     path: &'a Path,
     destination: Destination,
 }
@@ -55,8 +55,8 @@ impl Destination {
 }
 
 impl Pending<'_> {
-    pub fn failure(&self) -> String {
-        failure(self.path)
+    pub fn write(&self, bytes: &[u8]) -> Result<()> {
+        (&self.contents).write_all(bytes).with_context(|| failure(self.path))
     }
 
     fn copy_to(&self, to: &mut File) -> io::Result<()> {
@@ -151,12 +151,12 @@ pub fn commit(files: &[Pending]) -> Result<()> {
                 unsafe { std::os::fd::BorrowedFd::borrow_raw(number) }.try_clone_to_owned().map(File::from)
             }
         };
-        in_place.and_then(|mut to| file.copy_to(&mut to)).with_context(|| file.failure())?;
+        in_place.and_then(|mut to| file.copy_to(&mut to)).with_context(|| failure(file.path))?;
     }
     ignore_interrupts();
     let mut staged = Vec::new();
     for (file, target) in replaced {
-        staged.push((file, target, file.stage(target).with_context(|| file.failure())?));
+        staged.push((file, target, file.stage(target).with_context(|| failure(file.path))?));
     }
     // Each target that has been touched, with its old file. Dropping that file deletes it.
     let mut undo: Vec<(&Path, Option<TempPath>)> = Vec::new();
@@ -171,7 +171,7 @@ pub fn commit(files: &[Pending]) -> Result<()> {
             }
             Ok(new.persist(target).map_err(io::Error::from)?)
         };
-        replace().with_context(|| file.failure())
+        replace().with_context(|| failure(file.path))
     });
     for (target, old) in undo.into_iter().filter(|_| outcome.is_err()) {
         // If the way back fails too, the old file survives under its hidden name.

@@ -1,9 +1,8 @@
 //! `ggml-topk sample`: a token from each row of a NumPy file.
 
 use super::{FLOAT32, INT32, Input, Output};
-use crate::call::Call;
 use crate::device::Device;
-use crate::ops::sample::call::{Requests, SampleCall};
+use crate::ops::sample::call::Requests;
 use anyhow::{Context, Result, ensure};
 use ggml_topk::{Bias, Generator, Penalty, SampleParams, SamplePath};
 use itertools::Itertools;
@@ -91,22 +90,19 @@ impl Args {
         for (id, bias) in &self.bias {
             ensure!(!bias.is_nan(), "the bias of token {id} is NaN");
         }
+        let biases = self.bias.iter().map(|&(id, bias)| Bias { id, bias }).collect_vec();
+        let penalties = self.seen.iter().map(|&(id, count)| Penalty { id, count }).collect_vec();
         Ok(Requests {
             params: vec![params; rows.len()],
-            biases: self.bias.iter().map(|&(id, bias)| Bias { id, bias }).collect_vec().repeat(rows.len()),
-            penalties: self
-                .seen
-                .iter()
-                .map(|&(id, count)| Penalty { id, count })
-                .collect_vec()
-                .repeat(rows.len()),
+            biases: biases.repeat(rows.len()),
+            penalties: penalties.repeat(rows.len()),
             uniforms: Vec::new(),
             generators: rows.map(|row| Generator { seed: self.seed, step: (row as u64) << 32 }).collect(),
         })
     }
 }
 
-pub fn run(device: &dyn Device, args: &Args) -> Result<()> {
+pub fn run(device: &Device, args: &Args) -> Result<()> {
     let listed = args.n.unwrap_or(0);
     let one = |path| Output { path, cell: INT32, width: None };
     let list = |path, cell| Output { path, cell, width: Some(listed) };
@@ -117,12 +113,15 @@ pub fn run(device: &dyn Device, args: &Args) -> Result<()> {
         list(args.logits.as_ref(), FLOAT32),
         list(args.probs.as_ref(), FLOAT32),
     ];
-    args.input.run(device, None, outputs, |batch| {
+    args.input.run(device, None, &outputs, |batch| {
         let cols = batch.input.layout.cols;
         ensure!(listed <= cols, "n is {listed}, more than the {cols} columns of a row");
-        let requests = args.requests(batch.rows.clone(), cols)?;
-        let call = SampleCall::new(&batch.input, &requests, listed, args.path, super::settings())?;
-        call.run()?;
-        call.read()
+        let call = args.requests(batch.rows.clone(), cols)?.call(
+            &batch.input,
+            listed,
+            args.path,
+            super::settings(),
+        )?;
+        call.launch(0).and_then(|()| call.results())
     })
 }

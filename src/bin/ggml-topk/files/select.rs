@@ -1,9 +1,10 @@
 //! `ggml-topk select`: the top k along the last axis of a NumPy file.
 
 use super::{FLOAT32, INT32, Input, Output, scores};
-use crate::call::{Call, Settings};
-use crate::device::{Buffer, Device};
-use crate::ops::topk::call::TopKCall;
+use crate::call::Settings;
+use crate::device::Device;
+use crate::device::buffer::Buffer;
+use crate::ops::topk;
 use anyhow::{Result, ensure};
 use ggml_topk::{Algo, Order};
 use std::path::PathBuf;
@@ -35,21 +36,19 @@ pub struct Args {
     algo: Algo,
 }
 
-pub fn run(device: &dyn Device, args: &Args) -> Result<()> {
+pub fn run(device: &Device, args: &Args) -> Result<()> {
     let read_lengths = |path| scores::read_lengths(path, args.lengths_array.as_deref());
     let lengths = args.lengths.as_deref().map(read_lengths).transpose()?;
     let settings =
         Settings { order: args.order, algo: args.algo, values: args.values.is_some(), ..super::settings() };
     let output = |path, cell| Output { path, cell, width: Some(args.k) };
     let outputs = [output(Some(&args.output), INT32), output(args.values.as_ref(), FLOAT32)];
-    args.input.run(device, args.lengths.as_deref(), outputs, |batch| {
+    args.input.run(device, args.lengths.as_deref(), &outputs, |batch| {
         let (given, rows) = (lengths.as_ref().map_or(batch.all_rows, Vec::len), batch.all_rows);
         ensure!(given == rows, "there are {given} lengths for {rows} rows");
         let lengths =
             lengths.as_ref().map(|all| Buffer::holding(device, &all[batch.rows.clone()])).transpose()?;
-        let call = TopKCall::new(&batch.input, lengths.as_ref(), args.k, settings)?;
-        call.run()?;
-        let winners = call.read()?;
-        Ok([winners.indices, bytemuck::cast_vec(winners.values.unwrap_or_default())])
+        let call = topk::call::new(&batch.input, lengths.as_ref(), args.k, settings)?;
+        call.launch(0).and_then(|()| call.results())
     })
 }

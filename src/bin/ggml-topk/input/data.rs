@@ -2,8 +2,7 @@
 
 use super::matrix::encode;
 use ggml_topk::Format;
-use rand::rngs::SmallRng;
-use rand::{Rng, SeedableRng};
+use rand::Rng;
 use rand_distr::StandardNormal;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -57,7 +56,7 @@ impl std::fmt::Display for Data {
 impl Data {
     /// The bits of each cell of a row.
     pub fn row(self, format: Format, cols: usize, k: usize, seed: u64) -> impl Iterator<Item = u32> {
-        let mut rng = SmallRng::seed_from_u64(seed);
+        let mut rng = super::rng(seed);
         let bits = move |value: f32| encode(format, value);
         let (sign, infinity, one) = (bits(-0.0), bits(f32::INFINITY), bits(1.0));
         let (prefix, burst) = (rng.random_range(0..k), rng.random_range(0..cols));

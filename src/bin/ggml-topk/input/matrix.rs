@@ -1,6 +1,7 @@
 //! Rows of scores, laid out the same way on the host and on a device.
 
-use crate::device::{Copies, Device};
+use crate::device::Device;
+use crate::device::buffer::Copies;
 use anyhow::Result;
 use ggml_topk::{Format, bf16, f16};
 use rayon::prelude::*;
@@ -11,6 +12,15 @@ pub fn encode(format: Format, value: f32) -> u32 {
         Format::F16 => f16::from_f32(value).to_bits().into(),
         Format::Bf16 => bf16::from_f32(value).to_bits().into(),
         _ => value.to_bits(),
+    }
+}
+
+/// The value of one of the cells in `bytes`.
+pub fn decode(format: Format, bytes: &[u8], cell: usize) -> f32 {
+    match format {
+        Format::F16 => f16::from_le_bytes(bytes.as_chunks().0[cell]).into(),
+        Format::Bf16 => bf16::from_le_bytes(bytes.as_chunks().0[cell]).into(),
+        _ => f32::from_le_bytes(bytes.as_chunks().0[cell]),
     }
 }
 
@@ -89,19 +99,11 @@ impl Matrix {
     /// The first `length` values of a row.
     pub fn row(&self, row: usize, length: usize) -> Vec<f32> {
         let first = self.layout.first_cell(row);
-        (first..first + length).map(|cell| self.value(cell)).collect()
+        (first..first + length).map(|cell| decode(self.format, &self.bytes, cell)).collect()
     }
 
     pub fn get(&self, row: usize, col: usize) -> f32 {
-        self.value(self.layout.first_cell(row) + col)
-    }
-
-    fn value(&self, cell: usize) -> f32 {
-        match self.format {
-            Format::F16 => f16::from_le_bytes(self.bytes.as_chunks().0[cell]).into(),
-            Format::Bf16 => bf16::from_le_bytes(self.bytes.as_chunks().0[cell]).into(),
-            _ => f32::from_le_bytes(self.bytes.as_chunks().0[cell]),
-        }
+        decode(self.format, &self.bytes, self.layout.first_cell(row) + col)
     }
 
     /// Puts +inf in the cells of a row from `length` on.
@@ -111,14 +113,14 @@ impl Matrix {
         store(self.format, beyond, infinities(self.format));
     }
 
-    pub fn upload<'d>(&self, device: &'d dyn Device, copies: usize) -> Result<DeviceMatrix<'d>> {
+    pub fn upload<'d>(&self, device: &'d Device, copies: usize) -> Result<DeviceMatrix<'d>> {
         Ok(DeviceMatrix::new(device, self.format, self.layout, Copies::new(device, &self.bytes, copies)?))
     }
 }
 
 /// A matrix in a device's memory.
 pub struct DeviceMatrix<'d> {
-    pub device: &'d dyn Device,
+    pub device: &'d Device,
     pub format: Format,
     pub layout: Layout,
     pub copies: Copies<'d>,
@@ -127,7 +129,7 @@ pub struct DeviceMatrix<'d> {
 }
 
 impl<'d> DeviceMatrix<'d> {
-    pub fn new(device: &'d dyn Device, format: Format, layout: Layout, copies: Copies<'d>) -> Self {
+    pub fn new(device: &'d Device, format: Format, layout: Layout, copies: Copies<'d>) -> Self {
         assert!(layout.cells() * format.size() <= copies.len, "the layout leaves its buffer");
         Self { device, format, layout, copies, lead: layout.first_cell(0) * format.size() }
     }
@@ -146,7 +148,8 @@ fn infinities(format: Format) -> impl Iterator<Item = u32> {
     std::iter::repeat(encode(format, f32::INFINITY))
 }
 
-fn store(format: Format, bytes: &mut [u8], cells: impl Iterator<Item = u32>) {
+/// Fills `bytes` with the bits of cells.
+pub fn store(format: Format, bytes: &mut [u8], cells: impl Iterator<Item = u32>) {
     match format.size() {
         2 => bytes.as_chunks_mut().0.iter_mut().zip(cells).for_each(|(to, x)| *to = (x as u16).to_le_bytes()),
         _ => bytes.as_chunks_mut().0.iter_mut().zip(cells).for_each(|(to, x)| *to = x.to_le_bytes()),

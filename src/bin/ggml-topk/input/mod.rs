@@ -3,3 +3,25 @@
 pub mod cache;
 pub mod data;
 pub mod matrix;
+
+use rand::SeedableRng;
+use rand::rngs::SmallRng;
+use rayon::prelude::*;
+
+pub fn rng(seed: u64) -> SmallRng {
+    SmallRng::seed_from_u64(seed)
+}
+
+/// Rows of `pitch` elements, each filled from its own random generator.
+pub fn rows<T: Copy + Send>(
+    count: usize,
+    pitch: usize,
+    blank: T,
+    seed: u64,
+    fill: impl Fn(usize, &mut [T], &mut SmallRng) + Sync,
+) -> Vec<T> {
+    let mut all = vec![blank; count * pitch];
+    let rng = |row: usize| rng(seed << 32 ^ row as u64);
+    all.par_chunks_mut(pitch).enumerate().for_each(|(row, items)| fill(row, items, &mut rng(row)));
+    all
+}

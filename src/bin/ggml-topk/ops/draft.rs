@@ -1,22 +1,30 @@
 //! Draft: the top k of each row of logits, with their log-probabilities.
 
-use super::Op;
-use super::logits::{self, Kind, Logits};
-use crate::bench::{Sweep, Table};
-use crate::call::{Buffers, Call, Output, Settings, succeed};
-use crate::check::{Case, Run, Scope, soak};
-use crate::device::Device;
+use super::logits::{self, Logits};
+use crate::call::{Buffers, Call, Settings};
 use crate::input::matrix::{DeviceMatrix, Matrix};
+use crate::op::case::{size, turn};
+use crate::op::{Case, Op, Scope, Sweep, Table};
 use anyhow::{Context, Result, ensure};
+use clap::{Args, FromArgMatches};
 use ggml_topk::ffi::{self, ggml_topk_draft_desc};
 use ggml_topk::{Normalize, reference};
 use itertools::izip;
 use rayon::prelude::*;
 
-pub struct Draft;
+pub const OP: Op = Op {
+    name: "draft",
+    cases,
+    random_case,
+    shapes: "1x151936x8,15x151936x8,1x248320x10,256x151936x8",
+    least_k: 1,
+    columns: logits::COLUMNS,
+    add_options: Options::augment_args,
+    bench,
+};
 
 #[derive(clap::Args)]
-pub struct Options {
+struct Options {
     /// Divides the logits of draft and sample
     #[arg(long, value_name = "T", default_value_t = 0.8)]
     temperature: f32,
@@ -25,94 +33,34 @@ pub struct Options {
     normalize: Vec<Normalize>,
 }
 
-impl Op for Draft {
-    const NAME: &str = "draft";
-    const SHAPES: &str = "1x151936x8,15x151936x8,1x248320x10,256x151936x8";
-    const COLUMNS: &str = logits::COLUMNS;
-    type Options = Options;
-
-    fn cases(scope: Scope) -> Vec<Box<dyn Case>> {
-        let case = |(logits, kind)| match kind {
-            Kind::Draft { k } => Some(Box::new(DraftCase { logits, k }) as _),
-            Kind::Sample { .. } => None,
-        };
-        logits::table(scope).into_iter().filter_map(case).collect()
-    }
-
-    fn random_case(seed: u64) -> Box<dyn Case> {
-        let rng = &mut soak::rng(seed);
-        let logits = Logits::random(rng);
-        Box::new(DraftCase { logits, k: soak::size(rng, logits.cols.min(2048)) })
-    }
-
-    fn bench(options: &Options, sweep: &Sweep, table: &mut Table) -> Result<()> {
-        logits::bench(sweep, table, &options.normalize, |matrix, input, k, normalize| {
-            let call = DraftCall::new(input, k, options.temperature, normalize, sweep.settings)?;
-            let timing = logits::time(&call, input, call.output)?;
-            call.verify(matrix).map(|()| timing)
-        })
-    }
+#[derive(Clone, Copy)]
+pub struct Draft {
+    pub k: usize,
+    pub temperature: f32,
+    pub normalize: Normalize,
 }
 
-pub struct DraftCall<'a> {
-    input: &'a DeviceMatrix<'a>,
-    desc: ggml_topk_draft_desc,
-    buffers: Buffers<'a>,
-    /// All the ids, then all the log-probabilities, so that one copy fetches both.
-    output: Output<i32>,
-}
-
-impl<'a> DraftCall<'a> {
-    pub fn new(
-        input: &'a DeviceMatrix,
-        k: usize,
-        temperature: f32,
-        normalize: Normalize,
-        settings: Settings,
-    ) -> Result<Self> {
-        let (rows, cols, wide_k) = (input.layout.rows(), input.layout.cols, k.try_into().unwrap_or(i64::MAX));
-        let mut desc = ggml_topk_draft_desc::packed(input.format, rows as i64, cols as i64, wide_k);
-        (desc.temperature, desc.normalize) = (temperature, normalize as u32);
-        // SAFETY: all three pointers come from references.
-        let query =
-            |exec: &_, bytes: &mut _| unsafe { ffi::ggml_topk_draft_scratch_size(&desc, exec, bytes) };
-        let mut buffers = Buffers::new(input.device, settings, query)?;
-        let output = buffers.output::<i32>("outputs", 1, 2 * rows * k)?;
-        (desc.ids, desc.logprobs) = (output.start(0), output.start(0).wrapping_add(rows * k).cast());
-        desc.input_stride = input.strides()[0];
-        Ok(Self { input, desc, buffers, output })
+impl Draft {
+    pub fn call<'a>(self, input: &'a DeviceMatrix, settings: Settings) -> Result<Call<'a>> {
+        let (rows, cols, k) = (input.layout.rows(), input.layout.cols, self.k.try_into().unwrap_or(i64::MAX));
+        let mut desc = ggml_topk_draft_desc::packed(input.format, rows as i64, cols as i64, k);
+        (desc.temperature, desc.normalize, desc.input_stride) =
+            (self.temperature, self.normalize as u32, input.strides()[0]);
+        let mut buffers = Buffers::new(input.device, settings, ffi::ggml_topk_draft_scratch_size, &desc)?;
+        // All the ids, then all the log-probabilities, so that one copy fetches both.
+        desc.ids = buffers.output::<i32>("outputs", 1, 2 * rows * self.k)?.start(0);
+        desc.logprobs = desc.ids.wrapping_add(rows * self.k).cast();
+        let describe = move |turn| ggml_topk_draft_desc { input: input.first_row(turn), ..desc };
+        // SAFETY: the input is borrowed for as long as the call.
+        Ok(unsafe { buffers.calling(ffi::ggml_topk_draft, describe) })
     }
 
-    /// The ids, and the bits of the log-probabilities.
-    pub fn read(&self) -> Result<[Vec<i32>; 2]> {
-        let mut ids = self.buffers.read(self.output)?;
-        let logprobs = ids.split_off(ids.len() / 2);
-        Ok([ids, logprobs])
-    }
-}
-
-impl Call for DraftCall<'_> {
-    /// The logits, from which the reference computes the answer.
-    type Expected = Matrix;
-
-    fn buffers(&self) -> &Buffers<'_> {
-        &self.buffers
-    }
-
-    fn launch(&self, turn: usize) -> Result<()> {
-        let desc = ggml_topk_draft_desc { input: self.input.first_row(turn), ..self.desc };
-        // SAFETY: `self` owns or borrows every buffer that the descriptor names.
-        succeed(unsafe { ffi::ggml_topk_draft(&desc, &self.buffers.exec) })
-    }
-
-    fn compare(&self, logits: &Matrix) -> Result<()> {
-        let (k, temperature) = (self.desc.k as usize, self.desc.temperature);
-        let normalize = self.desc.normalize.try_into()?;
+    fn verify(self, call: &Call, logits: &Matrix) -> Result<()> {
+        let (Self { k, temperature, normalize }, results) = (self, results(call)?);
         let answer = |row| reference::draft(&logits.row(row, logits.layout.cols), k, temperature, normalize);
         let answers: Vec<_> = (0..logits.layout.rows()).into_par_iter().map(answer).collect();
-        let [ids, logprobs] = self.read()?;
-        let logprobs: Vec<f32> = bytemuck::cast_vec(logprobs);
-        for (n, id, logprob, (right, exact)) in izip!(0.., ids, logprobs, answers.concat()) {
+        let logprobs: &[f32] = bytemuck::cast_slice(&results[1]);
+        for (n, &id, &logprob, (right, exact)) in izip!(0.., &results[0], logprobs, answers.concat()) {
             let error = (f64::from(logprob) - exact).abs();
             let near = logprob == exact as f32 || exact.is_finite() && error <= 2e-5 - 1e-6 * exact;
             let (row, slot) = (n / k, n % k);
@@ -122,34 +70,45 @@ impl Call for DraftCall<'_> {
     }
 }
 
-struct DraftCase {
-    logits: Logits,
-    k: usize,
+/// The ids, and the bits of the log-probabilities.
+pub fn results(call: &Call) -> Result<Vec<Vec<i32>>> {
+    let mut ids = call.results()?.remove(0);
+    let logprobs = ids.split_off(ids.len() / 2);
+    Ok(vec![ids, logprobs])
 }
 
-impl Case for DraftCase {
-    fn name(&self) -> String {
-        self.logits.name("draft", format_args!("k{}", self.k))
-    }
-
-    fn calls(&self) -> usize {
-        2 * Normalize::ALL.len()
-    }
-
-    /// Runs each normalisation from a graph, and again without one, which must give the same bits.
-    fn prepare(&self) -> Run<'_> {
-        Box::new(|device: &dyn Device| {
-            let (matrix, temperature) = (self.logits.generate(), [1.0, 0.6, 3.0][self.logits.variant % 3]);
-            let input = matrix.upload(device, 1)?;
-            for &normalize in Normalize::ALL {
-                let call = DraftCall::new(&input, self.k, temperature, normalize, logits::settings())?;
-                call.capture(1, 1)?()?;
-                call.verify(&matrix).with_context(|| format!("over the {normalize}"))?;
-                let first = call.read()?;
-                call.poison().and_then(|()| call.run())?;
-                ensure!(call.read()? == first, "a second run differs");
-            }
-            Ok(())
+fn case(logits: Logits, k: usize) -> Case {
+    Case::new(logits.name("draft", format_args!("k{k}")), 2 * Normalize::ALL.len(), move |device| {
+        let (matrix, temperature) = (logits.generate(), turn(&[1.0, 0.6, 3.0], logits.variant));
+        let input = matrix.upload(device, 1)?;
+        Normalize::ALL.iter().try_for_each(|&normalize| {
+            let draft = Draft { k, temperature, normalize };
+            let call = draft.call(&input, logits::settings())?;
+            call.run_twice()
+                .and_then(|()| draft.verify(&call, &matrix))
+                .with_context(|| format!("over the {normalize}"))
         })
-    }
+    })
+}
+
+fn cases(scope: Scope) -> Vec<Case> {
+    let (shapes, (many, cols)) = logits::shapes(scope);
+    let others =
+        [(15, cols, 8), (many, 32_000, 10), (1, cols, 1), (2, cols, 2048), (2, 20_011, 20_011), (3, 7, 7)];
+    let all = shapes.into_iter().map(|(rows, cols)| (rows, cols, 8)).chain(others).chain(others);
+    all.enumerate().map(|(variant, (rows, cols, k))| case(Logits { rows, cols, variant }, k)).collect()
+}
+
+fn random_case(seed: u64) -> Case {
+    let rng = &mut crate::input::rng(seed);
+    let logits = Logits::random(rng);
+    case(logits, size(rng, logits.cols.min(2048)))
+}
+
+fn bench(sweep: &Sweep, table: &mut Table) -> Result<()> {
+    let Options { temperature, normalize } = Options::from_arg_matches(sweep.matches)?;
+    logits::bench(sweep, table, &normalize, |matrix, input, k, normalize| {
+        let draft = Draft { k, temperature, normalize };
+        Ok((draft.call(input, sweep.settings)?, Box::new(move |call, _| draft.verify(call, matrix))))
+    })
 }

@@ -1,16 +1,13 @@
 //! Seeded lists and caches, on the host and on a device.
 
-use crate::device::{Buffer, Device};
-use crate::input::cache;
+use crate::call::Buffers;
+use crate::input::{self, cache};
 use anyhow::Result;
-use ggml_topk::ffi::{
-    GGML_TOPK_CELLS_VALUES_IN_KEYS, GGML_TOPK_LIST_EVERY_CELL, ggml_topk_cells, ggml_topk_list,
-};
+use ggml_topk::ffi::{GGML_TOPK_CELLS_VALUES_IN_KEYS, GGML_TOPK_LIST_EVERY_CELL, ggml_topk_cells};
 use ggml_topk::{KeyType, f16};
-use itertools::{Itertools, iproduct};
+use itertools::{Itertools, iproduct, izip};
+use rand::Rng;
 use rand::rngs::SmallRng;
-use rand::{Rng, SeedableRng};
-use rayon::prelude::*;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ListSpec {
@@ -99,7 +96,7 @@ pub struct Live {
 
 impl Cells {
     pub fn new(spec: CellsSpec, seed: u64) -> Self {
-        let rng = &mut SmallRng::seed_from_u64(seed);
+        let rng = &mut input::rng(seed);
         let mut cells = Self { spec, lists: spec.lists.map(|list| List::new(&spec, list, rng)) };
         if spec.guarded {
             let groups = iproduct!(0..spec.rows(), 0..spec.kv_heads);
@@ -107,10 +104,11 @@ impl Cells {
             let read: std::collections::HashSet<_> = live.map(|cell| (cell.list, cell.row)).collect();
             for (number, list) in cells.lists.iter_mut().enumerate() {
                 for (rows, side) in list.rows.iter_mut().zip(spec.sides()) {
-                    for (row, bytes) in rows.chunks_mut(spec.pitch(side)).enumerate() {
-                        bytes[if read.contains(&(number, row)) { side.0.row_size(side.1) } else { 0 }..]
-                            .fill(0xff);
-                    }
+                    let unread = rows
+                        .chunks_mut(spec.pitch(side))
+                        .enumerate()
+                        .filter(|row| !read.contains(&(number, row.0)));
+                    unread.for_each(|row| row.1.fill(0xff));
                 }
             }
         }
@@ -149,65 +147,56 @@ impl Cells {
 
     /// The numbers of a cell's key, and of its value if that is apart.
     pub fn decode(&self, cell: Live) -> Vec<Vec<f32>> {
-        let decode = |(rows, (kind, size)): (&Vec<u8>, (KeyType, usize))| {
-            let mut numbers = vec![0.0; size];
-            kind.decode_row(
-                &rows[cell.row * self.spec.pitch((kind, size))..][..kind.row_size(size)],
-                &mut numbers,
-            );
-            numbers
+        let decode = |(rows, side): (&Vec<u8>, (KeyType, usize))| {
+            cache::decode(side.0, &rows[cell.row * self.spec.pitch(side)..], side.1)
         };
         self.lists[cell.list].rows.iter().zip(self.spec.sides()).map(decode).collect()
     }
 
-    /// The descriptor, and the device's memory that it points to.
-    pub fn upload<'d>(&self, device: &'d dyn Device) -> Result<(ggml_topk_cells, Vec<Buffer<'d>>)> {
-        let (spec, mut buffers) = (self.spec, Vec::new());
-        let mut place = |bytes: &[u8]| -> Result<*const u8> {
-            buffers.push(Buffer::holding(device, bytes)?);
-            Ok(if bytes.is_empty() { std::ptr::null() } else { buffers[buffers.len() - 1].at(0, 0) })
-        };
-        let mut lists = [ggml_topk_list::default(); 2];
-        for ((to, list), sizes) in lists.iter_mut().zip(&self.lists).zip(spec.lists) {
-            let by_query = |bytes: usize| [bytes, bytes * spec.queries].map(|stride| stride as i64);
-            let [query, stream] = by_query(4 * sizes.k * if sizes.by_head { spec.kv_heads } else { 1 });
-            let strides = spec.sides().map(|side| {
-                [spec.kv_heads, 1, spec.kv_heads * sizes.cols].map(|rows| (rows * spec.pitch(side)) as i64)
-            });
-            let strides = strides.pad_using(2, |_| [0; 3]).collect_vec();
-            *to = ggml_topk_list {
-                options: if sizes.every_cell { GGML_TOPK_LIST_EVERY_CELL } else { 0 },
-                k: sizes.k as i64,
-                picks: place(bytemuck::cast_slice(&list.picks))?.cast(),
-                pick_strides: [if sizes.by_head { 4 * sizes.k as i64 } else { 0 }, query, stream],
-                lengths: place(bytemuck::cast_slice(&list.lengths))?.cast(),
-                block_size: sizes.block.unwrap_or(0) as i64,
-                blocks: (list.table.len() / sizes.block_size()) as i64,
-                block_cells: place(bytemuck::cast_slice(&list.table))?.cast(),
-                cols: sizes.cols as i64,
-                keys: place(&list.rows[0])?.cast(),
-                key_strides: strides[0],
-                values: place(list.rows.get(1).map_or(&[], |values| values))?.cast(),
-                value_strides: strides[1],
-                mask: place(bytemuck::cast_slice(&list.mask))?.cast(),
-                mask_strides: by_query(2 * sizes.cols),
-                visible: place(bytemuck::cast_slice(&list.visible))?.cast(),
-                visible_strides: by_query(4 * sizes.cols.div_ceil(32)),
-            };
+    /// The sizes and strides, with no buffers yet. Those between queries are stated, for `share_of`.
+    pub fn describe(&self) -> ggml_topk_cells {
+        let spec = self.spec;
+        let [kv_heads, queries, streams] =
+            [spec.kv_heads, spec.queries, spec.streams].map(|size| size as i64);
+        let mut cells = ggml_topk_cells::packed(
+            spec.key_type,
+            spec.sizes.map(|size| size as i64),
+            kv_heads,
+            queries,
+            0,
+            0,
+        );
+        cells.options = if spec.value_type.is_none() { GGML_TOPK_CELLS_VALUES_IN_KEYS } else { 0 };
+        cells.value_type = spec.value_type.unwrap_or(spec.key_type) as u32;
+        (cells.streams, cells.mask_streams) = (streams, spec.mask_streams as i64);
+        for (to, list, sizes) in izip!(&mut cells.lists, &self.lists, spec.lists) {
+            to.options = if sizes.every_cell { GGML_TOPK_LIST_EVERY_CELL } else { 0 };
+            [to.k, to.cols, to.block_size] =
+                [sizes.k, sizes.cols, sizes.block.unwrap_or(0)].map(|size| size as i64);
+            to.blocks = (list.table.len() / sizes.block_size()) as i64;
+            (to.pick_strides[0], to.pick_strides[1]) =
+                if sizes.by_head { (4 * to.k, 4 * to.k * kv_heads) } else { (0, 4 * to.k) };
+            (to.mask_strides[0], to.visible_strides[0]) = (2 * to.cols, (to.cols + 31) / 32 * 4);
+            for (strides, side) in izip!([&mut to.key_strides, &mut to.value_strides], spec.sides()) {
+                strides[1] = spec.pitch(side) as i64;
+            }
         }
-        let cells = ggml_topk_cells {
-            options: if spec.value_type.is_none() { GGML_TOPK_CELLS_VALUES_IN_KEYS } else { 0 },
-            key_type: spec.key_type as u32,
-            value_type: spec.value_type.unwrap_or(spec.key_type) as u32,
-            key_size: spec.sizes[0] as i64,
-            value_size: spec.sizes[1] as i64,
-            kv_heads: spec.kv_heads as i64,
-            queries: spec.queries as i64,
-            streams: spec.streams as i64,
-            mask_streams: spec.mask_streams as i64,
-            lists,
-        };
-        Ok((cells, buffers))
+        cells
+    }
+
+    /// The same with the buffers.
+    pub fn upload(&self, buffers: &mut Buffers) -> Result<ggml_topk_cells> {
+        let mut cells = self.describe();
+        for (to, list) in cells.lists.iter_mut().zip(&self.lists) {
+            to.picks = buffers.input("picks", &list.picks)?;
+            to.lengths = buffers.input("lengths", &list.lengths)?;
+            to.block_cells = buffers.input("block_cells", &list.table)?;
+            to.keys = buffers.input("keys", &list.rows[0])?;
+            to.values = buffers.input("values", list.rows.get(1).unwrap_or(&Vec::new()))?;
+            to.mask = buffers.input("mask", &list.mask)?;
+            to.visible = buffers.input("visible", &list.visible)?;
+        }
+        Ok(cells)
     }
 }
 
@@ -259,23 +248,19 @@ impl List {
             _ => u32::MAX,
         };
         let members = spec.blocks() * spec.block_size();
-        let seed: u64 = rng.random();
-        let rows = (1..).zip(all.sides()).map(|(number, side)| {
-            let (pitch, bytes) = (all.pitch(side), side.0.row_size(side.1));
-            let mut rows = vec![0; all.streams * cols * all.kv_heads * pitch];
-            rows.par_chunks_mut(pitch).enumerate().for_each(|(row, all)| {
-                let rng = &mut SmallRng::seed_from_u64(seed.wrapping_mul(number).wrapping_add(row as u64));
-                cache::fill(side.0, &mut all[..bytes], false, rng);
-            });
-            rows
+        let rows = all.sides().map(|side| {
+            let (count, bytes) = (all.streams * cols * all.kv_heads, side.0.row_size(side.1));
+            let fill =
+                |_, row: &mut [u8], rng: &mut _| cache::fill(side.0, &mut row[..bytes], false, 1.0, rng);
+            input::rows(count, all.pitch(side), 0xff, rng.random(), fill)
         });
         Self {
+            rows: rows.collect(),
             picks,
             lengths: count_if(spec.lengths, all.rows()).map(|_| length(rng)).collect(),
             table: count_if(spec.table, members).map(|member| spoil(members - 1 - member, 20, rng)).collect(),
             mask: count_if(spec.mask, masks * cols).map(|_| term(rng)).collect(),
             visible: count_if(spec.visible, masks * cols.div_ceil(32)).map(|at| word(at, rng)).collect(),
-            rows: rows.collect(),
         }
     }
 }

@@ -33,24 +33,19 @@ impl Model {
             Self::Minimax => (64, 4, [128, 128], [ListSpec { by_head: true, ..blocks(128) }, cells(0, 0)]),
         };
         let value_type = (kv_heads > 1).then_some(key_type);
-        (
-            CellsSpec {
-                key_type,
-                value_type,
-                sizes,
-                kv_heads,
-                queries,
-                streams: 1,
-                mask_streams: 1,
-                lists,
-                guarded: false,
-            },
-            HeadsSpec {
-                heads,
-                formats: [Format::F32; 2],
-                sinks: matches!(self, Self::Deepseek4),
-                spread: 1.0,
-            },
-        )
+        let (streams, mask_streams, guarded) = (1, 1, false);
+        let cells = CellsSpec {
+            key_type,
+            value_type,
+            sizes,
+            kv_heads,
+            queries,
+            streams,
+            mask_streams,
+            lists,
+            guarded,
+        };
+        let sinks = matches!(self, Self::Deepseek4);
+        (cells, HeadsSpec { heads, formats: [Format::F32; 2], sinks, spread: 1.0 })
     }
 }

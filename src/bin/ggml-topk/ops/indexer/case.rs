@@ -3,9 +3,10 @@
 use super::call::{Request, Workload};
 use super::inputs::{Inputs, Operand, Spec};
 use super::sight::{Apart, Mask, Sequences};
-use crate::call::{Call, Settings};
-use crate::check::{Case, Run, Scope, soak};
+use crate::call::Settings;
+use crate::device::buffer::Copies;
 use crate::device::{Device, on_host};
+use crate::op::case::{Case, Scope, pick, size};
 use anyhow::{Context, Result};
 use ggml_topk::ffi::{GGML_TOPK_INDEXER_DROP_MASKED, GGML_TOPK_INDEXER_PORTABLE};
 use ggml_topk::{Flags, KeyType, Order};
@@ -52,14 +53,7 @@ const LARGE: [Sizes; 10] = [
     (64, 3, 1, 150_000, 20_000, 1_000_000),
 ];
 
-struct IndexerCase {
-    spec: Spec,
-    request: Request,
-    /// Picks the seed, the order, and whether there are lengths and values.
-    variant: usize,
-}
-
-pub fn table(Scope { backend, quick, full_size, .. }: Scope) -> Vec<Box<dyn Case>> {
+pub fn table(Scope { backend, quick, full_size, .. }: Scope) -> Vec<Case> {
     let large = LARGE.iter().filter(|_| !quick && full_size);
     let others =
         SMALL.iter().chain(large).flat_map(|sizes| [(sizes, &KeyType::F16), (sizes, &KeyType::Q8_0)]);
@@ -69,15 +63,15 @@ pub fn table(Scope { backend, quick, full_size, .. }: Scope) -> Vec<Box<dyn Case
     all.map(|(variant, (round, (&sizes, &key_type)))| case(sizes, key_type, variant, round == 2)).collect()
 }
 
-pub fn random(seed: u64) -> Box<dyn Case> {
-    let rng = &mut soak::rng(seed);
-    let [heads, queries, streams, cols] = [64, 20, 3, 5000].map(|most| soak::size(rng, most));
-    let sizes =
-        (heads, queries, streams, cols, soak::size(rng, cols.min(512)), soak::pick(rng, &[ROOMY, 60_000]));
-    case(sizes, soak::pick(rng, KeyType::ALL), rng.random_range(0..100_000), rng.random_ratio(1, 4))
+pub fn random(seed: u64) -> Case {
+    let rng = &mut crate::input::rng(seed);
+    let [heads, queries, streams, cols] = [64, 20, 3, 5000].map(|most| size(rng, most));
+    let sizes = (heads, queries, streams, cols, size(rng, cols.min(512)), pick(rng, &[ROOMY, 60_000]));
+    case(sizes, pick(rng, KeyType::ALL), rng.random_range(0..100_000), rng.random_ratio(1, 4))
 }
 
-fn case(sizes: Sizes, key_type: KeyType, variant: usize, portable: bool) -> Box<dyn Case> {
+/// `variant` picks the seed and every other choice.
+fn case(sizes: Sizes, key_type: KeyType, variant: usize, portable: bool) -> Case {
     let (heads, queries, streams, cols, k, scratch_cap) = sizes;
     // Each choice cycles with its own period, so that the cases cover many combinations.
     let mask = [Mask::Patchy, Mask::Open, Mask::Causal, Mask::Absent, Mask::Patchy][variant % 5];
@@ -90,81 +84,55 @@ fn case(sizes: Sizes, key_type: KeyType, variant: usize, portable: bool) -> Box<
     let (operand, factor) =
         [(Operand::Q, 1e25), (Operand::Keys, 1e-25), (Operand::Q, 1e-25), (Operand::Keys, 3000.0)]
             [variant / 3 % 4];
+    let (head_size, page_size) = ([128, 64, 256, 128][variant % 23 % 4], [0, 1, 0, 64][variant % 29 % 4]);
+    let sequences = Sequences { count, apart, run: [0, 1, 700][variant / 2 % 3] };
     let spec = Spec {
         key_type,
         heads,
-        head_size: [128, 64, 256, 128][variant % 23 % 4],
+        head_size,
         queries,
         streams,
         mask_streams,
         cols,
         mask,
-        sequences: Sequences { count, apart, run: [0, 1, 700][variant / 2 % 3] },
-        page_size: [0, 1, 0, 64][variant % 29 % 4],
+        sequences,
+        page_size,
         key_scales: variant % 31 % 3 == 2,
         integers,
         scaled: (operand, if integers || (variant % 37).is_multiple_of(2) { 1.0 } else { factor }),
         padding,
     };
-    Box::new(IndexerCase { spec, request: Request { k, options, scratch_cap }, variant })
+    let data = if integers { "integers" } else { "normal" };
+    let name = format!(
+        "indexer {streams}x{queries}x{cols} k{k} heads={heads}x{head_size} options={options} {key_type} {data} {mask} \
+        sequences={sequences} page={page_size}"
+    );
+    Case::new(name, 2, move |device| run(device, spec, Request { k, options, scratch_cap }, variant))
 }
 
-impl Case for IndexerCase {
-    fn name(&self) -> String {
-        let Spec {
-            key_type,
-            heads,
-            head_size,
-            queries,
-            streams,
-            cols,
-            mask,
-            sequences,
-            page_size,
-            integers,
-            ..
-        } = self.spec;
-        let (Request { k, options, .. }, data) = (self.request, if integers { "integers" } else { "normal" });
-        format!(
-            "indexer {streams}x{queries}x{cols} k{k} heads={heads}x{head_size} options={options} {key_type} {data} {mask} \
-            sequences={sequences} page={page_size}"
-        )
+fn run(device: &Device, spec: Spec, request: Request, variant: usize) -> Result<()> {
+    let (cols, k) = (spec.cols as i32, request.k as i32);
+    let lengths = [cols - 1, k - 1, cols / 2 + 3, -4, i32::MAX, k + 1, 256, 0, cols / 7, i32::MIN, 1];
+    let lengths = lengths.into_iter().cycle().skip(variant).take(spec.rows());
+    let mut inputs = Inputs::new(spec, variant as u64);
+    if variant % 13 < 5 {
+        inputs.lengths = lengths.collect();
     }
+    let workload = Workload { device, inputs: &inputs, keys: Copies::new(device, &inputs.keys, 1)?, request };
 
-    fn calls(&self) -> usize {
-        2
+    let (order, values) = (Order::ALL[variant / 2 % 3], variant % 17 < 9);
+    let settings = Settings { order, values, gap: spec.padding, threads: 2, ..Settings::default() };
+    // One of the two calls does without warpgroups, which must change no bit of a score.
+    let flags = [Flags::NONE, Flags::NO_WARPGROUPS];
+    let scoring = workload.call(false, Settings { flags: flags[variant / 3 % 2], ..settings })?;
+    let scores = scoring.launch(0).and_then(|()| workload.verified_scores(&scoring)).context("all scores")?;
+
+    let call = workload.call(true, Settings { flags: flags[1 - variant / 3 % 2], ..settings })?;
+    let replay = call.capture(1, 1)?;
+    if !inputs.lengths.is_empty() {
+        call.buffers.write("lengths", &vec![cols / 3; spec.rows()])?;
+        replay()?;
+        call.buffers.write("lengths", &inputs.lengths).and_then(|()| call.poison())?;
     }
-
-    fn prepare(&self) -> Run<'_> {
-        Box::new(|device| self.run(device))
-    }
-}
-
-impl IndexerCase {
-    fn run(&self, device: &dyn Device) -> Result<()> {
-        let Self { spec, request, variant } = *self;
-        let (cols, k) = (spec.cols as i32, request.k as i32);
-        let lengths = [cols - 1, k - 1, cols / 2 + 3, -4, i32::MAX, k + 1, 256, 0, cols / 7, i32::MIN, 1];
-        let lengths = lengths.into_iter().cycle().skip(variant).take(spec.rows());
-        let mut inputs = Inputs::new(spec, variant as u64);
-        if variant % 13 < 5 {
-            inputs.lengths = lengths.collect();
-        }
-        let replays_first = !inputs.lengths.is_empty();
-        let workload = Workload::new(device, inputs, 1)?;
-
-        let (order, values) = (Order::ALL[variant / 2 % 3], variant % 17 < 9);
-        let settings = Settings { order, values, gap: spec.padding, threads: 2, ..Settings::default() };
-        // One of the two calls does without warpgroups, which must change no bit of a score.
-        let flags = [Flags::NONE, Flags::NO_WARPGROUPS];
-        let scoring = workload.scoring(request, Settings { flags: flags[variant / 3 % 2], ..settings })?;
-        let scores = scoring.launch(0).and_then(|()| scoring.verified_scores()).context("all scores")?;
-
-        let call = workload.call(request, Settings { flags: flags[1 - variant / 3 % 2], ..settings })?;
-        let replay = call.capture(1, 1)?;
-        if replays_first {
-            workload.with_lengths(cols / 3, &replay).and_then(|_| call.poison())?;
-        }
-        replay().and_then(|_| call.verify(&scores)).with_context(|| format!("{order} order"))
-    }
+    replay().and_then(|_| workload.verify(&call, &scores)).with_context(|| format!("{order} order"))
 }

@@ -1,13 +1,12 @@
 //! Generated inputs of the indexer, and the scores that they should get.
 
 use super::sight::{Apart, Mask, Sequences};
-use crate::input::cache;
+use crate::input::cache::{self, Pages};
+use crate::input::{self, rows};
 use anyhow::{Result, ensure};
 use ggml_topk::{KeyType, f16};
+use rand::Rng;
 use rand::rngs::SmallRng;
-use rand::seq::SliceRandom;
-use rand::{Rng, SeedableRng};
-use rayon::prelude::*;
 
 /// An operand that may be scaled far up or down.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -46,7 +45,7 @@ pub struct Inputs {
     pub q: Vec<f32>,
     pub keys: Vec<u8>,
     pub key_scales: Vec<f32>,
-    pub pages: Vec<i32>,
+    pub pages: Pages,
     pub weights: Vec<f32>,
     /// The bits of f16 values.
     pub mask: Vec<u16>,
@@ -103,20 +102,6 @@ impl Spec {
     }
 }
 
-/// Rows of `pitch` elements, each filled from its own random generator.
-fn rows<T: Copy + Send>(
-    count: usize,
-    pitch: usize,
-    blank: T,
-    seed: u64,
-    fill: impl Fn(usize, &mut [T], &mut SmallRng) + Sync,
-) -> Vec<T> {
-    let mut all = vec![blank; count * pitch];
-    let rng = |row: usize| SmallRng::seed_from_u64(seed << 32 ^ row as u64);
-    all.par_chunks_mut(pitch).enumerate().for_each(|(row, items)| fill(row, items, &mut rng(row)));
-    all
-}
-
 impl Inputs {
     /// The gaps that `padding` leaves hold NaN, which spoils any score that reads one.
     pub fn new(spec: Spec, seed: u64) -> Self {
@@ -132,30 +117,22 @@ impl Inputs {
             let count = if sequences.apart == apart { spec.rows() } else { 0 };
             (0..count).map(|row| entry(sequences.of_query(row % queries, queries)) as i32).collect()
         };
-        let rng = &mut SmallRng::seed_from_u64(seed);
-        let page_count = if page_size == 0 { 0 } else { streams * cols.div_ceil(page_size) };
-        let mut pages: Vec<i32> = (0..page_count as i32).collect();
-        pages.shuffle(rng);
-        let stored_keys = (streams * cols).max(page_count * page_size);
+        let rng = &mut input::rng(seed);
+        let pages = Pages::new(page_size, streams, cols, rng);
         let scale =
             |_| if spec.integers { rng.random_range(0..4) as f32 } else { rng.random_range(0.5..2.0) };
         Self {
             spec,
             q: numbers(Operand::Q, spec.rows() * spec.heads, spec.head_size, head, 4 * seed),
             weights: numbers(Operand::Weights, spec.rows(), spec.heads, weights, 4 * seed + 1),
-            keys: rows(stored_keys, key, 0xFF, 4 * seed + 2, |_, key, rng| {
+            keys: rows(pages.stored, key, 0xFF, 4 * seed + 2, |_, key, rng| {
                 if spec.integers {
-                    *rng = SmallRng::seed_from_u64(seed << 8 | rng.random_range(0..100));
+                    *rng = input::rng(seed << 8 | rng.random_range(0..100));
                 }
-                cache::fill_scaled(
-                    spec.key_type,
-                    &mut key[..spec.key_bytes()],
-                    spec.integers,
-                    spec.scale(Operand::Keys),
-                    rng,
-                );
+                let key = &mut key[..spec.key_bytes()];
+                cache::fill(spec.key_type, key, spec.integers, spec.scale(Operand::Keys), rng);
             }),
-            key_scales: (0..if spec.key_scales { stored_keys } else { 0 }).map(scale).collect(),
+            key_scales: (0..if spec.key_scales { pages.stored } else { 0 }).map(scale).collect(),
             pages,
             mask: rows(mask_rows, mask, 0xFFFF, 4 * seed + 3, |row, terms, rng| {
                 for (col, term) in terms[..cols].iter_mut().enumerate() {
@@ -189,7 +166,7 @@ impl Inputs {
 
     /// Compares a cell's score with one in double precision, by the bound of `docs/indexer.md`.
     pub fn verify(&self, row: usize, col: usize, given: f32, tensor_cores: bool) -> Result<()> {
-        let Spec { key_type, heads, head_size, queries, mask_streams, cols, page_size, .. } = self.spec;
+        let Spec { key_type, heads, head_size, queries, mask_streams, .. } = self.spec;
         let [head_pitch, key_pitch, weights_pitch, mask_pitch] = self.spec.pitches();
         let term = self.mask.get(row % (queries * mask_streams) * mask_pitch + col);
         let mut right = term.map_or(0.0, |&bits| f16::from_bits(bits).to_f64());
@@ -198,16 +175,8 @@ impl Inputs {
             right = f64::NEG_INFINITY;
         } else if right != f64::NEG_INFINITY {
             magnitude = right.abs();
-            let stored = match page_size {
-                0 => row / queries * cols + col,
-                _ => {
-                    self.pages[row / queries * cols.div_ceil(page_size) + col / page_size] as usize
-                        * page_size
-                        + col % page_size
-                }
-            };
-            let mut key = vec![0.0; head_size];
-            key_type.decode_row(&self.keys[stored * key_pitch..][..self.spec.key_bytes()], &mut key);
+            let stored = self.pages.place(row / queries, col);
+            let key = cache::decode(key_type, &self.keys[stored * key_pitch..], head_size);
             let scale = self.key_scales.get(stored).map_or(1.0, |&scale| f64::from(scale));
             let floor = |values: &[f32]| {
                 values.iter().fold(0.0, |floor, value| f64::max(floor, f64::from(value.abs()) / 16384.0))

@@ -5,14 +5,14 @@ mod case;
 mod inputs;
 mod sight;
 
-use super::Op;
-use crate::bench::timing::{self, ROTATED_BYTES};
-use crate::bench::{Sweep, Table};
-use crate::call::{Call, Settings};
-use crate::check::{Case, Scope};
+use crate::call::Settings;
+use crate::device::buffer::Copies;
+use crate::op::timing::{self, ROTATED_BYTES};
+use crate::op::{Op, Sweep, Table};
 use anyhow::{Context, Result, ensure};
 use call::{Request, Workload};
 use clap::builder::TypedValueParser;
+use clap::{Args, FromArgMatches};
 use ggml_topk::KeyType;
 use ggml_topk::ffi::GGML_TOPK_INDEXER_PORTABLE;
 use inputs::{Inputs, Operand, Spec};
@@ -20,10 +20,19 @@ use itertools::{Itertools, iproduct};
 use sight::{Apart, Mask, Sequences};
 use std::num::NonZero;
 
-pub struct Indexer;
+pub const OP: Op = Op {
+    name: "indexer",
+    cases: case::table,
+    random_case: case::random,
+    shapes: "512x200000x2048,8x200000x2048,1x200000x2048",
+    least_k: 1,
+    columns: "rows cols k us scores_us heads size keys mask sequences page scale order length scratch",
+    add_options: Options::augment_args,
+    bench,
+};
 
 #[derive(clap::Args)]
-pub struct Options {
+struct Options {
     /// The heads of each query, from 1 to 64. A row of --shape is a query
     #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "64,32,4")]
     #[arg(value_parser = clap::value_parser!(u8).range(1..=64))]
@@ -70,32 +79,17 @@ pub struct Options {
     no_tensor_cores: bool,
 }
 
-impl Op for Indexer {
-    const NAME: &str = "indexer";
-    const SHAPES: &str = "512x200000x2048,8x200000x2048,1x200000x2048";
-    const COLUMNS: &str =
-        "rows cols k us scores_us heads size keys mask sequences page scale order length scratch";
-    type Options = Options;
-
-    fn cases(scope: Scope) -> Vec<Box<dyn Case>> {
-        case::table(scope)
-    }
-
-    fn random_case(seed: u64) -> Box<dyn Case> {
-        case::random(seed)
-    }
-
-    /// Times the whole step, and its scoring alone.
-    fn bench(options: &Options, sweep: &Sweep, table: &mut Table) -> Result<()> {
-        let portable = if options.no_tensor_cores { GGML_TOPK_INDEXER_PORTABLE } else { 0 };
-        for (&(rows, cols, k), &length) in iproduct!(&sweep.shapes, &sweep.lengths) {
-            let request = Request { k, options: portable, scratch_cap: options.scratch_cap };
-            for spec in options.specs(rows, cols)? {
-                time(spec, length, request, sweep, table)?;
-            }
+/// Times the whole step, and its scoring alone.
+fn bench(sweep: &Sweep, table: &mut Table) -> Result<()> {
+    let options = Options::from_arg_matches(sweep.matches)?;
+    let portable = if options.no_tensor_cores { GGML_TOPK_INDEXER_PORTABLE } else { 0 };
+    for (&(rows, cols, k), &length) in iproduct!(&sweep.shapes, &sweep.lengths) {
+        let request = Request { k, options: portable, scratch_cap: options.scratch_cap };
+        for spec in options.specs(rows, cols)? {
+            time(spec, length, request, sweep, table)?;
         }
-        Ok(())
     }
+    Ok(())
 }
 
 impl Options {
@@ -108,15 +102,8 @@ impl Options {
         let runs = self.run.iter().copied().pad_using(1, |_| cols.div_ceil(count));
         let sequences = iproduct!(&self.apart, runs).map(|(&apart, run)| Sequences { count, apart, run });
         let scaled = iproduct!(self.scaled.iter().copied(), self.scale.iter().copied());
-        let all = iproduct!(
-            &self.heads,
-            &self.head_size,
-            &self.keys,
-            &self.mask,
-            sequences,
-            &self.page_size,
-            scaled
-        );
+        let Self { heads, head_size, keys, mask, page_size, .. } = self;
+        let all = iproduct!(heads, head_size, keys, mask, sequences, page_size, scaled);
         let specs = all.map(|(&heads, &head_size, &key_type, &mask, sequences, &page_size, scaled)| Spec {
             key_type,
             heads: heads.into(),
@@ -146,21 +133,25 @@ fn time(spec: Spec, length: Option<u32>, request: Request, sweep: &Sweep, table:
         inputs.lengths = vec![length.min(cols as u32) as i32; rows];
     }
     let copies = timing::copies(inputs.keys.len(), ROTATED_BYTES / 4);
-    let workload = Workload::new(sweep.device, inputs, copies)?;
+    let keys = Copies::new(sweep.device, &inputs.keys, copies)?;
+    let workload = Workload { device: sweep.device, inputs: &inputs, keys, request };
     let name = || format!("{rows}x{cols} k{k} heads={heads} {key_type}");
     let scale =
         if scaled.1 == 1.0 { "1".into() } else { format!("{:?}*{:e}", scaled.0, scaled.1).to_lowercase() };
 
-    let scoring = workload.scoring(request, sweep.settings)?;
+    let scoring = workload.call(false, sweep.settings)?;
     let scores_us = format!("{:.1}", timing::on_device(&scoring, copies)?);
-    let Some(scores) = table.unless_failed(scoring.verified_scores().with_context(name)) else {
+    let Some(scores) = table.unless_failed(workload.verified_scores(&scoring).with_context(name)) else {
         return Ok(());
     };
+    drop(scoring);
     for &order in sweep.orders {
-        let call = workload.call(request, Settings { order, ..sweep.settings })?;
+        let call = workload.call(true, Settings { order, ..sweep.settings })?;
         let us = format!("{:.1}", timing::on_device(&call, copies)?);
-        let Some(()) = table.unless_failed(call.verify(&scores).with_context(name)) else { continue };
-        let (length, scratch) = (length.iter().join(""), call.buffers().exec.scratch_size);
+        let Some(()) = table.unless_failed(workload.verify(&call, &scores).with_context(name)) else {
+            continue;
+        };
+        let (length, scratch) = (length.iter().join(""), call.buffers.exec.scratch_size);
         table.row(&[
             &rows, &cols, &k, &us, &scores_us, &heads, &head_size, &key_type, &mask, &sequences, &page_size,
             &scale, &order, &length, &scratch,

@@ -1,12 +1,12 @@
 //! A call of the sampler.
 
-use crate::call::{Buffers, Call, Guarded, Output, Settings, succeed};
+use crate::call::{Buffers, Call, Settings};
 use crate::input::matrix::{DeviceMatrix, Matrix};
 use anyhow::{Result, ensure};
-use ggml_topk::ffi::{self, ggml_topk_sample_desc};
+use ggml_topk::ffi::{self, GGML_TOPK_PACKED, ggml_topk_sample_desc};
 use ggml_topk::reference::{self, Survivor};
 use ggml_topk::{Bias, Generator, Penalty, SampleParams, SamplePath};
-use itertools::{Itertools, izip};
+use itertools::izip;
 use rayon::prelude::*;
 
 /// The sampler's inputs beside the logits. Each holds the same number of items for every row.
@@ -52,103 +52,62 @@ impl Requests {
         }
         [tokens, counts, ids, logits, probs]
     }
-}
 
-pub struct SampleCall<'a> {
-    input: &'a DeviceMatrix<'a>,
-    desc: ggml_topk_sample_desc,
-    buffers: Buffers<'a>,
-    /// In the order of the fields of `Requests`.
-    requests: Vec<Guarded<'a>>,
-    /// In the order of `OUTPUTS`.
-    pub outputs: Vec<Output<i32>>,
-}
+    fn inputs(&self) -> [(&'static str, &[u8]); 5] {
+        /// Only for the C API's structs, which have no padding.
+        fn bytes<T>(items: &[T]) -> &[u8] {
+            // SAFETY: without padding, every byte is initialised.
+            unsafe { std::slice::from_raw_parts(items.as_ptr().cast(), size_of_val(items)) }
+        }
+        [
+            ("params", bytes(&self.params)),
+            ("biases", bytes(&self.biases)),
+            ("penalties", bytes(&self.penalties)),
+            ("uniforms", bytes(&self.uniforms)),
+            ("generators", bytes(&self.generators)),
+        ]
+    }
 
-impl<'a> SampleCall<'a> {
-    pub fn new(
+    /// Its results are the `OUTPUTS`.
+    pub fn call<'a>(
+        &self,
         input: &'a DeviceMatrix,
-        requests: &Requests,
         listed: usize,
         path: SamplePath,
         settings: Settings,
-    ) -> Result<Self> {
-        let (device, rows) = (input.device, input.layout.rows());
+    ) -> Result<Call<'a>> {
+        let rows = input.layout.rows();
         let mut desc = ggml_topk_sample_desc::packed(input.format, rows as i64, input.layout.cols as i64);
-        (desc.listed, desc.path) = (listed.try_into()?, path as u32);
-        let Requests { params, biases, penalties, uniforms, generators } = requests;
+        (desc.listed, desc.path, desc.input_stride) = (listed.try_into()?, path as u32, input.strides()[0]);
         [desc.bias_count, desc.penalty_count] =
-            [biases.len(), penalties.len()].map(|n| (n / rows.max(1)) as i64);
-        (desc.biases_stride, desc.penalties_stride) = (8 * desc.bias_count, 8 * desc.penalty_count);
-        // SAFETY: all three pointers come from references.
-        let query =
-            |exec: &_, bytes: &mut _| unsafe { ffi::ggml_topk_sample_scratch_size(&desc, exec, bytes) };
-        let mut buffers = Buffers::new(device, settings, query)?;
+            [self.biases.len(), self.penalties.len()].map(|n| (n / rows.max(1)) as i64);
+        (desc.biases_stride, desc.penalties_stride) = (GGML_TOPK_PACKED, GGML_TOPK_PACKED);
+        let mut buffers = Buffers::new(input.device, settings, ffi::ggml_topk_sample_scratch_size, &desc)?;
 
-        let sizes = [
-            size_of_val(&params[..]),
-            8 * biases.len(),
-            8 * penalties.len(),
-            4 * uniforms.len(),
-            16 * generators.len(),
-        ];
-        let lists: Vec<_> =
-            sizes.iter().map(|&bytes| Guarded::new(device, "requests", bytes)).try_collect()?;
-        (desc.params, desc.biases, desc.penalties) = (lists[0].start(), lists[1].start(), lists[2].start());
-        if generators.is_empty() {
-            desc.uniforms = lists[3].start();
-        } else {
-            desc.generators = lists[4].start();
-        }
-        let outputs = izip!(OUTPUTS, [1, 1, listed, listed, listed])
-            .map(|(name, width)| buffers.output(name, rows, width));
-        let outputs: Vec<Output<i32>> = outputs.try_collect()?;
-        [desc.tokens, desc.counts, desc.ids] = [0, 1, 2].map(|n| outputs[n].start(0));
-        [desc.logits, desc.probs] = [3, 4].map(|n| outputs[n].start(0).cast());
-        desc.input_stride = input.strides()[0];
-        let call = Self { input, desc, buffers, requests: lists, outputs };
-        call.set(requests).map(|()| call)
+        let [params, biases, penalties, uniforms, generators] =
+            self.inputs().map(|(name, bytes)| buffers.input::<u8>(name, bytes));
+        (desc.params, desc.biases, desc.penalties) = (params?.cast(), biases?.cast(), penalties?.cast());
+        (desc.uniforms, desc.generators) = (uniforms?.cast(), generators?.cast());
+        let mut output = |n: usize, width| buffers.output::<i32>(OUTPUTS[n], rows, width);
+        (desc.tokens, desc.counts) = (output(0, 1)?.start(0), output(1, 1)?.start(0));
+        desc.ids = output(2, listed)?.start(0);
+        (desc.logits, desc.probs) = (output(3, listed)?.start(0), output(4, listed)?.start(0));
+        let describe = move |turn| ggml_topk_sample_desc { input: input.first_row(turn), ..desc };
+        // SAFETY: the input is borrowed for as long as the call.
+        Ok(unsafe { buffers.calling(ffi::ggml_topk_sample, describe) })
     }
 
-    /// Replaces the requests by others of the same sizes.
-    pub fn set(&self, requests: &Requests) -> Result<()> {
-        // SAFETY: the C API's structs have no padding.
-        unsafe {
-            self.requests[0].write(&requests.params)?;
-            self.requests[1].write(&requests.biases)?;
-            self.requests[2].write(&requests.penalties)?;
-            self.requests[3].write(&requests.uniforms)?;
-            self.requests[4].write(&requests.generators)
-        }
-    }
-
-    pub fn read(&self) -> Result<Drawn> {
-        let [tokens, counts, ids, logits, probs] =
-            [0, 1, 2, 3, 4].map(|n| self.buffers.read(self.outputs[n]));
-        Ok([tokens?, counts?, ids?, logits?, probs?])
+    /// Replaces a call's requests, which have the same sizes.
+    pub fn set(&self, call: &Call) -> Result<()> {
+        self.inputs().into_iter().try_for_each(|(name, bytes)| call.buffers.write(name, bytes))
     }
 }
 
-impl Call for SampleCall<'_> {
-    type Expected = Drawn;
-
-    fn buffers(&self) -> &Buffers<'_> {
-        &self.buffers
-    }
-
-    fn launch(&self, turn: usize) -> Result<()> {
-        let desc = ggml_topk_sample_desc { input: self.input.first_row(turn), ..self.desc };
-        // SAFETY: `self` owns or borrows every buffer that the descriptor names.
-        succeed(unsafe { ffi::ggml_topk_sample(&desc, &self.buffers.exec) })
-    }
-
-    fn compare(&self, expected: &Drawn) -> Result<()> {
-        // The generators are the one input that a call writes.
-        self.requests[4].check_guards()?;
-        for (name, given, right) in izip!(OUTPUTS, self.read()?, expected) {
-            for (n, given, &right) in izip!(0.., given, right) {
-                ensure!(given == right, "{name}[{n}] is {given}, not {right}, read as integers");
-            }
+pub fn verify(call: &Call, expected: &Drawn) -> Result<()> {
+    for (name, given, right) in izip!(OUTPUTS, call.results::<i32>()?, expected) {
+        for (n, given, &right) in izip!(0.., given, right) {
+            ensure!(given == right, "{name}[{n}] is {given}, not {right}, read as integers");
         }
-        Ok(())
     }
+    Ok(())
 }

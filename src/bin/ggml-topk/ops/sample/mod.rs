@@ -1,25 +1,32 @@
 //! The sampler.
 
 pub mod call;
-pub mod case;
+mod case;
 
-use super::Op;
-use super::logits::{self, Kind, Logits};
-use crate::bench::{Sweep, Table};
-use crate::call::Call;
-use crate::check::{Case, Scope, soak};
+use super::logits;
 use crate::input::matrix::Matrix;
+use crate::op::{Op, Sweep, Table};
 use anyhow::Result;
-use call::{Requests, SampleCall};
-use case::SampleCase;
+use call::Requests;
+use clap::{Args, FromArgMatches};
 use ggml_topk::{Generator, Order, Penalty, SampleParams, SamplePath, reference};
 use std::num::NonZeroU16;
 
-pub struct Sample;
+pub const OP: Op = Op {
+    name: "sample",
+    cases: case::table,
+    random_case: case::random,
+    shapes: "1x248320x40,8x248320x40,64x248320x40,1x32000x40,1x151936x0",
+    // Its k is top-k, and 0 turns that stage off.
+    least_k: 0,
+    columns: logits::COLUMNS,
+    add_options: Options::augment_args,
+    bench,
+};
 
 // The defaults are llama.cpp's, with penalties on.
 #[derive(clap::Args)]
-pub struct Options {
+struct Options {
     /// Divides the logits of draft and sample
     #[arg(long, value_name = "T", default_value_t = 0.8)]
     temperature: f32,
@@ -43,39 +50,16 @@ pub struct Options {
     path: Vec<SamplePath>,
 }
 
-impl Op for Sample {
-    const NAME: &str = "sample";
-    const SHAPES: &str = "1x248320x40,8x248320x40,64x248320x40,1x32000x40,1x151936x0";
-    const COLUMNS: &str = logits::COLUMNS;
-    /// Its k is top-k, and 0 turns that stage off.
-    const LEAST_K: usize = 0;
-    type Options = Options;
-
-    fn cases(scope: Scope) -> Vec<Box<dyn Case>> {
-        let case = |(logits, kind)| match kind {
-            Kind::Sample { pairs, listed, replays } => {
-                Some(Box::new(SampleCase { logits, pairs, listed, replays }) as _)
-            }
-            Kind::Draft { .. } => None,
-        };
-        logits::table(scope).into_iter().filter_map(case).collect()
-    }
-
-    fn random_case(seed: u64) -> Box<dyn Case> {
-        let rng = &mut soak::rng(seed);
-        let (pairs, listed) = (soak::size(rng, 100) - 1, soak::size(rng, 100) - 1);
-        Box::new(SampleCase { logits: Logits::random(rng), pairs, listed, replays: 1 })
-    }
-
-    fn bench(options: &Options, sweep: &Sweep, table: &mut Table) -> Result<()> {
-        logits::bench(sweep, table, &options.path, |matrix, input, k, path| {
-            let requests = options.requests(matrix, k)?;
-            let call = SampleCall::new(input, &requests, options.listed.into(), path, sweep.settings)?;
-            let timing = logits::time(&call, input, call.outputs[0])?;
-            call.verify(&requests.answer(matrix, options.listed.into(), timing.launches as u64 - 1))
-                .map(|()| timing)
-        })
-    }
+fn bench(sweep: &Sweep, table: &mut Table) -> Result<()> {
+    let options = Options::from_arg_matches(sweep.matches)?;
+    logits::bench(sweep, table, &options.path, |matrix, input, k, path| {
+        let (requests, listed) = (options.requests(matrix, k)?, options.listed.into());
+        let call = requests.call(input, listed, path, sweep.settings)?;
+        Ok((
+            call,
+            Box::new(move |call, runs| call::verify(call, &requests.answer(matrix, listed, runs as u64 - 1))),
+        ))
+    })
 }
 
 impl Options {

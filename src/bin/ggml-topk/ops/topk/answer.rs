@@ -5,12 +5,6 @@ use anyhow::{Result, bail, ensure};
 use ggml_topk::Order;
 use rayon::prelude::*;
 
-/// Packed rows of k slots: those of the first set of outputs, then those of the next.
-pub struct Winners {
-    pub indices: Vec<i32>,
-    pub values: Option<Vec<f32>>,
-}
-
 /// The right indices of one row.
 pub struct Answer {
     by_value: Vec<i32>,
@@ -43,9 +37,8 @@ impl Answer {
 
     /// For a row that was made of these `cells`, in ascending order, of a longer one.
     pub fn among(&self, cells: &[i32]) -> Self {
-        Self::new(
-            self.by_value.iter().map(|&index| usize::try_from(index).map_or(-1, |at| cells[at])).collect(),
-        )
+        let cell = |&index: &i32| usize::try_from(index).map_or(-1, |at| cells[at]);
+        Self::new(self.by_value.iter().map(cell).collect())
     }
 
     /// For a result in which the winners that are not `kept` have become -1.
@@ -95,34 +88,30 @@ fn ascending(indices: &[i32]) -> Vec<i32> {
     sorted
 }
 
-/// An input, and the answer for each of its rows.
-pub struct Expected<'a> {
-    pub input: &'a Matrix,
-    pub answers: Vec<&'a Answer>,
+/// Fails unless the `values` that there are have the bits of the cells that `indices` name.
+pub fn compare_values(indices: &[i32], values: &[i32], cell: impl Fn(usize) -> f32) -> Result<()> {
+    for (slot, (&index, &bits)) in indices.iter().zip(values).enumerate() {
+        let (value, right) =
+            (f32::from_bits(bits as u32), usize::try_from(index).map_or(f32::NEG_INFINITY, &cell));
+        let same = value.to_bits() == right.to_bits() || value.is_nan() && right.is_nan();
+        ensure!(same, "slot {slot} (index {index}) has the value {value:e}, not {right:e}");
+    }
+    Ok(())
 }
 
-impl Expected<'_> {
-    /// Fails with the first wrong row. Every set of outputs in `winners` must be right.
-    pub fn compare(&self, order: Order, winners: &Winners) -> Result<()> {
-        let Self { input, answers } = self;
-        let Some(k) = answers.first().map(|answer| answer.by_value.len()) else { return Ok(()) };
-        let check_row = |n: usize, indices: &[i32]| {
-            let row = n % answers.len();
-            answers[row].compare(indices, order)?;
-            let values = winners.values.iter().flat_map(|values| &values[n * k..][..k]);
-            for (slot, (&index, &value)) in indices.iter().zip(values).enumerate() {
-                let right = usize::try_from(index).map_or(f32::NEG_INFINITY, |col| input.get(row, col));
-                let same = value.to_bits() == right.to_bits() || value.is_nan() && right.is_nan();
-                ensure!(same, "slot {slot} (index {index}) has the value {value:e}, not {right:e}");
-            }
-            Ok(())
-        };
-        let rows = winners.indices.par_chunks(k).enumerate().with_min_len(4096usize.div_ceil(k));
-        let wrong: Vec<_> = rows.filter_map(|(n, indices)| Some((n, check_row(n, indices).err()?))).collect();
-        let Some((n, error)) = wrong.first() else { return Ok(()) };
-        let (row, output, all) = (n % answers.len(), n / answers.len(), winners.indices.len() / k);
-        bail!("{} of {all} rows are wrong; row {row} of output {output}: {error}", wrong.len())
-    }
+/// Fails with the first wrong row of `input`. Every set of outputs in a call's `results` must be right.
+pub fn compare(input: &Matrix, answers: &[&Answer], order: Order, results: &[Vec<i32>]) -> Result<()> {
+    let Some(k) = answers.first().map(|answer| answer.by_value.len()) else { return Ok(()) };
+    let check_row = |n: usize, indices: &[i32]| {
+        let (row, values) = (n % answers.len(), results.get(1).map_or(&[][..], |values| &values[n * k..]));
+        answers[row].compare(indices, order)?;
+        compare_values(indices, values, |col| input.get(row, col))
+    };
+    let rows = results[0].par_chunks(k).enumerate().with_min_len(4096usize.div_ceil(k));
+    let wrong: Vec<_> = rows.filter_map(|(n, indices)| Some((n, check_row(n, indices).err()?))).collect();
+    let Some((n, error)) = wrong.first() else { return Ok(()) };
+    let (row, output, all) = (n % answers.len(), n / answers.len(), results[0].len() / k);
+    bail!("{} of {all} rows are wrong; row {row} of output {output}: {error}", wrong.len())
 }
 
 #[cfg(test)]
@@ -146,17 +135,18 @@ mod tests {
             (5, Order::Index, [2, 0, 1], None, Some("slot 0 holds 2, not 0")),
             (5, Order::Index, [0, 1, 2], Some([1.0, 0.0, 2.0]), Some("the value 0e0, not -0e0")),
         ] {
-            let winners = Winners { indices: indices.into(), values: values.map(Vec::from) };
+            let results: Vec<_> = [indices]
+                .into_iter()
+                .chain(values.map(bytemuck::cast::<[f32; 3], _>))
+                .map(Vec::from)
+                .collect();
             for answer in [Answer::by_sorting, Answer::by_partition].map(|make| make(&row[..length], 3)) {
-                match (Expected { input: &input, answers: vec![&answer] }.compare(order, &winners), complaint)
-                {
-                    (Err(error), Some(complaint)) => {
-                        assert!(error.to_string().contains(complaint), "{error}")
-                    }
-                    (outcome, _) => {
-                        assert!(outcome.is_ok() && complaint.is_none(), "{indices:?}: {outcome:?}")
-                    }
-                }
+                let error = compare(&input, &[&answer], order, &results).err().map(|error| error.to_string());
+                assert_eq!(error.is_some(), complaint.is_some(), "{indices:?}: {error:?}");
+                assert!(
+                    error.iter().zip(complaint).all(|(error, complaint)| error.contains(complaint)),
+                    "{error:?}"
+                );
             }
         }
     }

@@ -1,14 +1,13 @@
 //! A case of top-k: an input, the ways to call on it, and its run.
 
-use super::answer::{Answer, Expected};
-use super::call::TopKCall;
+use super::answer::{self, Answer};
 use crate::call::{Call, Settings};
-use crate::check::soak::{self, pick, size};
-use crate::check::{Case, Run};
-use crate::device::card::{Card, emulating};
-use crate::device::{self, Buffer, Device};
+use crate::device::Device;
+use crate::device::buffer::Buffer;
+use crate::device::card::{Limits, emulating};
 use crate::input::data::Data;
 use crate::input::matrix::{DeviceMatrix, Layout, Matrix};
+use crate::op::case::{Case, Run, pick, size};
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::ValueEnum;
 use ggml_topk::{Algo, Flags, Format, Order};
@@ -25,7 +24,6 @@ const HIGH_BYTE: u8 = 0x7B;
 /// The most cells of a random case.
 const MOST_CELLS: usize = 1 << 20;
 
-#[derive(Clone)]
 pub struct TopKCase {
     pub family: &'static str,
     pub layout: Layout,
@@ -43,7 +41,40 @@ pub struct TopKCase {
     pub stale_scratch: bool,
 }
 
-impl Case for TopKCase {
+/// Runs cases at once, each on its own thread and GPU stream.
+pub fn together(cases: Vec<TopKCase>, limits: Option<Limits>) -> Case {
+    let name = cases.iter().map(TopKCase::name).join(" + ");
+    let prepare = move || -> Run {
+        let members = cases.into_iter().map(TopKCase::generate).collect_vec();
+        Box::new(move |device| {
+            let (backend, start) = (device.backend, &Barrier::new(members.len()));
+            let run = |member: &Prepared| match Device::open(backend) {
+                Ok(device) => emulating(limits, || member.run(Ok(&device), start)),
+                Err(error) => member.run(Err(error), start),
+            };
+            std::thread::scope(|scope| {
+                let threads = members.iter().map(|member| scope.spawn(move || run(member))).collect_vec();
+                threads.into_iter().zip(&members).try_for_each(|(thread, member)| {
+                    thread
+                        .join()
+                        .unwrap_or_else(|_| Err(anyhow!("a panic")))
+                        .with_context(|| member.case.name())
+                })
+            })
+        })
+    };
+    Case { name, calls: 1, prepare: Box::new(prepare), gpu_gibibytes: None }
+}
+
+/// A case's input and answers, on the host.
+struct Prepared {
+    case: TopKCase,
+    matrix: Matrix,
+    /// By row and length.
+    answers: HashMap<(usize, usize), Answer>,
+}
+
+impl TopKCase {
     fn name(&self) -> String {
         let Self { family, layout, k, format, data, settings, .. } = self;
         let name = format!("{family} {}x{} k{k} {format} {data}", layout.rows(), layout.cols);
@@ -59,52 +90,16 @@ impl Case for TopKCase {
         details.iter().filter(|detail| detail.0).fold(name, |name, detail| name + " " + &detail.1)
     }
 
-    fn calls(&self) -> usize {
-        self.orders.len() * self.settings.sets * self.steps.len().max(1)
+    pub fn alone(self) -> Case {
+        let (name, calls) = (self.name(), self.orders.len() * self.settings.sets * self.steps.len().max(1));
+        let prepare = || -> Run {
+            let prepared = self.generate();
+            Box::new(move |device| prepared.run(Ok(device), &Barrier::new(1)))
+        };
+        Case { name, calls, prepare: Box::new(prepare), gpu_gibibytes: None }
     }
 
-    fn prepare(&self) -> Run<'_> {
-        let prepared = self.generate();
-        Box::new(move |device| prepared.run(Ok(device), &Barrier::new(1)))
-    }
-}
-
-/// Cases that run at once, each on its own thread and GPU stream.
-pub struct Together(pub Vec<TopKCase>, pub Option<Card>);
-
-impl Case for Together {
-    fn name(&self) -> String {
-        self.0.iter().map(Case::name).join(" + ")
-    }
-
-    fn prepare(&self) -> Run<'_> {
-        let members = self.0.iter().map(TopKCase::generate).collect_vec();
-        Box::new(move |device| {
-            let (backend, start) = (device.backend(), &Barrier::new(members.len()));
-            let run = |member: &Prepared| match device::open(backend) {
-                Ok(device) => emulating(self.1, || member.run(Ok(&*device), start)),
-                Err(error) => member.run(Err(error), start),
-            };
-            std::thread::scope(|scope| {
-                let threads = members.iter().map(|member| scope.spawn(move || run(member))).collect_vec();
-                threads.into_iter().zip(&self.0).try_for_each(|(thread, case)| {
-                    thread.join().unwrap_or_else(|_| Err(anyhow!("a panic"))).with_context(|| case.name())
-                })
-            })
-        })
-    }
-}
-
-/// A case's input and answers, on the host.
-struct Prepared<'a> {
-    case: &'a TopKCase,
-    matrix: Matrix,
-    /// By row and length.
-    answers: HashMap<(usize, usize), Answer>,
-}
-
-impl TopKCase {
-    fn generate(&self) -> Prepared<'_> {
+    fn generate(self) -> Prepared {
         // Seeded by name, so that a case is the same under any filter.
         let mut seed = DefaultHasher::new();
         self.name().hash(&mut seed);
@@ -112,7 +107,7 @@ impl TopKCase {
         let matrix = Matrix::new(self.format, self.layout, row);
         let asked = self.lengths().flat_map(|lengths| self.live_cells(lengths)).unique().collect_vec();
         let answer = |(row, length)| ((row, length), Answer::by_sorting(&matrix.row(row, length), self.k));
-        Prepared { case: self, answers: asked.into_par_iter().map(answer).collect(), matrix }
+        Prepared { answers: asked.into_par_iter().map(answer).collect(), case: self, matrix }
     }
 
     fn lengths(&self) -> impl Iterator<Item = Option<&[i32]>> {
@@ -127,24 +122,19 @@ impl TopKCase {
     }
 }
 
-impl Prepared<'_> {
+impl Prepared {
     /// Waits at `start` once the input is in place, so that cases on other threads overlap with this one.
-    fn run(&self, device: Result<&dyn Device>, start: &Barrier) -> Result<()> {
+    fn run(&self, device: Result<&Device>, start: &Barrier) -> Result<()> {
         let Self { case, matrix, .. } = self;
-        let staged = device.and_then(|device| {
-            Ok((
-                device,
-                Buffer::holding(device, &matrix.bytes)?,
-                Buffer::new(device, 4 * case.layout.rows())?,
-            ))
-        });
+        let staged = device.and_then(|device| Ok((device, Buffer::holding(device, &matrix.bytes)?)));
         start.wait();
-        let (device, input, lengths) = staged?;
+        let (device, input) = staged?;
+        let lengths = Buffer::new(device, 4 * case.layout.rows())?;
         let scores = DeviceMatrix::new(device, case.format, case.layout, (&input).into());
         for (n, &order) in case.orders.iter().enumerate() {
             let settings = Settings { order, values: case.settings.values != (n == 1), ..case.settings };
             let call =
-                TopKCall::new(&scores, (!case.steps.is_empty()).then_some(&lengths), case.k, settings)?;
+                super::call::new(&scores, (!case.steps.is_empty()).then_some(&lengths), case.k, settings)?;
             self.walk(&call, &input, &lengths).with_context(|| format!("{order} order"))?;
         }
         if case.steps.is_empty() {
@@ -154,7 +144,7 @@ impl Prepared<'_> {
     }
 
     /// Launches into every set of outputs at each step, and verifies them all.
-    fn walk<'a>(&'a self, call: &TopKCall<'a>, input: &Buffer, lengths: &Buffer) -> Result<()> {
+    fn walk(&self, call: &Call, input: &Buffer, lengths: &Buffer) -> Result<()> {
         let (Self { case, matrix, answers }, sets) = (self, self.case.settings.sets);
         let launch = || (0..sets).try_for_each(|set| call.launch(set));
         let graph = case.captured.then(|| call.capture(sets, sets)).transpose()?;
@@ -174,7 +164,7 @@ impl Prepared<'_> {
             call.poison()?;
             graph.as_ref().map_or_else(launch, |replay| replay().map(drop))?;
             let answers = case.live_cells(step).map(|key| &answers[&key]).collect_vec();
-            let outcome = call.verify(&Expected { input: matrix, answers });
+            let outcome = answer::compare(matrix, &answers, call.buffers.settings.order, &call.results()?);
             match step {
                 Some(step) => outcome.with_context(|| format!("lengths {:?}", &step[..step.len().min(9)]))?,
                 None => outcome?,
@@ -184,8 +174,8 @@ impl Prepared<'_> {
     }
 }
 
-pub fn random(seed: u64) -> TopKCase {
-    let rng = &mut soak::rng(seed);
+pub fn random(seed: u64) -> Case {
+    let rng = &mut crate::input::rng(seed);
     // The larger of two draws, since long rows have more ways to go wrong.
     let cols = size(rng, MOST_CELLS).max(size(rng, MOST_CELLS / 4));
     let rows = size(rng, (MOST_CELLS / cols).min(300));
@@ -205,7 +195,7 @@ pub fn random(seed: u64) -> TopKCase {
         sets: (20_000 / (layout.rows() * k)).clamp(1, 12),
         ..Settings::default()
     };
-    TopKCase {
+    let case = TopKCase {
         family: "soak",
         layout,
         k,
@@ -216,5 +206,6 @@ pub fn random(seed: u64) -> TopKCase {
         steps: (0..pick(rng, &[0, 0, 1, 2])).map(|_| lengths(rng)).collect(),
         captured: false,
         stale_scratch: rng.random(),
-    }
+    };
+    case.alone()
 }

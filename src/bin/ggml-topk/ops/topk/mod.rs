@@ -6,59 +6,50 @@ mod case;
 mod table;
 pub mod widest;
 
-use super::Op;
-use crate::bench::timing::{self, FEW_REPLAYS, Graph, REPLAYS, ROTATED_BYTES};
-use crate::bench::{Sweep, Table};
-use crate::call::{Call, Settings};
-use crate::check::{Case, Scope};
-use crate::device::{Buffer, Device};
+use crate::call::Settings;
+use crate::device::Device;
+use crate::device::buffer::Buffer;
 use crate::input::matrix::{DeviceMatrix, Matrix};
-use answer::{Answer, Expected};
+use crate::op::timing::{self, FEW_REPLAYS, Graph, REPLAYS, ROTATED_BYTES};
+use crate::op::{Op, Sweep, Table};
+use answer::Answer;
 use anyhow::{Context, Result};
-use call::TopKCall;
 use itertools::{Itertools, iproduct};
 use rayon::prelude::*;
 use std::time::Duration;
 
 const SLOW_CALL: Duration = Duration::from_micros(1500);
 
-pub struct TopK;
-
-impl Op for TopK {
-    const NAME: &str = "topk";
-    const SHAPES: &str = "128x200000x2048,512x131072x2048,2048x32768x2048,512x8192x512,\
+pub const OP: Op = Op {
+    name: "topk",
+    cases: table::cases,
+    random_case: case::random,
+    shapes: "128x200000x2048,512x131072x2048,2048x32768x2048,512x8192x512,\
         1x200000x2048,8x65536x2048,1x24576x512,1x4096x512,1x1048576x2048,\
-        1x151936x40,15x151936x8,64x248320x64,4096x256x8,1x128x8";
-    const COLUMNS: &str = "rows cols k us type order data scratch algo length offset";
-    type Options = ();
+        1x151936x40,15x151936x8,64x248320x64,4096x256x8,1x128x8",
+    least_k: 1,
+    columns: "rows cols k us type order data scratch algo length offset",
+    add_options: |command| command,
+    bench,
+};
 
-    fn cases(scope: Scope) -> Vec<Box<dyn Case>> {
-        table::cases(scope)
-    }
-
-    fn random_case(seed: u64) -> Box<dyn Case> {
-        Box::new(case::random(seed))
-    }
-
-    fn bench((): &(), sweep: &Sweep, table: &mut Table) -> Result<()> {
-        sweep.for_each_matrix(|matrix, k, data| {
-            let (format, rows, cols) = (matrix.format, matrix.layout.rows(), matrix.layout.cols);
-            for &length in &sweep.lengths {
-                let workload = Workload::new(sweep.device, matrix, k, length)?;
-                for (&algo, &order) in iproduct!(sweep.algos, sweep.orders) {
-                    let timed = workload.time(Settings { order, algo, ..sweep.settings });
-                    let name = || format!("{rows}x{cols} k{k} {format} {data} {algo} {order}");
-                    let Some((us, scratch)) = table.unless_failed(timed.with_context(name)) else { continue };
-                    let (us, length, offset) =
-                        (format!("{us:.2}"), length.iter().join(""), matrix.layout.offset);
-                    table.row(&[
-                        &rows, &cols, &k, &us, &format, &order, &data, &scratch, &algo, &length, &offset,
-                    ])?;
-                }
+fn bench(sweep: &Sweep, table: &mut Table) -> Result<()> {
+    sweep.for_each_matrix(|matrix, k, data| {
+        let (format, rows, cols) = (matrix.format, matrix.layout.rows(), matrix.layout.cols);
+        for &length in &sweep.lengths {
+            let workload = Workload::new(sweep.device, matrix, k, length)?;
+            for (&algo, &order) in iproduct!(sweep.algos, sweep.orders) {
+                let timed = workload.time(Settings { order, algo, ..sweep.settings });
+                let name = || format!("{rows}x{cols} k{k} {format} {data} {algo} {order}");
+                let Some((us, scratch)) = table.unless_failed(timed.with_context(name)) else { continue };
+                let (us, length, offset) = (format!("{us:.2}"), length.iter().join(""), matrix.layout.offset);
+                table.row(&[
+                    &rows, &cols, &k, &us, &format, &order, &data, &scratch, &algo, &length, &offset,
+                ])?;
             }
-            Ok(())
-        })
-    }
+        }
+        Ok(())
+    })
 }
 
 /// An input to time, on the device, with its answers.
@@ -71,7 +62,7 @@ pub struct Workload<'a> {
 }
 
 impl<'a> Workload<'a> {
-    pub fn new(device: &'a dyn Device, matrix: &'a Matrix, k: usize, length: Option<u32>) -> Result<Self> {
+    pub fn new(device: &'a Device, matrix: &'a Matrix, k: usize, length: Option<u32>) -> Result<Self> {
         let (rows, cols) = (matrix.layout.rows(), matrix.layout.cols);
         let live = length.map_or(cols, |length| cols.min(length as usize));
         let answers = (0..rows).into_par_iter().map(|row| Answer::by_partition(&matrix.row(row, live), k));
@@ -84,14 +75,14 @@ impl<'a> Workload<'a> {
     /// Returns the microseconds and the scratch bytes of a call. Each copy of the input has its own outputs.
     pub fn time(&self, settings: Settings) -> Result<(f64, usize)> {
         let call =
-            |sets| TopKCall::new(&self.input, self.lengths.as_ref(), self.k, Settings { sets, ..settings });
+            |sets| call::new(&self.input, self.lengths.as_ref(), self.k, Settings { sets, ..settings });
         let estimated = timing::estimate(&call(1)?)?;
         let launches = timing::launches(estimated, 2);
         let turns = launches.min(self.input.copies.count);
         let replays = if estimated > SLOW_CALL { FEW_REPLAYS } else { REPLAYS };
         let call = call(turns)?;
         let us = Graph { launches: launches - launches % turns, turns, warm_ups: 1, replays }.time(&call)?;
-        call.verify(&Expected { input: self.matrix, answers: self.answers.iter().collect() })?;
-        Ok((us, call.buffers().exec.scratch_size))
+        answer::compare(self.matrix, &self.answers.iter().collect_vec(), settings.order, &call.results()?)?;
+        Ok((us, call.buffers.exec.scratch_size))
     }
 }

@@ -1,13 +1,12 @@
 //! Top-k's part of the conformance table. It is the same for every backend, with smaller inputs where there is no GPU.
 
-use super::case::{Together, TopKCase};
-use super::widest::Widest;
+use super::case::{TopKCase, together};
 use crate::call::Settings;
-use crate::check::{Case, Scope};
-use crate::device::card::Card;
 use crate::input::data::Data;
 use crate::input::matrix::Layout;
+use crate::op::case::{Case, Scope, turn};
 use clap::ValueEnum;
+use ggml_topk::Format::{Bf16, F16, F32};
 use ggml_topk::{Algo, Backend, Flags, Format, Order, is_built};
 use itertools::{Itertools, iproduct};
 
@@ -27,9 +26,9 @@ const REGIMES: [(&str, Shape, Shape); 8] = [
     ("wide", (3, 90_001, 20_000), (1, 24_001, 20_000)),
 ];
 
-pub fn cases(Scope { backend, quick, full_size, card }: Scope) -> Vec<Box<dyn Case>> {
-    let mut table = Table { backend, full_size, card, cases: Vec::new() };
-    if quick {
+pub fn cases(scope: Scope) -> Vec<Case> {
+    let mut table = Table { scope, cases: Vec::new() };
+    if scope.quick {
         table.quick();
     } else {
         table.first_calls();
@@ -40,7 +39,7 @@ pub fn cases(Scope { backend, quick, full_size, card }: Scope) -> Vec<Box<dyn Ca
         table.lengths();
         table.options();
         table.replay_walks();
-        table.cases.push(Box::new(Widest));
+        table.cases.push(super::widest::case());
     }
     table.cases
 }
@@ -60,11 +59,6 @@ fn case(family: &'static str, (rows, cols, k): Shape, format: Format, data: Data
     }
 }
 
-/// The `n`th choice, starting again after the last.
-fn turn<T: Copy>(choices: &[T], n: usize) -> T {
-    choices[n % choices.len()]
-}
-
 /// Lengths on both sides of every limit, dealt to the rows until each has been used.
 fn awkward_lengths((rows, cols, k): Shape) -> Vec<Vec<i32>> {
     let (cols, k) = (cols as i32, k as i32);
@@ -75,15 +69,13 @@ fn awkward_lengths((rows, cols, k): Shape) -> Vec<Vec<i32>> {
 }
 
 struct Table {
-    backend: Backend,
-    full_size: bool,
-    card: Option<Card>,
-    cases: Vec<Box<dyn Case>>,
+    scope: Scope,
+    cases: Vec<Case>,
 }
 
 impl Table {
     fn scaled<T>(&self, full: T, small: T) -> T {
-        if self.full_size { full } else { small }
+        if self.scope.full_size { full } else { small }
     }
 
     fn regimes(&self) -> [(&'static str, Shape); 8] {
@@ -91,11 +83,11 @@ impl Table {
     }
 
     fn slow_algos(&self) -> Vec<Algo> {
-        [Algo::Argsort, Algo::Cub].into_iter().filter(|&algo| is_built(self.backend, algo)).collect()
+        [Algo::Argsort, Algo::Cub].into_iter().filter(|&algo| is_built(self.scope.backend, algo)).collect()
     }
 
     fn add(&mut self, case: TopKCase) {
-        self.cases.push(Box::new(case));
+        self.cases.push(case.alone());
     }
 
     /// Adds a case, with values and a gap between output rows that vary from one case to the next.
@@ -109,13 +101,9 @@ impl Table {
     fn quick(&mut self) {
         for (n, (name, shape)) in self.regimes().into_iter().enumerate() {
             let shape = (shape.0.min(140), shape.1.min(60_001), shape.2);
-            self.vary(case(name, shape, Format::F32, Data::Normal));
-            let mut hostile = case(
-                name,
-                shape,
-                turn(Format::ALL, n),
-                turn(&[Data::Few, Data::Ascending, Data::Burst], n / 2),
-            );
+            self.vary(case(name, shape, F32, Data::Normal));
+            let data = turn(&[Data::Few, Data::Ascending, Data::Burst], n / 2);
+            let mut hostile = case(name, shape, turn(Format::ALL, n), data);
             hostile.layout.offset = 1;
             hostile.steps = awkward_lengths(shape);
             hostile.orders = vec![turn(Order::ALL, n)];
@@ -123,30 +111,25 @@ impl Table {
         }
         for algo in self.slow_algos() {
             let settings = Settings { algo, ..Settings::default() };
-            self.vary(TopKCase { settings, ..case("algorithm", (2, 3_001, 70), Format::F32, Data::Few) });
+            self.vary(TopKCase { settings, ..case("algorithm", (2, 3_001, 70), F32, Data::Few) });
         }
     }
 
     /// These lead the table, so each algorithm's first call is made under capture.
     fn first_calls(&mut self) {
         for algo in [Algo::Auto].into_iter().chain(self.slow_algos()) {
-            let shape = (self.scaled(501, 5), 2_048, 64);
-            let (orders, settings) = (vec![Order::Value], Settings { algo, ..Settings::default() });
-            self.add(TopKCase {
-                orders,
-                settings,
-                captured: true,
-                ..case("first-call", shape, Format::F32, Data::Normal)
-            });
+            let mut first = case("first-call", (self.scaled(501, 5), 2_048, 64), F32, Data::Normal);
+            (first.orders, first.settings.algo, first.captured) = (vec![Order::Value], algo, true);
+            self.add(first);
         }
         for (_, shape) in self.regimes() {
-            self.vary(TopKCase { captured: true, ..case("captured", shape, Format::F32, Data::Normal) });
+            self.vary(TopKCase { captured: true, ..case("captured", shape, F32, Data::Normal) });
         }
     }
 
     /// Inputs of the kinds that have broken other selectors.
     fn known_faults(&mut self) {
-        let f32_case = |family, shape, data| case(family, shape, Format::F32, data);
+        let f32_case = |family, shape, data| case(family, shape, F32, data);
         self.add(f32_case("full-bin", self.scaled((64, 262_144, 2_048), (2, 65_536, 2_048)), Data::Crowded));
         self.add(f32_case("nan-slots", (4, 5_000, 512), Data::Nan));
 
@@ -171,7 +154,7 @@ impl Table {
             let members = [(vocabulary, Data::Normal), (vocabulary, Data::Clustered), (filler, Data::Normal)];
             let member =
                 |(shape, data)| TopKCase { settings, stale_scratch, ..f32_case(family, shape, data) };
-            self.cases.push(Box::new(Together(members.map(member).into(), self.card)));
+            self.cases.push(together(members.map(member).into(), self.scope.limits));
         }
         for (_, shape) in self.regimes() {
             self.vary(TopKCase { stale_scratch: true, ..f32_case("stale-scratch", shape, Data::Masked) });
@@ -189,14 +172,11 @@ impl Table {
 
     /// Both sides of every size at which a planner may change its mind.
     fn edges(&mut self) {
-        let around =
-            |sizes: &[usize]| sizes.iter().flat_map(|&size| [size - 1, size, size + 1]).collect_vec();
+        let around = |sizes: &[usize]| sizes.iter().flat_map(|&size| size - 1..=size + 1).collect_vec();
         let mut shapes = vec![(0, 100, 5), (0, 100_000, 2_048), (1, 1, 1), (3, 2, 1), (3, 2, 2), (5, 7, 7)];
         let many = self.scaled(135, 1);
-        for (n, cols) in around(&[32, 64, 128, 256, 512, 1_024, 2_048, 4_096, 8_192, 16_384, 24_576, 32_768])
-            .into_iter()
-            .enumerate()
-        {
+        let widths = around(&[32, 64, 128, 256, 512, 1_024, 2_048, 4_096, 8_192, 16_384, 24_576, 32_768]);
+        for (n, cols) in widths.into_iter().enumerate() {
             let ks = [1, 8, 32, 33, 512, cols / 2, cols - 1, cols].map(|k| k.min(cols));
             let ks = self.scaled(ks.to_vec(), vec![turn(&ks, n), turn(&ks, n + 3)]);
             shapes.extend(ks.into_iter().enumerate().map(|(i, k)| (turn(&[2, 1, many], n + i), cols, k)));
@@ -210,7 +190,7 @@ impl Table {
             .scaled(vec![2, 8, 9, 16, 17, 33, 65, 66, 67, 99, 131, 132, 133, 265, 600], vec![2, 3, 4, 5, 8]);
         shapes.extend(iproduct!(rows, [self.scaled(50_000, 17_000)], [16, 1_500]));
         shapes.extend([(1, 100_000, 70_000), (1, 70_000, 70_000), (1, 300_000, 1)]);
-        if self.full_size {
+        if self.scope.full_size {
             shapes.extend([
                 (1, 1_048_576, 2_048),
                 (2, 3_000_001, 50),
@@ -221,12 +201,7 @@ impl Table {
         }
         for (n, shape) in shapes.into_iter().unique().enumerate() {
             let data = turn(&[Data::Normal, Data::Few, Data::Bits, Data::Masked, Data::Ascending], n);
-            self.vary(case(
-                "edge",
-                shape,
-                turn(&[Format::F32, Format::F16, Format::F32, Format::Bf16], n),
-                data,
-            ));
+            self.vary(case("edge", shape, turn(&[F32, F16, F32, Bf16], n), data));
         }
     }
 
@@ -244,10 +219,8 @@ impl Table {
                 Layout { extents: [2, 0, 3], steps: [1, 2, 2], ..packed },
             ];
             for (n, layout) in layouts.into_iter().enumerate() {
-                self.vary(TopKCase {
-                    layout,
-                    ..case("layout", (0, 0, k), turn(Format::ALL, n + r), Data::Normal)
-                });
+                let packed = case("layout", (0, 0, k), turn(Format::ALL, n + r), Data::Normal);
+                self.vary(TopKCase { layout, ..packed });
             }
         }
     }
@@ -268,7 +241,7 @@ impl Table {
         let portable = Flags::NO_CLUSTERS | Flags::NO_DEPENDENT_LAUNCH;
         let flags = [Flags::NO_CLUSTERS, Flags::NO_DEPENDENT_LAUNCH, portable, Flags::PLAIN_ROUTE];
         let mut options = flags.map(|flags| Settings { flags, ..default }).to_vec();
-        if self.backend == Backend::Cpu {
+        if self.scope.backend == Backend::Cpu {
             options.extend([2, 3, 16].map(|threads| Settings { threads, ..default }));
         }
         for ((r, (_, shape)), (n, &settings)) in
@@ -291,15 +264,9 @@ impl Table {
             let settings = Settings { algo, ..default };
             let data = turn(&[Data::Normal, Data::Special, Data::Zeros, Data::Few, Data::Bits], n);
             self.vary(TopKCase { settings, ..case("algorithm", shape, turn(Format::ALL, n), data) });
-            let layout =
-                Layout { steps: [-1, 0, 0], padding: 3, offset: 1, ..Layout::packed(shape.0, shape.1) };
-            let steps = awkward_lengths(shape);
-            self.vary(TopKCase {
-                settings,
-                layout,
-                steps,
-                ..case("algorithm", shape, turn(Format::ALL, n + 1), data)
-            });
+            let mut awkward = case("algorithm", shape, turn(Format::ALL, n + 1), data);
+            awkward.layout = Layout { steps: [-1, 0, 0], padding: 3, offset: 1, ..awkward.layout };
+            self.vary(TopKCase { settings, steps: awkward_lengths(shape), ..awkward });
         }
     }
 
@@ -307,17 +274,17 @@ impl Table {
     fn replay_walks(&mut self) {
         const CAPACITY: i32 = 204_800;
         let windows = [
-            (1, 2_048, Format::F32, Data::Clustered),
-            (6, 2_048, Format::F16, Data::Few),
-            (8, 512, Format::F32, Data::Ascending),
-            (9, 1_500, Format::Bf16, Data::Special),
+            (1, 2_048, F32, Data::Clustered),
+            (6, 2_048, F16, Data::Few),
+            (8, 512, F32, Data::Ascending),
+            (9, 1_500, Bf16, Data::Special),
         ];
         for (rows, k, format, data) in windows {
             let others = self.scaled(&[3, 5, 6, 12, 20, 24, 48, 96, 200][..], &[3, 12, 24, 200]);
             let marks = (0..18).map(|power| 1 << power).chain(others.iter().map(|n| n * 1_024)).chain([k]);
             // Each query of a window sees one cell more than the last, so one step of a wide window already
             // has a row on either side of its mark.
-            let sides = if self.full_size || rows == 1 { -1..=1 } else { 1..=1 };
+            let sides = if self.scope.full_size || rows == 1 { -1..=1 } else { 1..=1 };
             let last_rows = iproduct!(marks, sides).map(|(mark, side)| mark + side).sorted().dedup();
             let up = last_rows.map(|last| (last + 1 - rows..=last).collect_vec()).collect_vec();
             let steps = up.iter().chain(up.iter().rev().skip(1)).cloned().collect();

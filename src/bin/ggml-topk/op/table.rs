@@ -12,9 +12,9 @@ pub struct Table {
 }
 
 impl Table {
-    pub fn new(device: &dyn Device, columns: &str) -> Result<Self> {
+    pub fn new(device: &Device, columns: &str) -> Result<Self> {
         let mut table = Self { csv: csv::Writer::from_writer(Vec::new()), failures: 0 };
-        output::line(format_args!("{}: {}", device.backend(), device.describe()?))?;
+        output::line(device.title()?)?;
         table.add("contender", columns.split(' ').map(String::from).collect()).map(|()| table)
     }
 

@@ -1,6 +1,6 @@
 //! How calls are timed. Every figure is a median, in microseconds a call.
 
-use crate::call::{Call, Output};
+use crate::call::Call;
 use anyhow::Result;
 use itertools::Itertools;
 use std::time::{Duration, Instant};
@@ -20,7 +20,7 @@ pub fn copies(bytes: usize, total_bytes: usize) -> usize {
 }
 
 /// The time of a graph of one launch. It includes starting the graph, so it overrates a short call.
-pub fn estimate(call: &impl Call) -> Result<Duration> {
+pub fn estimate(call: &Call) -> Result<Duration> {
     let replay = call.capture(1, 1)?;
     Ok(replay()?.min(replay()?))
 }
@@ -42,7 +42,7 @@ pub struct Graph {
 
 impl Graph {
     /// Poisons the outputs just before the timed replays, so `verify` afterwards checks what was timed.
-    pub fn time(&self, call: &impl Call) -> Result<f64> {
+    pub fn time(&self, call: &Call) -> Result<f64> {
         let replay = call.capture(self.launches, self.turns)?;
         (0..self.warm_ups).try_for_each(|_| replay().map(drop))?;
         call.poison()?;
@@ -51,16 +51,16 @@ impl Graph {
 }
 
 /// The device's time for a call that may take milliseconds. The caller verifies the outputs afterwards.
-pub fn on_device(call: &impl Call, turns: usize) -> Result<f64> {
+pub fn on_device(call: &Call, turns: usize) -> Result<f64> {
     Graph { launches: launches(estimate(call)?, 1), turns, warm_ups: 0, replays: FEW_REPLAYS }.time(call)
 }
 
-/// The host's time for one launch with no graph, the wait for it, and the copy of `result`.
-pub fn round_trip(call: &impl Call, turns: usize, result: Output<i32>) -> Result<f64> {
+/// The host's time for one launch with no graph, the wait for it, and the copy of its first output.
+pub fn round_trip(call: &Call, turns: usize) -> Result<f64> {
     median(REPLAYS, |run| {
         let start = Instant::now();
         call.launch(run % turns)?;
-        call.buffers().read(result).map(drop).map(|()| start.elapsed())
+        call.read::<i32>(0).map(drop).map(|()| start.elapsed())
     })
 }
 

@@ -1,22 +1,17 @@
 //! `ggml-topk bench`: device time per call, with every result checked.
 
-mod source;
-mod table;
-pub mod timing;
-
-pub use table::Table;
-
 use crate::call::Settings;
-use crate::device::{Buffer, Device};
+use crate::device::Device;
 use crate::files::{replace, scores::Reading};
+use crate::input::data::Data;
 use crate::input::matrix::{Layout, Matrix};
-use crate::ops::{self, AnyOp};
-use anyhow::{Context, Result, bail, ensure};
-use clap::{ArgMatches, Command};
+use crate::op::sweep::Source;
+use crate::op::{Op, Sweep, Table};
+use crate::ops;
+use anyhow::{Result, bail, ensure};
+use clap::{ArgMatches, Command, ValueEnum};
 use ggml_topk::{Algo, Flags, Format, MAX_COLS, Order};
-use itertools::{Itertools, iproduct};
-use source::Source;
-use std::io::Write;
+use itertools::Itertools;
 use std::path::{Path, PathBuf};
 
 #[derive(clap::Args)]
@@ -63,7 +58,7 @@ pub struct Args {
     #[arg(long, default_value_t = 1)]
     threads: u32,
     #[arg(long, default_value = "topk", value_parser = ops::named, help = format!("What to time: {}", ops::names()))]
-    op: &'static AnyOp,
+    op: &'static Op,
     /// Also write the table here
     #[arg(long, value_name = "FILE")]
     csv: Option<PathBuf>,
@@ -136,45 +131,37 @@ impl std::str::FromStr for Shape {
     }
 }
 
-/// The options that any op may sweep.
-pub struct Sweep<'a> {
-    pub device: &'a dyn Device,
-    pub settings: Settings,
-    /// Rows, columns and k.
-    pub shapes: Vec<(usize, usize, usize)>,
-    pub lengths: Vec<Option<u32>>,
-    pub orders: &'a [Order],
-    pub algos: &'a [Algo],
-    sources: Vec<(&'a str, Source)>,
-    args: &'a Args,
+fn is_file(name: &str) -> bool {
+    name == "-" || name.ends_with(".npy") || name.ends_with(".npz")
 }
 
-impl Sweep<'_> {
-    /// Fails if the device cannot hold `bytes`. Building too large an input on the host would abort instead.
-    pub fn ensure_room(&self, bytes: usize) -> Result<()> {
-        Buffer::new(self.device, bytes).map(drop)
+/// Of a file it keeps only the first `rows` x `cols` cells.
+fn open_source(name: &str, reading: &Reading, (rows, cols): (usize, usize)) -> Result<Source> {
+    if let Ok(data) = Data::from_str(name, false) {
+        return Ok(Source::Generated(data));
     }
-
-    /// Builds an input for each shape, type, data and offset. `time` gets it with its k and its data's name.
-    pub fn for_each_matrix(&self, mut time: impl FnMut(&Matrix, usize, &str) -> Result<()>) -> Result<()> {
-        for (&(rows, cols, k), &format, (name, source), &offset) in
-            iproduct!(&self.shapes, &self.args.format, &self.sources, &self.args.offset)
-        {
-            self.ensure_room(rows * cols * format.size())?;
-            let layout = Layout { offset: offset.into(), ..Layout::packed(rows, cols) };
-            time(&source.matrix(format, layout, k.max(1)), k, name)?;
-        }
-        Ok(())
-    }
+    let known = Data::value_variants().iter().join(", ");
+    ensure!(is_file(name), "unknown data `{name}`: use {known}, a .npy or .npz file, or -");
+    reading.with(name.as_ref(), |scores| {
+        ensure!(scores.rows > 0, "{name} has no rows");
+        let (format, row_bytes) = (scores.format, scores.cols * scores.format.size());
+        let (layout, mut bytes) = (Layout::packed(scores.rows.min(rows), scores.cols.min(cols)), Vec::new());
+        scores.for_each_batch(|cells, batch| {
+            let kept = cells.chunks(row_bytes).take(rows.saturating_sub(batch.start));
+            kept.for_each(|row| bytes.extend_from_slice(&row[..layout.cols * format.size()]));
+            Ok(())
+        })?;
+        Ok(Source::Tiled(Matrix { format, layout, bytes }))
+    })
 }
 
 /// `matches` holds the op's own options.
-pub fn run(device: &dyn Device, args: &Args, matches: &ArgMatches) -> Result<()> {
-    let inputs = args.data.iter().filter(|name| source::is_file(name)).map(Path::new).collect_vec();
+pub fn run(device: &Device, args: &Args, matches: &ArgMatches) -> Result<()> {
+    let inputs = args.data.iter().filter(|name| is_file(name)).map(Path::new).collect_vec();
     let csv = replace::begin(&args.csv, &inputs)?;
     let shapes = args.shapes()?;
     let largest = shapes.iter().fold((0, 0), |(rows, cols), shape| (shape.0.max(rows), shape.1.max(cols)));
-    let open = |name| Source::open(name, &args.reading, largest).map(|source| (name, source));
+    let open = |name| open_source(name, &args.reading, largest).map(|source| (name, source));
     let sweep = Sweep {
         device,
         settings: args.settings(),
@@ -183,11 +170,13 @@ pub fn run(device: &dyn Device, args: &Args, matches: &ArgMatches) -> Result<()>
         orders: &args.order,
         algos: &args.algo,
         sources: args.data.iter().map(String::as_str).map(open).try_collect()?,
-        args,
+        formats: &args.format,
+        offsets: &args.offset,
+        matches,
     };
     let mut table = Table::new(device, args.op.columns)?;
-    (args.op.bench)(matches, &sweep, &mut table)?;
+    (args.op.bench)(&sweep, &mut table)?;
     let text = table.finish()?;
-    csv.iter().try_for_each(|file| (&file.contents).write_all(&text).with_context(|| file.failure()))?;
+    csv.iter().try_for_each(|file| file.write(&text))?;
     replace::commit(&csv)
 }

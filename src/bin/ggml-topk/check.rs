@@ -1,11 +1,10 @@
 //! `ggml-topk check`: every op's cases, on one device.
 
-pub mod soak;
-
 use crate::device::card::Card;
 use crate::device::{self, Device};
-use crate::ops::{self, AnyOp, Op, topk::TopK};
+use crate::op::{Case, Op, Scope};
 use crate::output::{self, Progress};
+use crate::{ops, soak};
 use anyhow::{Result, anyhow, ensure};
 use ggml_topk::{Algo, Backend, is_built};
 use itertools::Itertools;
@@ -15,38 +14,6 @@ use std::time::Instant;
 /// How many cases are prepared side by side, and so held in memory at once.
 const BATCH: usize = 32;
 
-/// Calls of an op on one seeded input, and the check of their results.
-pub trait Case: Sync {
-    /// What `--filter` matches and a failure prints.
-    fn name(&self) -> String;
-    /// Does any work that needs no device, beside other cases on other threads, and returns the rest.
-    fn prepare(&self) -> Run<'_>;
-
-    /// How many results it verifies, for the soak's count.
-    fn calls(&self) -> usize {
-        1
-    }
-
-    /// If it has a value, the case is skipped except on a GPU with that much memory free.
-    fn gpu_gibibytes(&self) -> Option<usize> {
-        None
-    }
-}
-
-pub type Run<'a> = Box<dyn Fn(&dyn Device) -> Result<()> + Send + 'a>;
-
-/// Which cases an op should list.
-#[derive(Clone, Copy)]
-pub struct Scope {
-    pub backend: Backend,
-    /// Only a few from each regime.
-    pub quick: bool,
-    /// Sizes for a GPU, which take long on the host.
-    pub full_size: bool,
-    /// The card that the emulator imitates.
-    pub card: Option<Card>,
-}
-
 #[derive(clap::Args)]
 pub struct Args {
     /// Run only the cases whose names contain this, such as draft or f16; -v shows the names
@@ -54,7 +21,7 @@ pub struct Args {
     filter: String,
     /// Check only these ops [default: all]
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = ops::named)]
-    op: Vec<&'static AnyOp>,
+    op: Vec<&'static Op>,
     /// Run a few cases from every regime, for slow tools such as compute-sanitizer
     #[arg(long)]
     quick: bool,
@@ -76,31 +43,34 @@ pub struct Args {
     verbose: bool,
 }
 
-pub fn run(device: &dyn Device, args: &Args) -> Result<()> {
-    let (backend, start) = (device.backend(), Instant::now());
+pub fn run(device: &Device, args: &Args) -> Result<()> {
+    let (backend, start) = (device.backend, Instant::now());
     let mut ops = if args.op.is_empty() { ops::ALL.iter().collect() } else { args.op.clone() };
     // A GPU build without the radix kernels serves only top-k.
-    ops.retain(|op| op.name == TopK::NAME || backend == Backend::Cpu || is_built(backend, Algo::Radix));
+    ops.retain(|op| {
+        op.name == ops::topk::OP.name || backend == Backend::Cpu || is_built(backend, Algo::Radix)
+    });
     ensure!(!ops.is_empty(), "the {backend} backend was built for top-k alone");
     if let Some(calls) = args.soak {
         return soak::run(device, ops, calls, args.seed);
     }
     let full_size = args.full_size || !device::on_host(backend);
-    let scope = Scope { backend, quick: args.quick, full_size, card: args.like };
+    let scope = Scope { backend, quick: args.quick, full_size, limits: args.like.map(Card::limits) };
     let cases = ops.iter().flat_map(|op| (op.cases)(scope));
-    let cases = cases.filter(|case| case.name().contains(&args.filter)).collect_vec();
+    let cases = cases.filter(|case| case.name.contains(&args.filter)).collect_vec();
     ensure!(!cases.is_empty(), "no case's name contains `{}`", args.filter);
-    output::line(format_args!("{backend}: {}", device.describe()?))?;
+    output::line(device.title()?)?;
 
-    let (mut passed, mut failed, mut skipped) = (0, 0, 0);
-    let mut progress = Progress::new(cases.len(), "cases");
-    for batch in cases.chunks(BATCH) {
-        let runs: Vec<_> = batch.par_iter().map(|case| case.prepare()).collect();
-        for (case, run) in batch.iter().zip(runs) {
-            let (name, since) = (case.name(), Instant::now());
-            if skip(device, &**case)? {
-                skipped += 1;
-            } else if let Err(error) = run(device) {
+    let (all, mut passed, mut failed) = (cases.len(), 0, 0);
+    let wanted = cases.into_iter().map(|case| anyhow::Ok((!case.is_skipped(device)?).then_some(case)));
+    let cases: Vec<Case> = wanted.flatten_ok().try_collect()?;
+    let (skipped, mut progress) = (all - cases.len(), Progress::new(cases.len(), "cases"));
+    for batch in &cases.into_iter().chunks(BATCH) {
+        let runs: Vec<_> =
+            batch.collect_vec().into_par_iter().map(|case| (case.name, (case.prepare)())).collect();
+        for (name, run) in runs {
+            let since = Instant::now();
+            if let Err(error) = run(device) {
                 failed += 1;
                 output::line(format_args!("FAILED {name}: {error:#}"))?;
             } else {
@@ -109,9 +79,9 @@ pub fn run(device: &dyn Device, args: &Args) -> Result<()> {
                     output::line(format_args!("ok {name} ({:.0?})", since.elapsed()))?;
                 }
             }
-            progress.reach(passed + failed + skipped);
+            progress.reach(passed + failed);
             // A faulting kernel takes the context with it, and every later case would fail for that alone.
-            device.free_bytes().map_err(|error| anyhow!("the device is lost after {name}: {error}"))?;
+            device.queue.free_bytes().map_err(|error| anyhow!("the device is lost after {name}: {error}"))?;
         }
     }
     output::line(format_args!(
@@ -120,14 +90,4 @@ pub fn run(device: &dyn Device, args: &Args) -> Result<()> {
     ))?;
     ensure!(failed == 0, "{failed} cases failed on {backend}");
     Ok(())
-}
-
-/// Whether the device is too small for `case`. If so, it prints a line that says so.
-fn skip(device: &dyn Device, case: &dyn Case) -> Result<bool> {
-    let Some(needed) = case.gpu_gibibytes() else { return Ok(false) };
-    let skipped = device.free_bytes()?.is_none_or(|free| free <= needed << 30);
-    if skipped {
-        output::line(format_args!("skipped {}: it needs a GPU with {needed} GiB free", case.name()))?;
-    }
-    Ok(skipped)
 }

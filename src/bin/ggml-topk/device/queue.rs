@@ -1,0 +1,57 @@
+//! What each backend must do for a `Device`.
+
+use anyhow::Result;
+use std::ffi::c_void;
+use std::time::{Duration, Instant};
+
+pub const ALIGNMENT: usize = 256;
+
+/// Queues calls on a device's stream.
+pub type Work<'a> = Box<dyn Fn() -> Result<()> + 'a>;
+/// Runs recorded work to its end, and says how long the device took.
+pub type Replay<'a> = Box<dyn Fn() -> Result<Duration> + 'a>;
+
+/// Where a copy goes: to the device, to the host, or within the device.
+pub enum Direction {
+    Up,
+    Down,
+    Within,
+}
+
+/// Everything is ordered on its own stream. The defaults are for host memory, where work is done once it is queued.
+pub trait Queue {
+    fn describe(&self) -> Result<String>;
+    /// At least one byte, aligned to `ALIGNMENT`.
+    fn allocate(&self, bytes: usize) -> Result<*mut u8>;
+
+    // Each of these needs its addresses inside live allocations until the next wait, and its two sides apart.
+    unsafe fn free(&self, start: *mut u8, bytes: usize);
+    unsafe fn fill(&self, to: *mut u8, byte: u8, bytes: usize) -> Result<()>;
+    unsafe fn copy(&self, to: *mut u8, from: *const u8, bytes: usize, way: Direction) -> Result<()>;
+
+    fn wait(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn stream(&self) -> *mut c_void {
+        std::ptr::null_mut()
+    }
+
+    /// The free memory of a GPU.
+    fn free_bytes(&self) -> Result<Option<usize>> {
+        Ok(None)
+    }
+
+    /// Captures `work` as a graph.
+    fn record<'a>(&'a self, work: Work<'a>) -> Result<Replay<'a>> {
+        Ok(by_the_clock(work))
+    }
+}
+
+/// A replay that does the work again, timed by the host's clock.
+pub fn by_the_clock<'a>(work: impl Fn() -> Result<()> + 'a) -> Replay<'a> {
+    Box::new(move || {
+        let start = Instant::now();
+        work().map(|()| start.elapsed())
+    })
+}

@@ -1,0 +1,59 @@
+//! The options of `bench` that any op may sweep.
+
+use crate::call::Settings;
+use crate::device::Device;
+use crate::device::buffer::Buffer;
+use crate::input::data::Data;
+use crate::input::matrix::{Layout, Matrix, encode};
+use anyhow::Result;
+use ggml_topk::{Algo, Format, Order};
+use itertools::iproduct;
+
+/// What fills the rows that are timed.
+pub enum Source {
+    Generated(Data),
+    Tiled(Matrix),
+}
+
+pub struct Sweep<'a> {
+    pub device: &'a Device,
+    pub settings: Settings,
+    /// Rows, columns and k.
+    pub shapes: Vec<(usize, usize, usize)>,
+    pub lengths: Vec<Option<u32>>,
+    pub orders: &'a [Order],
+    pub algos: &'a [Algo],
+    pub formats: &'a [Format],
+    pub offsets: &'a [u16],
+    pub sources: Vec<(&'a str, Source)>,
+    /// It holds the op's own options.
+    pub matches: &'a clap::ArgMatches,
+}
+
+impl Sweep<'_> {
+    /// Fails if the device cannot hold `bytes`. Building too large an input on the host would abort instead.
+    pub fn ensure_room(&self, bytes: usize) -> Result<()> {
+        Buffer::new(self.device, bytes).map(drop)
+    }
+
+    /// Builds an input for each shape, type, data and offset. `time` gets it with its k and its data's name.
+    pub fn for_each_matrix(&self, mut time: impl FnMut(&Matrix, usize, &str) -> Result<()>) -> Result<()> {
+        for (&(rows, cols, k), &format, (name, source), &offset) in
+            iproduct!(&self.shapes, self.formats, &self.sources, self.offsets)
+        {
+            self.ensure_room(rows * cols * format.size())?;
+            let layout = Layout { offset: offset.into(), ..Layout::packed(rows, cols) };
+            let matrix = match source {
+                Source::Generated(data) => {
+                    Matrix::new(format, layout, |row| data.row(format, cols, k.max(1), row as u64))
+                }
+                Source::Tiled(file) => Matrix::new(format, layout, |row| {
+                    let values = file.row(row % file.layout.rows(), file.layout.cols);
+                    values.into_iter().map(|value| encode(format, value)).cycle()
+                }),
+            };
+            time(&matrix, k, name)?;
+        }
+        Ok(())
+    }
+}
