@@ -65,11 +65,12 @@ pub enum Backend {
 names! { Backend, "backend": Cpu "cpu", Cuda "cuda", Hip "hip", Musa "musa", Emu32 "emu32", Emu64 "emu64" }
 
 /// The type of the input's cells.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 #[repr(u32)]
 pub enum Format {
     /// IEEE single precision.
+    #[default]
     F32 = 0,
     /// IEEE half precision.
     F16 = 1,
@@ -214,13 +215,8 @@ impl TryFrom<u32> for Flags {
     type Error = Error;
 
     fn try_from(bits: u32) -> Result<Self> {
-        let unknown = bits
-            & !(Self::NO_CLUSTERS
-                | Self::NO_DEPENDENT_LAUNCH
-                | Self::PLAIN_ROUTE
-                | Self::NO_WARPGROUPS
-                | Self::SMALL_SHARED_MEMORY)
-                .0;
+        // The flags are the lowest bits, up to this one.
+        let unknown = bits & !(2 * Self::SMALL_SHARED_MEMORY.0 - 1);
         ensure!(unknown == 0, InvalidArgument, "unknown flags {unknown:#x}");
         Ok(Self(bits))
     }

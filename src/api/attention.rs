@@ -158,20 +158,7 @@ impl Attention {
         Self { mask_streams, ..self }
     }
 
-    /// As [`TopK::flags`].
-    pub fn flags(self, flags: Flags) -> Self {
-        Self { top: self.top.flags(flags), ..self }
-    }
-
-    /// As [`TopK::backend`].
-    pub fn backend(self, backend: Backend) -> Self {
-        Self { top: self.top.backend(backend), ..self }
-    }
-
-    /// As [`TopK::threads`].
-    pub fn threads(self, threads: usize) -> Self {
-        Self { top: self.top.threads(threads), ..self }
-    }
+    settings_of_top!(flags: Flags, backend: Backend, threads: usize);
 
     /// Attends to one or two lists in host memory. `result` receives a value's numbers for each head of each row.
     pub fn attend<Q: Cell, R: Cell>(&self, lists: &[List], heads: &Heads<Q>, result: &mut [R]) -> Result<()> {

@@ -28,29 +28,21 @@ impl Memory for Cuda {
     type Array<T> = CudaSlice<T>;
 }
 
-/// Attention's: seven for each list, q, the sinks, the result and scratch.
-const MOST_BUFFERS: usize = 18;
-
 /// The buffers of one call. Each guard records a buffer's use on the stream when it drops, after the launch.
 struct Uses<'a> {
     stream: &'a CudaStream,
-    guards: [Option<SyncOnDrop<'a>>; MOST_BUFFERS],
+    guards: Vec<SyncOnDrop<'a>>,
 }
 
 impl<'a> Uses<'a> {
     fn new(stream: &'a CudaStream) -> Self {
-        Self { stream, guards: Default::default() }
-    }
-
-    fn keep(&mut self, guard: SyncOnDrop<'a>) {
-        let free = self.guards.iter_mut().find(|slot| slot.is_none());
-        *free.expect("no op has more than MOST_BUFFERS") = Some(guard);
+        Self { stream, guards: Vec::new() }
     }
 
     fn reading<T>(&mut self, name: &str, buffer: &'a impl DevicePtr<T>) -> Result<Extent<*const T>> {
         self.ensure_same_device(name, buffer.stream())?;
         let (address, guard) = buffer.device_ptr(self.stream);
-        self.keep(guard);
+        self.guards.push(guard);
         Ok((address as *const T, buffer.len()))
     }
 
@@ -58,17 +50,13 @@ impl<'a> Uses<'a> {
         self.ensure_same_device(name, buffer.stream())?;
         let count = buffer.len();
         let (address, guard) = buffer.device_ptr_mut(self.stream);
-        self.keep(guard);
+        self.guards.push(guard);
         Ok((address as *mut T, count))
     }
 
     fn ensure_same_device(&self, name: &str, owner: &CudaStream) -> Result<()> {
-        let (wanted, found) = (self.stream.context().ordinal(), owner.context().ordinal());
-        ensure!(
-            wanted == found,
-            InvalidArgument,
-            "{name} is on device {found}, and the stream on device {wanted}"
-        );
+        let [ours, its] = [self.stream, owner].map(|stream| stream.context().ordinal());
+        ensure!(ours == its, InvalidArgument, "{name} is on device {its}, and the stream on device {ours}");
         Ok(())
     }
 
@@ -103,7 +91,7 @@ impl TopK {
         self.shape::<T>()?.scratch_size(&self.cuda_exec(stream)?)
     }
 
-    /// Queues the selection on `stream`. It neither allocates nor waits, so it may be captured in a graph.
+    /// Queues the selection on `stream`. It neither allocates device memory nor waits, so it may be captured in a graph.
     pub fn select_cuda<T: Cell>(
         &self,
         stream: &CudaStream,

@@ -1,5 +1,15 @@
 //! The safe Rust API: a builder for each op, over slices. `cuda.rs` adds the same over cudarc's buffers.
 
+/// Gives a builder these settings of the `TopK` that it holds as `top`.
+macro_rules! settings_of_top {
+    ($($name:ident: $type:ty),+) => {$(
+        #[doc = concat!("As [`TopK::", stringify!($name), "`].")]
+        pub fn $name(self, $name: $type) -> Self {
+            Self { top: self.top.$name($name), ..self }
+        }
+    )+};
+}
+
 mod attention;
 #[cfg(topk_cuda)]
 mod cuda;

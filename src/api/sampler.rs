@@ -3,7 +3,7 @@
 use super::memory::{Extent, Host, Locate, Memory, Slices, extent};
 use crate::error::{Result, ensure};
 use crate::ops::sample::{SampleBuffers, SampleShape};
-use crate::{Bias, Cell, Generator, Penalty, SampleParams, SamplePath, TopK};
+use crate::{Backend, Bias, Cell, Flags, Generator, Penalty, SampleParams, SamplePath, TopK};
 
 /// What a [`Sampler`] reads and writes beside the logits. Each array has its rows packed.
 #[non_exhaustive]
@@ -88,25 +88,7 @@ impl Sampler {
         Self { path, ..self }
     }
 
-    /// As [`TopK::row_stride`].
-    pub fn row_stride(self, row_stride: usize) -> Self {
-        Self { top: self.top.row_stride(row_stride), ..self }
-    }
-
-    /// As [`TopK::flags`].
-    pub fn flags(self, flags: crate::Flags) -> Self {
-        Self { top: self.top.flags(flags), ..self }
-    }
-
-    /// As [`TopK::backend`].
-    pub fn backend(self, backend: crate::Backend) -> Self {
-        Self { top: self.top.backend(backend), ..self }
-    }
-
-    /// As [`TopK::threads`].
-    pub fn threads(self, threads: usize) -> Self {
-        Self { top: self.top.threads(threads), ..self }
-    }
+    settings_of_top!(row_stride: usize, flags: Flags, backend: Backend, threads: usize);
 
     /// Samples from host memory.
     pub fn sample<T: Cell>(&self, input: &[T], batch: Batch) -> Result<()> {

@@ -140,7 +140,7 @@ fn open_source(name: &str, reading: &Reading, (rows, cols): (usize, usize)) -> R
     if let Ok(data) = Data::from_str(name, false) {
         return Ok(Source::Generated(data));
     }
-    let known = Data::value_variants().iter().join(", ");
+    let known = Data::value_variants().iter().map(crate::output::word).join(", ");
     ensure!(is_file(name), "unknown data `{name}`: use {known}, a .npy or .npz file, or -");
     reading.with(name.as_ref(), |scores| {
         ensure!(scores.rows > 0, "{name} has no rows");

@@ -16,7 +16,7 @@ use anyhow::Result;
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser};
 use device::Device;
 use device::card::{Card, emulating};
-use files::{draft, sample, select};
+use files::{sample, select};
 use ggml_topk::{Algo, Backend, is_built};
 use itertools::Itertools;
 use std::process::ExitCode;
@@ -41,9 +41,9 @@ enum Command {
     /// Time calls, and check their results
     Bench(bench::Args),
     /// Give the top k of each row of a NumPy file
-    Select(select::Args),
-    /// Give the top k of a NumPy file of logits, with log-probabilities
-    Draft(draft::Args),
+    Select(select::Select),
+    /// Give the top k of a NumPy file of logits, best first, with log-probabilities
+    Draft(select::Draft),
     /// Draw tokens from a NumPy file of logits
     Sample(sample::Args),
 }
@@ -69,8 +69,8 @@ fn run(matches: &ArgMatches) -> Result<()> {
         Some(Command::Bench(args)) => {
             bench::run(&open()?, &args, matches.subcommand_matches("bench").unwrap_or(matches))
         }
-        Some(Command::Select(args)) => select::run(&open()?, &args),
-        Some(Command::Draft(args)) => draft::run(&open()?, &args),
+        Some(Command::Select(args)) => select::select(&open()?, &args),
+        Some(Command::Draft(args)) => select::draft(&open()?, &args),
         Some(Command::Sample(args)) => sample::run(&open()?, &args),
     }
 }

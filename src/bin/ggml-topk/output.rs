@@ -8,6 +8,11 @@ pub fn line(text: impl std::fmt::Display) -> Result<()> {
     writeln!(std::io::stdout(), "{text}").context("cannot write to stdout")
 }
 
+/// The word by which an option names `value`.
+pub fn word(value: impl std::fmt::Debug) -> String {
+    format!("{value:?}").to_lowercase()
+}
+
 /// Tells stderr every few seconds how far long work has come.
 pub struct Progress {
     total: usize,

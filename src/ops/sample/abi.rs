@@ -58,7 +58,7 @@ pub struct SampleOffsets {
     pub tile: u32,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub struct Sampling {
     pub buffers: SampleBuffers,

@@ -50,24 +50,7 @@ struct Planner<'a> {
 impl Planner<'_> {
     fn sampling(&self) -> Sampling {
         let SampleShape { logits, biases, penalties, listed, .. } = *self.shape;
-        let (buffers, offsets) = Default::default();
-        let format = logits.format;
-        Sampling {
-            buffers,
-            format,
-            biases,
-            penalties,
-            listed,
-            most_wanted: 0,
-            alone_wanted: 0,
-            few_wanted: 0,
-            filter_words: 0,
-            bins: 0,
-            candidates: 0,
-            patches: 0,
-            claims: 0,
-            offsets,
-        }
+        Sampling { format: logits.format, biases, penalties, listed, ..Sampling::default() }
     }
 
     /// The block sizes from `wanted` down. A selection needs at least 64 threads.
@@ -154,13 +137,8 @@ impl Planner<'_> {
 
     /// Its buffer takes what shared memory is left, if that is enough for a few tokens a thread. The scratch
     /// holds as many candidates, and a histogram must fit in their place. With `affordable` of them, the rows need no further batch.
-    fn draw(
-        &self,
-        threads: u32,
-        groups: u32,
-        blocks_per_sm: u32,
-        affordable: u32,
-    ) -> Option<(Step, Sampling)> {
+    fn draw(&self, threads: u32, groups: u32, per_sm: u32, affordable: u32) -> Option<(Step, Sampling)> {
+        let (tuning, most_wanted) = (self.gpu.tuning, LISTED_PER_THREAD * threads);
         let with_capacity = |capacity| {
             let step = Step::with_buffer(SampleDraw, threads, capacity);
             let mut memory = SharedMemory { bytes: step.shared_bytes };
@@ -168,36 +146,27 @@ impl Planner<'_> {
                 powers: memory.add(4 * OCTAVE_STEPS),
                 groups: memory.add(2 * groups.next_multiple_of(8)),
                 // The list may hold a shortlist, and the rest of the bin that it ends in.
-                ..common_offsets(
-                    &mut memory,
-                    threads,
-                    LISTED_PER_THREAD * threads,
-                    LISTED_PER_THREAD * threads + threads / 2,
-                )
+                ..common_offsets(&mut memory, threads, most_wanted, most_wanted + threads / 2)
             };
             (Step { shared_bytes: memory.bytes, ..step }, offsets)
         };
         let (shared_bytes, rest) = (self.gpu.device.shared_per_block, with_capacity(0).0.shared_bytes);
         let [room, fair_room] =
-            [1, blocks_per_sm].map(|blocks| (shared_bytes / blocks).saturating_sub(rest) / 16 * 2);
+            [1, per_sm].map(|blocks| (shared_bytes / blocks).saturating_sub(rest) / 16 * 2);
         let capacity = fair_room
             .min(affordable)
-            .clamp((HISTOGRAM_WEIGHTS + 1) * threads, self.gpu.tuning.sample_buffer_tokens * threads);
+            .clamp((HISTOGRAM_WEIGHTS + 1) * threads, tuning.sample_buffer_tokens * threads);
         let (step, offsets) = with_capacity(capacity);
-        let most_wanted = LISTED_PER_THREAD * threads;
-        let few_wanted = self.gpu.tuning.sample_few_survivors.min(threads);
-        (capacity <= room).then_some((
-            step,
-            Sampling {
-                most_wanted,
-                alone_wanted: self.gpu.tuning.sample_alone_k,
-                few_wanted,
-                bins: threads,
-                candidates: capacity,
-                offsets,
-                ..self.sampling()
-            },
-        ))
+        let sampling = Sampling {
+            most_wanted,
+            alone_wanted: tuning.sample_alone_k,
+            few_wanted: tuning.sample_few_survivors.min(threads),
+            bins: threads,
+            candidates: capacity,
+            offsets,
+            ..self.sampling()
+        };
+        (capacity <= room).then_some((step, sampling))
     }
 
     /// A block a row, which starts with top-k's scan.

@@ -95,9 +95,7 @@ impl<'d> Copies<'d> {
 
     /// The copy that `turn` reads. A single copy serves every turn.
     pub fn start(&self, turn: usize) -> *const u8 {
-        let copy = if self.count == 1 { 0 } else { turn };
-        assert!(copy < self.count, "there is no copy {copy}");
-        self.start.wrapping_add(copy * self.len.next_multiple_of(ALIGNMENT))
+        self.start.wrapping_add(turn % self.count * self.len.next_multiple_of(ALIGNMENT))
     }
 }
 

@@ -14,50 +14,34 @@ pub const STRICTEST: c_int = 0;
 
 /// The start of `musaDeviceProp`, and several times the room that CUDA's takes for the rest.
 #[repr(C)]
-struct Properties {
+pub(super) struct Properties {
     name: [u8; 256],
     rest: [u64; 1024],
 }
 
-unsafe extern "C" {
-    #[link_name = "musaGetErrorString"]
-    pub fn error_string(status: Status) -> *const c_char;
-    #[link_name = "musaGetDeviceProperties"]
-    fn properties(properties: *mut Properties, device: c_int) -> Status;
-    #[link_name = "musaMemGetInfo"]
-    pub fn memory_info(free: *mut usize, total: *mut usize) -> Status;
-    #[link_name = "musaMalloc"]
-    pub fn malloc(start: *mut *mut c_void, bytes: usize) -> Status;
-    #[link_name = "musaFree"]
-    pub fn free(start: *mut c_void) -> Status;
-    #[link_name = "musaMemsetAsync"]
-    pub fn fill(to: *mut c_void, byte: c_int, bytes: usize, stream: Stream) -> Status;
-    #[link_name = "musaMemcpyAsync"]
-    pub fn copy(to: *mut c_void, from: *const c_void, bytes: usize, way: c_int, stream: Stream) -> Status;
-    #[link_name = "musaStreamCreateWithFlags"]
-    pub fn stream_create(stream: *mut Stream, flags: c_uint) -> Status;
-    #[link_name = "musaStreamDestroy"]
-    pub fn stream_destroy(stream: Stream) -> Status;
-    #[link_name = "musaStreamSynchronize"]
-    pub fn synchronize(stream: Stream) -> Status;
-    #[link_name = "musaStreamBeginCapture"]
-    pub fn begin_capture(stream: Stream, mode: c_int) -> Status;
-    #[link_name = "musaStreamEndCapture"]
-    pub fn end_capture(stream: Stream, graph: *mut Graph) -> Status;
-    #[link_name = "musaGraphInstantiate"]
-    pub fn graph_instantiate(
-        executable: *mut Executable,
-        graph: Graph,
-        failed_node: *mut c_void,
-        log: *mut c_char,
-        log_bytes: usize,
-    ) -> Status;
-    #[link_name = "musaGraphLaunch"]
-    pub fn graph_launch(executable: Executable, stream: Stream) -> Status;
-    #[link_name = "musaGraphDestroy"]
-    pub fn graph_destroy(graph: Graph) -> Status;
-    #[link_name = "musaGraphExecDestroy"]
-    pub fn executable_destroy(executable: Executable) -> Status;
+macro_rules! calls {
+    ($($name:ident = $symbol:literal($($argument:ty),+) -> $result:ty;)+) => {
+        unsafe extern "C" { $(#[link_name = $symbol] pub(super) fn $name($(_: $argument),+) -> $result;)+ }
+    };
+}
+
+calls! {
+    error_string = "musaGetErrorString"(Status) -> *const c_char;
+    properties = "musaGetDeviceProperties"(*mut Properties, c_int) -> Status;
+    memory_info = "musaMemGetInfo"(*mut usize, *mut usize) -> Status;
+    malloc = "musaMalloc"(*mut *mut c_void, usize) -> Status;
+    free = "musaFree"(*mut c_void) -> Status;
+    fill = "musaMemsetAsync"(*mut c_void, c_int, usize, Stream) -> Status;
+    copy = "musaMemcpyAsync"(*mut c_void, *const c_void, usize, c_int, Stream) -> Status;
+    stream_create = "musaStreamCreateWithFlags"(*mut Stream, c_uint) -> Status;
+    stream_destroy = "musaStreamDestroy"(Stream) -> Status;
+    synchronize = "musaStreamSynchronize"(Stream) -> Status;
+    begin_capture = "musaStreamBeginCapture"(Stream, c_int) -> Status;
+    end_capture = "musaStreamEndCapture"(Stream, *mut Graph) -> Status;
+    graph_instantiate = "musaGraphInstantiate"(*mut Executable, Graph, *mut c_void, *mut c_char, usize) -> Status;
+    graph_launch = "musaGraphLaunch"(Executable, Stream) -> Status;
+    graph_destroy = "musaGraphDestroy"(Graph) -> Status;
+    executable_destroy = "musaGraphExecDestroy"(Executable) -> Status;
 }
 
 pub fn name() -> (Status, [u8; 256]) {

@@ -1,7 +1,6 @@
 //! The commands that read and write NumPy files.
 
 mod array;
-pub mod draft;
 pub mod replace;
 pub mod sample;
 pub mod scores;
@@ -60,11 +59,11 @@ impl Input {
         outputs: &[Output],
         op: impl Fn(&Batch) -> Result<Vec<Vec<i32>>>,
     ) -> Result<()> {
-        let wanted = outputs.iter().positions(|output| output.path.is_some()).collect_vec();
+        let wanted = || outputs.iter().positions(|output| output.path.is_some());
         let inputs = other_input.into_iter().chain([&*self.input]).collect_vec();
         let files = replace::begin(outputs.iter().filter_map(|output| output.path), &inputs)?;
         self.reading.with(&self.input, |scores| {
-            for (&n, file) in wanted.iter().zip(&files) {
+            for (n, file) in wanted().zip(&files) {
                 file.write(&outputs[n].header(scores.outer_shape())?)?;
             }
             let (format, all_rows, cols) = (scores.format, scores.rows, scores.cols);
@@ -72,10 +71,7 @@ impl Input {
                 let copies = Copies::lend(device, cells, format.size())?;
                 let input = DeviceMatrix::new(device, format, Layout::packed(rows.len(), cols), copies);
                 let results = op(&Batch { input, rows, all_rows })?;
-                wanted
-                    .iter()
-                    .zip(&files)
-                    .try_for_each(|(&n, file)| file.write(bytemuck::cast_slice(&results[n])))
+                wanted().zip(&files).try_for_each(|(n, file)| file.write(bytemuck::cast_slice(&results[n])))
             })
         })?;
         replace::commit(&files)

@@ -1,16 +1,16 @@
-//! `ggml-topk select`: the top k along the last axis of a NumPy file.
+//! `ggml-topk select` and `draft`: the top k along the last axis of a NumPy file, with values or log-probabilities.
 
 use super::{FLOAT32, INT32, Input, Output, scores};
 use crate::call::Settings;
 use crate::device::Device;
 use crate::device::buffer::Buffer;
-use crate::ops::topk;
+use crate::ops::{draft, topk};
 use anyhow::{Result, ensure};
-use ggml_topk::{Algo, Order};
+use ggml_topk::{Algo, Normalize, Order};
 use std::path::PathBuf;
 
 #[derive(clap::Args)]
-pub struct Args {
+struct Winners {
     #[command(flatten)]
     input: Input,
     /// The winners of each row
@@ -19,6 +19,12 @@ pub struct Args {
     /// Receives their indices, as int32
     #[arg(short, long, value_name = "IDS.npy")]
     output: PathBuf,
+}
+
+#[derive(clap::Args)]
+pub struct Select {
+    #[command(flatten)]
+    winners: Winners,
     /// Receives their values, as float32
     #[arg(long, value_name = "V.npy")]
     values: Option<PathBuf>,
@@ -36,19 +42,54 @@ pub struct Args {
     algo: Algo,
 }
 
-pub fn run(device: &Device, args: &Args) -> Result<()> {
+#[derive(clap::Args)]
+#[command(allow_negative_numbers = true)]
+pub struct Draft {
+    #[command(flatten)]
+    winners: Winners,
+    /// Receives their natural log-probabilities, as float32
+    #[arg(long, value_name = "LP.npy")]
+    logprobs: PathBuf,
+    /// Divides the logits
+    #[arg(long, value_name = "T", default_value_t = 1.0)]
+    temperature: f32,
+    /// What the probabilities sum to 1 over: row or winners
+    #[arg(long, value_name = "OVER", default_value = "row")]
+    normalize: Normalize,
+}
+
+impl Winners {
+    fn outputs<'a>(&'a self, floats: Option<&'a PathBuf>) -> [Output<'a>; 2] {
+        [(Some(&self.output), INT32), (floats, FLOAT32)].map(|(path, cell)| Output {
+            path,
+            cell,
+            width: Some(self.k),
+        })
+    }
+}
+
+pub fn draft(
+    device: &Device,
+    &Draft { ref winners, ref logprobs, temperature, normalize }: &Draft,
+) -> Result<()> {
+    winners.input.run(device, None, &winners.outputs(Some(logprobs)), |batch| {
+        let call =
+            draft::Draft { k: winners.k, temperature, normalize }.call(&batch.input, super::settings())?;
+        call.launch(0).and_then(|()| draft::results(&call))
+    })
+}
+
+pub fn select(device: &Device, args @ Select { winners, .. }: &Select) -> Result<()> {
     let read_lengths = |path| scores::read_lengths(path, args.lengths_array.as_deref());
     let lengths = args.lengths.as_deref().map(read_lengths).transpose()?;
     let settings =
         Settings { order: args.order, algo: args.algo, values: args.values.is_some(), ..super::settings() };
-    let output = |path, cell| Output { path, cell, width: Some(args.k) };
-    let outputs = [output(Some(&args.output), INT32), output(args.values.as_ref(), FLOAT32)];
-    args.input.run(device, args.lengths.as_deref(), &outputs, |batch| {
+    winners.input.run(device, args.lengths.as_deref(), &winners.outputs(args.values.as_ref()), |batch| {
         let (given, rows) = (lengths.as_ref().map_or(batch.all_rows, Vec::len), batch.all_rows);
         ensure!(given == rows, "there are {given} lengths for {rows} rows");
         let lengths =
             lengths.as_ref().map(|all| Buffer::holding(device, &all[batch.rows.clone()])).transpose()?;
-        let call = topk::call::new(&batch.input, lengths.as_ref(), args.k, settings)?;
+        let call = topk::call::new(&batch.input, lengths.as_ref(), winners.k, settings)?;
         call.launch(0).and_then(|()| call.results())
     })
 }

@@ -47,12 +47,6 @@ pub enum Data {
     Spiked,
 }
 
-impl std::fmt::Display for Data {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.pad(&format!("{self:?}").to_lowercase())
-    }
-}
-
 impl Data {
     /// The bits of each cell of a row.
     pub fn row(self, format: Format, cols: usize, k: usize, seed: u64) -> impl Iterator<Item = u32> {

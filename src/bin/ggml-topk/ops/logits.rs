@@ -51,7 +51,11 @@ impl Logits {
 
     pub fn name(&self, op: &str, details: impl Display) -> String {
         let Self { rows, cols, variant } = self;
-        format!("{op} {rows}x{cols} {details} {} {}", self.format(), turn(&DATA, *variant))
+        format!(
+            "{op} {rows}x{cols} {details} {} {}",
+            self.format(),
+            crate::output::word(turn(&DATA, *variant))
+        )
     }
 
     pub fn generate(&self) -> Matrix {

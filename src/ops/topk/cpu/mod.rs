@@ -2,7 +2,6 @@
 
 mod filter;
 mod guess;
-mod job;
 mod key;
 mod plan;
 mod pool;

@@ -65,8 +65,7 @@ fn bench(sweep: &Sweep, table: &mut Table, attends: bool) -> Result<()> {
         sweep.ensure_room(cell_bytes * cols.max(if attends { 0 } else { 4 * queries * k }))?;
         let turns = (ROTATED_BYTES / 4 / (queries * spec.slots() * cell_bytes)).clamp(1, 64);
         let cells = Cells::new(CellsSpec { queries: queries * turns, ..spec }, 0);
-        let (settings, model) =
-            (Settings { sets: turns, ..sweep.settings }, format!("{model:?}").to_lowercase());
+        let (settings, model) = (Settings { sets: turns, ..sweep.settings }, crate::output::word(model));
         let all_heads = options.heads.iter().map(|&heads| heads.into()).pad_using(1, |_| own.heads);
         for (heads, &format) in iproduct!(all_heads, &options.q_type) {
             let timed = if attends {

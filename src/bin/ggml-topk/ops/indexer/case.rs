@@ -7,6 +7,7 @@ use crate::call::Settings;
 use crate::device::buffer::Copies;
 use crate::device::{Device, on_host};
 use crate::op::case::{Case, Scope, pick, size};
+use crate::output::word;
 use anyhow::{Context, Result};
 use ggml_topk::ffi::{GGML_TOPK_INDEXER_DROP_MASKED, GGML_TOPK_INDEXER_PORTABLE};
 use ggml_topk::{Flags, KeyType, Order};
@@ -102,7 +103,8 @@ fn case(sizes: Sizes, key_type: KeyType, variant: usize, portable: bool) -> Case
         scaled: (operand, if integers || (variant % 37).is_multiple_of(2) { 1.0 } else { factor }),
         padding,
     };
-    let data = if integers { "integers" } else { "normal" };
+    let (data, mask, sequences) =
+        (if integers { "integers" } else { "normal" }, word(mask), sequences.name());
     let name = format!(
         "indexer {streams}x{queries}x{cols} k{k} heads={heads}x{head_size} options={options} {key_type} {data} {mask} \
         sequences={sequences} page={page_size}"

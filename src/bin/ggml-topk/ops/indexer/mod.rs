@@ -9,6 +9,7 @@ use crate::call::Settings;
 use crate::device::buffer::Copies;
 use crate::op::timing::{self, ROTATED_BYTES};
 use crate::op::{Op, Sweep, Table};
+use crate::output::word;
 use anyhow::{Context, Result, ensure};
 use call::{Request, Workload};
 use clap::builder::TypedValueParser;
@@ -126,7 +127,7 @@ impl Options {
 
 fn time(spec: Spec, length: Option<u32>, request: Request, sweep: &Sweep, table: &mut Table) -> Result<()> {
     let Spec { key_type, heads, head_size, cols, mask, sequences, page_size, scaled, .. } = spec;
-    let (rows, k) = (spec.rows(), request.k);
+    let (rows, k, mask, sequences) = (spec.rows(), request.k, word(mask), sequences.name());
     sweep.ensure_room((4 * rows + spec.key_bytes() * spec.streams) * cols + 4 * head_size * heads * rows)?;
     let mut inputs = Inputs::new(spec, 0);
     if let Some(length) = length {

@@ -1,7 +1,5 @@
 //! Which cells the generated queries see: the mask's terms, and the ways to keep sequences apart in one cache.
 
-use std::fmt;
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Mask {
     /// No mask at all
@@ -36,6 +34,15 @@ pub struct Sequences {
 }
 
 impl Sequences {
+    pub fn name(&self) -> String {
+        let Self { count, apart, run } = *self;
+        if count == 1 && apart == Apart::Mask {
+            "1".into()
+        } else {
+            format!("{count}/{run}/{}", crate::output::word(apart))
+        }
+    }
+
     pub fn of_query(&self, query: usize, queries: usize) -> usize {
         query * self.count / queries
     }
@@ -43,22 +50,5 @@ impl Sequences {
     pub fn of_cell(&self, cell: usize) -> usize {
         let scrambled = || ((cell as u64).pow(2).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40) as usize;
         cell.checked_div(self.run).unwrap_or_else(scrambled) % self.count
-    }
-}
-
-impl fmt::Display for Mask {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&format!("{self:?}").to_lowercase())
-    }
-}
-
-impl fmt::Display for Sequences {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { count, apart, run } = self;
-        f.pad(&if *count == 1 && *apart == Apart::Mask {
-            "1".into()
-        } else {
-            format!("{count}/{run}/{apart:?}").to_lowercase()
-        })
     }
 }

@@ -8,6 +8,7 @@ use crate::device::card::{Limits, emulating};
 use crate::input::data::Data;
 use crate::input::matrix::{DeviceMatrix, Layout, Matrix};
 use crate::op::case::{Case, Run, pick, size};
+use crate::output::word;
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::ValueEnum;
 use ggml_topk::{Algo, Flags, Format, Order};
@@ -77,7 +78,7 @@ struct Prepared {
 impl TopKCase {
     fn name(&self) -> String {
         let Self { family, layout, k, format, data, settings, .. } = self;
-        let name = format!("{family} {}x{} k{k} {format} {data}", layout.rows(), layout.cols);
+        let name = format!("{family} {}x{} k{k} {format} {}", layout.rows(), layout.cols, word(data));
         let Layout { extents, steps, padding, offset, .. } = layout;
         let details = [
             (settings.algo != Algo::Auto, settings.algo.to_string()),

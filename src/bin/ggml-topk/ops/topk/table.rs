@@ -78,8 +78,9 @@ impl Table {
         if self.scope.full_size { full } else { small }
     }
 
-    fn regimes(&self) -> [(&'static str, Shape); 8] {
-        REGIMES.map(|(name, full, small)| (name, self.scaled(full, small)))
+    /// Each has its number, too.
+    fn regimes(&self) -> [(usize, &'static str, Shape); 8] {
+        std::array::from_fn(|n| (n, REGIMES[n].0, self.scaled(REGIMES[n].1, REGIMES[n].2)))
     }
 
     fn slow_algos(&self) -> Vec<Algo> {
@@ -99,7 +100,7 @@ impl Table {
     }
 
     fn quick(&mut self) {
-        for (n, (name, shape)) in self.regimes().into_iter().enumerate() {
+        for (n, name, shape) in self.regimes() {
             let shape = (shape.0.min(140), shape.1.min(60_001), shape.2);
             self.vary(case(name, shape, F32, Data::Normal));
             let data = turn(&[Data::Few, Data::Ascending, Data::Burst], n / 2);
@@ -122,7 +123,7 @@ impl Table {
             (first.orders, first.settings.algo, first.captured) = (vec![Order::Value], algo, true);
             self.add(first);
         }
-        for (_, shape) in self.regimes() {
+        for (_, _, shape) in self.regimes() {
             self.vary(TopKCase { captured: true, ..case("captured", shape, F32, Data::Normal) });
         }
     }
@@ -156,14 +157,14 @@ impl Table {
                 |(shape, data)| TopKCase { settings, stale_scratch, ..f32_case(family, shape, data) };
             self.cases.push(together(members.map(member).into(), self.scope.limits));
         }
-        for (_, shape) in self.regimes() {
+        for (_, _, shape) in self.regimes() {
             self.vary(TopKCase { stale_scratch: true, ..f32_case("stale-scratch", shape, Data::Masked) });
         }
     }
 
     fn distributions(&mut self) {
-        for ((r, (name, shape)), (d, &data)) in
-            iproduct!(self.regimes().into_iter().enumerate(), Data::value_variants().iter().enumerate())
+        for ((r, name, shape), (d, &data)) in
+            iproduct!(self.regimes(), Data::value_variants().iter().enumerate())
         {
             let formats = self.scaled(Format::ALL.to_vec(), vec![turn(Format::ALL, r + d)]);
             formats.into_iter().for_each(|format| self.vary(case(name, shape, format, data)));
@@ -206,7 +207,7 @@ impl Table {
     }
 
     fn layouts(&mut self) {
-        for (r, (_, (rows, cols, k))) in self.regimes().into_iter().enumerate() {
+        for (r, _, (rows, cols, k)) in self.regimes() {
             let (packed, inner) = (Layout::packed(rows.max(2), cols), rows.div_ceil(6));
             let layouts = [
                 Layout { offset: 1, ..packed },
@@ -226,7 +227,7 @@ impl Table {
     }
 
     fn lengths(&mut self) {
-        for (r, (_, shape)) in self.regimes().into_iter().enumerate() {
+        for (r, _, shape) in self.regimes() {
             for n in r..r + self.scaled(3, 1) {
                 let data = turn(&[Data::Normal, Data::Special, Data::Causal, Data::Ascending], n);
                 let mut case = case("lengths", shape, turn(Format::ALL, n), data);
@@ -244,9 +245,7 @@ impl Table {
         if self.scope.backend == Backend::Cpu {
             options.extend([2, 3, 16].map(|threads| Settings { threads, ..default }));
         }
-        for ((r, (_, shape)), (n, &settings)) in
-            iproduct!(self.regimes().into_iter().enumerate(), options.iter().enumerate())
-        {
+        for ((r, _, shape), (n, &settings)) in iproduct!(self.regimes(), options.iter().enumerate()) {
             let data = turn(&[Data::Normal, Data::Few, Data::Burst, Data::Ascending, Data::Causal], r + n);
             let steps =
                 if settings.flags == Flags::PLAIN_ROUTE { awkward_lengths(shape) } else { Vec::new() };
