@@ -191,7 +191,7 @@ fn attention_and_gather_with_values_or_without() {
     }
 }
 
-/// A GPU has kernels for 512 only without values, and for 128 only with them.
+/// A GPU has kernels for 512 only without values, and for 128 either way.
 #[test]
 #[cfg(all(feature = "emu", topk_radix))]
 fn the_support_query_answers_for_either_case_until_the_keys_are_set() {
@@ -206,7 +206,7 @@ fn the_support_query_answers_for_either_case_until_the_keys_are_set() {
                 init!(ggml_topk_attend_desc_init, GGML_TOPK_KEY_F16, size, size, 8, 1, 1, 99, 9, 0.1);
             assert!(served(&desc));
             desc.cells.lists[0].keys = std::ptr::dangling();
-            assert_eq!(served(&desc), size == 512);
+            assert!(served(&desc));
             desc.cells.lists[0].values = std::ptr::dangling();
             assert_eq!(served(&desc), size == 128);
         }
