@@ -1,12 +1,12 @@
 //! The cells that each query reads, for attention and gather.
 
 use super::GGML_TOPK_PACKED;
-use super::cache::parse_key_type;
+use super::cache::{cache, parse_key_type, visibility};
 use super::strides::resolve;
 use crate::KeyType;
 use crate::error::{Result, ensure};
 use crate::ops::attend::abi::{CellsShape, ListBuffers, ListShape};
-use crate::ops::cache::abi::{Cache, CacheRows, PageTable, Visibility};
+use crate::ops::cache::abi::{PageTable, Visibility};
 use libc::c_void;
 
 /// For `ggml_topk_cells`: each value is the first `value_size` numbers of its key, as in latent attention.
@@ -62,6 +62,17 @@ pub struct ggml_topk_list {
     pub visible: *const u32,
     /// Between queries and streams.
     pub visible_strides: [i64; 2],
+    /// Optional: a table for each stream. The rows of a cell are number `cell % page_size` of the page
+    /// `pages[cell / page_size]`. With a stride of 0 between the streams' keys and values, they share their pages.
+    pub pages: *const i32,
+    /// From one stream's table to the next.
+    pub pages_stride: i64,
+    /// The cells of a page: a power of two. With 0 or 1 the table is a list of rows.
+    pub page_size: i64,
+    /// From one page of `keys` to the next, and of `values`. 0 means `page_size` times the stride between cells.
+    pub page_strides: [i64; 2],
+    /// The pages that the cache holds, to which the table's entries are clamped: at most 2^31 cells. 0 without `pages`.
+    pub page_count: i64,
 }
 
 /// The cells that each query reads: those of both its lists.
@@ -106,6 +117,8 @@ impl ggml_topk_cells {
             value_strides: [GGML_TOPK_PACKED; 3],
             mask_strides: [GGML_TOPK_PACKED; 2],
             visible_strides: [GGML_TOPK_PACKED; 2],
+            pages_stride: GGML_TOPK_PACKED,
+            page_strides: [GGML_TOPK_PACKED; 2],
             ..ggml_topk_list::default()
         };
         Self {
@@ -148,38 +161,33 @@ impl ggml_topk_cells {
         let sizes = [key_size, value_size, kv_heads, queries, streams, mask_streams].map(i128::from);
         let shape = CellsShape::new((parse_key_type(self.key_type)?, value_type), sizes, [first?, second?])?;
 
-        let pages = PageTable::new(std::ptr::null(), 0, 0, 0)?;
-        let buffers = self.lists.map(|list| {
-            let rows = |side: usize, start: *const c_void, [cell, head, stream]: [i64; 3]| {
-                let (bytes, counts) = (shape.formats[side].bytes.into(), [kv_heads, list.cols, streams]);
-                let [head, cell, stream] = resolve(bytes, counts, [head, cell, stream]);
-                CacheRows { start: start.cast(), strides: [cell, head, stream, 0] }
+        let [first, second] = self.lists.map(|list| -> Result<_> {
+            let ggml_topk_list { cols, mask_strides, visible, visible_strides, .. } = list;
+            let pages =
+                PageTable::new(list.pages, list.pages_stride, list.page_size.into(), list.page_count.into())?;
+            let side = |side: usize, start, [cell, head, stream]: [i64; 3]| {
+                (start, shape.formats[side].bytes, [cell, head, stream, list.page_strides[side]])
+            };
+            let sides = [side(0, list.keys, list.key_strides), side(1, list.values, list.value_strides)];
+            let seen = Visibility {
+                mask: list.mask.cast(),
+                mask_strides,
+                visible,
+                visible_strides,
+                ..Visibility::default()
             };
             // A stated stride between KV heads may be the outermost, so no packed one steps over it.
             let inner_heads = if list.pick_strides[0] == GGML_TOPK_PACKED { kv_heads } else { 0 };
-            ListBuffers {
+            Ok(ListBuffers {
                 picks: list.picks,
                 pick_strides: resolve(4 * list.k, [inner_heads, queries, streams], list.pick_strides),
                 lengths: list.lengths,
                 block_cells: list.block_cells,
-                cache: Cache {
-                    sides: [rows(0, list.keys, list.key_strides), rows(1, list.values, list.value_strides)],
-                    pages,
-                },
-                visibility: Visibility {
-                    mask: list.mask.cast(),
-                    mask_strides: resolve(2 * list.cols, [queries, streams], list.mask_strides),
-                    visible: list.visible,
-                    visible_strides: resolve(
-                        (list.cols + 31) / 32 * 4,
-                        [queries, streams],
-                        list.visible_strides,
-                    ),
-                    ..Visibility::default()
-                },
-            }
+                cache: cache(shape.batch, cols, pages, sides),
+                visibility: visibility(shape.batch, cols, seen),
+            })
         });
-        Ok((shape, buffers))
+        Ok((shape, [first?, second?]))
     }
 
     /// The same cells with every buffer that must be there at an aligned address, for checking strides alone.
@@ -190,7 +198,8 @@ impl ggml_topk_cells {
         for list in &mut self.lists {
             list.picks = somewhere(list.options & GGML_TOPK_LIST_EVERY_CELL == 0).cast();
             (list.block_cells, list.lengths) = (somewhere(list.blocks > 0).cast(), std::ptr::null());
-            (list.keys, list.values) = (somewhere(true), values);
+            (list.keys, list.values, list.pages) =
+                (somewhere(true), values, somewhere(list.page_count > 0).cast());
             (list.mask, list.visible) = (somewhere(true), somewhere(true).cast());
         }
         self

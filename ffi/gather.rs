@@ -4,25 +4,36 @@ use super::cache::parse_key_type;
 use super::descriptor::{self, Descriptor};
 use super::{GGML_TOPK_PACKED, ggml_topk_cells, ggml_topk_exec, ggml_topk_status};
 use crate::Format;
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::ops::gather::abi::Gathered;
 use crate::ops::gather::{GatherBuffers, GatherShape};
 use libc::{c_void, size_t};
 
-/// What to gather. The outputs are packed in half precision: for each stream, for each query, for each KV head,
+/// Keys and values are gathered in half precision.
+pub const GGML_TOPK_GATHERED_F16: u32 = 0;
+/// As the upper half of a float, which keeps the range of any cache.
+pub const GGML_TOPK_GATHERED_BF16: u32 = 1;
+/// In single precision.
+pub const GGML_TOPK_GATHERED_F32: u32 = 2;
+
+const GATHERED_FORMATS: [Format; 3] = [Format::F16, Format::Bf16, Format::F32];
+
+/// What to gather. The outputs are packed: for each stream, for each query, for each KV head,
 /// `slots` rows. The first list's slots come first, in its order, then the second's, and then empty ones.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub struct ggml_topk_gather_desc {
     /// `sizeof(ggml_topk_gather_desc)`.
     pub size: u32,
+    /// A `GGML_TOPK_GATHERED_*`: what `gathered_keys` and `gathered_values` receive.
+    pub gathered_type: u32,
     /// At least the sum of k x `block_size` over the lists. `GGML_TOPK_PACKED`, which the init sets, means that sum.
     pub slots: i64,
     /// Receives each slot's key, or zeros if it names no visible cell. On a GPU, it is a multiple of 16.
     pub gathered_keys: *mut c_void,
     /// The same for values. It is null if they are in the keys.
     pub gathered_values: *mut c_void,
-    /// Receives one number a slot: its cell's mask term, 0 without a mask, or -inf if it names no visible cell.
+    /// Receives a half-precision number a slot: its cell's mask term, 0 without a mask, or -inf if it names no visible cell.
     pub gathered_mask: *mut c_void,
     /// The lists and their caches.
     pub cells: ggml_topk_cells,
@@ -33,6 +44,12 @@ impl ggml_topk_gather_desc {
     pub fn packed(cells: ggml_topk_cells, slots: i64) -> Self {
         Self { size: size_of::<Self>() as u32, slots, cells, ..Self::default() }
     }
+
+    /// The same, gathering in `format`.
+    pub fn of_type(self, format: Format) -> Self {
+        let code = GATHERED_FORMATS.iter().take_while(|&&other| other != format).count();
+        Self { gathered_type: code as u32, ..self }
+    }
 }
 
 // SAFETY: it starts with its size.
@@ -42,9 +59,12 @@ unsafe impl Descriptor for ggml_topk_gather_desc {
     fn parse(&self) -> Result<(GatherShape, GatherBuffers)> {
         let (cells, lists) = self.cells.parse()?;
         let slots = if self.slots == GGML_TOPK_PACKED { cells.slots().into() } else { self.slots };
+        let code = self.gathered_type;
+        ensure!(code <= GGML_TOPK_GATHERED_F32, InvalidArgument, "unknown gathered_type {code}");
+        let format = GATHERED_FORMATS[code as usize];
         let rows = [self.gathered_keys.cast(), self.gathered_values.cast()];
         let to = Gathered { rows, mask: self.gathered_mask.cast() };
-        Ok((GatherShape::new(cells, slots.into(), Format::F16)?, GatherBuffers { lists, to }))
+        Ok((GatherShape::new(cells, slots.into(), format)?, GatherBuffers { lists, to }))
     }
 }
 

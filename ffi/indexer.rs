@@ -1,14 +1,14 @@
 //! The indexer: scoring and selection in one call, for sparse attention.
 
 use super::boundary::write;
-use super::cache::parse_key_type;
+use super::cache::{cache, parse_key_type, visibility};
 use super::descriptor::{self, Descriptor};
-use super::strides::{resolve, resolve_row};
+use super::strides::resolve;
 use super::topk::outputs;
 use super::{GGML_TOPK_PACKED, ggml_topk_exec, ggml_topk_status};
 use crate::KeyType;
 use crate::error::{Result, count, ensure};
-use crate::ops::cache::abi::{Batch, Cache, CacheRows, PageTable, Visibility};
+use crate::ops::cache::abi::{Batch, PageTable, Visibility};
 use crate::ops::indexer::{DEFAULT_SCRATCH_CAP, HEAD_SIZE, IndexerBuffers, IndexerShape, Operands, Picks};
 use libc::{c_void, size_t};
 
@@ -143,7 +143,8 @@ unsafe impl Descriptor for ggml_topk_indexer_desc {
         let known = GGML_TOPK_INDEXER_DROP_MASKED | GGML_TOPK_INDEXER_ALL_SCORES | GGML_TOPK_INDEXER_PORTABLE;
         ensure!(!has(!known), InvalidArgument, "unknown options {:#x}", options & !known);
         let batch = Batch::new([1, self.queries, self.streams, self.mask_streams].map(i128::from))?;
-        let mut pages = PageTable::new(self.pages, 0, self.page_size.into(), self.page_count.into())?;
+        let pages =
+            PageTable::new(self.pages, self.pages_stride, self.page_size.into(), self.page_count.into())?;
         let sequence_count = count("sequence_count", self.sequence_count.into(), i32::MAX as u32)?;
         let (key_type, sizes) = (parse_key_type(self.key_type)?, [self.heads, self.head_size, self.cols]);
         let mut shape =
@@ -157,43 +158,31 @@ unsafe impl Descriptor for ggml_topk_indexer_desc {
             })?;
         }
 
-        let Self { cols, queries, streams, heads, head_size, page_count, .. } = *self;
-        let page_size = if page_count > 0 { self.page_size.max(1) } else { cols };
-        let paged = |row_bytes, [cell, stream, page]: [i64; 3]| {
-            let cell = resolve_row(row_bytes, cell);
-            let page = if page == 0 { cell.saturating_mul(page_size) } else { page };
-            let [cell, page, stream] =
-                resolve(row_bytes, [page_size, page_count, streams], [cell, page, stream]);
-            [cell, 0, stream, page]
+        let Self { cols, queries, streams, heads, mask_strides, visible, visible_strides, .. } = *self;
+        let ([cell, stream], [scale, scale_stream, scale_page]) = (self.key_strides, self.key_scale_strides);
+        let keys = (self.keys, shape.form.keys.bytes, [cell, 0, stream, self.page_stride]);
+        let scales = (self.key_scales.cast(), 4, [scale, 0, scale_stream, scale_page]);
+        let (mask, Self { sequences, starts, lengths, .. }) = (self.mask.cast(), *self);
+        let seen = Visibility {
+            mask,
+            mask_strides,
+            visible,
+            visible_strides,
+            sequences,
+            sequence_count,
+            starts,
+            lengths,
         };
-        let bit_rows = if self.sequence_count > 0 { self.sequence_count } else { queries };
-        let key_bytes = key_type.row_size(head_size as usize) as i64;
-        let key_strides = paged(key_bytes, [self.key_strides[0], self.key_strides[1], self.page_stride]);
-        let keys = CacheRows { start: self.keys.cast(), strides: key_strides };
-        let scales = CacheRows { start: self.key_scales.cast(), strides: paged(4, self.key_scale_strides) };
-        pages.stride = resolve_row((cols + page_size - 1) / page_size * 4, self.pages_stride);
         let operands = Operands {
             q: self.q,
-            q_strides: resolve(4 * head_size, [heads, queries, streams], self.q_strides),
+            q_strides: resolve(4 * self.head_size, [heads, queries, streams], self.q_strides),
             weights: self.weights,
             weight_strides: resolve(4 * heads, [queries, streams], self.weight_strides),
-            cache: Cache { sides: [keys, scales], pages },
-            visibility: Visibility {
-                mask: self.mask.cast(),
-                mask_strides: resolve(2 * cols, [queries, streams], self.mask_strides),
-                visible: self.visible,
-                visible_strides: resolve((cols + 31) / 32 * 4, [bit_rows, streams], self.visible_strides),
-                sequences: self.sequences,
-                sequence_count,
-                starts: self.starts,
-                lengths: self.lengths,
-            },
+            cache: cache(batch, cols, pages, [keys, scales]),
+            visibility: visibility(batch, cols, seen),
         };
-        let outputs = outputs(
-            shape.top.k.into(),
-            (self.indices, self.indices_stride),
-            (self.values, self.values_stride),
-        );
+        let (indices, values) = ((self.indices, self.indices_stride), (self.values, self.values_stride));
+        let outputs = outputs(shape.top.k.into(), indices, values);
         Ok((shape, IndexerBuffers { operands, outputs }))
     }
 }

@@ -593,6 +593,17 @@ typedef struct ggml_topk_list {
     const uint32_t *visible;
     // Between queries and streams.
     int64_t visible_strides[2];
+    // Optional: a table for each stream. The rows of a cell are number `cell % page_size` of the page
+    // `pages[cell / page_size]`. With a stride of 0 between the streams' keys and values, they share their pages.
+    const int32_t *pages;
+    // From one stream's table to the next.
+    int64_t pages_stride;
+    // The cells of a page: a power of two. With 0 or 1 the table is a list of rows.
+    int64_t page_size;
+    // From one page of `keys` to the next, and of `values`. 0 means `page_size` times the stride between cells.
+    int64_t page_strides[2];
+    // The pages that the cache holds, to which the table's entries are clamped: at most 2^31 cells. 0 without `pages`.
+    int64_t page_count;
 } ggml_topk_list;
 
 // The cells that each query reads: those of both its lists.
@@ -676,18 +687,27 @@ ggml_topk_status ggml_topk_attend(const struct ggml_topk_attend_desc *desc, cons
 
 // ==== Gather: the picked rows as small dense arrays.
 
-// What to gather. The outputs are packed in half precision: for each stream, for each query, for each KV head,
+// Keys and values are gathered in half precision.
+#define GGML_TOPK_GATHERED_F16 0
+// As the upper half of a float, which keeps the range of any cache.
+#define GGML_TOPK_GATHERED_BF16 1
+// In single precision.
+#define GGML_TOPK_GATHERED_F32 2
+
+// What to gather. The outputs are packed: for each stream, for each query, for each KV head,
 // `slots` rows. The first list's slots come first, in its order, then the second's, and then empty ones.
 typedef struct ggml_topk_gather_desc {
     // `sizeof(ggml_topk_gather_desc)`.
     uint32_t size;
+    // A `GGML_TOPK_GATHERED_*`: what `gathered_keys` and `gathered_values` receive.
+    uint32_t gathered_type;
     // At least the sum of k x `block_size` over the lists. `GGML_TOPK_PACKED`, which the init sets, means that sum.
     int64_t slots;
     // Receives each slot's key, or zeros if it names no visible cell. On a GPU, it is a multiple of 16.
     void *gathered_keys;
     // The same for values. It is null if they are in the keys.
     void *gathered_values;
-    // Receives one number a slot: its cell's mask term, 0 without a mask, or -inf if it names no visible cell.
+    // Receives a half-precision number a slot: its cell's mask term, 0 without a mask, or -inf if it names no visible cell.
     void *gathered_mask;
     // The lists and their caches.
     ggml_topk_cells cells;

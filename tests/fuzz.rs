@@ -97,6 +97,17 @@ trait Op: Copy + std::fmt::Debug {
     }
 }
 
+/// The KV heads, the cells of a page, the pages and the streams of one side of a cache.
+fn cache_axes(row_bytes: i64, sizes: [i64; 5], [head, cell, page, stream]: [i64; 4]) -> Vec<(i64, i64)> {
+    let [kv_heads, cols, page_size, page_count, streams] = sizes;
+    let mut axes =
+        resolved(row_bytes, &[(kv_heads, head), (if page_count > 0 { page_size } else { cols }, cell)]);
+    let page = if page == 0 { axes[1].1.saturating_mul(page_size) } else { page };
+    axes = resolved(row_bytes, &[axes[0], axes[1], (page_count, page), (streams, stream)]);
+    (axes[1].0, axes[2].0) = (axes[1].0.min(cols), page_count.max(1));
+    axes
+}
+
 fn cell_bytes(input_type: u32) -> i64 {
     if input_type == GGML_TOPK_TYPE_F32 { 4 } else { 2 }
 }
@@ -188,14 +199,8 @@ impl Op for ggml_topk_indexer_desc {
         let masks = if self.mask_streams == 0 { streams } else { self.mask_streams.min(streams) };
         let key_bytes = KeyType::try_from(self.key_type).unwrap().row_size(self.head_size as usize) as i64;
         let (page_size, paged) = (self.page_size.max(1), self.page_count > 0);
-        let cache = |row_bytes: i64, [cell, stream, page]: [i64; 3]| {
-            let cell = if cell == GGML_TOPK_PACKED { row_bytes } else { cell };
-            let page = if page == 0 { cell.saturating_mul(page_size) } else { page };
-            let axes =
-                [(if paged { page_size } else { cols }, cell), (self.page_count, page), (streams, stream)];
-            let mut axes = resolved(row_bytes, &axes);
-            (axes[0].0, axes[1].0) = (axes[0].0.min(cols), axes[1].0.max(1));
-            axes
+        let cache = |row_bytes, [cell, stream, page]: [i64; 3]| {
+            cache_axes(row_bytes, [1, cols, page_size, self.page_count, streams], [0, cell, page, stream])
         };
         let (shared, bits) = (self.sequence_count > 0, self.visible_strides);
         let bit_axes = [(if shared { self.sequence_count } else { queries }, bits[0]), (masks, bits[1])];
@@ -226,6 +231,7 @@ fn picked_cells(random: &mut Random, rows: i64, cols: i64, k: i64) -> ggml_topk_
     let mut cells =
         ggml_topk_cells::packed(key_type, [if cfg!(miri) { 32 } else { 128 }; 2], 1, rows, cols, k.min(cols));
     (cells.options, cells.lists[0].pick_strides[0]) = (0, random.pick(&[0, GGML_TOPK_PACKED]));
+    (cells.lists[0].page_size, cells.lists[0].page_count) = (random.pick(&[0, 4]), random.pick(&[0, 0, 5]));
     cells.lists[1] = ggml_topk_list { k: random.below(3) as i64, block_size: 2, blocks: 5, ..cells.lists[0] };
     cells
 }
@@ -250,8 +256,15 @@ fn list_buffers(cells: &ggml_topk_cells, at: usize) -> Vec<Buffer> {
                     + offset_of!(ggml_topk_list, $field)
             };
         }
-        let cache =
-            |strides: [i64; 3]| [(kv_heads, strides[1]), (list.cols, strides[0]), (streams, strides[2])];
+        let (page_size, key_bytes) = (list.page_size.max(1), row_bytes(cells.key_type, cells.key_size));
+        let cache = |row_bytes, [cell, head, stream]: [i64; 3], page| {
+            cache_axes(
+                row_bytes,
+                [kv_heads, list.cols, page_size, list.page_count, streams],
+                [head, cell, page, stream],
+            )
+        };
+        let table = if list.page_count > 0 { (list.cols + page_size - 1) / page_size } else { 0 };
         let mask = |[query, stream]: [i64; 2]| [(queries, query), (masks, stream)];
         let ([head, query, stream], block) = (list.pick_strides, list.block_size.max(1));
         let picks = if list.options == 0 { list.k } else { 0 };
@@ -263,8 +276,14 @@ fn list_buffers(cells: &ggml_topk_cells, at: usize) -> Vec<Buffer> {
             buffer!(at!(picks), picks, 4, pick_axes),
             buffer!(at!(lengths), 1, 4, [(queries * streams, 4)]).optional(),
             buffer!(at!(block_cells), block, 4, [(list.blocks * streams.min(1), 4 * block)]),
-            buffer!(at!(keys), row_bytes(cells.key_type, cells.key_size), 1, cache(list.key_strides)),
-            buffer!(at!(values), value_bytes, 1, cache(list.value_strides)),
+            buffer!(at!(keys), key_bytes, 1, cache(key_bytes, list.key_strides, list.page_strides[0])),
+            buffer!(
+                at!(values),
+                value_bytes,
+                1,
+                cache(value_bytes, list.value_strides, list.page_strides[1])
+            ),
+            buffer!(at!(pages), table, 4, [(streams, list.pages_stride)]),
             buffer!(at!(mask), list.cols, 2, mask(list.mask_strides)).optional(),
             buffer!(at!(visible), (list.cols + 31) / 32, 4, mask(list.visible_strides)).optional(),
         ]
@@ -306,16 +325,23 @@ impl Op for ggml_topk_gather_desc {
     fn valid(random: &mut Random, _: Format, rows: i64, cols: i64, k: i64) -> Self {
         let cells = picked_cells(random, rows, cols, k);
         Self::packed(cells, random.pick(&[cells.lists[0].k + 5, GGML_TOPK_PACKED]))
+            .of_type(random.pick(Format::ALL))
     }
 
     fn buffers(&self) -> Vec<Buffer> {
         let cells = self.cells;
+        let bytes = if self.gathered_type == GGML_TOPK_GATHERED_F32 { 4 } else { 2 };
         let named = cells.lists.iter().map(|list| list.k * list.block_size.max(1)).sum();
         let slots = if self.slots == GGML_TOPK_PACKED { named } else { self.slots };
         let slots = (cells.queries * cells.streams * cells.kv_heads * slots).min(1 << 40);
         let own = [
-            buffer!(gathered_keys, slots * cells.key_size, 2, []),
-            buffer!(gathered_values, if has_values(&cells) { slots * cells.value_size } else { 0 }, 2, []),
+            buffer!(gathered_keys, slots * cells.key_size, bytes, []),
+            buffer!(
+                gathered_values,
+                if has_values(&cells) { slots * cells.value_size } else { 0 },
+                bytes,
+                []
+            ),
             buffer!(gathered_mask, slots, 2, []),
         ];
         [list_buffers(&cells, offset_of!(Self, cells)), own.map(Buffer::written).to_vec()].concat()

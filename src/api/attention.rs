@@ -62,6 +62,12 @@ pub struct List<'a, M: Memory = Host> {
     pub mask: Option<&'a M::Array<f16>>,
     /// A bit for each cell of each row, from the lowest of each word. 0 hides the cell.
     pub visible: Option<&'a M::Array<u32>>,
+    /// For each stream, the pages of its cells. `keys` and `values` then hold pages that all streams share.
+    pub pages: Option<&'a M::Array<i32>>,
+    /// The cells of a page: a power of two.
+    pub page_size: usize,
+    /// The pages of `keys` and `values`, or 0 without `pages`.
+    pub page_count: usize,
 }
 
 impl<'a, M: Memory> List<'a, M> {
@@ -72,20 +78,21 @@ impl<'a, M: Memory> List<'a, M> {
 
     /// All the cells, for a mask to choose from, as in a recent window.
     pub fn every_cell(keys: &'a M::Array<u8>, cols: usize) -> Self {
-        let (picks, lengths, block_cells, values, mask, visible) = (None, None, None, None, None, None);
-        let (k, picks_by_kv_head, block_size) = (cols, false, 1);
         Self {
-            picks,
-            k,
-            picks_by_kv_head,
-            lengths,
-            block_size,
-            block_cells,
+            picks: None,
+            k: cols,
+            picks_by_kv_head: false,
+            lengths: None,
+            block_size: 1,
+            block_cells: None,
             keys,
-            values,
+            values: None,
             cols,
-            mask,
-            visible,
+            mask: None,
+            visible: None,
+            pages: None,
+            page_size: 1,
+            page_count: 0,
         }
     }
 }
@@ -120,13 +127,13 @@ impl<'a, T, M: Memory> Heads<'a, T, M> {
 }
 
 /// Where [`Attention::gather`] writes: `slots` rows for each KV head of each row. The first list's come first.
-pub struct Slots<'a, M: Memory = Host> {
+pub struct Slots<'a, M: Memory = Host, T = f16> {
     /// At least the sum of `k` x `block_size` over the lists.
     pub slots: usize,
     /// Each slot's key, or zeros if it names no visible cell. Except on the CPU, it is aligned to 16 bytes.
-    pub keys: &'a mut M::Array<f16>,
+    pub keys: &'a mut M::Array<T>,
     /// The same, after [`Attention::values`].
-    pub values: Option<&'a mut M::Array<f16>>,
+    pub values: Option<&'a mut M::Array<T>>,
     /// One number a slot: its cell's mask term, or -inf if it names no visible cell.
     pub mask: &'a mut M::Array<f16>,
 }
@@ -179,7 +186,7 @@ impl Attention {
     /// assert_eq!((keys[0].to_f32(), mask), (3.0, [f16::ZERO, f16::NEG_INFINITY]));
     /// # Ok::<(), ggml_topk::Error>(())
     /// ```
-    pub fn gather(&self, lists: &[List], to: Slots) -> Result<()> {
+    pub fn gather<T: Cell>(&self, lists: &[List], to: Slots<Host, T>) -> Result<()> {
         // SAFETY: `gathering` checks the slices' sizes.
         unsafe { self.top.on_host(self.gathering(lists, to, &mut Slices)?) }
     }
@@ -200,13 +207,14 @@ impl Attention {
         desc.parse()
     }
 
-    pub(super) fn gathering<'a, M: Memory>(
+    pub(super) fn gathering<'a, M: Memory, T: Cell>(
         &self,
         lists: &[List<'a, M>],
-        to: Slots<'a, M>,
+        to: Slots<'a, M, T>,
         memory: &mut impl Locate<'a, M>,
     ) -> Result<(GatherShape, GatherBuffers)> {
-        let mut desc = ggml_topk_gather_desc::packed(self.locate(lists, memory)?, wide(to.slots));
+        let mut desc =
+            ggml_topk_gather_desc::packed(self.locate(lists, memory)?, wide(to.slots)).of_type(T::FORMAT);
         let slots = (self.top.rows * self.kv_heads).saturating_mul(to.slots);
         desc.gathered_keys = memory.output("keys", Some(to.keys), [slots, self.sizes[0]])?.cast();
         desc.gathered_values = memory.output("values", to.values, [slots, self.sizes[1]])?.cast();
@@ -229,6 +237,10 @@ impl Attention {
             own.options = if list.picks.is_none() { ffi::GGML_TOPK_LIST_EVERY_CELL } else { 0 };
             own.pick_strides[0] = if list.picks_by_kv_head { ffi::GGML_TOPK_PACKED } else { 0 };
             [own.k, own.cols, own.block_size] = [list.k, list.cols, list.block_size].map(wide);
+            [own.page_size, own.page_count] = [list.page_size, list.page_count].map(wide);
+            if list.pages.is_some() {
+                (own.key_strides[2], own.value_strides[2]) = (0, 0);
+            }
             own.blocks = list.block_cells.map_or(0, |table| wide(table.1));
         }
         Ok(cells)
@@ -246,12 +258,15 @@ impl Attention {
         let key_bytes = self.key_type.row_size(self.sizes[0]);
         let value_bytes = self.value_type.unwrap_or(self.key_type).row_size(self.sizes[1]);
         for (own, list) in cells.lists.iter_mut().zip(lists) {
-            let cache_rows = list.cols.saturating_mul(self.kv_heads).saturating_mul(self.streams);
+            let page_size = list.page_size.max(1);
+            let stored = list.pages.map_or(list.cols * self.streams, |_| list.page_count * page_size);
+            let cache_rows = stored.saturating_mul(self.kv_heads);
             let picked = if list.picks_by_kv_head { rows * self.kv_heads } else { rows };
             let (table, blocks) = (list.block_cells.map(|table| table.0), own.blocks as usize);
             own.picks = memory.input("picks", list.picks, [picked, list.k])?;
             own.lengths = memory.input("lengths", list.lengths, [rows, 1])?;
             own.block_cells = memory.input("block_cells", table, [blocks, list.block_size.max(1)])?;
+            own.pages = memory.input("pages", list.pages, [self.streams, list.cols.div_ceil(page_size)])?;
             own.keys = memory.input("keys", Some(list.keys), [cache_rows, key_bytes])?.cast();
             own.values = memory.input("values", list.values, [cache_rows, value_bytes])?.cast();
             own.mask = memory.input("mask", list.mask, [mask_rows, list.cols])?.cast();

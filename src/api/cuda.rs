@@ -238,11 +238,11 @@ impl Attention {
     }
 
     /// The same for [`gather`](Self::gather), which needs no scratch.
-    pub fn gather_cuda<'a>(
+    pub fn gather_cuda<'a, T: Cell>(
         &self,
         stream: &'a CudaStream,
         lists: &[List<'a, Cuda>],
-        to: Slots<'a, Cuda>,
+        to: Slots<'a, Cuda, T>,
     ) -> Result<()> {
         let mut uses = Uses::new(stream);
         let located = self.gathering(lists, to, &mut uses)?;

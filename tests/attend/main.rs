@@ -8,6 +8,7 @@ mod emulated;
 #[path = "../support/machines.rs"]
 mod machines;
 mod meanings;
+mod pages;
 #[path = "../support/random.rs"]
 mod random;
 mod range;

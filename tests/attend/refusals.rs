@@ -11,7 +11,7 @@ use std::ptr::{null, null_mut};
 type Spoil = fn(&mut ggml_topk_attend_desc);
 
 /// The support query sees these too.
-const DECLINED: [(Status, &str, Spoil); 14] = [
+const DECLINED: [(Status, &str, Spoil); 16] = [
     (Unsupported, "unknown key type 12", |desc| desc.cells.key_type = 12),
     (Unsupported, "key_size is 570", |desc| desc.cells.key_size = 570),
     (Unsupported, "key_size is 1056", |desc| desc.cells.key_size = 1056),
@@ -24,6 +24,8 @@ const DECLINED: [(Status, &str, Spoil); 14] = [
     (InvalidArgument, "cols is 2147483648", |desc| desc.cells.lists[0].cols = 1 << 31),
     (InvalidArgument, "k is -3", |desc| desc.cells.lists[1].k = -3),
     (InvalidArgument, "unknown options 0x2", |desc| desc.cells.lists[0].options = 2),
+    (Unsupported, "page_size is 48", |desc| desc.cells.lists[0].page_size = 48),
+    (InvalidArgument, "page_count is -1", |desc| desc.cells.lists[0].page_count = -1),
     (Overflow, "keys overflow", |desc| desc.cells.lists[0].key_strides[0] = 1 << 62),
     (Overlap, "a stride of result", |desc| desc.result_strides[0] = 2048 - 16),
 ];
@@ -32,13 +34,15 @@ const DECLINED_BY_GPUS: [(Status, &str, Spoil); 3] = [
     (Misaligned, "the stride of q", |desc| desc.q_strides[0] = 2304 + 4),
     (Misaligned, "the stride of keys", |desc| desc.cells.lists[0].key_strides[0] = 1152 + 8),
 ];
-const REFUSED: [(Status, &str, Spoil); 7] = [
+const REFUSED: [(Status, &str, Spoil); 9] = [
     (NullPointer, "q is null", |desc| desc.q = null()),
     (NullPointer, "result is null", |desc| desc.result = null_mut()),
     (NullPointer, "keys is null", |desc| desc.cells.lists[0].keys = null()),
     (NullPointer, "picks is null", |desc| desc.cells.lists[0].picks = null()),
     (InvalidArgument, "values is set", |desc| desc.cells.lists[0].values = desc.q),
     (InvalidArgument, "blocks is 0", |desc| desc.cells.lists[0].block_cells = desc.q.cast()),
+    (NullPointer, "pages is null", |desc| desc.cells.lists[0].page_count = 3),
+    (InvalidArgument, "page_count is 0", |desc| desc.cells.lists[0].pages = desc.q.cast()),
     (Overlap, "result and sinks overlap", |desc| desc.sinks = desc.result.cast()),
 ];
 

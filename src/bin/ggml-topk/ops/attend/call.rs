@@ -143,15 +143,25 @@ impl<'a> Heads<'a> {
 }
 
 /// Its results are the mask, the keys and perhaps the values. Sets of outputs are as for attention.
-pub fn gather<'d>(device: &'d Device, cells: &Cells, slots: usize, settings: Settings) -> Result<Call<'d>> {
-    let (spec, sets, desc) =
-        (cells.spec, settings.sets, ggml_topk_gather_desc::packed(cells.describe(), slots as i64));
+pub fn gather<'d>(
+    device: &'d Device,
+    cells: &Cells,
+    slots: usize,
+    format: Format,
+    settings: Settings,
+) -> Result<Call<'d>> {
+    let (spec, sets, desc) = (
+        cells.spec,
+        settings.sets,
+        ggml_topk_gather_desc::packed(cells.describe(), slots as i64).of_type(format),
+    );
     let mut buffers =
         Buffers::new(device, Settings { gap: 0, ..settings }, ffi::ggml_topk_gather_scratch_size, &desc)?;
     let (all, rows) = (cells.upload(&mut buffers)?, spec.rows() / sets * spec.kv_heads * slots);
+    let [key_bytes, value_bytes] = spec.sizes.map(|size| size * format.size());
     let mask = buffers.output::<f16>("mask", rows, 1)?;
-    let keys = buffers.output::<f16>("keys", rows, spec.sizes[0])?;
-    let values = spec.value_type.map(|_| buffers.output::<f16>("values", rows, spec.sizes[1])).transpose()?;
+    let keys = buffers.output::<u8>("keys", rows, key_bytes)?;
+    let values = spec.value_type.map(|_| buffers.output::<u8>("values", rows, value_bytes)).transpose()?;
     let describe = move |turn| ggml_topk_gather_desc {
         gathered_keys: keys.start(turn),
         gathered_values: values.unwrap_or_default().start(turn),
@@ -163,7 +173,7 @@ pub fn gather<'d>(device: &'d Device, cells: &Cells, slots: usize, settings: Set
     Ok(unsafe { buffers.calling(ffi::ggml_topk_gather, describe) })
 }
 
-pub fn verify_gathered(call: &Call, cells: &Cells, slots: usize) -> Result<()> {
+pub fn verify_gathered(call: &Call, cells: &Cells, slots: usize, format: Format) -> Result<()> {
     let (spec, given) = (cells.spec, call.results::<u8>()?);
     (0..spec.rows() * spec.kv_heads).into_par_iter().try_for_each(|group| {
         let named = cells.slots(group / spec.kv_heads, group % spec.kv_heads);
@@ -171,9 +181,12 @@ pub fn verify_gathered(call: &Call, cells: &Cells, slots: usize) -> Result<()> {
             let term = vec![cell.map_or(f32::NEG_INFINITY, |cell| cell.term.into())];
             let zeros = || spec.sides().map(|side| vec![0.0; side.1]).collect();
             let rows = cell.map_or_else(zeros, |cell| cells.decode(cell));
-            for (given, right) in given.iter().zip([term].into_iter().chain(rows)) {
-                let given = ((group * slots + slot) * right.len()..).map(|at| decode(Format::F16, given, at));
-                let same = izip!(right, given).all(|(right, given)| f16::from_f32(right).to_f32() == given);
+            for (given, right, format) in
+                izip!(&given, [term].into_iter().chain(rows), [Format::F16, format, format])
+            {
+                let given = ((group * slots + slot) * right.len()..).map(|at| decode(format, given, at));
+                let rounded = |number| decode(format, &encode(format, number).to_le_bytes(), 0);
+                let same = izip!(right, given).all(|(right, given)| rounded(right) == given);
                 ensure!(same, "list {group}, slot {slot} is wrong");
             }
         }

@@ -37,7 +37,8 @@ pub fn table(Scope { quick, full_size, .. }: Scope, attends: bool) -> Vec<Case> 
     let models = iproduct!(Model::value_variants(), sizes, [KeyType::F16, KeyType::Q8_0])
         .filter(|_| full_size && !quick);
     let models = models.enumerate().map(|(seed, (model, (queries, cols), key_type))| {
-        let (cells, heads) = model.specs(key_type, queries, cols, 2048);
+        let (mut cells, heads) = model.specs(key_type, queries, cols, 2048);
+        cells.lists[0].page_size = turn(&[0, 0, 0, 0, 64], seed);
         case(cells, attends.then_some(heads), turn(&FLAGS, seed / 2 % 4), seed as u64)
     });
     mixtures.chain(models).collect()
@@ -48,7 +49,8 @@ fn random_list(rng: &mut SmallRng, most_slots: usize) -> ListSpec {
     let k = rng.random_range(1..=most_slots).min(size(rng, 4 * most_slots)).div_ceil(block.unwrap_or(1));
     let [table, every_cell, by_head, lengths, mask, visible] = [(); 6].map(|()| rng.random_ratio(1, 4));
     let (cols, holes) = (size(rng, 4) * k * block.unwrap_or(1) + rng.random_range(0..40), rng.random());
-    ListSpec { k, cols, block, table, every_cell, by_head, lengths, mask, visible, holes }
+    let page_size = pick(rng, &[0, 0, 0, 1, 16, 64]);
+    ListSpec { k, cols, block, page_size, table, every_cell, by_head, lengths, mask, visible, holes }
 }
 
 /// Consecutive seeds go through every type and shape.
@@ -89,9 +91,9 @@ fn case(spec: CellsSpec, heads: Option<HeadsSpec>, flags: Flags, seed: u64) -> C
             // A device without the kernels must say so, and gather in their place.
             let Some(heads) = heads.filter(|_| attends_on(device)).map(|spec| Heads::new(&cells, spec))
             else {
-                let slots = slots + seed as usize % 3 * 50;
-                let call = gather(device, &cells, slots, settings)?;
-                return call.capture(1, 1)?().and_then(|_| verify_gathered(&call, &cells, slots));
+                let (slots, format) = (slots + seed as usize % 3 * 50, turn(Format::ALL, seed as usize / 4));
+                let call = gather(device, &cells, slots, format, settings)?;
+                return call.capture(1, 1)?().and_then(|_| verify_gathered(&call, &cells, slots, format));
             };
             let call = heads.call(device, settings)?;
             call.run_twice().and_then(|()| heads.verify(&call))

@@ -1,7 +1,8 @@
 //! Seeded lists and caches, on the host and on a device.
 
 use crate::call::Buffers;
-use crate::input::{self, cache};
+use crate::input;
+use crate::input::cache::{self, Pages};
 use anyhow::Result;
 use ggml_topk::ffi::{GGML_TOPK_CELLS_VALUES_IN_KEYS, GGML_TOPK_LIST_EVERY_CELL, ggml_topk_cells};
 use ggml_topk::{KeyType, f16};
@@ -15,6 +16,8 @@ pub struct ListSpec {
     pub cols: usize,
     /// The cells of a pick, if it stands for more than one.
     pub block: Option<usize>,
+    /// If not 0, the streams share shuffled pages of this many cells.
+    pub page_size: usize,
     pub table: bool,
     pub every_cell: bool,
     /// Whether each KV head has its own picks.
@@ -71,8 +74,8 @@ impl CellsSpec {
 }
 
 /// One list's arrays. Those that it lacks are empty.
-#[derive(Default)]
 struct List {
+    pages: Pages,
     picks: Vec<i32>,
     lengths: Vec<i32>,
     table: Vec<i32>,
@@ -135,7 +138,7 @@ impl Cells {
                 || list.visible[mask_row * spec.cols.div_ceil(32) + cell / 32] >> (cell % 32) & 1 == 1;
             let term =
                 if spec.mask { f16::from_bits(list.mask[mask_row * spec.cols + cell]) } else { f16::ZERO };
-            let row = (stream * spec.cols + cell) * kv_heads + kv_head;
+            let row = list.pages.place(stream, cell) * kv_heads + kv_head;
             (seen && term != f16::NEG_INFINITY).then_some(Live { list: number, row, term })
         };
         let lists = self.spec.lists.iter().enumerate();
@@ -179,6 +182,7 @@ impl Cells {
             (to.mask_strides[0], to.visible_strides[0]) = (2 * to.cols, (to.cols + 31) / 32 * 4);
             for (strides, side) in izip!([&mut to.key_strides, &mut to.value_strides], spec.sides()) {
                 strides[1] = spec.pitch(side) as i64;
+                [to.page_size, to.page_count, strides[2]] = list.pages.describe();
             }
         }
         cells
@@ -191,6 +195,7 @@ impl Cells {
             to.picks = buffers.input("picks", &list.picks)?;
             to.lengths = buffers.input("lengths", &list.lengths)?;
             to.block_cells = buffers.input("block_cells", &list.table)?;
+            to.pages = buffers.input("pages", &list.pages.table)?;
             to.keys = buffers.input("keys", &list.rows[0])?;
             to.values = buffers.input("values", list.rows.get(1).unwrap_or(&Vec::new()))?;
             to.mask = buffers.input("mask", &list.mask)?;
@@ -248,14 +253,16 @@ impl List {
             _ => u32::MAX,
         };
         let members = spec.blocks() * spec.block_size();
+        let pages = Pages::new(spec.page_size, all.streams, cols, rng);
         let rows = all.sides().map(|side| {
-            let (count, bytes) = (all.streams * cols * all.kv_heads, side.0.row_size(side.1));
+            let (count, bytes) = (pages.stored * all.kv_heads, side.0.row_size(side.1));
             let fill =
                 |_, row: &mut [u8], rng: &mut _| cache::fill(side.0, &mut row[..bytes], false, 1.0, rng);
             input::rows(count, all.pitch(side), 0xff, rng.random(), fill)
         });
         Self {
             rows: rows.collect(),
+            pages,
             picks,
             lengths: count_if(spec.lengths, all.rows()).map(|_| length(rng)).collect(),
             table: count_if(spec.table, members).map(|member| spoil(members - 1 - member, 20, rng)).collect(),

@@ -53,6 +53,9 @@ struct Options {
     /// Look each pick up in a mask of halves
     #[arg(long)]
     masked: bool,
+    /// Find the first list's cells through a shuffled table, with this many to a page
+    #[arg(long, value_name = "CELLS", default_value_t = 0)]
+    page_size: u16,
 }
 
 /// Calls take turns at lists that together name more rows than L2 holds.
@@ -60,7 +63,7 @@ fn bench(sweep: &Sweep, table: &mut Table, attends: bool) -> Result<()> {
     let options = Options::from_arg_matches(sweep.matches)?;
     for (&(queries, cols, k), &model, &keys) in iproduct!(&sweep.shapes, &options.model, &options.keys) {
         let (mut spec, own) = model.specs(keys, queries, cols, k);
-        spec.lists[0].mask = options.masked;
+        (spec.lists[0].mask, spec.lists[0].page_size) = (options.masked, options.page_size.into());
         let cell_bytes = spec.kv_heads * spec.sides().map(|(kind, size)| kind.row_size(size)).sum::<usize>();
         sweep.ensure_room(cell_bytes * cols.max(if attends { 0 } else { 4 * queries * k }))?;
         let turns = (ROTATED_BYTES / 4 / (queries * spec.slots() * cell_bytes)).clamp(1, 64);
@@ -72,8 +75,8 @@ fn bench(sweep: &Sweep, table: &mut Table, attends: bool) -> Result<()> {
                 let heads = Heads::new(&cells, HeadsSpec { heads, formats: [format; 2], ..own });
                 time(&heads.call(sweep.device, settings)?, |call| heads.verify(call))
             } else {
-                let call = call::gather(sweep.device, &cells, spec.slots(), settings)?;
-                time(&call, |call| call::verify_gathered(call, &cells, spec.slots()))
+                let call = call::gather(sweep.device, &cells, spec.slots(), Format::F16, settings)?;
+                time(&call, |call| call::verify_gathered(call, &cells, spec.slots(), Format::F16))
             };
             let timed = timed.with_context(|| format!("{queries}x{cols} k{k} {model} {keys}"));
             let Some((us, scratch)) = table.unless_failed(timed) else { continue };
