@@ -75,17 +75,11 @@ unsafe impl Descriptor for ggml_topk_attend_desc {
         let formats = [self.q_type.try_into()?, self.result_type.try_into()?];
         let shape = AttendShape::new(cells, self.heads.into(), formats, self.scale)?;
         let counts = [self.heads, self.cells.queries, self.cells.streams];
-        let heads = HeadBuffers {
-            q: self.q.cast(),
-            q_strides: resolve(self.cells.key_size * formats[0].size() as i64, counts, self.q_strides),
-            sinks: self.sinks,
-            result: self.result.cast(),
-            result_strides: resolve(
-                self.cells.value_size * formats[1].size() as i64,
-                counts,
-                self.result_strides,
-            ),
-        };
+        let q_strides = resolve(self.cells.key_size * formats[0].size() as i64, counts, self.q_strides);
+        let result_bytes = self.cells.value_size * formats[1].size() as i64;
+        let result_strides = resolve(result_bytes, counts, self.result_strides);
+        let (q, result) = (self.q.cast(), self.result.cast());
+        let heads = HeadBuffers { q, q_strides, sinks: self.sinks, result, result_strides };
         Ok((shape, AttendBuffers { lists, heads }))
     }
 

@@ -1,6 +1,6 @@
 //! Statuses.
 
-use crate::error::{Error, Result, Status};
+use crate::error::{Error, MESSAGES, Result, Status};
 use libc::c_char;
 use std::cell::RefCell;
 use std::ffi::{CStr, CString};
@@ -63,9 +63,12 @@ pub extern "C" fn ggml_topk_last_error() -> *const c_char {
 /// A static description of a status.
 #[unsafe(no_mangle)]
 pub extern "C" fn ggml_topk_status_message(status: ggml_topk_status) -> *const c_char {
-    let other = if status == GGML_TOPK_OK { c"success" } else { c"unknown status" };
-    let known = Status::MESSAGES.iter().find(|entry| entry.0 as ggml_topk_status == status);
-    known.map_or(other, |entry| entry.1).as_ptr()
+    MESSAGES
+        .iter()
+        .find(|entry| entry.0 == status)
+        .map_or("unknown status\0", |entry| entry.1)
+        .as_ptr()
+        .cast()
 }
 
 /// For inline code, such as that of ggml-topk-tensor.h: returns `status`, with a copy of `cause` as the last error.

@@ -1,51 +1,32 @@
 //! Status codes, and errors that name their cause.
 
-use std::ffi::CStr;
 use std::fmt;
 
-/// The kind of a failure. The numbers are those of the C API and never change.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-#[repr(i32)]
-pub enum Status {
-    /// A size, stride, enumerator or flag is out of range.
-    InvalidArgument = 1,
-    /// A required pointer is null.
-    NullPointer = 2,
-    /// A pointer or stride is not a multiple of its element's alignment.
-    Misaligned = 3,
-    /// A buffer's extent does not fit the address space.
-    Overflow = 4,
-    /// A buffer that is written shares bytes with another.
-    Overlap = 5,
-    /// The scratch is smaller than the query's answer.
-    ScratchTooSmall = 6,
-    /// The backend or algorithm was not compiled in.
-    NotBuilt = 7,
-    /// The request is valid, but this version or this device cannot serve it.
-    Unsupported = 8,
-    /// There is no usable GPU or driver.
-    NoDevice = 9,
-    /// The GPU runtime reported an error.
-    Device = 10,
-    /// A fault in this library.
-    Internal = 11,
+macro_rules! statuses {
+    ($($name:ident = $code:literal: $message:literal,)+) => {
+        /// The kind of a failure. The numbers are those of the C API and never change.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[non_exhaustive]
+        #[repr(i32)]
+        pub enum Status { $(#[doc = $message] $name = $code,)+ }
+
+        /// What `ggml_topk_status_message` says of each code, with a terminator.
+        pub(crate) const MESSAGES: &[(i32, &str)] = &[(0, "success\0"), $(($code, concat!($message, "\0"))),+];
+    };
 }
 
-impl Status {
-    pub(crate) const MESSAGES: [(Status, &CStr); 11] = [
-        (Status::InvalidArgument, c"an argument is out of range"),
-        (Status::NullPointer, c"a required pointer is null"),
-        (Status::Misaligned, c"a pointer or stride is misaligned"),
-        (Status::Overflow, c"a size overflows"),
-        (Status::Overlap, c"buffers overlap"),
-        (Status::ScratchTooSmall, c"the scratch is too small"),
-        (Status::NotBuilt, c"the backend or algorithm was not built"),
-        (Status::Unsupported, c"the request is not supported"),
-        (Status::NoDevice, c"there is no usable GPU"),
-        (Status::Device, c"the GPU runtime reported an error"),
-        (Status::Internal, c"internal error in ggml-topk"),
-    ];
+statuses! {
+    InvalidArgument = 1: "an argument is out of range",
+    NullPointer = 2: "a required pointer is null",
+    Misaligned = 3: "a pointer or stride is misaligned",
+    Overflow = 4: "a size overflows",
+    Overlap = 5: "buffers overlap",
+    ScratchTooSmall = 6: "the scratch is too small",
+    NotBuilt = 7: "the backend or algorithm was not built",
+    Unsupported = 8: "the request is not supported",
+    NoDevice = 9: "there is no usable GPU",
+    Device = 10: "the GPU runtime reported an error",
+    Internal = 11: "internal error in ggml-topk",
 }
 
 /// A refused or failed call.

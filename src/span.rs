@@ -92,11 +92,8 @@ impl Span {
             Ok(())
         };
         for (i, output) in outputs.iter().enumerate() {
-            outputs[i + 1..]
-                .iter()
-                .chain([scratch])
-                .chain(inputs)
-                .try_for_each(|other| apart(output, other))?;
+            let mut others = outputs[i + 1..].iter().chain([scratch]).chain(inputs);
+            others.try_for_each(|other| apart(output, other))?;
         }
         inputs.iter().try_for_each(|input| apart(scratch, input))
     }

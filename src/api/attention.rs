@@ -150,19 +150,13 @@ impl Attention {
         Self { value_type: Some(value_type), ..self }
     }
 
-    /// The keys and values of each cell.
-    pub fn kv_heads(self, kv_heads: usize) -> Self {
-        Self { kv_heads, ..self }
-    }
-
-    /// Divides the rows evenly among streams, each with caches of its own.
-    pub fn streams(self, streams: usize) -> Self {
-        Self { streams, ..self }
-    }
-
-    /// Stream s uses the masks of stream s modulo this. By default each has its own.
-    pub fn mask_streams(self, mask_streams: usize) -> Self {
-        Self { mask_streams, ..self }
+    setters! {
+        /// The keys and values of each cell.
+        kv_heads: usize,
+        /// Divides the rows evenly among streams, each with caches of its own.
+        streams: usize,
+        /// Stream s uses the masks of stream s modulo this. By default each has its own.
+        mask_streams: usize,
     }
 
     settings_of_top!(flags: Flags, backend: Backend, threads: usize);

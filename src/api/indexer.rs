@@ -28,12 +28,12 @@ pub struct Indexer {
     key_type: KeyType,
     streams: usize,
     mask_streams: usize,
-    sequence_count: usize,
+    sequences: usize,
     page_size: usize,
     page_count: usize,
     drop_masked: bool,
     portable: bool,
-    scratch_cap: u64,
+    scratch_cap: usize,
 }
 
 /// What an [`Indexer`] reads. Each array is packed, with streams outermost.
@@ -73,63 +73,44 @@ impl TopK {
     /// Computes the rows, one for each query, in place of reading them. The row stride and the algorithm do not
     /// apply.
     pub fn indexer(self, heads: usize, key_type: KeyType) -> Indexer {
-        let (streams, mask_streams, scratch_cap) = (1, 0, DEFAULT_SCRATCH_CAP);
         Indexer {
             top: self,
             heads,
             head_size: HEAD_SIZE,
             key_type,
-            streams,
-            mask_streams,
-            sequence_count: 0,
+            streams: 1,
+            mask_streams: 0,
+            sequences: 0,
             page_size: 1,
             page_count: 0,
             drop_masked: false,
             portable: false,
-            scratch_cap,
+            scratch_cap: DEFAULT_SCRATCH_CAP as usize,
         }
     }
 }
 
 impl Indexer {
-    /// The values of a head and of a key: 64, 128 or 256. The default is [`HEAD_SIZE`].
-    pub fn head_size(self, head_size: usize) -> Self {
-        Self { head_size, ..self }
-    }
-
-    /// `visible` has this many rows for each stream, and `sequences` says which a query uses.
-    pub fn sequences(self, sequence_count: usize) -> Self {
-        Self { sequence_count, ..self }
+    setters! {
+        /// The values of a head and of a key: 64, 128 or 256. The default is [`HEAD_SIZE`].
+        head_size: usize,
+        /// `visible` has this many rows for each stream, and `sequences` says which a query uses.
+        sequences: usize,
+        /// Divides the rows evenly among streams, each with keys of its own.
+        streams: usize,
+        /// Stream s uses the mask of stream s modulo this. By default each has its own.
+        mask_streams: usize,
+        /// Whether a pick whose score is -inf gets the index -1.
+        drop_masked: bool,
+        /// Whether to do without tensor cores, and their rounding.
+        portable: bool,
+        /// The most bytes of scratch. The default is 32 MB.
+        scratch_cap: usize,
     }
 
     /// The streams share `page_count` pages of `page_size` keys, a power of two, and find theirs through `pages`.
     pub fn pages(self, page_size: usize, page_count: usize) -> Self {
         Self { page_size, page_count, ..self }
-    }
-
-    /// Divides the rows evenly among streams, each with keys of its own.
-    pub fn streams(self, streams: usize) -> Self {
-        Self { streams, ..self }
-    }
-
-    /// Stream s uses the mask of stream s modulo this. By default each has its own.
-    pub fn mask_streams(self, mask_streams: usize) -> Self {
-        Self { mask_streams, ..self }
-    }
-
-    /// Whether a pick whose score is -inf gets the index -1.
-    pub fn drop_masked(self, drop_masked: bool) -> Self {
-        Self { drop_masked, ..self }
-    }
-
-    /// Whether to do without tensor cores, and their rounding.
-    pub fn portable(self, portable: bool) -> Self {
-        Self { portable, ..self }
-    }
-
-    /// The most bytes of scratch. The default is 32 MB.
-    pub fn scratch_cap(self, bytes: usize) -> Self {
-        Self { scratch_cap: bytes as u64, ..self }
     }
 
     /// Picks from host memory. `values` receives the picks' scores.
@@ -162,9 +143,9 @@ impl Indexer {
             streams: wide(self.streams),
             head_size: wide(self.head_size),
             // To C, 0 is the default.
-            scratch_cap: self.scratch_cap.max(1),
+            scratch_cap: self.scratch_cap.max(1) as u64,
             mask_streams: wide(self.mask_streams),
-            sequence_count: wide(self.sequence_count),
+            sequence_count: wide(self.sequences),
             page_size: wide(self.page_size),
             page_count: wide(self.page_count),
             ..ggml_topk_indexer_desc::packed(self.key_type, heads, queries, cols, k)
@@ -182,7 +163,7 @@ impl Indexer {
         let mut desc = self.describe(indices.is_some())?;
         let (TopK { rows, cols, .. }, slots) = (self.top, desc.parse()?.0.top.k as usize);
         let (queries, masks) = (desc.queries as usize, distinct_masks(self.streams, self.mask_streams));
-        let bit_rows = if inputs.sequences.is_some() { self.sequence_count } else { queries };
+        let bit_rows = if inputs.sequences.is_some() { self.sequences } else { queries };
         let (page_size, key_bytes) = (self.page_size.max(1), self.key_type.row_size(self.head_size));
         let mut stored = self.streams * cols;
         if inputs.pages.is_some() {

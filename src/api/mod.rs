@@ -1,5 +1,15 @@
 //! The safe Rust API: a builder for each op, over slices. `cuda.rs` adds the same over cudarc's buffers.
 
+/// Gives a builder a method that sets each of these fields.
+macro_rules! setters {
+    ($($(#[$doc:meta])+ $name:ident: $type:ty,)+) => {$(
+        $(#[$doc])+
+        pub fn $name(self, $name: $type) -> Self {
+            Self { $name, ..self }
+        }
+    )+};
+}
+
 /// Gives a builder these settings of the `TopK` that it holds as `top`.
 macro_rules! settings_of_top {
     ($($name:ident: $type:ty),+) => {$(

@@ -68,24 +68,15 @@ impl Sampler {
         Self { top: TopK::new(rows, cols, 1), biases: 0, penalties: 0, listed: 0, path: SamplePath::Auto }
     }
 
-    /// The length of each row's biases.
-    pub fn biases(self, biases: usize) -> Self {
-        Self { biases, ..self }
-    }
-
-    /// The length of each row's penalties.
-    pub fn penalties(self, penalties: usize) -> Self {
-        Self { penalties, ..self }
-    }
-
-    /// The survivors to list for each row.
-    pub fn listed(self, listed: usize) -> Self {
-        Self { listed, ..self }
-    }
-
-    /// Forces a path.
-    pub fn path(self, path: SamplePath) -> Self {
-        Self { path, ..self }
+    setters! {
+        /// The length of each row's biases.
+        biases: usize,
+        /// The length of each row's penalties.
+        penalties: usize,
+        /// The survivors to list for each row.
+        listed: usize,
+        /// Forces a path.
+        path: SamplePath,
     }
 
     settings_of_top!(row_stride: usize, flags: Flags, backend: Backend, threads: usize);

@@ -40,34 +40,19 @@ impl TopK {
         Self { rows, cols, k, row_stride: cols, order, algo, flags, backend, threads: 1 }
     }
 
-    /// The cells from the start of one input row to the start of the next.
-    pub fn row_stride(self, row_stride: usize) -> Self {
-        Self { row_stride, ..self }
-    }
-
-    /// The order of each row's winners.
-    pub fn order(self, order: Order) -> Self {
-        Self { order, ..self }
-    }
-
-    /// Forces an algorithm.
-    pub fn algo(self, algo: Algo) -> Self {
-        Self { algo, ..self }
-    }
-
-    /// Restricts how a GPU runs the call.
-    pub fn flags(self, flags: Flags) -> Self {
-        Self { flags, ..self }
-    }
-
-    /// Where [`select`](Self::select) runs: the CPU or an emulator.
-    pub fn backend(self, backend: Backend) -> Self {
-        Self { backend, ..self }
-    }
-
-    /// The most threads that the CPU backend may use.
-    pub fn threads(self, threads: usize) -> Self {
-        Self { threads: threads.max(1), ..self }
+    setters! {
+        /// The cells from the start of one input row to the start of the next.
+        row_stride: usize,
+        /// The order of each row's winners.
+        order: Order,
+        /// Forces an algorithm.
+        algo: Algo,
+        /// Restricts how a GPU runs the call.
+        flags: Flags,
+        /// Where [`select`](Self::select) runs: the CPU or an emulator.
+        backend: Backend,
+        /// The most threads that the CPU backend may use.
+        threads: usize,
     }
 
     /// Selects from host memory. `lengths` has one entry a row; `values` receives the winners' own values.
@@ -129,7 +114,7 @@ impl TopK {
     }
 
     pub(super) fn exec(&self, backend: Backend) -> Exec {
-        Exec { flags: self.flags, threads: Threads::Own(self.threads), ..Exec::new(backend) }
+        Exec { flags: self.flags, threads: Threads::Own(self.threads.max(1)), ..Exec::new(backend) }
     }
 
     /// Refuses buffers that are too short for the shape.

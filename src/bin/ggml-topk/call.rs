@@ -53,13 +53,9 @@ struct Guarded<'d> {
 }
 
 impl<'d> Guarded<'d> {
-    fn new(
-        device: &'d Device,
-        name: &'static str,
-        len: usize,
-        guard_bytes: usize,
-        filler: u8,
-    ) -> Result<Self> {
+    /// `skew` lengthens the guards, and so lowers the alignment.
+    fn new(device: &'d Device, name: &'static str, len: usize, skew: usize, filler: u8) -> Result<Self> {
+        let guard_bytes = ALIGNMENT + skew;
         let buffer = Buffer::new(device, len + 2 * guard_bytes)?;
         buffer.fill(filler).map(|()| Self { name, buffer, len, guard_bytes, filler })
     }
@@ -83,14 +79,14 @@ pub struct Output {
     start: *mut u8,
     row_bytes: usize,
     pub stride: i64,
-    set_bytes: usize,
+    rows: usize,
     sets: usize,
 }
 
 impl Output {
     /// The first row of the set that `turn` writes.
     pub fn start<T>(&self, turn: usize) -> *mut T {
-        self.start.wrapping_add(turn % self.sets.max(1) * self.set_bytes).cast()
+        self.start.wrapping_add(turn % self.sets.max(1) * self.rows * self.stride as usize).cast()
     }
 }
 
@@ -117,8 +113,8 @@ impl<'d> Buffers<'d> {
         let mut scratch_size = 0;
         // SAFETY: all three pointers come from references.
         succeed(unsafe { query(desc, &exec, &mut scratch_size) })?;
-        // A guard of this size gives the scratch the least alignment that the API allows.
-        let scratch = Guarded::new(device, "scratch", scratch_size, ALIGNMENT + SCRATCH_ALIGNMENT, GARBAGE)?;
+        // The scratch gets the least alignment that the API allows.
+        let scratch = Guarded::new(device, "scratch", scratch_size, SCRATCH_ALIGNMENT, GARBAGE)?;
         let exec = ggml_topk_exec { scratch: scratch.start(), scratch_size, ..exec };
         Ok(Self { device, exec, settings, scratch, inputs: Vec::new(), outputs: Vec::new() })
     }
@@ -128,7 +124,7 @@ impl<'d> Buffers<'d> {
         if items.is_empty() {
             return Ok(std::ptr::null_mut());
         }
-        let memory = Guarded::new(self.device, name, size_of_val(items), ALIGNMENT, POISON)?;
+        let memory = Guarded::new(self.device, name, size_of_val(items), 0, POISON)?;
         let start = memory.buffer.write(ALIGNMENT, items).map(|()| memory.start());
         self.inputs.push(memory);
         start
@@ -145,14 +141,8 @@ impl<'d> Buffers<'d> {
     pub fn output<T>(&mut self, name: &'static str, rows: usize, width: usize) -> Result<Output> {
         let (Settings { gap, sets, .. }, row_bytes) = (self.settings, width * size_of::<T>());
         let stride = row_bytes + gap * size_of::<T>();
-        let memory = Guarded::new(self.device, name, sets * rows * stride, ALIGNMENT, POISON)?;
-        let output = Output {
-            start: memory.start(),
-            row_bytes,
-            stride: stride as i64,
-            set_bytes: rows * stride,
-            sets,
-        };
+        let memory = Guarded::new(self.device, name, sets * rows * stride, 0, POISON)?;
+        let output = Output { start: memory.start(), row_bytes, stride: stride as i64, rows, sets };
         self.outputs.push((memory, output));
         Ok(output)
     }

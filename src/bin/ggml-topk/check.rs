@@ -47,9 +47,8 @@ pub fn run(device: &Device, args: &Args) -> Result<()> {
     let (backend, start) = (device.backend, Instant::now());
     let mut ops = if args.op.is_empty() { ops::ALL.iter().collect() } else { args.op.clone() };
     // A GPU build without the radix kernels serves only top-k.
-    ops.retain(|op| {
-        op.name == ops::topk::OP.name || backend == Backend::Cpu || is_built(backend, Algo::Radix)
-    });
+    let has_every_op = backend == Backend::Cpu || is_built(backend, Algo::Radix);
+    ops.retain(|op| has_every_op || op.name == ops::topk::OP.name);
     ensure!(!ops.is_empty(), "the {backend} backend was built for top-k alone");
     if let Some(calls) = args.soak {
         return soak::run(device, ops, calls, args.seed);
@@ -84,10 +83,8 @@ pub fn run(device: &Device, args: &Args) -> Result<()> {
             device.queue.free_bytes().map_err(|error| anyhow!("the device is lost after {name}: {error}"))?;
         }
     }
-    output::line(format_args!(
-        "{passed} passed, {failed} failed, {skipped} skipped in {:.1?}",
-        start.elapsed()
-    ))?;
+    let time = start.elapsed();
+    output::line(format_args!("{passed} passed, {failed} failed, {skipped} skipped in {time:.1?}"))?;
     ensure!(failed == 0, "{failed} cases failed on {backend}");
     Ok(())
 }

@@ -62,13 +62,8 @@ impl CpuPlan {
         let slots = (cols.min(2 * k + MAX_PIECES as u64) + SLACK as u64).next_multiple_of(line / 4);
         let ranks = if shape.order == Order::Value { k } else { 0 };
         let workers = Workers::new(available.min(rows.saturating_mul(parts)), line + 8 * slots + 8 * ranks)?;
-        Ok(Self {
-            shape: *shape,
-            parts: parts as usize,
-            workers,
-            slots: slots as usize,
-            ranks: ranks as usize,
-        })
+        let [parts, slots, ranks] = [parts, slots, ranks].map(|count| count as usize);
+        Ok(Self { shape: *shape, parts, workers, slots, ranks })
     }
 
     #[inline(always)]
