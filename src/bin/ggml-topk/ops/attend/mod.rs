@@ -22,7 +22,7 @@ pub const ATTEND: Op = Op {
     random_case: |seed| case::random(seed, 300, true),
     shapes: "512x204800x2048,4x204800x2048,1x204800x2048",
     least_k: 1,
-    columns: "rows cols k us model heads keys q_type scratch",
+    columns: "rows cols k us model heads keys page q_type scratch",
     add_options: Options::augment_args,
     bench: |sweep, table| bench(sweep, table, true),
 };
@@ -53,17 +53,18 @@ struct Options {
     /// Look each pick up in a mask of halves
     #[arg(long)]
     masked: bool,
-    /// Find the first list's cells through a shuffled table, with this many to a page
-    #[arg(long, value_name = "CELLS", default_value_t = 0)]
-    page_size: u16,
+    /// Find the first list's cells through a shuffled table, with this many to a page; 0 for none
+    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "0")]
+    page_size: Vec<u16>,
 }
 
 /// Calls take turns at lists that together name more rows than L2 holds.
 fn bench(sweep: &Sweep, table: &mut Table, attends: bool) -> Result<()> {
     let options = Options::from_arg_matches(sweep.matches)?;
-    for (&(queries, cols, k), &model, &keys) in iproduct!(&sweep.shapes, &options.model, &options.keys) {
+    let all = iproduct!(&sweep.shapes, &options.model, &options.keys, &options.page_size);
+    for (&(queries, cols, k), &model, &keys, &page) in all {
         let (mut spec, own) = model.specs(keys, queries, cols, k);
-        (spec.lists[0].mask, spec.lists[0].page_size) = (options.masked, options.page_size.into());
+        (spec.lists[0].mask, spec.lists[0].page_size) = (options.masked, page.into());
         let cell_bytes = spec.kv_heads * spec.sides().map(|(kind, size)| kind.row_size(size)).sum::<usize>();
         sweep.ensure_room(cell_bytes * cols.max(if attends { 0 } else { 4 * queries * k }))?;
         let turns = (ROTATED_BYTES / 4 / (queries * spec.slots() * cell_bytes)).clamp(1, 64);
@@ -80,7 +81,7 @@ fn bench(sweep: &Sweep, table: &mut Table, attends: bool) -> Result<()> {
             };
             let timed = timed.with_context(|| format!("{queries}x{cols} k{k} {model} {keys}"));
             let Some((us, scratch)) = table.unless_failed(timed) else { continue };
-            table.row(&[&queries, &cols, &k, &us, &model, &heads, &keys, &format, &scratch])?;
+            table.row(&[&queries, &cols, &k, &us, &model, &heads, &keys, &page, &format, &scratch])?;
         }
     }
     Ok(())
