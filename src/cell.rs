@@ -7,7 +7,7 @@ pub(crate) mod sealed {
     pub trait Sealed {}
 }
 
-/// A cell of the input: `f32`, [`f16`] or [`bf16`].
+/// A cell of the input: `f32`, [`f16`](struct@f16) or [`bf16`].
 pub trait Cell: sealed::Sealed + Copy + Send + Sync + Into<f32> + 'static {
     /// The same type, as a value.
     const FORMAT: Format;
