@@ -63,7 +63,7 @@ function(ggml_topk_add_cargo target folder result)
     endif()
     file(GENERATE OUTPUT "${folder}.command" CONTENT "${command}\n")
 
-    set(sources src/* ffi/* kernels/* build/*.rs build/*.flags)
+    set(sources src/* ffi/* ggml-patches/*.rs kernels/* build/*.rs build/*.flags)
     list(TRANSFORM sources PREPEND "${topk_crate}/")
     file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${sources})
     # Cargo may find nothing to do, or restore an older archive with its old time.

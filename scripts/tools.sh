@@ -52,7 +52,7 @@ need_commands() {
 
 need_system() {
     command -v cargo >/dev/null || fail "Rust is needed: see https://rustup.rs"
-    need_commands g++:g++ make:make cmake:cmake ninja:ninja-build git:git curl:curl shellcheck:shellcheck \
+    need_commands patch:patch g++:g++ make:make cmake:cmake ninja:ninja-build git:git curl:curl shellcheck:shellcheck \
         pkg-config:pkg-config unifdef:unifdef
     python3 -c 'import ensurepip' 2>/dev/null || install_packages python3-venv
 }

@@ -12,6 +12,9 @@ mod error;
 mod exec;
 #[path = "../ffi/mod.rs"]
 pub mod ffi;
+#[cfg(any(test, feature = "glue"))]
+#[path = "../ggml-patches/glue/mod.rs"]
+mod glue;
 mod gpu;
 mod keys;
 mod ops;

@@ -9,6 +9,7 @@ if (TARGET ggml-rpc AND NOT "rpc" IN_LIST GGML_TOPK_FEATURES)
                         "configure with -DGGML_RPC=OFF or -DGGML_TOPK=OFF")
 endif()
 get_directory_property(topk_archive DIRECTORY "${PROJECT_SOURCE_DIR}/ggml/src" DEFINITION topk_cpu_archive)
+get_directory_property(topk_includes DIRECTORY "${PROJECT_SOURCE_DIR}/ggml/src" DEFINITION topk_includes)
 target_link_libraries(llama PRIVATE ${topk_archive})
 
 # If `feature` is in, turns on its hooks in the HOOKED files of `target`, and adds its GLUE sources to that target.
@@ -24,30 +25,26 @@ function(ggml_topk_llama_feature feature target)
     endif()
     set(sources SOURCE ${arg_HOOKED} ${arg_GLUE} TARGET_DIRECTORY ${target})
     set_property(${sources} APPEND PROPERTY COMPILE_DEFINITIONS GGML_USE_TOPK)
-    set_property(${sources} APPEND PROPERTY INCLUDE_DIRECTORIES
-                 "${topk_glue}" "${topk_glue}/../../include" "${PROJECT_SOURCE_DIR}/ggml/src")
+    set_property(${sources} APPEND PROPERTY INCLUDE_DIRECTORIES ${topk_includes} "${PROJECT_SOURCE_DIR}/ggml/src")
 endfunction()
 
-ggml_topk_llama_feature(llama            llama          GLUE topk-llama.cpp)
-ggml_topk_llama_feature(sparse-attention llama          HOOKED src/llama-model.cpp
-                        GLUE topk-graph.cpp topk-graph-candidates.cpp topk-graph-indexer.cpp topk-graph-match.cpp topk-graph-attention.cpp)
+file(GLOB topk_pass RELATIVE "${topk_glue}" CONFIGURE_DEPENDS "${topk_glue}/graph/*.cpp")
+ggml_topk_llama_feature(llama            llama          GLUE report.cpp private/comparison.cpp sampling/probs.cpp)
+ggml_topk_llama_feature(sparse-attention llama          HOOKED src/llama-model.cpp GLUE ${topk_pass} private/graph.cpp private/inputs.cpp)
 ggml_topk_llama_feature(slices           llama          HOOKED src/llama-context.cpp)
-ggml_topk_llama_feature(mask-bits        llama          HOOKED src/llama-kv-cache.cpp src/llama-graph.cpp
-                        GLUE topk-bits.cpp topk-graph-masks.cpp)
-ggml_topk_llama_feature(pools            llama          HOOKED src/llama-memory-hybrid-idx.cpp src/llama-context.cpp
-                        GLUE topk-graph-pools.cpp)
-ggml_topk_llama_feature(sampler          llama          HOOKED src/llama-sampler.cpp GLUE topk-chain.cpp topk-sampling-host.cpp)
-ggml_topk_llama_feature(backend-sampler  llama          HOOKED src/llama-context.cpp GLUE topk-sampling-backend.cpp)
+ggml_topk_llama_feature(graph-log        llama          HOOKED src/llama-context.cpp)
+ggml_topk_llama_feature(quick-masks      llama          HOOKED src/llama-kv-cache.cpp src/llama-graph.cpp GLUE private/masks.cpp)
+ggml_topk_llama_feature(pools            llama          HOOKED src/llama-memory-hybrid-idx.cpp src/llama-context.cpp)
+ggml_topk_llama_feature(sampler          llama          HOOKED src/llama-sampler.cpp GLUE sampling/chain.cpp sampling/host.cpp)
+ggml_topk_llama_feature(backend-sampler  llama          HOOKED src/llama-context.cpp GLUE sampling/backend.cpp)
 ggml_topk_llama_feature(report           llama          HOOKED src/llama.cpp)
 ggml_topk_llama_feature(tools-sampler    llama-common   HOOKED common/sampling.cpp)
 ggml_topk_llama_feature(tools-log        llama-common   HOOKED common/log.cpp)
 ggml_topk_llama_feature(n-probs          server-context HOOKED tools/server/server-context.cpp)
-
-# The graph pass packs only the masks that a hook fills.
-foreach (topk_feature mask-bits pools)
-    if (topk_feature IN_LIST GGML_TOPK_FEATURES)
-        string(TOUPPER "GGML_TOPK_${topk_feature}" topk_macro)
-        string(REPLACE "-" "_" topk_macro "${topk_macro}")
-        set_property(SOURCE "${topk_glue}/topk-graph.cpp" TARGET_DIRECTORY llama APPEND PROPERTY COMPILE_DEFINITIONS ${topk_macro})
-    endif()
+foreach (topk_target llama-bench llama-bench-impl)
+    ggml_topk_llama_feature(bench-log ${topk_target} HOOKED tools/llama-bench/llama-bench.cpp)
 endforeach()
+
+if ("pools" IN_LIST GGML_TOPK_FEATURES)
+    set_property(SOURCE "${topk_glue}/private/graph.cpp" TARGET_DIRECTORY llama APPEND PROPERTY COMPILE_DEFINITIONS GGML_TOPK_POOLS)
+endif()

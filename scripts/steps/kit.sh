@@ -74,6 +74,18 @@ sparse() {
     return "$status"
 }
 
+# Random operations in random settings. MODELS replaces the generated ones, and SEEDS sets the scripts of each.
+operations() {
+    local name seed=1 count=${SEEDS:-6} status=0 paths=()
+    for name in deepseek32 deepseek4 deepseek41 glm5-next mistral-large4 qwen4exp; do paths+=("$(generated "$name")"); done
+    [[ ! ${MODELS:-} ]] || read -r -a paths <<<"$MODELS"
+    for name in "${paths[@]}"; do
+        GGML_CUDA_DEVICES=2 limited topk-operations "$device" "$name" $seed "$count" || status=1
+        ((seed += count))
+    done
+    return "$status"
+}
+
 # A model that does not lie whole on one card.
 placements() {
     local name status=0
@@ -107,6 +119,21 @@ sparse_server() {
     local sizes
     mapfile -t sizes < <(grep -o " $device compute buffer size =.*" "$log.0")
     [[ ${#sizes[@]} == 4 && ${sizes[*]:0:2} == "${sizes[*]:2}" ]] || fail "--fit expected another compute buffer"
+}
+
+# With none but a model's own flags, llama-server answers, and its log says once what was fused. MODELS is as above.
+default_server() {
+    need_in_kit llama-server
+    local path paths=("$(generated deepseek4)" "$(generated qwen4exp)")
+    [[ ! ${MODELS:-} ]] || read -r -a paths <<<"$MODELS"
+    for path in "${paths[@]}"; do
+        serve "$log.server" llama-server -m "$path"
+        PYTHONPATH=$here limited python3 -c 'import server, sys
+answer = server.complete(sys.argv[1], {"prompt": list(range(100)), "n_predict": 8, "ignore_eos": True})
+assert answer["tokens_predicted"] == 8, answer' "$address"
+        kill "${servers[-1]}"
+        [[ $(grep "ggml-topk: .*indexers: [0-9]* fused" "$log.server" | tee /dev/stderr | wc -l) == 1 ]] || fail "the log does not say it once"
+    done
 }
 
 buffer() { limited topk-sparse "$device" "$(generated deepseek32)" deepseek32 2048 200000 buffer; }

@@ -6,7 +6,7 @@ configure_llama() {
     patched "$1"
     build=llama-$1
     cmake -S tests/llama -B "$work/$build" -G Ninja --log-level=ERROR -DLLAMA_DIR="$work/$1" -DGGML_TOPK=ON \
-        -DCMAKE_BUILD_TYPE=None -DLLAMA_FATAL_WARNINGS=ON >/dev/null
+        -DCMAKE_BUILD_TYPE=None -DLLAMA_FATAL_WARNINGS=ON -DNEWEST="$([[ $1 != "$NEWEST" ]] || echo ON)" >/dev/null
 }
 
 # run_llama VERSION ARCHITECTURE...: builds that tree, checks its samplers, and has it generate those sparse models.
@@ -34,6 +34,8 @@ sparse_check() { topk-sparse CPU "$models/$1-moe.gguf" "$1" "${TOP_K:-8}" "${CON
 llama() {
     local name architectures=(deepseek32 deepseek4 deepseek41 dots3note glm-dsa glm5-next hy_v4 kimi-k31 mistral-large4 qwen4exp)
     run_llama "$NEWEST" "${architectures[@]}"
+    topk-pass
+    GGML_TOPK_COMPARE=1 topk-sampling CPU "$models/tiny.gguf" follows
     for name in "${architectures[@]}"; do
         sparse_check "$name" attention
         sparse_check "$name" plans
@@ -55,13 +57,9 @@ llama() {
         CONTEXT=200000 sparse_check "$name" buffer bits
     done
     LLAMA_SOURCE=$work/$NEWEST OUT_DIR=$models bench/context "$work/$build/bin" --device CPU --threads 1 --narrowing 8 \
-        --models qwen4exp --caches f16 --depths 0 --tokens 1 --rounds 1
-    # That model has eight heads to a key. Of nine batches, ggml attends for the prompt if it is short and the cache is f16.
-    few_heads() { GGML_TOPK_ATTENTION=auto topk-sparse CPU "$models/qwen4exp-8.gguf" qwen4exp 8 "$@"; }
-    few_heads 100 plans
-    few_heads 100 attention | grep ": 8 attend"
-    few_heads 100 attention q8_0 | grep ": 9 attend"
-    few_heads 300 attention | grep ": 9 attend"
+        --models deepseek4 qwen4exp --caches f16 --depths 0 --tokens 1 --rounds 1
+    # That model has eight heads to a key, which is enough for the CPU to fuse unasked.
+    GGML_TOPK_ATTENTION=auto topk-sparse CPU "$models/qwen4exp-8-4.gguf" qwen4exp 8 100 attention
     GGML_TOPK_INDEXER_MB=1 CONTEXT=300 sparse_check deepseek41 attention sliced
     # Deep enough for the layers without an indexer to see their compressed cache.
     CONTEXT=300 sparse_check deepseek4 attention
@@ -71,10 +69,72 @@ llama() {
     GGML_TOPK_ATTENTION=gather GGML_TOPK_INDEXER=never GGML_TOPK_INDEXER_MB=1 CONTEXT=520 \
         sparse_check dots3note attention gathered sliced
     GGML_TOPK_ATTENTION=gather sparse_check hy_v4 attention gathered plain
-    compile "$build" server-context.cpp:llama_topk_probabilities
-    topk-report 2>&1 | tee "$work/report"
+    compile "$build" server-context.cpp:llama_topk_probabilities llama-bench.cpp:llama_topk_print_report
+    topk-report "$models/glm5-next-moe.gguf" 2>&1 | tee "$work/report"
     grep -q "ggml-topk [0-9.]*: runs on CPU" "$work/report"
     ! grep hidden "$work/report" || fail "the tools show more than ggml-topk's lines"
+}
+
+# use_llama_build: the programs and the models of the step `llama`, which must have run.
+use_llama_build() {
+    use_upstream 1
+    build=llama-$NEWEST
+    PATH=$work/$build/bin:$PATH models=$work/$build/models
+    [[ -e $models/qwen4exp-8-4.gguf ]] || fail "run the step llama first"
+}
+
+# GGML_TOPK_TEST_CALLS sets the scripts of each model.
+llama_operations() {
+    use_llama_build
+    local name seed=1 count=${GGML_TOPK_TEST_CALLS:-4}
+    for name in deepseek32 deepseek4 deepseek41 dots3note glm-dsa glm5-next hy_v4 kimi-k31 mistral-large4 qwen4exp qwen4exp; do
+        topk-operations StandIn0 "$models/$name-moe.gguf" $seed "$count"
+        ((seed += count))
+    done
+    # Images of more tokens than a window has cells, fused and gathered.
+    for name in deepseek4 deepseek41; do
+        for route in fuses gathers; do
+            topk-operations StandIn0 "$models/$name-moe.gguf" 2 1 stand-in=$route place=device route=always cache=f16 flash=1 batch=64 swa-full=0
+        done
+    done
+}
+
+# change FILE SCRIPT: edits the newest tree by sed, until the step ends.
+change() {
+    trap 'for file in "${edited[@]}"; do cp "$LLAMA/$file" "$work/$NEWEST/$file"; done; ggml-patches/apply "$work/$NEWEST" >/dev/null' EXIT
+    edited+=("$1")
+    sed -i "$2" "$work/$NEWEST/$1"
+}
+
+# gives_way FEATURE COMMAND...: the command passes, and the log says that llama.cpp's own code took over.
+gives_way() {
+    "${@:2}" 2>&1 | tee "$work/changed.log"
+    grep -q "ggml-topk: $1 differs" "$work/changed.log" || fail "$1 was trusted"
+}
+
+# A tree whose functions have changed their meaning gives that tree's results.
+llama_changed() {
+    use_llama_build
+    local each file script setting=(changed=1 compare=0 cache=f16 flash=1 mtp=0 route=always)
+    for each in "${CHANGES[@]}"; do
+        IFS='|' read -r file script _ <<<"$each"
+        change "$file" "$script"
+    done
+    ggml-patches/apply "$work/$NEWEST"
+    ninja -C "$work/$build" --quiet
+    for each in deepseek32:quick-masks deepseek4:quick-masks qwen4exp:pools; do
+        gives_way "${each#*:}" topk-operations StandIn0 "$models/${each%:*}-moe.gguf" 1 1 "${setting[@]}"
+    done
+    gives_way tools-sampler topk-sampling CPU "$models/tiny.gguf" follows
+}
+
+# So does one whose indexer has.
+llama_changed_op() {
+    use_llama_build
+    change ggml/src/ggml-cpu/ops.cpp 's/score += MAX(qk, 0.0f)/score += MIN(qk, 0.0f)/'
+    ggml-patches/apply "$work/$NEWEST"
+    ninja -C "$work/$build" --quiet
+    gives_way sparse-attention topk-operations StandIn0 "$models/deepseek32-moe.gguf" 1 1 changed=1 compare=0
 }
 
 # It has no indexer op, so only its top-k is the library's.
@@ -86,30 +146,29 @@ llama_oldest() {
 llama_middle() {
     run_llama "$MIDDLE" deepseek32
     sparse_check deepseek32 picks
-    sparse_check deepseek32 attention
+    GGML_TOPK_COMPARE=1 sparse_check deepseek32 attention
 }
 
 # In every tree, the hooked files and the glue compile.
 llama_hooks() {
     use_upstream
-    local version hooks
+    local version hooks features
     for version in "${!TREES[@]}"; do
         echo "$version"
         configure_llama "$version"
         hooks=(ggml-cpu/traits.cpp:ggml_backend_topk ggml-cpu/ggml-cpu.cpp:ggml_topk_scratch_size
             ggml-rpc.cpp:ggml_topk_must_stay_local llama.dir/llama.cpp:llama_topk_report_start
             llama-sampler.cpp:llama_topk_read_chain llama-context.cpp:llama_topk_replace_padding
-            topk-{llama,sampling-host,sampling-backend,chain}.cpp:llama_topk_
+            {glue/report,sampling/{host,backend,chain,probs},private/comparison}.cpp:llama_topk_
             llama-common.dir/{sampling,log}.cpp:llama_topk_)
-        ! grep -q sparse-attention "$work/$version/ggml/src/ggml-topk/features.cmake" ||
-            hooks+=({llama-model,topk-graph}.cpp:llama_topk_rewrite_graph llama-context.cpp:llama_topk_extra_nodes
-                topk-graph-{candidates,indexer,attention}.cpp:graph_pass topk-graph-match.cpp:match_attention)
-        ! grep -q mask-bits "$work/$version/ggml/src/ggml-topk/features.cmake" ||
-            hooks+=({llama-kv-cache,llama-graph,topk-bits}.cpp:llama_topk_fill_ topk-graph-masks.cpp:pack_masks)
-        ! grep -q pools "$work/$version/ggml/src/ggml-topk/features.cmake" ||
-            hooks+=(llama-memory-hybrid-idx.cpp:llama_topk_fill_range topk-graph-pools.cpp:rewrite_pooling
-                llama-context.cpp:llama_topk_lost_plan)
-        ! grep -q uploads "$work/$version/ggml/src/ggml-topk/features.cmake" || hooks+=(ggml-backend.cpp:ggml_topk_queue_input)
+        features=$work/$version/ggml/src/ggml-topk/features.cmake
+        ! grep -q sparse-attention "$features" ||
+            hooks+=({llama-model,private/graph}.cpp:llama_topk_rewrite_graph llama-context.cpp:llama_topk_add_nodes
+                graph/{pass,candidates,indexer,attention,pooling,masks}.cpp:graph_pass graph/match.cpp:match_attention
+                graph/editor.cpp:graph_editor graph/example.cpp:example_agrees private/inputs.cpp:llama_topk_next_turn)
+        ! grep -q quick-masks "$features" || hooks+=({llama-kv-cache,llama-graph,private/masks}.cpp:llama_topk_fill_)
+        ! grep -q pools "$features" || hooks+=(llama-memory-hybrid-idx.cpp:llama_topk_fill_pools llama-context.cpp:llama_topk_restore_plan)
+        ! grep -q bench-log "$features" || hooks+=(llama-bench.cpp:llama_topk_print_report)
         [[ ! -e $tree/tools/server/server-context.cpp ]] || hooks+=(server-context.cpp:llama_topk_probabilities)
         compile "$build" "${hooks[@]}"
     done

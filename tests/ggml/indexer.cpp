@@ -2,7 +2,7 @@
 //
 //   topk-indexer DEVICE exact    small integers give the bytes of ggml's scores and of their top-k
 //   topk-indexer DEVICE time     times each way to get the picks, and checks them against ggml's scores
-#include "topk-node.h"
+#include "glue/ggml/node.h"
 #include "winners.h"
 
 #include <functional>

@@ -24,11 +24,23 @@ set_property(TARGET llama-common PROPERTY SOURCES ${common})
 target_link_options(llama-common PRIVATE LINKER:-z,lazy)
 add_link_options(LINKER:--allow-shlib-undefined)
 
-foreach (name report sampling sparse tiny)
+# Its ops take most of the tests' time.
+target_compile_options(ggml-cpu PRIVATE -O2)
+
+# The glue must be standard C++, which is all that MSVC takes.
+file(GLOB_RECURSE glue "${LLAMA_DIR}/ggml/src/ggml-topk/ggml-patches/glue/*.cpp")
+set_property(SOURCE ${glue} TARGET_DIRECTORY llama APPEND PROPERTY COMPILE_OPTIONS -Wpedantic -Werror)
+
+set(programs sampling sparse tiny)
+# These use more of llama.cpp than older releases have.
+if (NEWEST)
+    list(APPEND programs operations pass report)
+endif()
+foreach (name IN LISTS programs)
     add_executable(topk-${name} ${name}.cpp)
     target_compile_options(topk-${name} PRIVATE -Wall -Wextra -Werror)
-    target_include_directories(topk-${name} PRIVATE ../../ggml-patches/glue ../../include)
-    target_include_directories(topk-${name} SYSTEM PRIVATE "${LLAMA_DIR}/ggml/src" "${LLAMA_DIR}/common")
+    target_include_directories(topk-${name} PRIVATE ../../ggml-patches ../../include)
+    target_include_directories(topk-${name} SYSTEM PRIVATE "${LLAMA_DIR}/ggml/src" "${LLAMA_DIR}/common" "${LLAMA_DIR}/src")
     target_link_libraries(topk-${name} PRIVATE llama-common llama)
 endforeach()
 

@@ -31,6 +31,15 @@ inline llama_context_params context_params = [] {
     return params;
 }();
 
+// deepseek41 picks among as many blocks of cells.
+inline void set_top_k(llama_model_kv_override (&overrides)[3], const char * architecture, int k) {
+    for (int i : {0, 1}) {
+        snprintf(overrides[i].key, sizeof overrides->key, "%s.attention.indexer.%s", architecture, i ? "candidate_top_k_blocks" : "top_k");
+        overrides[i].tag = LLAMA_KV_OVERRIDE_TYPE_INT;
+        overrides[i].val_i64 = k;
+    }
+}
+
 // Loads a model onto `device` alone, or with none onto all GPUs. From then on llama.cpp prints only warnings and errors.
 inline llama_model_ptr load_model(ggml_backend_dev_t device, const char * path,
                                   llama_model_params params = llama_model_default_params()) {

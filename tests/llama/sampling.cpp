@@ -2,12 +2,14 @@
 //
 //   topk-sampling DEVICE MODEL same          each chain takes the expected route, and gives llama.cpp's tokens
 //   topk-sampling HOST:PORT MODEL misplaced  the same with only the output's weights on an RPC server
+//   topk-sampling DEVICE MODEL follows       a few chains give llama.cpp's tokens, by any route
 //   topk-sampling DEVICE MODEL differ        how often a token differs from llama.cpp's, on a model's own text
 //   topk-sampling DEVICE MODEL time          the processor time of sampling on the CPU, for each request
 #include "common.h"
 #include "model.h"
 #include "sampling.h"
-#include "topk-llama.h"
+#include "glue/report.h"
+#include "glue/sampling/probs.h"
 
 #include <cmath>
 #include <ctime>
@@ -271,6 +273,25 @@ static bool same(llama_model * model, bool fuses) {
     return passed;
 }
 
+// For a tree whose samplers may have changed. Unless one has, a comparison finds no difference.
+static bool follows(llama_model * model) {
+    Settings repeating, long_list;
+    repeating.penalty_freq = 0.7f, repeating.logit_bias = {{776, 16}, {8, 15}};
+    long_list.top_k = 0, long_list.top_p = 1, long_list.min_p = 0.001f;
+    bool passed = write_plainly(model, 1.5f, {Code::Ours}).tokens == write_plainly(model, 1.5f, {Code::Upstream}).tokens;
+    for (const auto & [settings, length] : {std::pair(long_list, 3), {repeating, 40}}) {
+        const Text upstream = write(model, settings, {Code::Upstream}, length);
+        passed &= agree(write(model, settings, {Code::Ours}, length, &upstream), upstream);
+    }
+    const llama_context_ptr context = new_context(model, context_params, 256);
+    decode(context.get(), {785});
+    const auto rigged = [](llama_context *, int) { return Candidates{{7, 0, 1}}; };
+    const auto differs = [](const std::string & line) { return line.find("differs") != line.npos; };
+    if (!getenv("GGML_TOPK_COMPARE")) return passed;
+    return passed && std::none_of(reports.begin(), reports.end(), differs) && llama_topk_probabilities_or(rigged, 1, 0)(context.get(), -1)[0].id == 7 &&
+           llama_topk_next_turn(llama_topk_feature::n_probs, 0, 0) == llama_topk_turn::upstream;
+}
+
 // What users ask of a server. tests/llama/speed.py times the same through llama-server.
 static const struct {
     const char * name;
@@ -346,7 +367,7 @@ static bool compare(llama_model * model, int length, int seeds, int history, boo
 }
 
 int main(int argc, char ** argv) {
-    require(argc == 4, "usage: topk-sampling DEVICE MODEL same|misplaced|differ|time");
+    require(argc == 4, "usage: topk-sampling DEVICE MODEL same|misplaced|follows|differ|time");
     ggml_backend_dev_t device = find_device(argv[1]);
     const std::string mode = argv[3];
 
@@ -360,6 +381,7 @@ int main(int argc, char ** argv) {
         if (level == GGML_LOG_LEVEL_WARN || level == GGML_LOG_LEVEL_ERROR) fputs(text, stderr);
     }, nullptr);
 
+    if (mode == "follows") return !follows(model.get());
     if (mode == "time") return !compare(model.get(), 100, 1, 8192, true);
     if (mode == "differ") return !compare(model.get(), 1000, 4, 0, false);
     return !same(model.get(), mode == "misplaced" || !is_remote(device));

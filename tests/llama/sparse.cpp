@@ -20,8 +20,7 @@
 //        spared      some batches must pick every cell, and compute no queries for the indexer
 //        restored    the cache is restored, and one batch, which pools it in slices, needs a plan of its own
 //        bits        the buffer may grow by only a bit for each cell and token
-#include "../ggml/winners.h"
-#include "topk-node.h"
+#include "picks.h"
 #include "workload.h"
 
 #include <functional>
@@ -29,15 +28,9 @@
 #include <set>
 #include <string>
 
-using Picks = std::vector<int32_t>;
 using Watcher = std::function<void(ggml_tensor *)>;
 
 static std::set<std::string> words;
-
-static bool picks_cells(const ggml_tensor * node) {
-    // The top-k of a window's mask only lists its cells.
-    return node->op == GGML_OP_TOP_K ? node->src[0]->type == GGML_TYPE_F32 : ggml_topk_is(node, ggml_topk_node::indexer);
-}
 
 struct Run {
     std::vector<float> logits;
@@ -73,34 +66,6 @@ static Run run(llama_model * model, llama_context_params params, Watcher watch) 
     params.n_seq_max > 1 ? workload.serve(params.n_batch) : workload.converse(params.n_batch);
     observer.run.logits = workload.logits;
     return observer.run;
-}
-
-// The largest difference, as a share of the largest logit.
-static double distance(const std::vector<float> & a, const std::vector<float> & b) {
-    double difference = 0, size = 0;
-    for (size_t i = 0; i < a.size(); i++) {
-        require(std::isfinite(a[i]) && std::isfinite(b[i]), "the logits are finite");
-        difference = std::max<double>(difference, std::abs(a[i] - b[i]));
-        size = std::max<double>(size, std::abs(a[i]));
-    }
-    return difference / size;
-}
-
-// Puts `picks` in place of a top-k's own. That has no -1, so each becomes a cell that the row cannot see and has not picked.
-static void substitute(ggml_tensor * top_k, Picks picks) {
-    require(picks.size() == size_t(ggml_nelements(top_k)), "both graphs pick as many");
-    const auto scores = download<float>(top_k->src[0]);
-    const int64_t k = top_k->ne[0], cols = top_k->src[0]->ne[0];
-    for (int64_t row = 0; row < ggml_nrows(top_k); row++) {
-        int32_t * first = &picks[row * k], cell = 0;
-        for (int32_t * pick = first; pick < first + k; pick++) {
-            for (; *pick == -1; cell++) {
-                require(cell < cols, "a row has a -1 only for a cell that it cannot see");
-                if (scores[row * cols + cell] == -INFINITY && !std::count(first, first + k, cell)) *pick = cell;
-            }
-        }
-    }
-    ggml_backend_tensor_set(top_k, picks.data(), 0, ggml_nbytes(top_k));
 }
 
 // Each row keeps its last pick, which it can see: with no visible cell, ggml's attention on a GPU gives NaN.
@@ -157,7 +122,6 @@ static bool attention(llama_model * model, const llama_context_params & params) 
     // Scores in later layers carry the earlier ones' rounding: the worst of them up to this many times the logits' error.
     constexpr double SCORE_SLACK = 20;
 
-    // The slices of a batch follow one another, so the picks are kept as one stream.
     Picks made;
     int nodes = 0, upstream_nodes = 0;
     const Run ours = run(model, params, [&](ggml_tensor * node) {
@@ -170,17 +134,14 @@ static bool attention(llama_model * model, const llama_context_params & params) 
     set_setting("GGML_TOPK_DISABLE", "1");
     double miss = 0;
     const auto replay = [&](const llama_context_params & params) {
-        size_t used = upstream_nodes = 0;
-        miss = 0;
+        Replay picks = {made};
+        upstream_nodes = 0;
         const Run upstream = run(model, params, [&](ggml_tensor * node) {
-            require(!is_fused(node) && used + ggml_nelements(node) <= made.size(), "upstream's graph picks as often");
-            const Picks picks(&made[used], &made[used] + ggml_nelements(node));
-            substitute(node, picks);
-            miss = std::max(miss, worst_miss(picks, download<float>(node->src[0]), ggml_nrows(node), std::count(picks.begin(), picks.end(), -1) > 0));
-            used += ggml_nelements(node);
+            picks.give_to(node);
             upstream_nodes++;
         });
-        require(used == made.size() && upstream.attended + upstream.gathered == 0, "upstream's graph is its own");
+        require(picks.used == made.size() && upstream.attended + upstream.gathered == 0, "upstream's graph is its own");
+        miss = picks.miss;
         return upstream.logits;
     };
     llama_context_params exact = params;
@@ -261,13 +222,8 @@ int main(int argc, char ** argv) {
     require(argc >= 7, "usage: topk-sparse DEVICE MODEL ARCHITECTURE TOP_K CONTEXT picks|attention|buffer|plans|failure [WORD...]");
     ggml_backend_dev_t device = find_device(argv[1]);
 
-    // deepseek41 picks among as many blocks of cells.
     llama_model_kv_override top_k[3] = {};
-    for (int i : {0, 1}) {
-        snprintf(top_k[i].key, sizeof top_k->key, "%s.attention.indexer.%s", argv[3], i ? "candidate_top_k_blocks" : "top_k");
-        top_k[i].tag = LLAMA_KV_OVERRIDE_TYPE_INT;
-        top_k[i].val_i64 = atoi(argv[4]);
-    }
+    set_top_k(top_k, argv[3], atoi(argv[4]));
     llama_model_params params = llama_model_default_params();
     params.kv_overrides = top_k;
     words = {argv + 7, argv + argc};

@@ -1,0 +1,176 @@
+// The descriptors of sparse attention's nodes: the indexer, attend and gather.
+#pragma once
+
+#include "glue/ggml/node.h"
+
+#include <optional>
+
+// Descriptors are also made before the tensors have data, for the scratch queries.
+template <typename T>
+static T * ggml_topk_data(const ggml_tensor * tensor, size_t offset = 0) {
+    return (T *) ((uintptr_t) tensor->data + offset);
+}
+
+static inline void ggml_topk_strides(int64_t * to, const ggml_tensor * tensor, std::initializer_list<int> axes) {
+    for (const int axis : axes) {
+        *to++ = (int64_t) tensor->nb[axis];
+    }
+}
+
+// Sets the `mask` of a descriptor, or its `visible` if the tensor holds bits.
+template <typename Desc>
+static void ggml_topk_describe_mask(Desc & desc, const ggml_tensor * mask, int64_t first_query) {
+    if (mask->type == GGML_TYPE_I32) {
+        desc.visible = ggml_topk_data<uint32_t>(mask, first_query*mask->nb[1]);
+        ggml_topk_strides(desc.visible_strides, mask, { 1, 3 });
+    } else {
+        desc.mask = ggml_topk_data<void>(mask, first_query*mask->nb[1]);
+        ggml_topk_strides(desc.mask_strides, mask, { 1, 3 });
+    }
+}
+
+// The picks of a fused node, or all scores of a GGML_OP_LIGHTNING_INDEXER.
+static inline std::optional<ggml_topk_indexer_desc> ggml_topk_describe_indexer(const ggml_tensor * node) {
+    const ggml_tensor * q       = node->src[0];
+    const ggml_tensor * keys    = node->src[1];
+    const ggml_tensor * weights = node->src[2];
+    const ggml_tensor * mask    = node->src[3];
+    for (const ggml_tensor * source : { q, keys, weights, mask }) {
+        if (source->nb[0] != ggml_type_size(source->type)) {
+            return {};
+        }
+    }
+    // the support query sees strides, but no addresses
+    const bool aligned = q->view_offs % 16 == 0 && keys->view_offs % 16 == 0;
+    const bool bits    = node->op == GGML_OP_CUSTOM && mask->type == GGML_TYPE_I32;
+    if (!aligned || (mask->type != GGML_TYPE_F16 && !bits) || !ggml_is_contiguous(node)) {
+        return {};
+    }
+
+    ggml_topk_indexer_desc desc = {};
+    desc.size         = sizeof(desc);
+    desc.key_type     = keys->type;
+    desc.cols         = ggml_topk_indexer_cells(node);
+    desc.head_size    = q->ne[0];
+    desc.heads        = q->ne[1];
+    desc.queries      = q->ne[2];
+    desc.streams      = q->ne[3];
+    desc.mask_streams = mask->ne[3];
+    desc.q            = ggml_topk_data<float>(q);
+    desc.keys         = keys->data;
+    desc.weights      = ggml_topk_data<float>(weights);
+
+    ggml_topk_strides(desc.q_strides,      q,       { 1, 2, 3 });
+    ggml_topk_strides(desc.key_strides,    keys,    { 2, 3 });
+    ggml_topk_strides(desc.weight_strides, weights, { 1, 3 });
+    ggml_topk_describe_mask(desc, mask, 0);
+
+    if (node->op == GGML_OP_CUSTOM && node->op_params[GGML_TOPK_NODE_BY_ROW]) {
+        desc.page_count = keys->ne[2];
+        desc.pages      = ggml_topk_data<int32_t>(node->src[4]);
+    }
+
+    if (node->op == GGML_OP_CUSTOM) {
+        desc.options        = (uint32_t) node->op_params[GGML_TOPK_NODE_OPTIONS];
+        desc.scratch_cap    = ggml_topk_indexer_bytes();
+        desc.order          = GGML_TOPK_ORDER_INDEX;
+        desc.k              = node->ne[0];
+        desc.indices        = ggml_topk_data<int32_t>(node);
+        desc.indices_stride = (int64_t) node->nb[1];
+    } else {
+        desc.options        = GGML_TOPK_INDEXER_ALL_SCORES;
+        desc.values         = ggml_topk_data<float>(node);
+        desc.values_stride  = (int64_t) node->nb[1];
+    }
+    return desc;
+}
+
+static inline ggml_topk_list ggml_topk_describe_list(
+        const ggml_tensor * node, const ggml_topk_list_of<uint8_t> & places, int64_t first_query) {
+    const ggml_tensor * keys = ggml_topk_operand(node, places.keys);
+
+    ggml_topk_list list = {};
+    if (!keys) {
+        return list;
+    }
+    list.cols = keys->ne[2];
+    list.keys = keys->data;
+    ggml_topk_strides(list.key_strides, keys, { 2, 1, 3 });
+    if (const ggml_tensor * values = ggml_topk_operand(node, places.values)) {
+        list.values = values->data;
+        ggml_topk_strides(list.value_strides, values, { 2, 1, 3 });
+    }
+    if (const ggml_tensor * picks = ggml_topk_operand(node, places.picks)) {
+        list.k               = picks->ne[0];
+        list.picks           = ggml_topk_data<int32_t>(picks, first_query*picks->nb[1]);
+        list.pick_strides[1] = (int64_t) picks->nb[1];
+        list.pick_strides[2] = (int64_t) ggml_nbytes(picks)/node->ne[3];
+    } else {
+        list.k       = list.cols;
+        list.options = GGML_TOPK_LIST_EVERY_CELL;
+    }
+    if (const ggml_tensor * blocks = ggml_topk_operand(node, places.blocks)) {
+        list.block_size  = blocks->ne[0];
+        list.blocks      = blocks->ne[1];
+        list.block_cells = ggml_topk_data<int32_t>(blocks);
+    }
+    if (const ggml_tensor * mask = ggml_topk_operand(node, places.mask)) {
+        ggml_topk_describe_mask(list, mask, first_query);
+    }
+    return list;
+}
+
+static inline ggml_topk_cells ggml_topk_describe_cells(const ggml_tensor * node) {
+    const auto          params = ggml_topk_attention_params::of(node);
+    const ggml_tensor * keys   = ggml_topk_operand(node, params.lists[0].keys);
+    const ggml_tensor * values = ggml_topk_operand(node, params.lists[0].values);
+
+    ggml_topk_cells cells = {};
+    cells.options    = values ? 0 : GGML_TOPK_CELLS_VALUES_IN_KEYS;
+    cells.key_type   = keys->type;
+    cells.value_type = (values ? values : keys)->type;
+    cells.key_size   = keys->ne[0];
+    cells.value_size = params.value_size;
+    cells.kv_heads   = keys->ne[1];
+    cells.queries    = node->ne[2];
+    cells.streams    = node->ne[3];
+    for (int i = 0; i < 2; i++) {
+        cells.lists[i] = ggml_topk_describe_list(node, params.lists[i], params.first_query);
+    }
+    return cells;
+}
+
+static inline ggml_topk_attend_desc ggml_topk_describe_attend(const ggml_tensor * node) {
+    const auto          params = ggml_topk_attention_params::of(node);
+    const ggml_tensor * q      = ggml_topk_operand(node, params.q);
+    const ggml_tensor * sinks  = ggml_topk_operand(node, params.sinks);
+
+    ggml_topk_attend_desc desc = {};
+    desc.size        = sizeof(desc);
+    desc.q_type      = GGML_TOPK_TYPE_F32;
+    desc.result_type = GGML_TOPK_TYPE_F32;
+    desc.scale       = params.scale;
+    desc.heads       = q->ne[1];
+    desc.q           = q->data;
+    desc.sinks       = sinks ? ggml_topk_data<float>(sinks) : nullptr;
+    desc.result      = node->data;
+    desc.cells       = ggml_topk_describe_cells(node);
+    ggml_topk_strides(desc.q_strides,      q,    { 1, 2, 3 });
+    ggml_topk_strides(desc.result_strides, node, { 1, 2, 3 });
+    return desc;
+}
+
+static inline ggml_topk_gather_desc ggml_topk_describe_gather(const ggml_tensor * node) {
+    const ggml_topk_gathered_offsets offsets(node);
+
+    ggml_topk_gather_desc desc = {};
+    desc.size            = sizeof(desc);
+    desc.slots           = node->ne[0];
+    desc.gathered_type   = node->type == GGML_TYPE_F32  ? GGML_TOPK_GATHERED_F32 :
+                           node->type == GGML_TYPE_BF16 ? GGML_TOPK_GATHERED_BF16 : GGML_TOPK_GATHERED_F16;
+    desc.gathered_keys   = node->data;
+    desc.gathered_values = offsets.values < offsets.mask ? ggml_topk_data<void>(node, offsets.values) : nullptr;
+    desc.gathered_mask   = ggml_topk_data<void>(node, offsets.mask);
+    desc.cells           = ggml_topk_describe_cells(node);
+    return desc;
+}

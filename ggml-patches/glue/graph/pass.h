@@ -1,0 +1,131 @@
+// One pass over every model's graph. Unlike a backend's fusion it runs before allocation, so a tensor that it drops
+// takes no memory. Each step matches a pattern, asks route.rs for its route, and builds a replacement for the editor.
+// Nothing in this folder knows llama.cpp's types.
+#pragma once
+
+#include "glue/ggml/node.h"
+#include "glue/graph/editor.h"
+#include "glue/rust.h"
+
+#include <map>
+#include <optional>
+#include <string>
+#include <tuple>
+
+namespace topk {
+
+// What a graph does not say of its batch.
+struct batch {
+    std::vector<ggml_backend_dev_t> devices; // the scheduler's, with the CPU last
+    int64_t most_tokens = 1;     // of the batch for which memory was reserved
+    int     pool_size   = 0;     // if the indexers pick pools of cells, and only a slice of their pooling is reserved
+    bool    op_offload  = true;  // GPUs may take over large batches of the layers on the CPU
+    bool    causal      = true;
+    bool    biased      = false; // masks hold more than 0 and -inf
+};
+
+// An input mask, and the input of one bit a cell that the library's nodes read in its place.
+struct packed_mask {
+    ggml_tensor * mask, * bits; // bits: I32 [words, queries, 1, streams]
+    bool          in_graph;     // some node still reads the mask
+};
+
+struct rewriting {
+    std::string              summary; // for the log. Empty if the graph has none of the patterns
+    std::vector<packed_mask> masks;
+    bool                     pools_in_slices = false;
+    bool                     fell_short      = false; // for want of room, or since a replacement was not valid
+};
+
+rewriting rewrite(ggml_context * ctx, ggml_cgraph * graph, const batch & batch);
+
+// The rest is what the steps share.
+
+// The sources of GGML_OP_TOP_K_MASK, which older releases lack.
+enum { MASK_BASE, MASK_PICKS, MASK_SCORES, MASK_BLOCKS, MASK_EXTRA };
+
+// Whether `node` has only the sources and parameters that its op had in the trees that we know. A step leaves any other alone.
+bool is_known(const ggml_tensor * node);
+
+inline bool is(const ggml_tensor * node, ggml_op op) { return node->op == op && is_known(node); }
+
+inline ggml_op top_k_mask_op() {
+    static const ggml_op op = ggml_topk_op_named("TOP_K_MASK");
+    return op;
+}
+
+inline bool is_top_k_mask(const ggml_tensor * node) { return is(node, top_k_mask_op()); }
+
+// The cache that `tensor` is a copy of, in whatever type, or else `tensor`.
+ggml_tensor * uncopied(ggml_tensor * tensor);
+
+// The devices that may run a layer's nodes.
+struct layer_devices {
+    ggml_backend_dev_t              own;
+    bool                            is_cpu;
+    std::vector<ggml_backend_dev_t> helpers; // the GPUs that take over this batch of a layer on the CPU
+
+    // Whether the library's node `ours` may stand in for `theirs`. It must not keep a batch from a helper.
+    bool take(const ggml_tensor * ours, const ggml_tensor * theirs) const;
+};
+
+class graph_pass : public graph_editor {
+public:
+    graph_pass(ggml_context * ctx, ggml_cgraph * graph, const topk::batch & batch) : graph_editor(ctx, graph), batch(batch) {}
+
+    const topk::batch & batch;
+    size_t              place = 0; // of the node that a step is given
+
+    std::map<const ggml_tensor *, int>      copied_readers; // of an indexer: those that will read a copy of it
+    std::unordered_set<const ggml_tensor *> live_picks;     // the top-k that will give -1 for a score of -inf
+    std::map<const ggml_tensor *, int64_t>  windows;        // by their masks: the most cells that a causal query sees
+
+    // Of the layer at `place`.
+    layer_devices devices() const;
+
+    // Returns make(), which is called once for each `source`, `purpose` and `part`. Layers must share what they
+    // derive from an input, since each view of it is uploaded on its own.
+    template <typename Make>
+    ggml_tensor * shared(const ggml_tensor * source, const char * purpose, int64_t part, Make make) {
+        ggml_tensor *& made = derived[{ source, purpose, part }];
+        return made ? made : made = make();
+    }
+
+    // Gives `node` its scratch in the compute buffer, where llama.cpp counts it. The size does not follow the batch,
+    // because a tensor that outgrows its reservation makes ggml plan the buffer again.
+    ggml_tensor * lend_scratch(ggml_tensor * node, size_t bytes);
+
+    // Queries `first` to `first + count` of `tensor`, whose queries lie along `axis`.
+    ggml_tensor * slice(ggml_tensor * tensor, int axis, int64_t first, int64_t count);
+
+    // Concatenates make(first, count) over slices of `step` queries. Joining halves copies far less than appending.
+    template <typename Make>
+    ggml_tensor * join_slices(int axis, int64_t first, int64_t count, int64_t step, Make make) {
+        if (count <= step) {
+            need_room();
+            return make(first, count);
+        }
+        const int64_t half = (count + step - 1)/step/2*step;
+        ggml_tensor * low  = join_slices(axis, first, half, step, make);
+        return ggml_concat(ctx, low, join_slices(axis, first + half, count - half, step, make), axis);
+    }
+
+    // `picks`, with -1 in place of those whose score is -inf.
+    ggml_tensor * drop_masked(ggml_tensor * picks, ggml_tensor * scores);
+
+private:
+    std::map<std::tuple<const ggml_tensor *, std::string, int64_t>, ggml_tensor *> derived;
+};
+
+// The steps, in their order. Each returns nothing if `node` is not its business.
+using step_result = std::optional<Outcome>;
+step_result rewrite_candidates(graph_pass & pass, ggml_tensor * node);
+step_result rewrite_indexer(graph_pass & pass, ggml_tensor * node);
+step_result rewrite_attention(graph_pass & pass, ggml_tensor * node);
+step_result rewrite_compressed_attention(graph_pass & pass, ggml_tensor * node);
+step_result rewrite_pooling(graph_pass & pass, ggml_tensor * node);
+
+// It follows their commit, since it depends on who then reads the picks.
+std::vector<packed_mask> pack_masks(graph_pass & pass);
+
+} // namespace topk

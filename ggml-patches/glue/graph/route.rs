@@ -1,0 +1,157 @@
+//! Chooses the route of each pattern that the pass has matched.
+
+/// A batch is cut into at most this many slices, each of at least this many queries.
+const MAX_SLICES: i64 = 32;
+pub const MIN_SLICE_QUERIES: i64 = 32;
+/// The most slices in which a cache is pooled.
+const MAX_POOL_SLICES: i64 = 16;
+/// ggml's flash attention wants a multiple of this many cells.
+pub const CELL_PADDING: i64 = 256;
+/// Gathering writes each pick and reads it again for each query, where dense attention shares its reads.
+/// It pays once the cache has this many cells for each slot.
+const GATHER_SPARSITY: i64 = 4;
+/// With fewer heads to a key, ggml's attention is quicker on the CPU.
+const MIN_CPU_HEADS: i64 = 8;
+
+/// What became of a pattern. From `TurnedOff` on, it was left as llama.cpp built it.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[expect(dead_code, reason = "the pass itself finds some of these")]
+pub enum Outcome {
+    Fused,
+    Gathered,
+    Sliced,
+    TurnedOff,
+    UnknownPattern,
+    TransposedValues,
+    ScoresRead,
+    FewHeads,
+    NoLibrary,
+    DenseIsBetter,
+    GraphFull,
+}
+
+#[repr(C)]
+#[derive(Debug, PartialEq)]
+pub struct Route {
+    pub outcome: Outcome,
+    /// The rows of a slice, if the route has slices.
+    pub step: i64,
+}
+
+impl From<Outcome> for Route {
+    fn from(outcome: Outcome) -> Self {
+        Self { outcome, step: 0 }
+    }
+}
+
+fn divide_up(a: i64, b: i64) -> i64 {
+    (a + b - 1) / b
+}
+
+/// Scores, and their top-k.
+#[repr(C)]
+pub struct Scoring {
+    /// Whether the layer's devices take the fused indexer; and ggml's scores with the library's top-k.
+    pub fuses: bool,
+    pub selects: bool,
+    /// A row is a query, or else a whole stream.
+    pub rows_are_queries: bool,
+    pub rows: i64,
+    /// What a slice holds for each row, and may hold in all.
+    pub row_bytes: i64,
+    pub budget: i64,
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ggml_topk_glue_route_scoring(scoring: Scoring) -> Route {
+    if scoring.fuses {
+        return Outcome::Fused.into();
+    }
+    // Without the library, attention needs a whole mask, so slices of the scores would save little.
+    if !scoring.selects {
+        return Outcome::NoLibrary.into();
+    }
+    let least = if scoring.rows_are_queries { MIN_SLICE_QUERIES } else { 1 };
+    let step =
+        (scoring.budget / scoring.row_bytes.max(1)).max(least).max(divide_up(scoring.rows, MAX_SLICES));
+    Route { outcome: Outcome::Sliced, step }
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Attention {
+    /// Whether the layer's devices take the library's attention; and its gather.
+    pub fuses: bool,
+    pub gathers: bool,
+    /// The user wants the library even where ggml is quicker.
+    pub forced: bool,
+    pub on_cpu: bool,
+    pub flash: bool,
+    /// False if every query reads its whole cache.
+    pub picked: bool,
+    pub heads_per_key: i64,
+    /// Of a stream.
+    pub queries: i64,
+    pub streams: i64,
+    pub cells: i64,
+    /// The cells that a query may see, if its batch is causal; and how many more it may see in this batch.
+    pub slots: i64,
+    pub more_slots: i64,
+    /// Of one gathered cell.
+    pub slot_bytes: i64,
+    /// Of the batch for which llama.cpp reserved memory.
+    pub most_tokens: i64,
+}
+
+impl Attention {
+    fn causal_step(&self, queries: i64) -> i64 {
+        divide_up(MIN_SLICE_QUERIES, self.streams).max(divide_up(queries, MAX_SLICES))
+    }
+
+    /// A non-causal batch has longer lists. They and a slice must fit where a causal slice was reserved.
+    fn step(&self) -> i64 {
+        if self.more_slots == 0 {
+            return self.causal_step(self.queries);
+        }
+        let query_bytes = |slots| divide_up(slots, CELL_PADDING) * CELL_PADDING * self.slot_bytes;
+        let most_queries = divide_up(self.most_tokens, self.streams);
+        let reserved = self.causal_step(most_queries).min(most_queries) * query_bytes(self.slots);
+        let longer_lists = self.more_slots * self.queries * size_of::<i32>() as i64;
+        ((reserved - longer_lists) / query_bytes(self.slots + self.more_slots)).max(1)
+    }
+
+    /// Without flash attention, a large batch is never gathered: in a shallow cache it would be dense, and
+    /// need more memory than gathering had reserved.
+    fn gathering_pays(&self) -> bool {
+        self.cells >= GATHER_SPARSITY * divide_up(self.slots, CELL_PADDING) * CELL_PADDING
+            && (self.flash || self.queries * self.streams <= MIN_SLICE_QUERIES)
+    }
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ggml_topk_glue_route_attention(attention: Attention) -> Route {
+    if attention.on_cpu && attention.heads_per_key < MIN_CPU_HEADS && !attention.forced {
+        Outcome::FewHeads.into()
+    } else if attention.fuses {
+        Outcome::Fused.into()
+    } else if !attention.gathers {
+        Outcome::NoLibrary.into()
+    } else if attention.picked && (attention.forced || attention.gathering_pays()) {
+        Route { outcome: Outcome::Gathered, step: attention.step() }
+    } else {
+        Outcome::DenseIsBetter.into()
+    }
+}
+
+/// The most pools that are pooled at once, in a cache of that many cells. A cell takes up to 4 KB there.
+#[unsafe(no_mangle)]
+pub extern "C" fn ggml_topk_glue_pools_at_once(cells: i64, pool_size: i64, budget: i64) -> i64 {
+    (budget / 4096).max(cells / MAX_POOL_SLICES) / pool_size.max(1) + 1
+}
+
+/// The most slices of one layer, for causal batches of up to `tokens`.
+#[unsafe(no_mangle)]
+pub extern "C" fn ggml_topk_glue_most_slices(tokens: i64) -> i64 {
+    (divide_up(tokens, MIN_SLICE_QUERIES) + 1).clamp(MAX_POOL_SLICES, MAX_SLICES)
+}

@@ -1,0 +1,126 @@
+//! Masks of one bit a cell, with a row for each token.
+
+use super::{Span, completes};
+use half::f16;
+use std::ops::Range;
+
+#[repr(C)]
+pub struct Bits {
+    pub words: Span<u32>,
+    pub row_words: usize,
+}
+
+impl Bits {
+    /// # Safety
+    /// As for [`Span::items_mut`].
+    pub(super) unsafe fn rows<'a>(&self) -> std::slice::ChunksExactMut<'a, u32> {
+        // SAFETY: the caller's promise.
+        unsafe { self.words.items_mut() }.chunks_exact_mut(self.row_words)
+    }
+}
+
+/// Sets the bits of `cells`, and clears all others.
+pub(super) fn fill_range(row: &mut [u32], cells: Range<usize>) {
+    let below = |cell: usize| (1u32 << (cell % 32)) - 1;
+    row.fill(0);
+    row[cells.start / 32..cells.end / 32].fill(!0);
+    if !cells.end.is_multiple_of(32) {
+        row[cells.end / 32] = below(cells.end);
+    }
+    if !cells.start.is_multiple_of(32) {
+        row[cells.start / 32] &= !below(cells.start);
+    }
+}
+
+/// Token i sees the first `visible[i]` of `cells` cells.
+///
+/// # Safety
+/// The spans are valid, and apart.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ggml_topk_glue_fill_prefixes(bits: Bits, visible: Span<i32>, cells: usize) -> bool {
+    completes(|| {
+        // SAFETY: the caller's promise.
+        let (rows, visible) = unsafe { (bits.rows(), visible.items()) };
+        assert_eq!(rows.len(), visible.len());
+        rows.zip(visible).for_each(|(row, &count)| fill_range(row, 0..cells.min(count.max(0) as usize)));
+    })
+}
+
+/// A token of a causal batch.
+#[repr(C)]
+pub struct CausalToken {
+    pub row: usize,
+    /// How many of its sequence's recent cells it sees.
+    pub seen: usize,
+}
+
+/// Fills the rows of one sequence's `tokens`. `cells` has a bit for each cell of that sequence. `recent` lists
+/// those that a token may not see, earliest first.
+///
+/// # Safety
+/// The spans are valid, and apart.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ggml_topk_glue_fill_causal(
+    bits: Bits,
+    cells: Span<u64>,
+    recent: Span<u32>,
+    tokens: Span<CausalToken>,
+) -> bool {
+    // SAFETY: the caller's promise.
+    let (words, cells, recent, tokens) =
+        unsafe { (bits.words.items_mut(), cells.items(), recent.items(), tokens.items()) };
+    completes(|| {
+        let mut row = vec![0u32; bits.row_words];
+        for (pair, &both) in row.chunks_exact_mut(2).zip(cells) {
+            pair.copy_from_slice(&[both as u32, (both >> 32) as u32]);
+        }
+        // A row differs from the last only in the cells between their tokens.
+        let mut seen = recent.len();
+        for token in tokens {
+            for &cell in &recent[seen.min(token.seen)..seen.max(token.seen)] {
+                row[cell as usize / 32] ^= 1 << (cell % 32);
+            }
+            seen = token.seen;
+            words[token.row * row.len()..][..row.len()].copy_from_slice(&row);
+        }
+    })
+}
+
+/// False if a number is neither `shown` nor `hidden`.
+fn pack<T: Copy + Eq>(rows: std::slice::ChunksExactMut<u32>, mask: &[T], shown: T, hidden: T) -> bool {
+    let cells = mask.len() / rows.len();
+    let mut others = false;
+    for (row, numbers) in rows.zip(mask.chunks_exact(cells)) {
+        row.fill(0);
+        for (word, numbers) in row.iter_mut().zip(numbers.chunks(32)) {
+            // Most words are all one or all the other, which vectors tell at once.
+            let count = |value| numbers.iter().map(|&number| u8::from(number == value)).sum::<u8>();
+            let ones = count(shown);
+            others |= usize::from(ones + count(hidden)) != numbers.len();
+            *word = match ones {
+                0 => 0,
+                32 => !0,
+                _ => numbers.iter().rfold(0, |word, &number| word << 1 | u32::from(number == shown)),
+            };
+        }
+    }
+    !others
+}
+
+/// Packs a mask that llama.cpp has filled, which is in one of the two spans. False if it holds a bias.
+///
+/// # Safety
+/// The spans are valid, and apart.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ggml_topk_glue_pack(bits: Bits, halves: Span<u16>, floats: Span<u32>) -> bool {
+    completes(|| {
+        // SAFETY: the caller's promise.
+        let (rows, halves, floats) = unsafe { (bits.rows(), halves.items(), floats.items()) };
+        let packed = if floats.is_empty() {
+            pack(rows, halves, 0, f16::NEG_INFINITY.to_bits())
+        } else {
+            pack(rows, floats, 0, f32::NEG_INFINITY.to_bits())
+        };
+        assert!(packed, "a mask holds a bias");
+    })
+}

@@ -1,0 +1,51 @@
+// The inputs of a graph that the pass has rewritten.
+#pragma once
+
+#include "ggml-cpp.h"
+#include "glue/graph/pass.h"
+#include "glue/private/comparison.h"
+#include "llama-graph.h"
+
+#include <functional>
+
+namespace topk {
+
+template <typename T>
+Span<T> span_of(const std::vector<T> & items) { return { const_cast<T *>(items.data()), items.size() }; }
+
+template <typename T>
+Span<T> span_of(const ggml_tensor * tensor) { return { (T *) tensor->data, (size_t) ggml_nelements(tensor) }; }
+
+// Stands around llama.cpp's own inputs. llama.cpp fills a mask as ever, and this packs it into bits, unless a hook has
+// filled the bits itself. A mask that has left the graph lies in pageable memory, which such a hook never touches.
+class graph_inputs : public llm_graph_input_i {
+public:
+    graph_inputs(std::vector<llm_graph_input_ptr> upstream, rewriting done) : done(std::move(done)), upstream(std::move(upstream)) {}
+
+    const rewriting done;
+
+    void set_input(const llama_ubatch * ubatch) override;
+    bool can_reuse(const llm_graph_params & params) override;
+
+    // For a hook on the function of llama.cpp's that fills `mask` and `others`. fill(bits) does the same, and may fail.
+    // Returns true if that function need not run.
+    static bool stand_in(llama_topk_feature feature, const ggml_tensor * mask, const tensors & others, const std::function<bool(Bits)> & fill);
+
+private:
+    // What a hook wrote into a tensor that llama.cpp then writes too.
+    struct claim {
+        llama_topk_feature  feature;
+        const ggml_tensor * tensor;
+        std::string         bytes;
+    };
+
+    std::vector<llm_graph_input_ptr>     upstream;
+    std::vector<ggml_backend_buffer_ptr> buffers;
+
+    // Of the batch that is being set.
+    const llama_ubatch * ubatch = nullptr;
+    tensors              filled_bits;
+    std::vector<claim>   claims;
+};
+
+} // namespace topk

@@ -1,0 +1,73 @@
+// A sampler chain in plain terms. Only private/samplers.inc knows llama.cpp's private types.
+#pragma once
+
+#include "llama.h"
+#include "glue/sampling/caller.h"
+
+#include <vector>
+
+// One sampler of a chain.
+struct llama_topk_stage {
+    enum kind_t { bias, penalties, dry, top_k, top_p, min_p, temperature, dist, greedy, other };
+
+    kind_t          kind       = other;
+    llama_sampler * sampler    = nullptr;
+    bool            on_backend = false;
+    int32_t         k          = 0; // of top-k
+    float           value      = 0; // p, or the temperature
+    size_t          min_keep   = 0;
+};
+
+using llama_topk_stages = std::vector<llama_topk_stage>;
+
+struct llama_topk_penalties {
+    int32_t window;
+    float   repeat, frequency, presence;
+};
+
+// The samplers of `chain` that do something. Empty if it is not a chain.
+llama_topk_stages llama_topk_read_chain(const llama_sampler * chain);
+
+const std::vector<llama_logit_bias> & llama_topk_read_biases(const llama_sampler * bias);
+llama_topk_penalties                  llama_topk_read_penalties(const llama_sampler * penalties);
+std::vector<ggml_topk_penalty>        llama_topk_read_counts(const llama_sampler * penalties);
+
+// Applies a bias, penalties, DRY or a temperature to a whole row of logits.
+void llama_topk_move_logits(const llama_topk_stage & stage, std::vector<float> & row);
+
+// The number that `dist` will draw next. Its generator does not advance.
+double llama_topk_peek_uniform(const llama_sampler * dist);
+
+void llama_topk_move_to_host(llama_sampler * chain);
+void llama_topk_add_time(llama_sampler * chain, int64_t microseconds);
+
+// The stages from some point on, as far as they are the library's and in its order.
+struct llama_topk_match {
+    ggml_topk_sample_params params;
+    size_t                  after_cuts;     // the first stage past top-k, top-p and min-p
+    bool                    draws = false;  // the rest is at most a temperature, then the draw or the greedy pick
+    llama_sampler *         dist  = nullptr;
+
+    llama_topk_match(const llama_topk_stages & stages, size_t first);
+
+    bool is_greedy() const { return draws && params.temperature <= 0; }
+};
+
+// What the glue remembers of a chain, until llama.cpp frees it.
+struct llama_topk_state {
+    llama_topk_host         host;
+    std::vector<float>      row;         // the last logits, with the biases and penalties applied
+    ggml_topk_sample_params params = {}; // what turns `row` into the unlisted candidates
+
+    bool               allows_unlisted = false;
+    ggml_backend_dev_t device          = nullptr; // of backend sampling
+    ggml_tensor *      settings        = nullptr; // the fused node's input in the current graph, if it has one
+    bool               returns_row     = false;   // that graph gives the token and the raw logits, and no list
+
+    const char * reported = nullptr;
+};
+
+llama_topk_state & llama_topk_state_of(const llama_sampler * chain);
+
+// Logs what is done with this kind of chain, unless that has been logged before.
+void llama_topk_report(const llama_sampler * chain, const char * route);

@@ -1,0 +1,50 @@
+// What the hooks in llama.cpp's sampling call. A function that returns false leaves the work to llama.cpp's own code.
+#pragma once
+
+#include "glue/private/comparison.h"
+
+#include <algorithm>
+#include <optional>
+#include <vector>
+
+// Applies `chain` to output `idx`. `result` points into `cur`, and has a token selected.
+// A long list of candidates is left unlisted: `result` then holds that token alone, until llama_topk_list.
+LLAMA_API bool llama_topk_sample(
+        llama_sampler * chain, llama_context * ctx, int32_t idx, std::vector<llama_token_data> & cur, llama_token_data_array & result);
+
+// The same, for any row of logits in host memory.
+LLAMA_API bool llama_topk_sample_row(
+        llama_sampler * chain, const float * logits, int32_t n_vocab, std::vector<llama_token_data> & cur, llama_token_data_array & result);
+
+// Completes the chain's last `result`, if that was left unlisted.
+LLAMA_API void llama_topk_list(llama_sampler * chain, std::vector<llama_token_data> & cur, llama_token_data_array & result);
+
+// Says that the chain's outputs are read through the functions above, so a backend need not list its candidates.
+LLAMA_API void llama_topk_allow_unlisted(llama_sampler * chain);
+
+// Whose code samples output `idx`. `kind` holds whatever tells calls apart beside the chain.
+LLAMA_API llama_topk_turn llama_topk_chain_turn(
+        llama_topk_feature feature, const llama_sampler * chain, llama_context * ctx, int32_t idx, uint64_t kind);
+
+std::optional<llama_token> llama_topk_sample_and_accept(llama_sampler * chain, llama_context * ctx, int32_t idx);
+
+void llama_topk_forget(const llama_sampler * chain);
+
+// A chain's backend sampling, as one node.
+void llama_topk_backend_init(llama_sampler * chain, ggml_backend_buffer_type_t buft);
+bool llama_topk_backend_apply(llama_sampler * chain, ggml_context * ctx, ggml_cgraph * graph, llama_sampler_data & data);
+bool llama_topk_backend_set_input(llama_sampler * chain);
+
+// The library says -1 for "no token", where llama.cpp expects some token with no probability.
+inline void llama_topk_replace_padding(
+        llama_token * sampled, llama_token * candidates, const std::vector<uint32_t> & counts, size_t n_rows, size_t n_vocab) {
+    for (size_t row = 0; row < std::min(n_rows, counts.size()); row++) {
+        llama_token * list = candidates + row*n_vocab;
+        for (size_t count = counts[row]; count > 0 && list[count - 1] == -1; count--) {
+            list[count - 1] = 0;
+            if (count == 1) {
+                sampled[row] = 0;
+            }
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! The fills are also compared with llama.cpp's own in tests/llama/operations.cpp.
+
+use super::Span;
+use super::bits::*;
+use super::route::*;
+use rand::{Rng, SeedableRng, rngs::SmallRng, seq::SliceRandom};
+
+fn span<T>(items: &mut [T]) -> Span<T> {
+    Span { data: items.as_mut_ptr(), size: items.len() }
+}
+
+fn has(row: &[u32], cell: usize) -> bool {
+    row[cell / 32] >> (cell % 32) & 1 == 1
+}
+
+#[test]
+fn a_range_sets_its_cells_alone() {
+    for start in 0..=96 {
+        for end in start..=96 {
+            let mut row = [0x5a5a_5a5a; 3];
+            fill_range(&mut row, start..end);
+            assert!((0..96).all(|cell| has(&row, cell) == (start..end).contains(&cell)), "{start}..{end}");
+        }
+    }
+}
+
+#[test]
+fn a_causal_token_sees_old_cells_and_its_share_of_recent_ones() {
+    let mut random = SmallRng::seed_from_u64(1);
+    for _ in 0..200 {
+        let mut cells: [u64; 2] = random.random();
+        let own: Vec<u32> =
+            (0..128).filter(|cell| cells[*cell as usize / 64] >> (cell % 64) & 1 == 1).collect();
+        let mut recent = own.clone();
+        recent.shuffle(&mut random);
+        recent.truncate(20);
+        let mut tokens = [4, 0, 2].map(|row| CausalToken { row, seen: random.random_range(0..=20) });
+        let mut words = [!0u32; 5 * 8];
+        let bits = Bits { words: span(&mut words), row_words: 8 };
+        // SAFETY: the spans are of live arrays.
+        assert!(unsafe {
+            ggml_topk_glue_fill_causal(bits, span(&mut cells), span(&mut recent), span(&mut tokens))
+        });
+        for token in &tokens {
+            let sees = |cell| own.contains(&cell) && !recent[token.seen..].contains(&cell);
+            assert!((0..256).all(|cell| has(&words[token.row * 8..], cell as usize) == sees(cell)));
+        }
+        assert_eq!(words[8..16], [!0; 8], "another sequence's row stays");
+    }
+}
+
+#[test]
+fn packing_keeps_each_cell_and_refuses_a_bias() {
+    let shown = |i: usize| i < 40 || i % 3 == 0 && i > 100;
+    let mut mask: Vec<u32> =
+        (0..140).map(|i| if shown(i) { 0 } else { f32::NEG_INFINITY.to_bits() }).collect();
+    let mut words = [!0u32; 8];
+    let pack = |words: &mut [u32], mask: &mut [u32]| {
+        // SAFETY: the spans are of live arrays.
+        unsafe { ggml_topk_glue_pack(Bits { words: span(words), row_words: 4 }, span(&mut []), span(mask)) }
+    };
+    assert!(pack(&mut words, &mut mask));
+    for (row, words) in words.chunks(4).enumerate() {
+        assert!((0..128).all(|cell| has(words, cell) == (cell < 70 && shown(row * 70 + cell))));
+    }
+    mask[139] = (-1f32).to_bits();
+    assert!(!pack(&mut words, &mut mask));
+}
+
+/// A prompt of DeepSeek V4 at 200K, on a card that gathers.
+const GATHERED: Attention = Attention {
+    fuses: false,
+    gathers: true,
+    forced: false,
+    on_cpu: false,
+    flash: true,
+    picked: true,
+    heads_per_key: 64,
+    queries: 512,
+    streams: 1,
+    cells: 50_000,
+    slots: 640,
+    more_slots: 0,
+    slot_bytes: 1026,
+    most_tokens: 512,
+};
+
+#[test]
+fn attention_takes_the_best_route_that_the_device_has() {
+    let outcome = |attention| ggml_topk_glue_route_attention(attention).outcome;
+    assert_eq!(ggml_topk_glue_route_attention(GATHERED), Route { outcome: Outcome::Gathered, step: 32 });
+    assert_eq!(outcome(Attention { fuses: true, cells: 256, ..GATHERED }), Outcome::Fused);
+    assert_eq!(outcome(Attention { gathers: false, ..GATHERED }), Outcome::NoLibrary);
+    assert_eq!(outcome(Attention { cells: 3071, ..GATHERED }), Outcome::DenseIsBetter);
+    assert_eq!(outcome(Attention { cells: 3071, forced: true, ..GATHERED }), Outcome::Gathered);
+    assert_eq!(outcome(Attention { flash: false, ..GATHERED }), Outcome::DenseIsBetter);
+    assert_eq!(outcome(Attention { flash: false, queries: 32, ..GATHERED }), Outcome::Gathered);
+    assert_eq!(
+        outcome(Attention { fuses: true, on_cpu: true, heads_per_key: 4, ..GATHERED }),
+        Outcome::FewHeads
+    );
+}
+
+#[test]
+fn a_non_causal_slice_fits_where_a_causal_one_was_reserved() {
+    for most_tokens in [64, 512, 2048] {
+        let step = |queries, more_slots| {
+            ggml_topk_glue_route_attention(Attention { queries, more_slots, most_tokens, ..GATHERED }).step
+        };
+        for queries in 1..=most_tokens {
+            let slots = (640 + queries + 255) / 256 * 256;
+            assert!(
+                step(queries, queries) * slots * 1026 + 4 * queries * queries
+                    <= step(most_tokens, 0) * 768 * 1026
+            );
+        }
+    }
+}
+
+#[test]
+fn slices_of_scores_fit_their_budget_and_their_number() {
+    let step = |rows, row_bytes| {
+        let scoring = Scoring {
+            fuses: false,
+            selects: true,
+            rows_are_queries: true,
+            rows,
+            row_bytes,
+            budget: 32_000_000,
+        };
+        ggml_topk_glue_route_scoring(scoring).step
+    };
+    assert_eq!([step(512, 800_000), step(512, 4_000_000), step(4096, 800_000)], [40, 32, 128]);
+}
