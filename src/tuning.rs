@@ -199,7 +199,9 @@ tuning! {
     indexer_packed_queries: u32 = 32,
     /// Indexer: over this many scores an SM, a call sifts even if its cap would hold them all.
     indexer_sifted_scores: u64 = 60_000,
-    /// Indexer: rows are sifted if they are this many times as long as their lists.
+    /// Indexer: rows are sifted only from this many cells a thread.
+    indexer_sifted_cells: u32 = 48,
+    /// Indexer: they must also be this many times as long as their lists.
     indexer_sifted_margin: f64 = 3.0,
 }
 

@@ -6,17 +6,20 @@ use crate::{Problem, call_with, random_call, unscored_call};
 use ggml_topk::{Backend, Order, f16};
 use std::collections::BTreeSet;
 
+/// Just enough to be sifted, where the largest block has 256 threads.
+const SIFTED_COLS: usize = 12_300;
+
 /// A matrix that is over the cap, in rows that are long beside k.
 fn sifted_call(random: &mut Random) {
-    let (heads, queries) = random.pick(&[(4, 14), (3, 2), (16, 3), (32, 2), (64, 1)]);
+    let (heads, queries) = random.pick(&[(4, 14), (3, 2), (16, 3), (32, 2), (64, 2)]);
     let head_size = random.pick(&[64, 128, 256]);
-    let (cols, k) = (7000 + 4 * random.below(100), random.pick(&[1, 20, 70]));
+    let (cols, k) = (SIFTED_COLS + 4 * random.below(100), random.pick(&[1, 20, 70]));
     call_with(random, Backend::Emu32, [heads, queries, 1, cols], head_size, k, 3 * queries * cols);
 }
 
 /// The sample of one query has nothing but winners, and that of another only losers.
 fn misleading_call() {
-    let (cols, k) = (7000, 40);
+    let (cols, k) = (SIFTED_COLS, 40);
     let mut problem = Problem::with_head_size(5, [2, 3, 1, cols], 64);
     let is_sampled = |col: u32| {
         let mixed = (col / 64).wrapping_mul(0x9e37_79b9);
@@ -48,7 +51,7 @@ fn workload(backend: Backend, skipped_barrier: &Skipped) -> BTreeSet<String> {
             machine(seed, random.pick(&[1, 2, 5, 40]), random.pick(&[256, 256, 256, 512]), shared_kb);
         machine.max_blocks = random.pick(&[machine.max_blocks, 65_535]);
         machine.skipped_barrier.clone_from(skipped_barrier);
-        let sifts = backend == Backend::Emu32 && shared_kb > 28;
+        let sifts = backend == Backend::Emu32 && shared_kb > 28 && machine.max_threads == 256;
         machine.run(|| match seed % 30 {
             1 | 2 if sifts => misleading_call(),
             4 | 5 => call_with(random, backend, [64, 5, 1, 400], 128, 20, 1 << 20),

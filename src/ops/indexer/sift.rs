@@ -13,7 +13,7 @@ use super::{IndexerBuffers, IndexerShape};
 use crate::Order;
 use crate::error::Result;
 use crate::exec::Exec;
-use crate::gpu::{self, abi::Kernel};
+use crate::gpu::{self, Gpu, abi::Kernel};
 use crate::ops::Plan;
 use crate::ops::topk::plan::GpuPlan;
 use crate::ops::topk::{Buffers, Outputs, Shape};
@@ -36,10 +36,12 @@ impl<'a> SiftingPlan<'a> {
     /// `None` if pieces are quicker, or the lists do not fit.
     pub fn new(shape: &'a IndexerShape, planner: Planner) -> Option<Self> {
         let IndexerShape { top: Shape { rows, cols, k, .. }, scratch_cap, .. } = *shape;
-        let small = rows.saturating_mul(cols.into())
-            <= (scratch_cap / 4)
-                .min(planner.gpu.tuning.indexer_sifted_scores * u64::from(planner.gpu.device.sms));
-        if !planner.tensor_cores || shape.all_scores || small {
+        let Gpu { device, tuning, .. } = planner.gpu;
+        let most_stored = (scratch_cap / 4).min(tuning.indexer_sifted_scores * u64::from(device.sms));
+        let large = rows.saturating_mul(cols.into()) > most_stored
+            && cols >= tuning.indexer_sifted_cells * device.max_threads;
+        // One query's scores are little beside its keys, which `score_decode` reads faster.
+        if !planner.tensor_cores || shape.all_scores || !large || shape.form.batch.queries == 1 {
             return None;
         }
 
@@ -49,7 +51,7 @@ impl<'a> SiftingPlan<'a> {
         let sampled_winners = f64::from(k) / f64::from(1 << SAMPLE_SHIFT);
         let depth = (sampled_winners + 4.75 * sampled_winners.sqrt() + 4.0).ceil();
         let capacity = ((depth + 5.5 * depth.sqrt() + 8.0) as u32).checked_mul(1 << SAMPLE_SHIFT)?;
-        if f64::from(cols) < planner.gpu.tuning.indexer_sifted_margin * f64::from(capacity) {
+        if f64::from(cols) < tuning.indexer_sifted_margin * f64::from(capacity) {
             return None;
         }
         let lists = Shortlists { depth: depth as u32, capacity, k, ..Shortlists::default() };
