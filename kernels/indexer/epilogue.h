@@ -44,6 +44,9 @@ struct ManyGroup : Group {
 
 // Writes the scores. A sample's are packed, and it empties the lists for the sifting that follows.
 struct StoreEpilogue {
+    // Whether it can do without the cells that no query sees.
+    static constexpr bool IGNORES_UNSEEN = false;
+
     const ManyGroup& group;
 
     // Whether the block has anything to do.

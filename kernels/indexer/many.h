@@ -92,7 +92,7 @@ template <class Epilogue> TOPK_DEVICE void score_tiles(const ManyCall& call) {
     heads.store();
     block_sync();
 
-    walk.each_tile([&](const WarpTile& tile) TOPK_INLINE {
+    walk.each_tile<Epilogue::IGNORES_UNSEEN>([&](const WarpTile& tile) TOPK_INLINE {
         const bool live = heads.uses_wgmma() ? warpgroup_any(tile.live) : tile.live;
         if (!live && !walk.wants_masked(tile.first)) return;
         epilogue.begin_tile();

@@ -8,6 +8,8 @@ namespace ggml_topk {
 namespace {
 
 struct SiftEpilogue {
+    static constexpr bool IGNORES_UNSEEN = true;
+
     const ManyGroup& group;
     const Shortlists& lists = group.many.lists;
     u32 queued = 0;       // the candidates in this warp's queue

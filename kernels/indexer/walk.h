@@ -82,10 +82,12 @@ public:
 
     TOPK_DEVICE u32 width() const { return WARP >> group.is_wide(); }
 
-    template <class Visit> TOPK_DEVICE void each_tile(Visit visit) const {
-        const u32 span = call.grid.span, side_by_side = least(warp_count(), 4u) * width();
+    // Only if it MAY_PACK can cells that no query sees be left out.
+    template <bool MAY_PACK, class Visit> TOPK_DEVICE void each_tile(Visit visit) const {
+        const u32 side_by_side = least(warp_count(), 4u) * width(),
+                  span = MAY_PACK ? call.grid.span : side_by_side;
         const u32 warpgroup = uniform(warp_index()) / 4, round = call.grid.parts * span;
-        const bool packs = span == PACKED_SPAN;
+        const bool packs = MAY_PACK && span == PACKED_SPAN;
         TOPK_NO_UNROLL
         for (u32 first = bounds().columns.start + (packs ? 0 : warpgroup * round),
                  turn = packs ? warpgroup : 0;
