@@ -56,8 +56,8 @@ public:
         if (const u32 which = loader / 2, side = loader % 2; which < LISTS)
             state.caches[which][side] = {task.lists.cache_row(which, side, 0),
                                          call.cells.lists[which].cache.sides[side].strides[0]};
-        await_previous_kernel();
         if (loader < LISTS) state.lists[loader] = task.lists.own(loader);
+        await_previous_kernel();
         if (loader == WARP) state.slots = task.slots<CELLS>();
         named_barrier(LOADERS, LOADER_THREADS);
     }

@@ -52,7 +52,7 @@ struct OwnList {
     }
 };
 
-// The lists of one KV head of one query. `slots` and `own` read memory.
+// The lists of one KV head of one query. Only `slots` reads memory.
 struct Lists {
     const PickedCells& cells;
     u32 row, kv_head, query, stream;
@@ -72,13 +72,11 @@ struct Lists {
         return item_at(cells.lists[which].picks, cells.lists[which].pick_strides, kv_head, query, stream);
     }
 
-    // The arrays of a list with no slots were not checked, and are not read.
     TOPK_DEVICE OwnList own(u32 which) const {
         const ListShape& shape = cells.shape.lists[which];
         const ListBuffers& list = cells.lists[which];
-        if (shape.k == 0) return {};
         return {picks(which), list.cache.pages.entries ? Place::entry(list.cache.pages, stream, 0) : nullptr,
-                RowMask::of(list.visibility, cells.shape.batch, shape.cols, row, query, stream)};
+                RowMask::of(list.visibility, cells.shape.batch, {0, shape.cols}, query, query, stream)};
     }
 
     // The key for side 0, or the value for side 1, of a cell that `resolve` gave.

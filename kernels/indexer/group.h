@@ -33,11 +33,13 @@ struct Group {
 
     // What a query sees of the launch's columns.
     TOPK_DEVICE RowMask row_mask(u32 query) const {
+        const Visibility& all = from.visibility;
         const u64 row = call.slice.first_row + first_row + query;
-        RowMask mask =
-            RowMask::of(from.visibility, call.form.batch, call.form.cols, row, first_query + query, stream);
-        mask.cells = {most(mask.cells.start, call.first_col), least(mask.cells.end, call.end_col)};
-        return mask;
+        const Interval own = Interval::of_row(all.starts, all.lengths, row, call.form.cols);
+        const u32 bit_row = stated(all.sequences, row, first_query + query, all.sequence_count - 1);
+        return RowMask::of(all, call.form.batch,
+                           {most(own.start, call.first_col), least(own.end, call.end_col)}, bit_row,
+                           first_query + query, stream);
     }
 
     TOPK_DEVICE const u16* biases(u32 query) const {

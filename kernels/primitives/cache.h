@@ -74,17 +74,14 @@ struct RowMask {
     const u32* bits;
     const u16* biases;
 
-    // `row` counts the queries of all streams.
-    TOPK_DEVICE static RowMask of(const Visibility& all, const Batch& batch, u32 cols, u64 row, u32 query,
-                                  u32 stream) {
-        const u32 bit_row = stated(all.sequences, row, query, all.sequence_count - 1);
-        return {Interval::of_row(all.starts, all.lengths, row, cols),
-                all.visible ? item_at(all.visible, all.visible_strides, bit_row, stream % batch.mask_streams)
-                            : nullptr,
+    // These two read no memory. `bit_row` is the query, or its sequence.
+    TOPK_DEVICE static RowMask of(const Visibility& all, const Batch& batch, Interval cells, u32 bit_row,
+                                  u32 query, u32 stream) {
+        const u32 masks = stream % batch.mask_streams;
+        return {cells, all.visible ? item_at(all.visible, all.visible_strides, bit_row, masks) : nullptr,
                 all.mask ? biases_of(all, batch, query, stream) : nullptr};
     }
 
-    // Needs a mask, and reads no memory.
     TOPK_DEVICE static const u16* biases_of(const Visibility& all, const Batch& batch, u32 query,
                                             u32 stream) {
         return item_at(all.mask, all.mask_strides, query, stream % batch.mask_streams);
