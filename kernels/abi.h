@@ -255,6 +255,8 @@ struct Launch {
     uint32_t shared_bytes;
     /// Whether it may start before the stream's previous kernel ends.
     bool dependent;
+    /// The address and the size of memory that it reads only once, and which L2 should evict first. It may be empty.
+    uintptr_t streamed[2];
 };
 
 /// What the planners know of a device.
@@ -265,6 +267,8 @@ struct Device {
     uint32_t max_threads;
     uint32_t max_blocks;
     uint32_t shared_per_block;
+    /// The most bytes of a launch's `streamed`: CUDA's largest access policy window.
+    uint32_t max_streamed;
     bool dependent_launch;
     bool tensor_cores;
     /// Whether its code has Hopper's warpgroup products.

@@ -142,6 +142,7 @@ impl Target for Width {
             max_threads,
             max_blocks,
             shared_per_block: shared_bytes,
+            max_streamed: 0,
             dependent_launch: false,
             tensor_cores: self.warp == 32,
             warpgroups: self.warp == 32,

@@ -126,7 +126,11 @@ impl Planner {
             prefetched_tiles: u32::from(prefetches) * tuning.indexer_prefetched_bytes
                 / (device.warp * key_bytes),
         };
-        Some(Planned(self.launch(Kernel::ScoreDecode, &call.scoring, warps * device.warp, memory), call))
+        // Otherwise the keys flush the scores, and the code of the selection that follows, from L2.
+        let [keys, ..] = cache.spans(&form.batch, form.cols, [("keys", 1, key_bytes), ("", 1, 0)]).ok()?;
+        let streamed = [keys.bytes.start, keys.bytes.len().min(device.max_streamed as usize)];
+        let launch = self.launch(Kernel::ScoreDecode, &call.scoring, warps * device.warp, memory);
+        Some(Planned(Launch { streamed, ..launch }, call))
     }
 
     /// Larger groups read the keys less often, and smaller ones start sooner.
