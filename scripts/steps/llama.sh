@@ -94,7 +94,8 @@ llama_operations() {
     # Images of more tokens than a window has cells, fused and gathered.
     for name in deepseek4 deepseek41; do
         for route in fuses gathers; do
-            topk-operations StandIn0 "$models/$name-moe.gguf" 2 1 stand-in=$route place=device route=always cache=f16 flash=1 batch=64 swa-full=0
+            topk-operations StandIn0 "$models/$name-moe.gguf" 2 1 stand-in=$route place=device route=always cache=f16 flash=1 batch=64 swa-full=0 \
+                compare=0
         done
     done
 }

@@ -3,6 +3,7 @@
 #include "glue/graph/match.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace topk {
 namespace {
@@ -138,7 +139,9 @@ Outcome rewrite(graph_pass & pass, ggml_tensor * node) {
     if (window.keys && !window.picks) {
         seen = pass.windows.emplace(window.mask, found.most_visible - picked.slots()).first->second;
         seen = seen <= window.keys->ne[2] ? std::max<int64_t>(seen, 0) : 0;
-        more = seen && !pass.batch.causal ? std::min(queries, window.keys->ne[2] - seen) : 0;
+        more = seen && (!pass.batch.causal || pass.batch.new_masks) ? std::min(queries, window.keys->ne[2] - seen) : 0;
+        // Under unknown rules any query may, so every graph lists as many, the reserved one too.
+        seen += pass.batch.new_masks ? std::exchange(more, 0) : 0;
     }
     prepare_lists(pass, found);
     if (seen) {

@@ -21,6 +21,7 @@ struct batch {
     int     pool_size   = 0;     // if the indexers pick pools of cells, and only a slice of their pooling is reserved
     bool    op_offload  = true;  // GPUs may take over large batches of the layers on the CPU
     bool    causal      = true;
+    bool    new_masks   = false; // llama.cpp fills them by rules that we do not know
     bool    biased      = false; // masks hold more than 0 and -inf
 };
 

@@ -1,5 +1,6 @@
 #include "glue/private/graph.h"
 
+#include "ggml-topk-features.h"
 #include "glue/graph/example.h"
 #include "glue/private/inputs.h"
 #include "glue/report.h"
@@ -40,6 +41,7 @@ void llama_topk_rewrite_graph(const llama_model & model, const llm_graph_params 
     batch.most_tokens = most_tokens(params.cparams);
     batch.op_offload  = params.cparams.op_offload;
     batch.causal      = params.cparams.causal_attn;
+    batch.new_masks   = !ggml_topk_lists(GGML_TOPK_FEATURES, "quick-masks") || llama_topk_is_compared(llama_topk_feature::quick_masks);
     batch.biased      = model.hparams.use_alibi;
 #ifdef GGML_TOPK_POOLS
     batch.pool_size   = (int) model.hparams.indexer_kpool;
