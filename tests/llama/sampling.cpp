@@ -275,11 +275,12 @@ static bool same(llama_model * model, bool fuses) {
 
 // For a tree whose samplers may have changed. Unless one has, a comparison finds no difference.
 static bool follows(llama_model * model) {
-    Settings repeating, long_list;
+    Settings repeating, long_list, greedy;
+    greedy.top_k = 0, greedy.temp = 0;
     repeating.penalty_freq = 0.7f, repeating.logit_bias = {{776, 16}, {8, 15}};
     long_list.top_k = 0, long_list.top_p = 1, long_list.min_p = 0.001f;
     bool passed = write_plainly(model, 1.5f, {Code::Ours}).tokens == write_plainly(model, 1.5f, {Code::Upstream}).tokens;
-    for (const auto & [settings, length] : {std::pair(long_list, 3), {repeating, 40}}) {
+    for (const auto & [settings, length] : {std::pair(long_list, 3), {greedy, 2}, {repeating, 40}}) {
         const Text upstream = write(model, settings, {Code::Upstream}, length);
         passed &= agree(write(model, settings, {Code::Ours}, length, &upstream), upstream);
     }

@@ -55,9 +55,12 @@ bool llama_topk_agree(const llama_token_data_array & ours, const llama_token_dat
     std::unordered_map<llama_token, double> excess;
     std::for_each(ours.data, ours.data + ours.size, [&](const llama_token_data & token) { excess[token.id] += token.p; });
     std::for_each(upstream.data, upstream.data + upstream.size, [&](const llama_token_data & token) { excess[token.id] -= token.p; });
-    double distance = 0;
+    // At a temperature of 0 one token is left, and its probability is whatever an earlier sampler wrote.
+    const auto is_left  = [](const llama_token_data & token) { return token.logit > -INFINITY; };
+    const bool greedy   = ours.size == 1 && std::count_if(upstream.data, upstream.data + upstream.size, is_left) == 1;
+    double     distance = 0;
     for (const auto & [id, p] : excess) {
-        distance += std::abs(p)/2;
+        distance += greedy ? 0 : std::abs(p)/2;
     }
     if (distance > ROUNDING || ours.selected < 0 || upstream.selected < 0) {
         return distance <= ROUNDING && ours.selected == upstream.selected;
@@ -69,5 +72,5 @@ bool llama_topk_agree(const llama_token_data_array & ours, const llama_token_dat
     });
     double span = 0;
     std::for_each(std::min(own, theirs), std::max(own, theirs), [&](const llama_token_data & token) { span += token.p; });
-    return own != end && (own->logit == theirs->logit || (span > 0 && span <= ROUNDING));
+    return own != end && (own->logit == theirs->logit || (!greedy && span > 0 && span <= ROUNDING));
 }
