@@ -25,6 +25,7 @@ GpuError describe_limits(const GpuProperties& card, Device& device) {
         return error;
 #if defined(TOPK_CUDA)
     device.shared_per_block = u32(card.sharedMemPerBlockOptin);
+    device.max_streamed = u32(card.accessPolicyMaxWindowSize);
     // The code decides, not the card: older PTX runs on a new card, but does not wait.
     device.dependent_launch = code.ptxVersion >= 90;
     device.tensor_cores = code.ptxVersion >= 80;
@@ -60,12 +61,21 @@ cudaError_t run(void (*entry)(Argument), const Launch& launch, const void* argum
         if (const cudaError_t error = allow_all_shared_memory(kernel)) return error;
     }
 #if CUDART_VERSION >= 12030
+    cudaLaunchAttribute attributes[2] = {};
+    u32 count = 0;
     if (launch.dependent) {
-        cudaLaunchAttribute early = {};
-        early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-        early.val.programmaticStreamSerializationAllowed = 1;
+        attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+        attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+    }
+    if (const auto [start, bytes] = launch.streamed; bytes > 0) {
+        attributes[count].id = cudaLaunchAttributeAccessPolicyWindow;
+        attributes[count++].val.accessPolicyWindow = {reinterpret_cast<void*>(start), bytes, 1,
+                                                      cudaAccessPropertyStreaming,
+                                                      cudaAccessPropertyStreaming};
+    }
+    if (count > 0) {
         const cudaLaunchConfig_t config = {launch.blocks, launch.threads, launch.shared_bytes,
-                                           stream,        &early,         1};
+                                           stream,        attributes,     count};
         return cudaLaunchKernelExC(&config, kernel, arguments);
     }
 #endif
