@@ -51,7 +51,8 @@ def bench(command: str, op: str, shapes: list[str], setting: dict[str, str]) -> 
 def main() -> None:
     source = (Path(__file__).parent.parent / "src/tuning.rs").read_text()
     # A value that is no plain number fails here, and is not skipped.
-    numbers = {name: (kind, float(value)) for name, kind, value in re.findall(r"(?m)^    (\w+): (\w+) = (.+),$", source)}
+    fields = re.findall(r"(?m)^    (\w+): (\w+) = (.+),$", source)
+    numbers = {name: (kind, float(value)) for name, kind, value in fields}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("command", help="the path of ggml-topk")
     parser.add_argument("names", nargs="*", help="the numbers to sweep; all of them by default")
