@@ -1,6 +1,5 @@
 //! Finds the cells that pass a threshold, from their raw bits.
 
-use super::key::Keyed;
 use fearless_simd::{i32x8, prelude::*};
 
 /// The cells that one mask covers.
@@ -10,11 +9,11 @@ pub const WORD: usize = 64;
 #[derive(Clone, Copy)]
 pub struct Filter {
     /// Added to a cell's bits, this makes +inf the largest integer, so that positive NaNs wrap round.
-    lift: i32,
+    pub(super) lift: i32,
     /// A positive cell passes if its lifted bits are above this.
-    above: i32,
+    pub(super) above: i32,
     /// A negative cell passes if its bits are below this. `None` if the threshold is not negative.
-    below: Option<i32>,
+    pub(super) below: Option<i32>,
 }
 
 /// A cell's bits, as a signed integer.
@@ -96,31 +95,6 @@ impl Bits for i16 {
 }
 
 impl Filter {
-    /// For cells of type `T` as they lie in memory. `threshold` is one of their keys.
-    #[inline(always)]
-    pub fn new<T: Keyed>(threshold: i32) -> Self {
-        Self::in_lanes::<T>(threshold, T::Bits::MAGNITUDE)
-    }
-
-    /// For cells that were widened to 32 bits.
-    #[inline(always)]
-    pub fn widened<T: Keyed>(threshold: i32) -> Self {
-        Self::in_lanes::<T>(threshold, i32::MAX)
-    }
-
-    #[inline(always)]
-    fn in_lanes<T: Keyed>(threshold: i32, largest_integer: i32) -> Self {
-        let (lift, negative_zero) = (largest_integer - T::INFINITY, !T::Bits::MAGNITUDE);
-        let below = (threshold < 0).then(|| negative_zero - threshold);
-        Self { lift, above: threshold.max(-1) + lift, below }
-    }
-
-    /// For a negative threshold: passes the cells that fail it, but for positive NaNs. That takes half the work.
-    #[inline(always)]
-    pub fn opposite<T: Keyed>(threshold: i32) -> Self {
-        Self { lift: !T::Bits::MAGNITUDE, above: -threshold - 1, below: None }
-    }
-
     /// Calls `work(self)`, which is compiled twice, so that its loops need not ask for the threshold's sign.
     #[inline(always)]
     pub fn specialised<R>(self, mut work: impl FnMut(Self) -> R) -> R {

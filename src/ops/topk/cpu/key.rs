@@ -1,6 +1,6 @@
 //! Cells as integers. No float instruction sees a subnormal, so the host's flush-to-zero mode cannot matter.
 
-use super::filter::{Bits, widen};
+use super::filter::{Bits, Filter, widen};
 use crate::{Cell, bf16, f16};
 use fearless_simd::prelude::*;
 
@@ -45,6 +45,33 @@ pub trait Keyed: Cell {
         } else {
             S::i32s::from_fn(simd, |lane| cells.get(lane).map_or(-1, |&bits| bits.into()))
         })
+    }
+}
+
+impl Filter {
+    /// For cells of type `T` as they lie in memory. `threshold` is one of their keys.
+    #[inline(always)]
+    pub fn new<T: Keyed>(threshold: i32) -> Self {
+        Self::in_lanes::<T>(threshold, T::Bits::MAGNITUDE)
+    }
+
+    /// For cells that were widened to 32 bits.
+    #[inline(always)]
+    pub fn widened<T: Keyed>(threshold: i32) -> Self {
+        Self::in_lanes::<T>(threshold, i32::MAX)
+    }
+
+    #[inline(always)]
+    fn in_lanes<T: Keyed>(threshold: i32, largest_integer: i32) -> Self {
+        let (lift, negative_zero) = (largest_integer - T::INFINITY, !T::Bits::MAGNITUDE);
+        let below = (threshold < 0).then(|| negative_zero - threshold);
+        Self { lift, above: threshold.max(-1) + lift, below }
+    }
+
+    /// For a negative threshold: passes the cells that fail it, but for positive NaNs. That takes half the work.
+    #[inline(always)]
+    pub fn opposite<T: Keyed>(threshold: i32) -> Self {
+        Self { lift: !T::Bits::MAGNITUDE, above: -threshold - 1, below: None }
     }
 }
 
