@@ -52,14 +52,11 @@ impl Plan<Buffers> for DraftPlan {
         let partials = exec.scratch.wrapping_add(self.partials_offset).cast();
         let two_over_temperature = 2.0 / self.shape.temperature;
         let whole_row = self.shape.normalize == Normalize::Row;
+        let call = |select| DraftCall { select, partials, two_over_temperature, whole_row };
         // SAFETY: the caller's promise, and each kernel gets its own op's argument.
         unsafe {
             self.launches.each_launch(buffers, exec, |launch, select| match launch.kernel {
-                DraftRows | DraftSplit | DraftMerge | DraftFinish => gpu::launch(
-                    launch,
-                    &DraftCall { select, partials, two_over_temperature, whole_row },
-                    exec,
-                ),
+                DraftRows | DraftSplit | DraftMerge | DraftFinish => gpu::launch(launch, &call(select), exec),
                 _ => gpu::launch(launch, &select, exec),
             })
         }

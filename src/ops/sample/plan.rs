@@ -12,7 +12,7 @@ use crate::gpu::abi::Kernel::{SampleDraw, SampleRows, SampleSurvey};
 use crate::gpu::{self, Gpu, SharedMemory};
 use crate::ops::Plan;
 use crate::ops::topk::abi::{Buffers, CANDIDATES_PER_THREAD, Layout};
-use crate::ops::topk::plan::{GpuPlan, Grid, ScanRequest, Step};
+use crate::ops::topk::plan::{GpuPlan, ScanRequest, Step};
 use std::fmt;
 
 /// In `SampleRows`, the block has a thread for each token of a shortlist.
@@ -88,7 +88,7 @@ impl Planner<'_> {
             .div_ceil(draw.threads / device.warp * tuning.sample_draw_groups)
             .min(filling as u32)
             .max(1);
-        let draw = self.shared_step(draw, SharedMemory { bytes: draw.shared_bytes }, parts)?;
+        let draw = (draw.shared_bytes <= device.shared_per_block).then(|| draw.in_parts(parts))?;
 
         let scratch_pitch = noted_bytes + 8 * base.candidates;
         let most_rows = (SCRATCH_CAP / u64::from(scratch_pitch))
@@ -116,23 +116,14 @@ impl Planner<'_> {
             };
             // The last block prepares the draw.
             let parts = groups.div_ceil(threads / device.warp * TILE_GROUPS) + 1;
-            Some((
-                self.shared_step(Step::new(SampleSurvey, threads, 0), memory, parts)?,
-                Sampling { offsets, claims, ..base },
-            ))
+            let step = Step::new(SampleSurvey, threads, memory.bytes).in_parts(parts);
+            (memory.bytes <= device.shared_per_block).then_some((step, Sampling { offsets, claims, ..base }))
         };
         // Cells that share a claim take a round each, so a long list gets a claim for every cell, if there is room.
         self.block_sizes(wanted.next_power_of_two()).find_map(|threads| {
             let own = (pairs > threads).then(|| with_claims(threads, threads * TILE_GROUPS * GROUP_STRIPES));
             own.flatten().or_else(|| with_claims(threads, 4 * threads))
         })
-    }
-
-    /// A step in which `parts` blocks share each row.
-    fn shared_step(&self, step: Step, memory: SharedMemory, parts: u32) -> Option<Step> {
-        let layout = Layout { parts, ..step.layout };
-        let step = Step { grid: Grid::BlocksPerRow(parts), layout, shared_bytes: memory.bytes, ..step };
-        (memory.bytes <= self.gpu.device.shared_per_block).then_some(step)
     }
 
     /// Its buffer takes what shared memory is left, if that is enough for a few tokens a thread. The scratch

@@ -10,13 +10,9 @@ use crate::ops::topk::abi::{CANDIDATES_PER_THREAD, CONTROL_BYTES, DEPTH, EDGES, 
 impl Step {
     /// A block a row, with top-k's histogram and a buffer for `capacity` ranks.
     pub fn with_buffer(kernel: Kernel, threads: u32, capacity: u32) -> Self {
-        let layout = Layout {
-            bins: bins(threads),
-            capacity,
-            buffer_offset: buffer_offset(threads),
-            ..Layout::default()
-        };
-        Self { layout, ..Self::new(kernel, threads, layout.buffer_offset + 8 * capacity) }
+        let (bins, buffer_offset) = (bins(threads), buffer_offset(threads));
+        let layout = Layout { bins, capacity, buffer_offset, ..Layout::default() };
+        Self { layout, ..Self::new(kernel, threads, buffer_offset + 8 * capacity) }
     }
 }
 

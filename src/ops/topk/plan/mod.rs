@@ -37,6 +37,11 @@ impl Step {
     pub fn new(kernel: Kernel, threads: u32, shared_bytes: u32) -> Self {
         Self { kernel, grid: Grid::BlocksPerRow(1), threads, shared_bytes, layout: Layout::default() }
     }
+
+    /// The same, with `parts` blocks sharing each row.
+    pub fn in_parts(self, parts: u32) -> Self {
+        Self { grid: Grid::BlocksPerRow(parts), layout: Layout { parts, ..self.layout }, ..self }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -96,11 +101,8 @@ impl GpuPlan {
         scratch_each: u64,
         gpu: Gpu,
     ) -> Self {
-        Planner::new(logits.best(logits.cols), gpu).batched(
-            steps,
-            batch,
-            logits.rows.min(batch) * scratch_each,
-        )
+        let scratch_size = logits.rows.min(batch) * scratch_each;
+        Planner::new(logits.best(logits.cols), gpu).batched(steps, batch, scratch_size)
     }
 
     /// For an op whose one kernel selects among at most `capacity` ranks of each row. `None` if no block holds them.

@@ -12,10 +12,8 @@ impl Planner {
     /// A block for chunks of about `preferred` ranks, at least half of which are new cells.
     fn sorting(&self, kernel: Kernel, preferred: u32) -> Step {
         let capacity = preferred.max(2 * self.shape.k).min(self.shape.cols);
-        Step {
-            layout: Layout { capacity, ..Layout::default() },
-            ..Step::new(kernel, self.whole_warps(capacity / 2), 0)
-        }
+        let layout = Layout { capacity, ..Layout::default() };
+        Step { layout, ..Step::new(kernel, self.whole_warps(capacity / 2), 0) }
     }
 
     pub(super) fn argsort(&self) -> GpuPlan {
@@ -33,10 +31,7 @@ impl Planner {
         let step = self.sorting(Kernel::Cub, 1 << 24);
         // DeviceTopK takes a histogram, and two buffers of one item in 128. It refuses storage that is too small.
         let storage = (64 << 10) + 2 * RANK_BYTES * u64::from(step.layout.capacity.div_ceil(128));
-        self.batched(
-            [step],
-            self.gpu.device.max_blocks.into(),
-            2 * RANK_BYTES * u64::from(self.shape.k) + storage,
-        )
+        let scratch_size = 2 * RANK_BYTES * u64::from(self.shape.k) + storage;
+        self.batched([step], self.gpu.device.max_blocks.into(), scratch_size)
     }
 }

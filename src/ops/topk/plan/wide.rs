@@ -1,7 +1,7 @@
 //! Plans the wide path, for a k that no block can hold.
 
 use super::radix::SCRATCH_CAP;
-use super::{GpuPlan, Grid, Planner, Step};
+use super::{GpuPlan, Planner, Step};
 use crate::Order;
 use crate::gpu::abi::{Device, Kernel};
 use crate::ops::topk::Shape;
@@ -48,10 +48,8 @@ impl Planner {
 
         let rounds = u32::BITS.div_ceil(step.layout.bins.ilog2());
         let kernels = repeat_n(Kernel::Count, rounds as usize).chain([Kernel::Write]);
-        let numbered = |(kernel, round)| {
-            let layout = Layout { parts, round, scratch_pitch, ..step.layout };
-            Step { kernel, grid: Grid::BlocksPerRow(parts), layout, ..step }
-        };
+        let step = Step { layout: Layout { scratch_pitch, ..step.layout }, ..step }.in_parts(parts);
+        let numbered = |(kernel, round)| Step { kernel, layout: Layout { round, ..step.layout }, ..step };
         let steps: Vec<Step> = kernels.zip(0..).map(numbered).chain(ordering).collect();
         self.batched(steps, batch, batch * run_bytes.max((parts * 2 * scratch_pitch).into()))
     }
@@ -60,11 +58,6 @@ impl Planner {
     fn ordering(&self) -> Vec<Step> {
         let (k, Device { max_threads, max_blocks, .. }, tuning) =
             (self.shape.k, self.gpu.device, self.gpu.tuning);
-        let shared = |step: Step, parts| Step {
-            grid: Grid::BlocksPerRow(parts),
-            layout: Layout { parts, ..step.layout },
-            ..step
-        };
         let sorting = |capacity| {
             self.step(Kernel::Order, max_threads, Layout { capacity, ..Layout::default() }, 8 * capacity)
         };
@@ -74,12 +67,12 @@ impl Planner {
         let runs = (0..).find_map(|halvings| sorting(wanted >> halvings)).expect("a run of none fits");
         let (length, threads) = (runs.layout.capacity, tuning.interleave_threads.min(max_threads));
         if k <= length {
-            vec![shared(runs, 1)]
+            vec![runs.in_parts(1)]
         } else if 8 * u64::from(k) <= SCRATCH_CAP && k.div_ceil(threads.min(length)) <= max_blocks {
             let interleave = Step { layout: runs.layout, ..Step::new(Kernel::Interleave, threads, 0) };
-            vec![shared(runs, k.div_ceil(length)), shared(interleave, k.div_ceil(threads))]
+            vec![runs.in_parts(k.div_ceil(length)), interleave.in_parts(k.div_ceil(threads))]
         } else {
-            vec![shared(sorting(0).expect("every device has room for a histogram"), 1)]
+            vec![sorting(0).expect("every device has room for a histogram").in_parts(1)]
         }
     }
 }
