@@ -1,10 +1,10 @@
 //! Attention over the picks, and gather.
 
-use super::memory::{Host, Locate, Memory, Slices, distinct_masks, wide};
+use super::memory::{Host, Locate, Located, Memory, Slices, distinct_masks, wide};
 use crate::error::{Result, ensure};
 use crate::ffi::{self, Descriptor, ggml_topk_attend_desc, ggml_topk_cells, ggml_topk_gather_desc};
-use crate::ops::attend::{AttendBuffers, AttendShape};
-use crate::ops::gather::{GatherBuffers, GatherShape};
+use crate::ops::attend::AttendShape;
+use crate::ops::gather::GatherShape;
 use crate::{Backend, Cell, Flags, Format, KeyType, TopK, f16};
 
 /// For each head of each query, a softmax over the cells that the query's lists name, and the weighted sum of
@@ -191,7 +191,7 @@ impl Attention {
         heads: &Heads<'a, Q, M>,
         result: &'a mut M::Array<R>,
         memory: &mut impl Locate<'a, M>,
-    ) -> Result<(AttendShape, AttendBuffers)> {
+    ) -> Result<Located<AttendShape>> {
         let mut desc = heads.describe(self.locate(lists, memory)?, R::FORMAT);
         desc.parse()?;
         let (all_heads, [key_size, value_size]) = (self.top.rows * heads.count, self.sizes);
@@ -206,7 +206,7 @@ impl Attention {
         lists: &[List<'a, M>],
         to: Slots<'a, M, T>,
         memory: &mut impl Locate<'a, M>,
-    ) -> Result<(GatherShape, GatherBuffers)> {
+    ) -> Result<Located<GatherShape>> {
         let mut desc =
             ggml_topk_gather_desc::packed(self.locate(lists, memory)?, wide(to.slots)).of_type(T::FORMAT);
         let slots = (self.top.rows * self.kv_heads).saturating_mul(to.slots);

@@ -1,6 +1,6 @@
 //! The safe API over cudarc's buffers.
 
-use super::memory::{Extent, Locate, Memory};
+use super::memory::{Extent, Locate, Located, Memory};
 use crate::error::{Error, Result, Status, ensure};
 use crate::exec::Exec;
 use crate::ffi::Descriptor;
@@ -35,10 +35,6 @@ struct Uses<'a> {
 }
 
 impl<'a> Uses<'a> {
-    fn new(stream: &'a CudaStream) -> Self {
-        Self { stream, guards: Vec::new() }
-    }
-
     fn reading<T>(&mut self, name: &str, buffer: &'a impl DevicePtr<T>) -> Result<Extent<*const T>> {
         self.ensure_same_device(name, buffer.stream())?;
         let (address, guard) = buffer.device_ptr(self.stream);
@@ -58,20 +54,6 @@ impl<'a> Uses<'a> {
         let [ours, its] = [self.stream, owner].map(|stream| stream.context().ordinal());
         ensure!(ours == its, InvalidArgument, "{name} is on device {its}, and the stream on device {ours}");
         Ok(())
-    }
-
-    /// # Safety
-    /// The buffers were all found through `self`, and are large enough.
-    unsafe fn call<O: Op>(
-        mut self,
-        top: &TopK,
-        (op, buffers): (O, O::Buffers),
-        scratch: Option<&'a mut CudaSlice<u8>>,
-    ) -> Result<()> {
-        let scratch = scratch.map(|buffer| self.writing("scratch", buffer)).transpose()?;
-        let (scratch, scratch_size) = scratch.unwrap_or_default();
-        // SAFETY: the buffers are this device's, and cudarc frees none before its stream's recorded uses are done.
-        unsafe { op.call(&buffers, &Exec { scratch, scratch_size, ..top.cuda_exec(self.stream)? }) }
     }
 }
 
@@ -116,11 +98,29 @@ impl TopK {
         values: Option<&mut CudaSlice<f32>>,
         scratch: Option<&mut CudaSlice<u8>>,
     ) -> Result<()> {
-        let (shape, mut uses) = (self.shape::<T>()?, Uses::new(stream));
-        let (input, indices) = (uses.reading("input", input)?, uses.writing("indices", indices)?);
-        let buffers = self.buffers(input, [starts, lengths], indices, values, &mut uses)?;
-        // SAFETY: `buffers` checked the sizes.
-        unsafe { uses.call(self, (shape, buffers), scratch) }
+        // SAFETY: `locate` checks the sizes.
+        unsafe {
+            self.queue(stream, scratch, |uses| {
+                let (input, indices) = (uses.reading("input", input)?, uses.writing("indices", indices)?);
+                self.locate(input, [starts, lengths], indices, values, uses)
+            })
+        }
+    }
+
+    /// # Safety
+    /// `locate` finds every buffer through its argument, and refuses one that is too short.
+    unsafe fn queue<'a, O: Op>(
+        &self,
+        stream: &'a CudaStream,
+        scratch: Option<&'a mut CudaSlice<u8>>,
+        locate: impl FnOnce(&mut Uses<'a>) -> Result<Located<O>>,
+    ) -> Result<()> {
+        let mut uses = Uses { stream, guards: Vec::new() };
+        let (op, buffers) = locate(&mut uses)?;
+        let scratch = scratch.map(|buffer| uses.writing("scratch", buffer)).transpose()?;
+        let (scratch, scratch_size) = scratch.unwrap_or_default();
+        // SAFETY: the buffers are this device's, and cudarc frees none before its stream's recorded uses are done.
+        unsafe { op.call(&buffers, &Exec { scratch, scratch_size, ..self.cuda_exec(stream)? }) }
     }
 
     /// Also makes the stream's device the thread's current one.
@@ -145,11 +145,13 @@ impl Draft {
         logprobs: &mut impl DevicePtrMut<f32>,
         scratch: Option<&mut CudaSlice<u8>>,
     ) -> Result<()> {
-        let (shape, mut uses) = (self.shape::<T>()?, Uses::new(stream));
-        let (input, ids) = (uses.reading("input", input)?, uses.writing("ids", ids)?);
-        let buffers = self.buffers(input, ids, uses.writing("logprobs", logprobs)?)?;
-        // SAFETY: `buffers` checked the sizes.
-        unsafe { uses.call(&self.top, (shape, buffers), scratch) }
+        // SAFETY: `locate` checks the sizes.
+        unsafe {
+            self.top.queue(stream, scratch, |uses| {
+                let (input, ids) = (uses.reading("input", input)?, uses.writing("ids", ids)?);
+                self.locate(input, ids, uses.writing("logprobs", logprobs)?)
+            })
+        }
     }
 }
 
@@ -167,10 +169,10 @@ impl Sampler {
         batch: Batch<'a, Cuda>,
         scratch: Option<&'a mut CudaSlice<u8>>,
     ) -> Result<()> {
-        let (shape, mut uses) = (self.shape::<T>()?, Uses::new(stream));
-        let buffers = self.buffers(uses.reading("input", input)?, batch, &mut uses)?;
-        // SAFETY: `buffers` checked the sizes.
-        unsafe { uses.call(&self.top, (shape, buffers), scratch) }
+        // SAFETY: `locate` checks the sizes.
+        unsafe {
+            self.top.queue(stream, scratch, |uses| self.locate(uses.reading("input", input)?, batch, uses))
+        }
     }
 }
 
@@ -189,10 +191,10 @@ impl Indexer {
         values: Option<&mut CudaSlice<f32>>,
         scratch: &mut CudaSlice<u8>,
     ) -> Result<()> {
-        let mut uses = Uses::new(stream);
-        let located = self.locate(inputs, Some(indices), values, &mut uses)?;
-        // SAFETY: `locate` checked the sizes.
-        unsafe { uses.call(&self.top, located, Some(scratch)) }
+        // SAFETY: `locate` checks the sizes.
+        unsafe {
+            self.top.queue(stream, Some(scratch), |uses| self.locate(inputs, Some(indices), values, uses))
+        }
     }
 
     /// The same for [`scores`](Self::scores), which needs no scratch.
@@ -202,10 +204,8 @@ impl Indexer {
         inputs: &IndexerInputs<Cuda>,
         scores: &mut CudaSlice<f32>,
     ) -> Result<()> {
-        let mut uses = Uses::new(stream);
-        let located = self.locate(inputs, None, Some(scores), &mut uses)?;
-        // SAFETY: `locate` checked the sizes.
-        unsafe { uses.call(&self.top, located, None) }
+        // SAFETY: `locate` checks the sizes.
+        unsafe { self.top.queue(stream, None, |uses| self.locate(inputs, None, Some(scores), uses)) }
     }
 }
 
@@ -231,10 +231,8 @@ impl Attention {
         result: &'a mut CudaSlice<R>,
         scratch: Option<&'a mut CudaSlice<u8>>,
     ) -> Result<()> {
-        let mut uses = Uses::new(stream);
-        let located = self.attending(lists, heads, result, &mut uses)?;
-        // SAFETY: `attending` checked the sizes.
-        unsafe { uses.call(&self.top, located, scratch) }
+        // SAFETY: `attending` checks the sizes.
+        unsafe { self.top.queue(stream, scratch, |uses| self.attending(lists, heads, result, uses)) }
     }
 
     /// The same for [`gather`](Self::gather), which needs no scratch.
@@ -244,9 +242,7 @@ impl Attention {
         lists: &[List<'a, Cuda>],
         to: Slots<'a, Cuda, T>,
     ) -> Result<()> {
-        let mut uses = Uses::new(stream);
-        let located = self.gathering(lists, to, &mut uses)?;
-        // SAFETY: `gathering` checked the sizes.
-        unsafe { uses.call(&self.top, located, None) }
+        // SAFETY: `gathering` checks the sizes.
+        unsafe { self.top.queue(stream, None, |uses| self.gathering(lists, to, uses)) }
     }
 }

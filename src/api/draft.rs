@@ -1,6 +1,6 @@
 //! Top-k with log-probabilities.
 
-use super::memory::{Extent, ensure_holds, extent, extent_mut};
+use super::memory::{Extent, Located, ensure_holds, extent, extent_mut};
 use crate::error::Result;
 use crate::ops::draft::DraftShape;
 use crate::ops::topk::{Buffers, Outputs};
@@ -33,17 +33,15 @@ impl TopK {
 }
 
 impl Draft {
-    /// What the probabilities sum to 1 over.
-    pub fn normalize(self, normalize: Normalize) -> Self {
-        Self { normalize, ..self }
+    setters! {
+        /// What the probabilities sum to 1 over.
+        normalize: Normalize,
     }
 
     /// Drafts from host memory.
     pub fn select<T: Cell>(&self, input: &[T], ids: &mut [i32], logprobs: &mut [f32]) -> Result<()> {
-        let shape = self.shape::<T>()?;
-        let buffers = self.buffers(extent(input), extent_mut(ids), extent_mut(logprobs))?;
-        // SAFETY: `buffers` checked the slices' sizes.
-        unsafe { self.top.on_host((shape, buffers)) }
+        // SAFETY: `locate` checks the slices' sizes.
+        unsafe { self.top.on_host(self.locate(extent(input), extent_mut(ids), extent_mut(logprobs))?) }
     }
 
     pub(super) fn shape<T: Cell>(&self) -> Result<DraftShape> {
@@ -52,18 +50,17 @@ impl Draft {
     }
 
     /// Refuses buffers that are too short for the shape.
-    pub(super) fn buffers<T>(
+    pub(super) fn locate<T: Cell>(
         &self,
         input: Extent<*const T>,
         ids: Extent<*mut i32>,
         logprobs: Extent<*mut f32>,
-    ) -> Result<Buffers> {
-        let (TopK { rows, k, .. }, stride) = (self.top, self.top.input_stride(input)?);
+    ) -> Result<Located<DraftShape>> {
+        let (TopK { rows, k, .. }, shape, stride) =
+            (self.top, self.shape::<T>()?, self.top.input_stride(input)?);
         ensure_holds("ids", ids.1, rows, k, k)?;
         ensure_holds("logprobs", logprobs.1, rows, k, k)?;
-        Ok(Buffers {
-            outputs: Outputs::packed(ids.0, logprobs.0, k),
-            ..Buffers::reading(input.0.cast(), stride)
-        })
+        let outputs = Outputs::packed(ids.0, logprobs.0, k);
+        Ok((shape, Buffers { outputs, ..Buffers::reading(input.0.cast(), stride) }))
     }
 }

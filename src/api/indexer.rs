@@ -1,9 +1,9 @@
 //! The indexer.
 
-use super::memory::{Host, Locate, Memory, Slices, distinct_masks, wide};
+use super::memory::{Host, Locate, Located, Memory, Slices, distinct_masks, wide};
 use crate::error::Result;
 use crate::ffi::{self, Descriptor, ggml_topk_indexer_desc};
-use crate::ops::indexer::{DEFAULT_SCRATCH_CAP, HEAD_SIZE, IndexerBuffers, IndexerShape};
+use crate::ops::indexer::{DEFAULT_SCRATCH_CAP, HEAD_SIZE, IndexerShape};
 use crate::{KeyType, TopK, f16};
 
 /// Scores each cell by the sum over heads of weight x max(q . key, 0), plus a mask, and picks each query's best.
@@ -159,7 +159,7 @@ impl Indexer {
         indices: Option<&'a mut M::Array<i32>>,
         values: Option<&'a mut M::Array<f32>>,
         memory: &mut impl Locate<'a, M>,
-    ) -> Result<(IndexerShape, IndexerBuffers)> {
+    ) -> Result<Located<IndexerShape>> {
         let mut desc = self.describe(indices.is_some())?;
         let (TopK { rows, cols, .. }, slots) = (self.top, desc.parse()?.0.top.k as usize);
         let (queries, masks) = (desc.queries as usize, distinct_masks(self.streams, self.mask_streams));

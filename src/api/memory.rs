@@ -3,6 +3,7 @@
 use crate::SCRATCH_ALIGNMENT;
 use crate::cell::sealed::Sealed;
 use crate::error::{Result, ensure};
+use crate::ops::Op;
 use std::cell::Cell;
 use std::ptr::{null, null_mut};
 
@@ -22,6 +23,9 @@ impl Memory for Host {
 
 /// The start and the element count of an array.
 pub(crate) type Extent<P> = (P, usize);
+
+/// A call's shape, and buffers that are long enough for it.
+pub(super) type Located<O> = (O, <O as Op>::Buffers);
 
 /// Finds the arrays of one kind of memory.
 pub(super) trait Locate<'a, M: Memory> {

@@ -1,6 +1,6 @@
 //! The sampler.
 
-use super::memory::{Extent, Host, Locate, Memory, Slices, extent};
+use super::memory::{Extent, Host, Locate, Located, Memory, Slices, extent};
 use crate::error::{Result, ensure};
 use crate::ops::sample::{SampleBuffers, SampleShape};
 use crate::{Backend, Bias, Cell, Flags, Generator, Penalty, SampleParams, SamplePath, TopK};
@@ -83,10 +83,8 @@ impl Sampler {
 
     /// Samples from host memory.
     pub fn sample<T: Cell>(&self, input: &[T], batch: Batch) -> Result<()> {
-        let shape = self.shape::<T>()?;
-        let buffers = self.buffers(extent(input), batch, &mut Slices)?;
-        // SAFETY: `buffers` checked the slices' sizes.
-        unsafe { self.top.on_host((shape, buffers)) }
+        // SAFETY: `locate` checks the slices' sizes.
+        unsafe { self.top.on_host(self.locate(extent(input), batch, &mut Slices)?) }
     }
 
     pub(super) fn shape<T: Cell>(&self) -> Result<SampleShape> {
@@ -95,16 +93,16 @@ impl Sampler {
     }
 
     /// Refuses arrays that are too short for the shape.
-    pub(super) fn buffers<'a, T: Cell, M: Memory>(
+    pub(super) fn locate<'a, T: Cell, M: Memory>(
         &self,
         input: Extent<*const T>,
         batch: Batch<'a, M>,
         memory: &mut impl Locate<'a, M>,
-    ) -> Result<SampleBuffers> {
-        let (rows, input_stride) = (self.top.rows, self.top.input_stride(input)?);
+    ) -> Result<Located<SampleShape>> {
+        let (rows, shape, input_stride) = (self.top.rows, self.shape::<T>()?, self.top.input_stride(input)?);
         let (params, given) = memory.read("params", batch.params)?;
         ensure!(given == 1 || given >= rows, InvalidArgument, "params has {given} elements for {rows} rows");
-        Ok(SampleBuffers {
+        let buffers = SampleBuffers {
             input: input.0.cast(),
             input_stride,
             params,
@@ -120,6 +118,7 @@ impl Sampler {
             ids: memory.output("ids", batch.ids, [rows, self.listed])?,
             logits: memory.output("logits", batch.logits, [rows, self.listed])?,
             probs: memory.output("probs", batch.probs, [rows, self.listed])?,
-        })
+        };
+        Ok((shape, buffers))
     }
 }

@@ -1,6 +1,8 @@
 //! Top-k, and what the other ops' builders take from it.
 
-use super::memory::{Extent, Locate, Memory, Slices, ensure_holds, extent, extent_mut, with_scratch};
+use super::memory::{
+    Extent, Locate, Located, Memory, Slices, ensure_holds, extent, extent_mut, with_scratch,
+};
 use crate::error::{Result, ensure};
 use crate::exec::Exec;
 use crate::ops::Op;
@@ -75,17 +77,16 @@ impl TopK {
         indices: &mut [i32],
         values: Option<&mut [f32]>,
     ) -> Result<()> {
-        let (shape, ranges) = (self.shape::<T>()?, [starts, lengths]);
-        let buffers = self.buffers(extent(input), ranges, extent_mut(indices), values, &mut Slices)?;
-        // SAFETY: `buffers` checked the slices' sizes.
-        unsafe { self.on_host((shape, buffers)) }
+        let (input, indices) = (extent(input), extent_mut(indices));
+        // SAFETY: `locate` checks the slices' sizes.
+        unsafe { self.on_host(self.locate(input, [starts, lengths], indices, values, &mut Slices)?) }
     }
 
     /// Runs a call on the CPU or an emulator, with the scratch that it asks for.
     ///
     /// # Safety
     /// The buffers are initialised host memory with the extents that `op` states.
-    pub(super) unsafe fn on_host<O: Op>(&self, (op, buffers): (O, O::Buffers)) -> Result<()> {
+    pub(super) unsafe fn on_host<O: Op>(&self, (op, buffers): Located<O>) -> Result<()> {
         let backend = self.backend;
         let on_host = matches!(backend, Backend::Cpu | Backend::Emu32 | Backend::Emu64);
         ensure!(on_host, InvalidArgument, "slices are host memory, which the {backend} backend cannot read");
@@ -104,12 +105,8 @@ impl TopK {
     }
 
     pub(super) fn rows_per_stream(&self, streams: usize) -> Result<usize> {
-        let rows = self.rows;
-        ensure!(
-            rows.is_multiple_of(streams),
-            InvalidArgument,
-            "{streams} streams cannot share {rows} rows evenly"
-        );
+        let (rows, even) = (self.rows, self.rows.is_multiple_of(streams));
+        ensure!(even, InvalidArgument, "{streams} streams cannot share {rows} rows evenly");
         Ok(rows / streams.max(1))
     }
 
@@ -118,22 +115,20 @@ impl TopK {
     }
 
     /// Refuses buffers that are too short for the shape.
-    pub(super) fn buffers<'a, T: Cell, M: Memory>(
+    pub(super) fn locate<'a, T: Cell, M: Memory>(
         &self,
         input: Extent<*const T>,
         [starts, lengths]: [Option<&'a M::Array<i32>>; 2],
         indices: Extent<*mut i32>,
         values: Option<&'a mut M::Array<f32>>,
         memory: &mut impl Locate<'a, M>,
-    ) -> Result<Buffers> {
-        let (Self { rows, k, .. }, stride) = (*self, self.input_stride(input)?);
+    ) -> Result<Located<Shape>> {
+        let (Self { rows, k, .. }, shape, stride) = (*self, self.shape::<T>()?, self.input_stride(input)?);
         ensure_holds("indices", indices.1, rows, k, k)?;
-        Ok(Buffers {
-            starts: memory.input("starts", starts, [rows, 1])?,
-            lengths: memory.input("lengths", lengths, [rows, 1])?,
-            outputs: Outputs::packed(indices.0, memory.output("values", values, [rows, k])?, k),
-            ..Buffers::reading(input.0.cast(), stride)
-        })
+        let starts = memory.input("starts", starts, [rows, 1])?;
+        let lengths = memory.input("lengths", lengths, [rows, 1])?;
+        let outputs = Outputs::packed(indices.0, memory.output("values", values, [rows, k])?, k);
+        Ok((shape, Buffers { starts, lengths, outputs, ..Buffers::reading(input.0.cast(), stride) }))
     }
 
     /// In bytes. Refuses an input that is too short.
