@@ -169,13 +169,8 @@ impl ggml_topk_cells {
                 (start, shape.formats[side].bytes, [cell, head, stream, list.page_strides[side]])
             };
             let sides = [side(0, list.keys, list.key_strides), side(1, list.values, list.value_strides)];
-            let seen = Visibility {
-                mask: list.mask.cast(),
-                mask_strides,
-                visible,
-                visible_strides,
-                ..Visibility::default()
-            };
+            let mask = list.mask.cast();
+            let seen = Visibility { mask, mask_strides, visible, visible_strides, ..Visibility::default() };
             // A stated stride between KV heads may be the outermost, so no packed one steps over it.
             let inner_heads = if list.pick_strides[0] == GGML_TOPK_PACKED { kv_heads } else { 0 };
             Ok(ListBuffers {

@@ -163,16 +163,8 @@ unsafe impl Descriptor for ggml_topk_indexer_desc {
         let keys = (self.keys, shape.form.keys.bytes, [cell, 0, stream, self.page_stride]);
         let scales = (self.key_scales.cast(), 4, [scale, 0, scale_stream, scale_page]);
         let (mask, Self { sequences, starts, lengths, .. }) = (self.mask.cast(), *self);
-        let seen = Visibility {
-            mask,
-            mask_strides,
-            visible,
-            visible_strides,
-            sequences,
-            sequence_count,
-            starts,
-            lengths,
-        };
+        let masks = Visibility { mask, mask_strides, visible, visible_strides, ..Visibility::default() };
+        let seen = Visibility { sequences, sequence_count, starts, lengths, ..masks };
         let operands = Operands {
             q: self.q,
             q_strides: resolve(4 * self.head_size, [heads, queries, streams], self.q_strides),

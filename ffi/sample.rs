@@ -124,10 +124,9 @@ pub unsafe extern "C" fn ggml_topk_sample_desc_init(
     rows: i64,
     cols: i64,
 ) -> ggml_topk_status {
+    let packed = || Ok(ggml_topk_sample_desc::packed(input_type.try_into()?, rows, cols));
     // SAFETY: the caller's promise.
-    unsafe {
-        descriptor::init(desc, size, || Ok(ggml_topk_sample_desc::packed(input_type.try_into()?, rows, cols)))
-    }
+    unsafe { descriptor::init(desc, size, packed) }
 }
 
 /// Turns every stage off, at temperature 1. Start from this: a `top_p` or a `temperature` left at 0 keeps only the

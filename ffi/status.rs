@@ -63,12 +63,8 @@ pub extern "C" fn ggml_topk_last_error() -> *const c_char {
 /// A static description of a status.
 #[unsafe(no_mangle)]
 pub extern "C" fn ggml_topk_status_message(status: ggml_topk_status) -> *const c_char {
-    MESSAGES
-        .iter()
-        .find(|entry| entry.0 == status)
-        .map_or("unknown status\0", |entry| entry.1)
-        .as_ptr()
-        .cast()
+    let found = MESSAGES.iter().find(|entry| entry.0 == status);
+    found.map_or("unknown status\0", |entry| entry.1).as_ptr().cast()
 }
 
 /// For inline code, such as that of ggml-topk-tensor.h: returns `status`, with a copy of `cause` as the last error.

@@ -125,10 +125,9 @@ pub unsafe extern "C" fn ggml_topk_desc_init(
     cols: i64,
     k: i64,
 ) -> ggml_topk_status {
+    let packed = || Ok(ggml_topk_desc::packed(input_type.try_into()?, rows, cols, k));
     // SAFETY: the caller's promise.
-    unsafe {
-        descriptor::init(desc, size, || Ok(ggml_topk_desc::packed(input_type.try_into()?, rows, cols, k)))
-    }
+    unsafe { descriptor::init(desc, size, packed) }
 }
 
 /// The scratch of `ggml_backend_topk`.

@@ -34,15 +34,13 @@ pub(crate) fn resolve(backend: Backend, algo: Algo) -> Result<Algo> {
         (Algo::Cub, cfg!(topk_cub) && backend == Backend::Cuda),
         (Algo::Argsort, cfg!(topk_argsort)),
     ];
-    let found = fastest_first
-        .into_iter()
-        .find(|&(candidate, built)| built && (algo == Algo::Auto || algo == candidate));
+    let serves = |&(candidate, built): &(Algo, bool)| built && (algo == Algo::Auto || algo == candidate);
     let reason = match algo {
         Algo::Cub if backend != Backend::Cuda => "CUB runs on CUDA only",
         Algo::Cub => env!("GGML_TOPK_WHY_NO_CUB"),
         _ => env!("GGML_TOPK_WHY_ABSENT"),
     };
-    found.map(|(algo, _)| algo).ok_or_else(|| {
+    fastest_first.into_iter().find(serves).map(|(algo, _)| algo).ok_or_else(|| {
         let message = format!("the `{algo}` algorithm was not built for {backend}: {reason}");
         crate::Error::new(crate::Status::NotBuilt, message)
     })

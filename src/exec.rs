@@ -29,12 +29,8 @@ impl Exec {
 
     /// The part of the scratch that a call needing `needed` bytes will write.
     pub fn scratch_span(&self, needed: usize) -> Result<Span> {
-        let given = self.scratch_size;
-        ensure!(
-            given >= needed,
-            ScratchTooSmall,
-            "the scratch has {given} bytes, and this call needs {needed}"
-        );
+        let (given, enough) = (self.scratch_size, self.scratch_size >= needed);
+        ensure!(enough, ScratchTooSmall, "the scratch has {given} bytes, and this call needs {needed}");
         Span::new("scratch", self.scratch, SCRATCH_ALIGNMENT, needed as i128, &[])
     }
 }

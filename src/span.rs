@@ -102,13 +102,9 @@ impl Span {
     /// The span is initialised, writable host memory that nothing else uses during `'a`.
     #[cfg(feature = "emu")]
     pub unsafe fn host_bytes<'a>(&self) -> &'a mut [u8] {
+        let start = self.start.with_addr(self.bytes.start.max(1)).cast_mut();
         // SAFETY: the caller's promise. An empty slice may start at any address but 0.
-        unsafe {
-            std::slice::from_raw_parts_mut(
-                self.start.with_addr(self.bytes.start.max(1)).cast_mut(),
-                self.bytes.len(),
-            )
-        }
+        unsafe { std::slice::from_raw_parts_mut(start, self.bytes.len()) }
     }
 }
 

@@ -1,7 +1,7 @@
 //! The shape of a selection, which is all that planning needs.
 
 use super::{Buffers, Outputs};
-use crate::error::{Error, Result, Status, ensure};
+use crate::error::{Result, ensure};
 use crate::{Algo, Format, Order};
 use std::fmt;
 use std::ops::Range;
@@ -37,15 +37,10 @@ impl Shape {
         ensure!(cols >= 1, InvalidArgument, "cols is {cols}, and must be at least 1");
         ensure!(cols <= MAX_COLS as i128, InvalidArgument, "cols is {cols}, over the limit of {MAX_COLS}");
         let k = Self::check_k(k, cols)?;
-        ensure!(
-            extents.iter().all(|&n| n >= 0),
-            InvalidArgument,
-            "rows is {extents:?}, and cannot be negative"
-        );
-        let rows =
-            i64::try_from(extents.iter().fold(1i128, |rows, &n| rows.saturating_mul(n))).map_err(|_| {
-                Error::new(Status::Overflow, format!("the product of rows {extents:?} overflows"))
-            })?;
+        let negative = extents.iter().any(|&n| n < 0);
+        ensure!(!negative, InvalidArgument, "rows is {extents:?}, and cannot be negative");
+        let rows = extents.iter().fold(1i128, |rows, &n| rows.saturating_mul(n));
+        ensure!(rows <= i64::MAX.into(), Overflow, "the product of rows {extents:?} overflows");
         let extents = extents.map(|n| n as u64);
         Ok(Self { format, order, algo, extents, rows: rows as u64, cols: cols as u32, k })
     }
