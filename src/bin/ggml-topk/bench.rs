@@ -3,10 +3,8 @@
 use crate::call::Settings;
 use crate::device::Device;
 use crate::files::{replace, scores::Reading};
-use crate::input::data::Data;
-use crate::input::matrix::{Layout, Matrix};
-use crate::op::sweep::Source;
-use crate::op::{Op, Sweep, Table};
+use crate::input::{Data, Layout, Matrix, encode};
+use crate::op::{Op, Source, Sweep, Table};
 use crate::ops;
 use anyhow::{Result, bail, ensure};
 use clap::{ArgMatches, Command, ValueEnum};
@@ -87,10 +85,8 @@ impl Args {
         for &Shape { rows, cols, k } in if self.shape.is_empty() { &typical } else { &self.shape } {
             ensure!(k.is_some() || !self.k.is_empty(), "the shape {rows}x{cols} has no k: add -k K");
             for k in k.map_or(self.k.clone(), |k| vec![k]) {
-                ensure!(
-                    (least_k..=cols).contains(&k),
-                    "k is {k}, and must be from {least_k} to the {cols} columns of a row"
-                );
+                let allowed = (least_k..=cols).contains(&k);
+                ensure!(allowed, "k is {k}, and must be from {least_k} to the {cols} columns of a row");
                 shapes.push((rows, cols, k));
             }
         }
@@ -138,11 +134,13 @@ fn is_file(name: &str) -> bool {
 /// Of a file it keeps only the first `rows` x `cols` cells.
 fn open_source(name: &str, reading: &Reading, (rows, cols): (usize, usize)) -> Result<Source> {
     if let Ok(data) = Data::from_str(name, false) {
-        return Ok(Source::Generated(data));
+        return Ok(Box::new(move |format, layout, k| {
+            Matrix::new(format, layout, |row| data.row(format, layout.cols, k.max(1), row as u64))
+        }));
     }
     let known = Data::value_variants().iter().map(crate::output::word).join(", ");
     ensure!(is_file(name), "unknown data `{name}`: use {known}, a .npy or .npz file, or -");
-    reading.with(name.as_ref(), |scores| {
+    let file = reading.with(name.as_ref(), |scores| {
         ensure!(scores.rows > 0, "{name} has no rows");
         let (format, row_bytes) = (scores.format, scores.cols * scores.format.size());
         let (layout, mut bytes) = (Layout::packed(scores.rows.min(rows), scores.cols.min(cols)), Vec::new());
@@ -151,8 +149,12 @@ fn open_source(name: &str, reading: &Reading, (rows, cols): (usize, usize)) -> R
             kept.for_each(|row| bytes.extend_from_slice(&row[..layout.cols * format.size()]));
             Ok(())
         })?;
-        Ok(Source::Tiled(Matrix { format, layout, bytes }))
-    })
+        Ok(Matrix { format, layout, bytes })
+    })?;
+    Ok(Box::new(move |format, layout, _| {
+        let values = |row| file.row(row % file.layout.rows(), file.layout.cols).into_iter();
+        Matrix::new(format, layout, |row| values(row).map(move |value| encode(format, value)).cycle())
+    }))
 }
 
 /// `matches` holds the op's own options.

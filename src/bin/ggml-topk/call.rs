@@ -1,7 +1,6 @@
 //! A call of any op through the C API. Its outputs and scratch start dirty, and guard bytes show any write outside them.
 
-use crate::device::buffer::Buffer;
-use crate::device::{ALIGNMENT, Device, Replay};
+use crate::device::{ALIGNMENT, Buffer, Device, Replay};
 use anyhow::{Result, bail, ensure};
 use bytemuck::Pod;
 use ggml_topk::ffi::{self, ggml_topk_exec, ggml_topk_status};

@@ -1,7 +1,6 @@
 //! `ggml-topk check`: every op's cases, on one device.
 
-use crate::device::card::Card;
-use crate::device::{self, Device};
+use crate::device::{self, Card, Device, Limits};
 use crate::op::{Case, Op, Scope};
 use crate::output::{self, Progress};
 use crate::{ops, soak};
@@ -43,7 +42,7 @@ pub struct Args {
     verbose: bool,
 }
 
-pub fn run(device: &Device, args: &Args) -> Result<()> {
+pub fn run(device: &Device, args: &Args, limits: Option<Limits>) -> Result<()> {
     let (backend, start) = (device.backend, Instant::now());
     let mut ops = if args.op.is_empty() { ops::ALL.iter().collect() } else { args.op.clone() };
     // A GPU build without the radix kernels serves only top-k.
@@ -51,10 +50,10 @@ pub fn run(device: &Device, args: &Args) -> Result<()> {
     ops.retain(|op| has_every_op || op.name == ops::topk::OP.name);
     ensure!(!ops.is_empty(), "the {backend} backend was built for top-k alone");
     if let Some(calls) = args.soak {
-        return soak::run(device, ops, calls, args.seed);
+        return soak::run(device, &ops, calls, args.seed);
     }
     let full_size = args.full_size || !device::on_host(backend);
-    let scope = Scope { backend, quick: args.quick, full_size, limits: args.like.map(Card::limits) };
+    let scope = Scope { backend, quick: args.quick, full_size, limits };
     let cases = ops.iter().flat_map(|op| (op.cases)(scope));
     let cases = cases.filter(|case| case.name.contains(&args.filter)).collect_vec();
     ensure!(!cases.is_empty(), "no case's name contains `{}`", args.filter);

@@ -2,8 +2,7 @@
 
 use crate::call::Settings;
 use crate::device::{Device, on_host};
-use crate::input::data::Data;
-use crate::input::matrix::{Layout, Matrix};
+use crate::input::{Data, Layout, Matrix};
 use crate::ops::topk::Workload;
 use crate::output;
 use anyhow::Result;

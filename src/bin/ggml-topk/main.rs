@@ -14,8 +14,7 @@ mod soak;
 
 use anyhow::Result;
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser};
-use device::Device;
-use device::card::{Card, emulating};
+use device::{Card, Device, emulating};
 use files::{sample, select};
 use ggml_topk::{Algo, Backend, is_built};
 use itertools::Itertools;
@@ -63,8 +62,9 @@ fn run(matches: &ArgMatches) -> Result<()> {
         None => demo::run(&open()?),
         Some(Command::Info) => info(named),
         Some(Command::Check(args)) => {
-            let device = args.like.map_or_else(open, |card| Device::open(card.backend()))?;
-            emulating(args.like.map(Card::limits), || check::run(&device, &args))
+            let (backend, limits) = args.like.map(Card::stand_in).unzip();
+            let device = backend.map_or_else(open, Device::open)?;
+            emulating(limits, || check::run(&device, &args, limits))
         }
         Some(Command::Bench(args)) => {
             bench::run(&open()?, &args, matches.subcommand_matches("bench").unwrap_or(matches))

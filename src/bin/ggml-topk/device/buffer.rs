@@ -5,37 +5,57 @@ use super::{ALIGNMENT, Device};
 use anyhow::Result;
 use bytemuck::Pod;
 
-/// Bytes of a device's memory.
+/// Bytes of a device's memory. An input may have several copies, so that calls that take turns find none in a cache.
 pub struct Buffer<'d> {
-    device: &'d Device,
+    pub device: &'d Device,
+    /// The bytes of one copy.
+    pub len: usize,
+    pub copies: usize,
     start: *mut u8,
-    len: usize,
+    /// The bytes to free, or 0 if the memory is borrowed, and so read-only.
+    owned: usize,
 }
 
 impl<'d> Buffer<'d> {
     pub fn new(device: &'d Device, len: usize) -> Result<Self> {
-        Ok(Self { device, start: device.allocate(len.max(1))?, len })
+        Ok(Self { device, len, copies: 1, start: device.allocate(len.max(1))?, owned: len.max(1) })
     }
 
-    pub fn holding<T: Pod>(device: &'d Device, items: &[T]) -> Result<Self> {
-        let buffer = Self::new(device, size_of_val(items))?;
-        buffer.write(0, items)?;
+    pub fn holding(device: &'d Device, bytes: &[u8], copies: usize) -> Result<Self> {
+        let (len, pitch) = (bytes.len(), bytes.len().next_multiple_of(ALIGNMENT));
+        let mut buffer = Self::new(device, (copies - 1) * pitch + len)?;
+        buffer.write(0, bytes)?;
+        for copy in 1..copies {
+            // SAFETY: `at` checks the target, and the source lies before it.
+            unsafe { device.queue.copy(buffer.at(copy * pitch, len), buffer.start, len, Direction::Within) }?;
+        }
+        (buffer.len, buffer.copies) = (len, copies);
         Ok(buffer)
     }
 
-    pub fn len(&self) -> usize {
-        self.len
+    /// One copy for a GPU. A host backend reads `bytes` where they lie, if they have the `alignment`.
+    pub fn lend(device: &'d Device, bytes: &'d [u8], alignment: usize) -> Result<Self> {
+        let (start, len) = (bytes.as_ptr().cast_mut(), bytes.len());
+        if super::on_host(device.backend) && start.addr().is_multiple_of(alignment) {
+            return Ok(Self { device, len, copies: 1, start, owned: 0 });
+        }
+        Self::holding(device, bytes, 1)
     }
 
-    /// The address of `bytes` bytes at `offset`, which must lie inside.
+    /// The copy that `turn` reads. A single copy serves every turn.
+    pub fn start(&self, turn: usize) -> *const u8 {
+        self.start.wrapping_add(turn % self.copies * self.len.next_multiple_of(ALIGNMENT))
+    }
+
+    /// The address of `bytes` bytes at `offset`, which must lie in the buffer's own memory.
     pub fn at(&self, offset: usize, bytes: usize) -> *mut u8 {
-        assert!(offset + bytes <= self.len, "{bytes} bytes at {offset} leave a buffer of {}", self.len);
+        assert!(offset + bytes <= self.owned, "{bytes} bytes at {offset} leave a buffer of {}", self.owned);
         self.start.wrapping_add(offset)
     }
 
     pub fn fill(&self, byte: u8) -> Result<()> {
-        // SAFETY: the whole of our allocation.
-        unsafe { self.device.queue.fill(self.start, byte, self.len) }
+        // SAFETY: `at` checks the range.
+        unsafe { self.device.queue.fill(self.at(0, self.len), byte, self.len) }
     }
 
     pub fn write<T: Pod>(&self, offset: usize, items: &[T]) -> Result<()> {
@@ -48,59 +68,18 @@ impl<'d> Buffer<'d> {
     /// Waits for the stream, then reads `count` items.
     pub fn read<T: Pod>(&self, offset: usize, count: usize) -> Result<Vec<T>> {
         let (mut items, bytes) = (bytemuck::zeroed_vec::<T>(count), count * size_of::<T>());
+        let queue = &self.device.queue;
         // SAFETY: `at` checks the range, and `items` outlives the wait.
-        unsafe {
-            self.device.queue.copy(items.as_mut_ptr().cast(), self.at(offset, bytes), bytes, Direction::Down)
-        }?;
-        self.device.queue.wait().map(|()| items)
+        unsafe { queue.copy(items.as_mut_ptr().cast(), self.at(offset, bytes), bytes, Direction::Down) }?;
+        queue.wait().map(|()| items)
     }
 }
 
 impl Drop for Buffer<'_> {
     fn drop(&mut self) {
-        // SAFETY: `new` allocated exactly this.
-        unsafe { self.device.free(self.start, self.len.max(1)) }
-    }
-}
-
-/// A read-only input, in one copy or several. Calls that take turns at several find none in a cache.
-pub struct Copies<'d> {
-    pub count: usize,
-    /// The bytes of one copy.
-    pub len: usize,
-    start: *const u8,
-    /// `None` if the memory is borrowed.
-    _owned: Option<Buffer<'d>>,
-}
-
-impl<'d> Copies<'d> {
-    pub fn new(device: &'d Device, bytes: &[u8], count: usize) -> Result<Self> {
-        let (len, pitch) = (bytes.len(), bytes.len().next_multiple_of(ALIGNMENT));
-        let buffer = Buffer::new(device, (count - 1) * pitch + len)?;
-        buffer.write(0, bytes)?;
-        for copy in 1..count {
-            // SAFETY: `at` checks the target, and the source lies before it.
-            unsafe { device.queue.copy(buffer.at(copy * pitch, len), buffer.start, len, Direction::Within) }?;
+        if self.owned > 0 {
+            // SAFETY: `new` allocated exactly this.
+            unsafe { self.device.free(self.start, self.owned) }
         }
-        Ok(Self { count, len, start: buffer.start, _owned: Some(buffer) })
-    }
-
-    /// One copy for a GPU. A host backend reads `bytes` where they lie, if they have the `alignment`.
-    pub fn lend(device: &'d Device, bytes: &'d [u8], alignment: usize) -> Result<Self> {
-        if super::on_host(device.backend) && bytes.as_ptr().addr().is_multiple_of(alignment) {
-            return Ok(Self { count: 1, len: bytes.len(), start: bytes.as_ptr(), _owned: None });
-        }
-        Self::new(device, bytes, 1)
-    }
-
-    /// The copy that `turn` reads. A single copy serves every turn.
-    pub fn start(&self, turn: usize) -> *const u8 {
-        self.start.wrapping_add(turn % self.count * self.len.next_multiple_of(ALIGNMENT))
-    }
-}
-
-impl<'d> From<&'d Buffer<'_>> for Copies<'d> {
-    fn from(buffer: &'d Buffer) -> Self {
-        Self { count: 1, len: buffer.len, start: buffer.start, _owned: None }
     }
 }

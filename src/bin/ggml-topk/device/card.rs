@@ -21,25 +21,18 @@ pub enum Card {
 }
 
 impl Card {
-    /// The emulator that has the card's warp width.
-    pub fn backend(self) -> Backend {
-        match self {
-            Self::Gfx906 | Self::Gfx90a | Self::Gfx942 => Backend::Emu64,
-            _ => Backend::Emu32,
-        }
-    }
-
-    pub fn limits(self) -> Limits {
+    /// The emulator that has the card's warp width, and the card's limits.
+    pub fn stand_in(self) -> (Backend, Limits) {
         // HIP's votes take 256 bytes of LDS. On RDNA the runtime counts pairs of compute units.
         let amd = |multiprocessors| [multiprocessors, 512, u32::MAX / 512, (64 << 10) - 256];
         match self {
-            Self::Gfx906 => amd(60),
-            Self::Gfx90a => amd(104),
-            Self::Gfx942 => amd(304),
-            Self::Gfx1100 => amd(48),
-            Self::Gfx1151 => amd(20),
-            Self::Gfx1201 => amd(32),
-            Self::Musa => [32, 1024, i32::MAX as u32, 28 << 10],
+            Self::Gfx906 => (Backend::Emu64, amd(60)),
+            Self::Gfx90a => (Backend::Emu64, amd(104)),
+            Self::Gfx942 => (Backend::Emu64, amd(304)),
+            Self::Gfx1100 => (Backend::Emu32, amd(48)),
+            Self::Gfx1151 => (Backend::Emu32, amd(20)),
+            Self::Gfx1201 => (Backend::Emu32, amd(32)),
+            Self::Musa => (Backend::Emu32, [32, 1024, i32::MAX as u32, 28 << 10]),
         }
     }
 }

@@ -1,7 +1,7 @@
 //! A backend's memory, and one queue of work on it. In this module a stream is always such a GPU queue.
 
-pub mod buffer;
-pub mod card;
+mod buffer;
+mod card;
 #[cfg(topk_cuda)]
 mod cuda;
 mod host;
@@ -13,10 +13,12 @@ mod runtime;
 #[cfg_attr(topk_musa, path = "musa.rs")]
 mod vendor;
 
+pub use buffer::Buffer;
+pub use card::{Card, Limits, emulating};
 pub use host::all_threads;
 pub use queue::{ALIGNMENT, Replay};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use ggml_topk::{Algo, Backend};
 use queue::{Queue, Work};
 use std::cell::Cell;
@@ -108,6 +110,19 @@ impl Drop for Device {
             unsafe { self.free(start, len) }
         }
     }
+}
+
+/// Runs `job` on `count` threads at once. Each gets its number and a stream of its own.
+pub fn at_once(
+    backend: Backend,
+    count: usize,
+    job: impl Fn(usize, Result<Device>) -> Result<()> + Sync,
+) -> Result<()> {
+    let run = &|n| job(n, Device::open(backend));
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = (0..count).map(|n| scope.spawn(move || run(n))).collect();
+        threads.into_iter().try_for_each(|thread| thread.join().unwrap_or_else(|_| Err(anyhow!("a panic"))))
+    })
 }
 
 pub fn on_host(backend: Backend) -> bool {

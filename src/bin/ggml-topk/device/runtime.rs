@@ -56,11 +56,8 @@ impl Queue for Gpu {
     fn describe(&self) -> Result<String> {
         let (status, name) = vendor::name();
         check(status)?;
-        Ok(format!(
-            "{}, {} MiB",
-            CStr::from_bytes_until_nul(&name)?.to_string_lossy(),
-            self.memory()?.1 >> 20
-        ))
+        let name = CStr::from_bytes_until_nul(&name)?.to_string_lossy();
+        Ok(format!("{name}, {} MiB", self.memory()?.1 >> 20))
     }
 
     fn stream(&self) -> *mut c_void {

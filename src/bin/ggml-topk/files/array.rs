@@ -105,10 +105,8 @@ impl<'a> Array<'a> {
         let cells = shape.iter().fold(1u64, |cells, &extent| cells.saturating_mul(extent));
         let needed = cells.saturating_mul(cell_bytes as u64);
         let ensure_holds = |given: u64| {
-            ensure!(
-                needed <= given,
-                "it is truncated: the shape {shape:?} needs {needed} bytes, not {given}"
-            );
+            let whole = needed <= given;
+            ensure!(whole, "it is truncated: the shape {shape:?} needs {needed} bytes, not {given}");
             Ok(())
         };
         ensure!(size.is_some() || needed < isize::MAX as u64, "no file holds the shape {shape:?}");
@@ -193,12 +191,8 @@ fn gather<const SIZE: usize>(
 ) {
     let mut axes = shape.iter().zip(strides).map(|(&extent, &stride)| (extent as usize, stride as usize));
     let Some((cols, col_stride)) = axes.next_back().filter(|_| !to.is_empty()) else { return };
-    let first_cell = |row| {
-        axes.clone()
-            .rfold((0, row), |(cell, row), (extent, stride)| (cell + row % extent * stride, row / extent))
-            .0
-    };
-    let first_cells: Vec<usize> = rows.map(first_cell).collect();
+    let step = |(cell, row), (extent, stride): (usize, usize)| (cell + row % extent * stride, row / extent);
+    let first_cells: Vec<usize> = rows.map(|row| axes.clone().rfold((0, row), step).0).collect();
     let (from, to) = (map[offset..].as_chunks::<SIZE>().0, to.as_chunks_mut::<SIZE>().0);
     // A map and a copy of much of it would take too much memory, so then the map's pages are given back as it goes.
     let (is_large, cols_per_release) = (8 * to.len() > from.len(), ((16 << 20) / (col_stride * SIZE)).max(1));

@@ -7,9 +7,8 @@ pub mod scores;
 pub mod select;
 
 use crate::call::Settings;
-use crate::device::Device;
-use crate::device::buffer::Copies;
-use crate::input::matrix::{DeviceMatrix, Layout};
+use crate::device::{Buffer, Device};
+use crate::input::{DeviceMatrix, Layout};
 use anyhow::Result;
 use itertools::Itertools;
 use npyz::{DType, WriteOptions, WriterBuilder};
@@ -38,26 +37,19 @@ struct Output<'a> {
     width: Option<usize>,
 }
 
-/// Some rows of the input, on the device.
-struct Batch<'a> {
-    input: DeviceMatrix<'a>,
-    rows: Range<usize>,
-    all_rows: usize,
-}
-
 fn settings() -> Settings {
     Settings { threads: crate::device::all_threads(), ..Settings::default() }
 }
 
 impl Input {
-    /// Runs `op` on each batch. It returns that batch's part of each of `outputs` up to the last that is
-    /// wanted, with floats as their bits.
+    /// Runs `op` on each batch, with the batch's rows and the number of all rows. It returns that batch's part of
+    /// each of `outputs` up to the last that is wanted, with floats as their bits.
     fn run(
         &self,
         device: &Device,
         other_input: Option<&Path>,
         outputs: &[Output],
-        op: impl Fn(&Batch) -> Result<Vec<Vec<i32>>>,
+        op: impl Fn(&DeviceMatrix, Range<usize>, usize) -> Result<Vec<Vec<i32>>>,
     ) -> Result<()> {
         let wanted = || outputs.iter().positions(|output| output.path.is_some());
         let inputs = other_input.into_iter().chain([&*self.input]).collect_vec();
@@ -68,9 +60,9 @@ impl Input {
             }
             let (format, all_rows, cols) = (scores.format, scores.rows, scores.cols);
             scores.for_each_batch(|cells, rows| {
-                let copies = Copies::lend(device, cells, format.size())?;
-                let input = DeviceMatrix::new(device, format, Layout::packed(rows.len(), cols), copies);
-                let results = op(&Batch { input, rows, all_rows })?;
+                let buffer = Buffer::lend(device, cells, format.size())?;
+                let input = DeviceMatrix::new(format, Layout::packed(rows.len(), cols), buffer);
+                let results = op(&input, rows, all_rows)?;
                 wanted().zip(&files).try_for_each(|(n, file)| file.write(bytemuck::cast_slice(&results[n])))
             })
         })?;

@@ -103,26 +103,18 @@ pub fn begin<'a>(
     outputs: impl IntoIterator<Item = &'a PathBuf>,
     inputs: &[&Path],
 ) -> Result<Vec<Pending<'a>>> {
-    let outputs = outputs
-        .into_iter()
-        .map(|path| Destination::of(path).map(|to| (path, to)).with_context(|| failure(path)));
+    let find = |path: &'a PathBuf| Destination::of(path).map(|to| (path, to)).with_context(|| failure(path));
     // All are found before any file is opened, whose descriptor an output might name.
-    let outputs: Vec<_> = outputs.try_collect()?;
+    let outputs: Vec<_> = outputs.into_iter().map(find).try_collect()?;
     let regular = outputs.iter().filter_map(|(path, destination)| match destination {
         Destination::File(target) => Some(target),
         _ => path.is_file().then_some(path),
     });
     let targets = regular.collect_vec();
     for (n, target) in targets.iter().enumerate() {
-        let name = target.display();
-        ensure!(
-            !inputs.iter().any(|input| is_same(target, input)),
-            "{name} is an input, and cannot be an output"
-        );
-        ensure!(
-            !targets[..n].iter().any(|other| is_same(target, other)),
-            "two outputs cannot both go to {name}"
-        );
+        let (name, meets) = (target.display(), |other: &Path| is_same(target, other));
+        ensure!(!inputs.iter().any(|input| meets(input)), "{name} is an input, and cannot be an output");
+        ensure!(!targets[..n].iter().any(|other| meets(other)), "two outputs cannot both go to {name}");
     }
     let pending = |(path, destination): (&'a PathBuf, _)| {
         let contents = match &destination {

@@ -113,15 +113,10 @@ pub fn run(device: &Device, args: &Args) -> Result<()> {
         list(args.logits.as_ref(), FLOAT32),
         list(args.probs.as_ref(), FLOAT32),
     ];
-    args.input.run(device, None, &outputs, |batch| {
-        let cols = batch.input.layout.cols;
+    args.input.run(device, None, &outputs, |input, rows, _| {
+        let cols = input.layout.cols;
         ensure!(listed <= cols, "n is {listed}, more than the {cols} columns of a row");
-        let call = args.requests(batch.rows.clone(), cols)?.call(
-            &batch.input,
-            listed,
-            args.path,
-            super::settings(),
-        )?;
+        let call = args.requests(rows, cols)?.call(input, listed, args.path, super::settings())?;
         call.launch(0).and_then(|()| call.results())
     })
 }

@@ -133,12 +133,8 @@ fn integer(cell: &[u8], signed: bool) -> i128 {
 /// Integers of any width. Those past `i32` saturate, which the clamp to the columns makes harmless.
 pub fn read_lengths(path: &Path, named: Option<&str>) -> Result<Vec<i32>> {
     let read = |mut array: Array| {
-        let (kind, size) = (array.cell.type_char(), array.cell_bytes);
-        ensure!(
-            matches!(kind, Int | Uint),
-            "it holds '{}': save lengths with .astype(numpy.int32)",
-            array.cell
-        );
+        let (cell, kind, size) = (&array.cell, array.cell.type_char(), array.cell_bytes);
+        ensure!(matches!(kind, Int | Uint), "it holds '{cell}': save lengths with .astype(numpy.int32)");
         let cells = array.read(0..array.cells / array.cols().max(1))?;
         let length = |cell| integer(cell, kind == Int).clamp(i32::MIN.into(), i32::MAX.into()) as i32;
         Ok(cells.chunks_exact(size).map(length).collect())

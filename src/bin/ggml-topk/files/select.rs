@@ -3,7 +3,6 @@
 use super::{FLOAT32, INT32, Input, Output, scores};
 use crate::call::Settings;
 use crate::device::Device;
-use crate::device::buffer::Buffer;
 use crate::ops::{draft, topk};
 use anyhow::{Result, ensure};
 use ggml_topk::{Algo, Normalize, Order};
@@ -60,21 +59,15 @@ pub struct Draft {
 
 impl Winners {
     fn outputs<'a>(&'a self, floats: Option<&'a PathBuf>) -> [Output<'a>; 2] {
-        [(Some(&self.output), INT32), (floats, FLOAT32)].map(|(path, cell)| Output {
-            path,
-            cell,
-            width: Some(self.k),
-        })
+        let output = |path, cell| Output { path, cell, width: Some(self.k) };
+        [output(Some(&self.output), INT32), output(floats, FLOAT32)]
     }
 }
 
-pub fn draft(
-    device: &Device,
-    &Draft { ref winners, ref logprobs, temperature, normalize }: &Draft,
-) -> Result<()> {
-    winners.input.run(device, None, &winners.outputs(Some(logprobs)), |batch| {
-        let call =
-            draft::Draft { k: winners.k, temperature, normalize }.call(&batch.input, super::settings())?;
+pub fn draft(device: &Device, args @ Draft { winners, .. }: &Draft) -> Result<()> {
+    let draft = draft::Draft { k: winners.k, temperature: args.temperature, normalize: args.normalize };
+    winners.input.run(device, None, &winners.outputs(Some(&args.logprobs)), |input, _, _| {
+        let call = draft.call(input, super::settings())?;
         call.launch(0).and_then(|()| draft::results(&call))
     })
 }
@@ -84,12 +77,12 @@ pub fn select(device: &Device, args @ Select { winners, .. }: &Select) -> Result
     let lengths = args.lengths.as_deref().map(read_lengths).transpose()?;
     let settings =
         Settings { order: args.order, algo: args.algo, values: args.values.is_some(), ..super::settings() };
-    winners.input.run(device, args.lengths.as_deref(), &winners.outputs(args.values.as_ref()), |batch| {
-        let (given, rows) = (lengths.as_ref().map_or(batch.all_rows, Vec::len), batch.all_rows);
-        ensure!(given == rows, "there are {given} lengths for {rows} rows");
-        let lengths =
-            lengths.as_ref().map(|all| Buffer::holding(device, &all[batch.rows.clone()])).transpose()?;
-        let call = topk::call::new(&batch.input, lengths.as_ref(), winners.k, settings)?;
+    let outputs = winners.outputs(args.values.as_ref());
+    winners.input.run(device, args.lengths.as_deref(), &outputs, |input, rows, all_rows| {
+        let given = lengths.as_ref().map_or(all_rows, Vec::len);
+        ensure!(given == all_rows, "there are {given} lengths for {all_rows} rows");
+        let lengths = lengths.as_ref().map_or(&[][..], |all| &all[rows]);
+        let call = topk::call::new(input, lengths, winners.k, settings)?;
         call.launch(0).and_then(|()| call.results())
     })
 }

@@ -1,7 +1,6 @@
 //! Rows of scores, laid out the same way on the host and on a device.
 
-use crate::device::Device;
-use crate::device::buffer::Copies;
+use crate::device::{Buffer, Device};
 use anyhow::Result;
 use ggml_topk::{Format, bf16, f16};
 use rayon::prelude::*;
@@ -114,28 +113,33 @@ impl Matrix {
     }
 
     pub fn upload<'d>(&self, device: &'d Device, copies: usize) -> Result<DeviceMatrix<'d>> {
-        Ok(DeviceMatrix::new(device, self.format, self.layout, Copies::new(device, &self.bytes, copies)?))
+        Ok(DeviceMatrix::new(self.format, self.layout, Buffer::holding(device, &self.bytes, copies)?))
     }
 }
 
 /// A matrix in a device's memory.
 pub struct DeviceMatrix<'d> {
-    pub device: &'d Device,
     pub format: Format,
     pub layout: Layout,
-    pub copies: Copies<'d>,
+    pub buffer: Buffer<'d>,
     /// The bytes before row 0, worked out once because launches are timed.
     lead: usize,
 }
 
 impl<'d> DeviceMatrix<'d> {
-    pub fn new(device: &'d Device, format: Format, layout: Layout, copies: Copies<'d>) -> Self {
-        assert!(layout.cells() * format.size() <= copies.len, "the layout leaves its buffer");
-        Self { device, format, layout, copies, lead: layout.first_cell(0) * format.size() }
+    pub fn new(format: Format, layout: Layout, buffer: Buffer<'d>) -> Self {
+        assert!(layout.cells() * format.size() <= buffer.len, "the layout leaves its buffer");
+        Self { format, layout, buffer, lead: layout.first_cell(0) * format.size() }
+    }
+
+    /// Packed rows, which the host never holds.
+    pub fn zeros(device: &'d Device, format: Format, rows: usize, cols: usize) -> Result<Self> {
+        let buffer = Buffer::new(device, rows * cols * format.size())?;
+        buffer.fill(0).map(|()| Self::new(format, Layout::packed(rows, cols), buffer))
     }
 
     pub fn first_row(&self, turn: usize) -> *const std::ffi::c_void {
-        self.copies.start(turn).wrapping_add(self.lead).cast()
+        self.buffer.start(turn).wrapping_add(self.lead).cast()
     }
 
     /// The bytes from one row to the next along each dimension.

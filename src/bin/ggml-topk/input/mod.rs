@@ -1,8 +1,11 @@
 //! Inputs that several ops share.
 
 pub mod cache;
-pub mod data;
-pub mod matrix;
+mod data;
+mod matrix;
+
+pub use data::Data;
+pub use matrix::{DeviceMatrix, Layout, Matrix, decode, encode, store};
 
 use rand::SeedableRng;
 use rand::rngs::SmallRng;

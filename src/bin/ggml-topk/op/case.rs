@@ -1,7 +1,6 @@
 //! The cases of `check` and of the soak.
 
-use crate::device::Device;
-use crate::device::card::Limits;
+use crate::device::{Device, Limits};
 use crate::output;
 use anyhow::Result;
 use ggml_topk::Backend;

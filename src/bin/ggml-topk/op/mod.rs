@@ -1,12 +1,12 @@
 //! What an op gives `check`, `bench` and the soak, and what it gets from them.
 
-pub mod case;
-pub mod sweep;
-pub mod table;
+mod case;
+mod sweep;
+mod table;
 pub mod timing;
 
-pub use case::{Case, Scope};
-pub use sweep::Sweep;
+pub use case::{Case, Run, Scope, pick, size, turn};
+pub use sweep::{Source, Sweep};
 pub use table::Table;
 
 pub struct Op {

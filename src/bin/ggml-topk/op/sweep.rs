@@ -1,19 +1,14 @@
 //! The options of `bench` that any op may sweep.
 
 use crate::call::Settings;
-use crate::device::Device;
-use crate::device::buffer::Buffer;
-use crate::input::data::Data;
-use crate::input::matrix::{Layout, Matrix, encode};
+use crate::device::{Buffer, Device};
+use crate::input::{Layout, Matrix};
 use anyhow::Result;
 use ggml_topk::{Algo, Format, Order};
 use itertools::iproduct;
 
-/// What fills the rows that are timed.
-pub enum Source {
-    Generated(Data),
-    Tiled(Matrix),
-}
+/// Fills the rows that are timed, given their type, their layout and k.
+pub type Source = Box<dyn Fn(Format, Layout, usize) -> Matrix>;
 
 pub struct Sweep<'a> {
     pub device: &'a Device,
@@ -38,21 +33,11 @@ impl Sweep<'_> {
 
     /// Builds an input for each shape, type, data and offset. `time` gets it with its k and its data's name.
     pub fn for_each_matrix(&self, mut time: impl FnMut(&Matrix, usize, &str) -> Result<()>) -> Result<()> {
-        for (&(rows, cols, k), &format, (name, source), &offset) in
-            iproduct!(&self.shapes, self.formats, &self.sources, self.offsets)
-        {
+        let all = iproduct!(&self.shapes, self.formats, &self.sources, self.offsets);
+        for (&(rows, cols, k), &format, (name, source), &offset) in all {
             self.ensure_room(rows * cols * format.size())?;
             let layout = Layout { offset: offset.into(), ..Layout::packed(rows, cols) };
-            let matrix = match source {
-                Source::Generated(data) => {
-                    Matrix::new(format, layout, |row| data.row(format, cols, k.max(1), row as u64))
-                }
-                Source::Tiled(file) => Matrix::new(format, layout, |row| {
-                    let values = file.row(row % file.layout.rows(), file.layout.cols);
-                    values.into_iter().map(|value| encode(format, value)).cycle()
-                }),
-            };
-            time(&matrix, k, name)?;
+            time(&source(format, layout, k), k, name)?;
         }
         Ok(())
     }

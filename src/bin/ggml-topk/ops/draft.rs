@@ -2,9 +2,8 @@
 
 use super::logits::{self, Logits};
 use crate::call::{Buffers, Call, Settings};
-use crate::input::matrix::{DeviceMatrix, Matrix};
-use crate::op::case::{size, turn};
-use crate::op::{Case, Op, Scope, Sweep, Table};
+use crate::input::{DeviceMatrix, Matrix};
+use crate::op::{Case, Op, Scope, Sweep, Table, size, turn};
 use anyhow::{Context, Result, ensure};
 use clap::{Args, FromArgMatches};
 use ggml_topk::ffi::{self, ggml_topk_draft_desc};
@@ -46,7 +45,8 @@ impl Draft {
         let mut desc = ggml_topk_draft_desc::packed(input.format, rows as i64, cols as i64, k);
         (desc.temperature, desc.normalize, desc.input_stride) =
             (self.temperature, self.normalize as u32, input.strides()[0]);
-        let mut buffers = Buffers::new(input.device, settings, ffi::ggml_topk_draft_scratch_size, &desc)?;
+        let mut buffers =
+            Buffers::new(input.buffer.device, settings, ffi::ggml_topk_draft_scratch_size, &desc)?;
         // All the ids, then all the log-probabilities, so that one copy fetches both.
         desc.ids = buffers.output::<i32>("outputs", 1, 2 * rows * self.k)?.start(0);
         desc.logprobs = desc.ids.wrapping_add(rows * self.k).cast();

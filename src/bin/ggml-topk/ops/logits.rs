@@ -1,11 +1,10 @@
 //! What draft and the sampler share: generated logits, and how they are timed.
 
 use crate::call::{Call, Settings};
-use crate::input::data::Data;
-use crate::input::matrix::{DeviceMatrix, Layout, Matrix};
-use crate::op::case::{size, turn};
+use crate::input::Data::{self, *};
+use crate::input::{DeviceMatrix, Layout, Matrix};
 use crate::op::timing::{self, Graph, REPLAYS, ROTATED_BYTES};
-use crate::op::{Scope, Sweep, Table};
+use crate::op::{Scope, Sweep, Table, size, turn};
 use anyhow::{Context, Result, ensure};
 use ggml_topk::Format::{self, Bf16, F16, F32};
 use itertools::iproduct;
@@ -17,18 +16,7 @@ use std::time::Duration;
 pub const COLUMNS: &str = "rows cols k us call_us type mode data scratch";
 const VOCABULARIES: [usize; 5] = [1000, 100_003, 248_320, 262_144, 262_145];
 /// A case's rows take these in turn.
-pub const DATA: [Data; 10] = [
-    Data::Normal,
-    Data::Few,
-    Data::Special,
-    Data::Zeros,
-    Data::Burst,
-    Data::Equal,
-    Data::Nan,
-    Data::Ascending,
-    Data::Masked,
-    Data::Bits,
-];
+pub const DATA: [Data; 10] = [Normal, Few, Special, Zeros, Burst, Equal, Nan, Ascending, Masked, Bits];
 
 /// The logits of a case.
 #[derive(Clone, Copy)]
@@ -50,12 +38,8 @@ impl Logits {
     }
 
     pub fn name(&self, op: &str, details: impl Display) -> String {
-        let Self { rows, cols, variant } = self;
-        format!(
-            "{op} {rows}x{cols} {details} {} {}",
-            self.format(),
-            crate::output::word(turn(&DATA, *variant))
-        )
+        let data = crate::output::word(turn(&DATA, self.variant));
+        format!("{op} {}x{} {details} {} {data}", self.rows, self.cols, self.format())
     }
 
     pub fn generate(&self) -> Matrix {

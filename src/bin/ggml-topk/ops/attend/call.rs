@@ -3,8 +3,7 @@
 use super::cells::{Cells, share_of};
 use crate::call::{Buffers, Call, Settings};
 use crate::device::Device;
-use crate::input::matrix::{decode, encode, store};
-use crate::input::{self, cache};
+use crate::input::{self, cache, decode, encode, store};
 use anyhow::{Context, Result, ensure};
 use ggml_topk::ffi::{self, ggml_topk_attend_desc, ggml_topk_gather_desc};
 use ggml_topk::reference::{self, Attended};
@@ -84,9 +83,8 @@ impl<'a> Heads<'a> {
             let (row, kv_head) = (group / spec.kv_heads, group % spec.kv_heads);
             let live = cells.slots(row, kv_head).into_iter().flatten();
             let mut rows = live.map(|cell| (cells.decode(cell), cell.term.to_f32())).collect_vec();
-            rows.iter_mut()
-                .flat_map(|row| row.0.iter_mut().flatten())
-                .for_each(|number| *number = rounded(*number));
+            let numbers = rows.iter_mut().flat_map(|row| row.0.iter_mut().flatten());
+            numbers.for_each(|number| *number = rounded(*number));
             let attended = rows.iter().map(|(sides, term)| Attended {
                 key: &sides[0],
                 value: &sides[sides.len() - 1][..value_size],
@@ -102,12 +100,9 @@ impl<'a> Heads<'a> {
                     && given.iter().any(|&number| number != given[0] || number == 0.0);
                 ensure!(written, "{} is unwritten or not finite", place());
                 if head % step == group % step {
-                    let first = (group * group_heads + head) * key_size;
-                    let q = (first..first + key_size)
-                        .map(|at| rounded(decode(formats[0], &self.q, at)))
-                        .collect_vec();
-                    let sink =
-                        self.sinks.get(kv_head * group_heads + head).copied().unwrap_or(f32::NEG_INFINITY);
+                    let q = &self.q[(group * group_heads + head) * key_size * formats[0].size()..];
+                    let q = (0..key_size).map(|at| rounded(decode(formats[0], q, at))).collect_vec();
+                    let sink = *self.sinks.get(kv_head * group_heads + head).unwrap_or(&f32::NEG_INFINITY);
                     self.hold(&q, &attended, sink, &given, tensor_cores).with_context(place)?;
                 }
             }
@@ -150,11 +145,8 @@ pub fn gather<'d>(
     format: Format,
     settings: Settings,
 ) -> Result<Call<'d>> {
-    let (spec, sets, desc) = (
-        cells.spec,
-        settings.sets,
-        ggml_topk_gather_desc::packed(cells.describe(), slots as i64).of_type(format),
-    );
+    let (spec, sets) = (cells.spec, settings.sets);
+    let desc = ggml_topk_gather_desc::packed(cells.describe(), slots as i64).of_type(format);
     let mut buffers =
         Buffers::new(device, Settings { gap: 0, ..settings }, ffi::ggml_topk_gather_scratch_size, &desc)?;
     let (all, rows) = (cells.upload(&mut buffers)?, spec.rows() / sets * spec.kv_heads * slots);
@@ -181,9 +173,8 @@ pub fn verify_gathered(call: &Call, cells: &Cells, slots: usize, format: Format)
             let term = vec![cell.map_or(f32::NEG_INFINITY, |cell| cell.term.into())];
             let zeros = || spec.sides().map(|side| vec![0.0; side.1]).collect();
             let rows = cell.map_or_else(zeros, |cell| cells.decode(cell));
-            for (given, right, format) in
-                izip!(&given, [term].into_iter().chain(rows), [Format::F16, format, format])
-            {
+            let rows = [term].into_iter().chain(rows);
+            for (given, right, format) in izip!(&given, rows, [Format::F16, format, format]) {
                 let given = ((group * slots + slot) * right.len()..).map(|at| decode(format, given, at));
                 let rounded = |number| decode(format, &encode(format, number).to_le_bytes(), 0);
                 let same = izip!(right, given).all(|(right, given)| rounded(right) == given);

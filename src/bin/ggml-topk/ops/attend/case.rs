@@ -2,11 +2,10 @@
 
 use super::call::{Heads, HeadsSpec, gather, verify_gathered};
 use super::cells::{Cells, CellsSpec, ListSpec};
-use super::model::Model;
+use super::model::{Model, specs};
 use crate::call::Settings;
-use crate::device::Device;
-use crate::device::card::emulating;
-use crate::op::case::{Case, Scope, pick, size, turn};
+use crate::device::{Device, emulating};
+use crate::op::{Case, Scope, pick, size, turn};
 use clap::ValueEnum;
 use ggml_topk::ffi::{self, ggml_topk_attend_desc, ggml_topk_cells, ggml_topk_exec};
 use ggml_topk::{Backend, Flags, Format, KeyType};
@@ -37,7 +36,7 @@ pub fn table(Scope { quick, full_size, .. }: Scope, attends: bool) -> Vec<Case> 
     let models = iproduct!(Model::value_variants(), sizes, [KeyType::F16, KeyType::Q8_0])
         .filter(|_| full_size && !quick);
     let models = models.enumerate().map(|(seed, (model, (queries, cols), key_type))| {
-        let (mut cells, heads) = model.specs(key_type, queries, cols, 2048);
+        let (mut cells, heads) = specs(*model, key_type, queries, cols, 2048);
         cells.lists[0].page_size = turn(&[0, 0, 0, 0, 64], seed);
         case(cells, attends.then_some(heads), turn(&FLAGS, seed / 2 % 4), seed as u64)
     });

@@ -107,11 +107,8 @@ impl Cells {
             let read: std::collections::HashSet<_> = live.map(|cell| (cell.list, cell.row)).collect();
             for (number, list) in cells.lists.iter_mut().enumerate() {
                 for (rows, side) in list.rows.iter_mut().zip(spec.sides()) {
-                    let unread = rows
-                        .chunks_mut(spec.pitch(side))
-                        .enumerate()
-                        .filter(|row| !read.contains(&(number, row.0)));
-                    unread.for_each(|row| row.1.fill(0xff));
+                    let rows = rows.chunks_mut(spec.pitch(side)).enumerate();
+                    rows.filter(|row| !read.contains(&(number, row.0))).for_each(|row| row.1.fill(0xff));
                 }
             }
         }
@@ -125,12 +122,8 @@ impl Cells {
         let named = |(number, place, within): (usize, usize, usize)| {
             let (spec, list) = (&self.spec.lists[number], &self.lists[number]);
             let picks = if spec.by_head { row * kv_heads + kv_head } else { row };
-            let pick = if spec.every_cell {
-                place
-            } else {
-                usize::try_from(list.picks[picks * spec.k + place]).ok()?
-            };
-            let member = pick * spec.block_size() + within;
+            let pick = if spec.every_cell { place as i32 } else { list.picks[picks * spec.k + place] };
+            let member = usize::try_from(pick).ok()? * spec.block_size() + within;
             let cell = if spec.table { usize::try_from(*list.table.get(member)?).ok()? } else { member };
             (cell < spec.cols && list.lengths.get(row).is_none_or(|&length| (place as i32) < length))
                 .then_some(())?;
@@ -142,10 +135,8 @@ impl Cells {
             (seen && term != f16::NEG_INFINITY).then_some(Live { list: number, row, term })
         };
         let lists = self.spec.lists.iter().enumerate();
-        lists
-            .flat_map(|(number, list)| iproduct!([number], 0..list.k, 0..list.block_size()))
-            .map(named)
-            .collect()
+        let slots = lists.flat_map(|(number, list)| iproduct!([number], 0..list.k, 0..list.block_size()));
+        slots.map(named).collect()
     }
 
     /// The numbers of a cell's key, and of its value if that is apart.
@@ -161,14 +152,8 @@ impl Cells {
         let spec = self.spec;
         let [kv_heads, queries, streams] =
             [spec.kv_heads, spec.queries, spec.streams].map(|size| size as i64);
-        let mut cells = ggml_topk_cells::packed(
-            spec.key_type,
-            spec.sizes.map(|size| size as i64),
-            kv_heads,
-            queries,
-            0,
-            0,
-        );
+        let sizes = spec.sizes.map(|size| size as i64);
+        let mut cells = ggml_topk_cells::packed(spec.key_type, sizes, kv_heads, queries, 0, 0);
         cells.options = if spec.value_type.is_none() { GGML_TOPK_CELLS_VALUES_IN_KEYS } else { 0 };
         cells.value_type = spec.value_type.unwrap_or(spec.key_type) as u32;
         (cells.streams, cells.mask_streams) = (streams, spec.mask_streams as i64);

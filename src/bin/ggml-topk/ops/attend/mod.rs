@@ -63,7 +63,7 @@ fn bench(sweep: &Sweep, table: &mut Table, attends: bool) -> Result<()> {
     let options = Options::from_arg_matches(sweep.matches)?;
     let all = iproduct!(&sweep.shapes, &options.model, &options.keys, &options.page_size);
     for (&(queries, cols, k), &model, &keys, &page) in all {
-        let (mut spec, own) = model.specs(keys, queries, cols, k);
+        let (mut spec, own) = model::specs(model, keys, queries, cols, k);
         (spec.lists[0].mask, spec.lists[0].page_size) = (options.masked, page.into());
         let cell_bytes = spec.kv_heads * spec.sides().map(|(kind, size)| kind.row_size(size)).sum::<usize>();
         sweep.ensure_room(cell_bytes * cols.max(if attends { 0 } else { 4 * queries * k }))?;

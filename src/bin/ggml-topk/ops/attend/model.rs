@@ -18,34 +18,29 @@ pub enum Model {
     Minimax,
 }
 
-impl Model {
-    /// `k` counts cells.
-    pub fn specs(self, key_type: KeyType, queries: usize, cols: usize, k: usize) -> (CellsSpec, HeadsSpec) {
-        let cells = |k, cols| ListSpec { k, cols, ..ListSpec::default() };
-        let blocks = |size: usize| ListSpec { block: Some(size), ..cells(k.div_ceil(size), cols) };
-        let pools = |size| [ListSpec { table: true, ..blocks(size) }, cells(size - 1, 256)];
-        let window = ListSpec { every_cell: true, visible: true, ..cells(768, 768) };
-        let (heads, kv_heads, sizes, lists) = match self {
-            Self::Deepseek32 => (128, 1, [576, 512], [cells(k, cols), cells(0, 0)]),
-            Self::Deepseek4 => (64, 1, [512, 512], [cells(k.div_ceil(4), cols.div_ceil(4)), window]),
-            Self::Glm5Next => (64, 1, [512, 512], pools(16)),
-            Self::Qwen4 => (16, 2, [256, 256], pools(4)),
-            Self::Minimax => (64, 4, [128, 128], [ListSpec { by_head: true, ..blocks(128) }, cells(0, 0)]),
-        };
-        let value_type = (kv_heads > 1).then_some(key_type);
-        let (streams, mask_streams, guarded) = (1, 1, false);
-        let cells = CellsSpec {
-            key_type,
-            value_type,
-            sizes,
-            kv_heads,
-            queries,
-            streams,
-            mask_streams,
-            lists,
-            guarded,
-        };
-        let sinks = matches!(self, Self::Deepseek4);
-        (cells, HeadsSpec { heads, formats: [Format::F32; 2], sinks, spread: 1.0 })
-    }
+/// `k` counts cells.
+pub fn specs(
+    model: Model,
+    key_type: KeyType,
+    queries: usize,
+    cols: usize,
+    k: usize,
+) -> (CellsSpec, HeadsSpec) {
+    let cells = |k, cols| ListSpec { k, cols, ..ListSpec::default() };
+    let blocks = |size: usize| ListSpec { block: Some(size), ..cells(k.div_ceil(size), cols) };
+    let pools = |size| [ListSpec { table: true, ..blocks(size) }, cells(size - 1, 256)];
+    let window = ListSpec { every_cell: true, visible: true, ..cells(768, 768) };
+    let (heads, kv_heads, sizes, lists) = match model {
+        Model::Deepseek32 => (128, 1, [576, 512], [cells(k, cols), cells(0, 0)]),
+        Model::Deepseek4 => (64, 1, [512, 512], [cells(k.div_ceil(4), cols.div_ceil(4)), window]),
+        Model::Glm5Next => (64, 1, [512, 512], pools(16)),
+        Model::Qwen4 => (16, 2, [256, 256], pools(4)),
+        Model::Minimax => (64, 4, [128, 128], [ListSpec { by_head: true, ..blocks(128) }, cells(0, 0)]),
+    };
+    let value_type = (kv_heads > 1).then_some(key_type);
+    let (streams, mask_streams, guarded) = (1, 1, false);
+    let cells =
+        CellsSpec { key_type, value_type, sizes, kv_heads, queries, streams, mask_streams, lists, guarded };
+    let sinks = matches!(model, Model::Deepseek4);
+    (cells, HeadsSpec { heads, formats: [Format::F32; 2], sinks, spread: 1.0 })
 }

@@ -2,8 +2,7 @@
 
 use super::inputs::Inputs;
 use crate::call::{Buffers, Call, Settings, succeed};
-use crate::device::Device;
-use crate::device::buffer::Copies;
+use crate::device::Buffer;
 use crate::ops::topk::answer::{Answer, compare_values};
 use anyhow::{Context, Result, ensure};
 use ggml_topk::ffi::{self, ggml_topk_indexer_desc};
@@ -23,9 +22,8 @@ pub struct Request {
 
 /// A request, with its keys on a device.
 pub struct Workload<'a> {
-    pub device: &'a Device,
     pub inputs: &'a Inputs,
-    pub keys: Copies<'a>,
+    pub keys: Buffer<'a>,
     pub request: Request,
 }
 
@@ -52,7 +50,7 @@ impl Workload<'_> {
         desc.order = settings.order as u32;
         desc.options |= if picks { 0 } else { ffi::GGML_TOPK_INDEXER_ALL_SCORES };
         let settings = Settings { values: settings.values || !picks, ..settings };
-        let mut buffers = Buffers::new(self.device, settings, ffi::ggml_topk_indexer_scratch_size, &desc)?;
+        let mut buffers = Buffers::new(keys.device, settings, ffi::ggml_topk_indexer_scratch_size, &desc)?;
         let (bytes, cap) = (buffers.exec.scratch_size as u64, request.scratch_cap);
         ensure!(bytes <= cap, "{bytes} bytes of scratch exceed the cap of {cap}");
 
@@ -98,14 +96,13 @@ impl Workload<'_> {
         rows.enumerate().try_for_each(|(row, (scores, given))| {
             let sees = inputs.sees(row);
             let seen = (0..scores.len() as i32).filter(|&col| sees(col as usize)).collect_vec();
-            let answer = Answer::by_partition(&seen.iter().map(|&col| scores[col as usize]).collect_vec(), k)
-                .among(&seen);
+            let candidates = seen.iter().map(|&col| scores[col as usize]).collect_vec();
+            let answer = Answer::by_partition(&candidates, k).among(&seen);
             let kept = |index| !drops || index >= 0 && scores[index as usize] != f32::NEG_INFINITY;
             let values = results.get(1).map_or(&[][..], |values| &values[row * k..]);
-            let compared = answer.compare_kept(given, order, kept);
-            compared
-                .and_then(|()| compare_values(given, values, |col| scores[col]))
-                .with_context(|| format!("row {row}"))
+            let outcome = answer.compare_kept(given, order, kept);
+            let outcome = outcome.and_then(|()| compare_values(given, values, |col| scores[col]));
+            outcome.with_context(|| format!("row {row}"))
         })
     }
 }

@@ -4,9 +4,8 @@ use super::call::{Request, Workload};
 use super::inputs::{Inputs, Operand, Spec};
 use super::sight::{Apart, Mask, Sequences};
 use crate::call::Settings;
-use crate::device::buffer::Copies;
-use crate::device::{Device, on_host};
-use crate::op::case::{Case, Scope, pick, size};
+use crate::device::{Buffer, Device, on_host};
+use crate::op::{Case, Scope, pick, size};
 use crate::output::word;
 use anyhow::{Context, Result};
 use ggml_topk::ffi::{GGML_TOPK_INDEXER_DROP_MASKED, GGML_TOPK_INDEXER_PORTABLE};
@@ -120,7 +119,7 @@ fn run(device: &Device, spec: Spec, request: Request, variant: usize) -> Result<
     if variant % 13 < 5 {
         inputs.lengths = lengths.collect();
     }
-    let workload = Workload { device, inputs: &inputs, keys: Copies::new(device, &inputs.keys, 1)?, request };
+    let workload = Workload { inputs: &inputs, keys: Buffer::holding(device, &inputs.keys, 1)?, request };
 
     let (order, values) = (Order::ALL[variant / 2 % 3], variant % 17 < 9);
     let settings = Settings { order, values, gap: spec.padding, threads: 2, ..Settings::default() };

@@ -6,7 +6,7 @@ mod inputs;
 mod sight;
 
 use crate::call::Settings;
-use crate::device::buffer::Copies;
+use crate::device::Buffer;
 use crate::op::timing::{self, ROTATED_BYTES};
 use crate::op::{Op, Sweep, Table};
 use crate::output::word;
@@ -134,8 +134,8 @@ fn time(spec: Spec, length: Option<u32>, request: Request, sweep: &Sweep, table:
         inputs.lengths = vec![length.min(cols as u32) as i32; rows];
     }
     let copies = timing::copies(inputs.keys.len(), ROTATED_BYTES / 4);
-    let keys = Copies::new(sweep.device, &inputs.keys, copies)?;
-    let workload = Workload { device: sweep.device, inputs: &inputs, keys, request };
+    let keys = Buffer::holding(sweep.device, &inputs.keys, copies)?;
+    let workload = Workload { inputs: &inputs, keys, request };
     let name = || format!("{rows}x{cols} k{k} heads={heads} {key_type}");
     let scale =
         if scaled.1 == 1.0 { "1".into() } else { format!("{:?}*{:e}", scaled.0, scaled.1).to_lowercase() };

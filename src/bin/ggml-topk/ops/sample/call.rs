@@ -1,7 +1,7 @@
 //! A call of the sampler.
 
 use crate::call::{Buffers, Call, Settings};
-use crate::input::matrix::{DeviceMatrix, Matrix};
+use crate::input::{DeviceMatrix, Matrix};
 use anyhow::{Result, ensure};
 use ggml_topk::ffi::{self, GGML_TOPK_PACKED, ggml_topk_sample_desc};
 use ggml_topk::reference::{self, Survivor};
@@ -40,17 +40,12 @@ impl Requests {
             let (token, mut list) = reference::sample(&cells, &self.params[row], biases, penalties, uniform);
             let count = list.len() as i32;
             list.resize(listed, Survivor::NONE);
-            (token, count, list)
+            let parts = list.iter().map(|s| (s.id, s.logit.to_bits() as i32, s.probability.to_bits() as i32));
+            let (ids, logits, probs) = parts.collect();
+            [vec![token], vec![count], ids, logits, probs]
         };
-        let [mut tokens, mut counts, mut ids, mut logits, mut probs] = Drawn::default();
-        for (token, count, list) in (0..rows).into_par_iter().map(answer).collect::<Vec<_>>() {
-            tokens.push(token);
-            counts.push(count);
-            ids.extend(list.iter().map(|survivor| survivor.id));
-            logits.extend(list.iter().map(|survivor| survivor.logit.to_bits() as i32));
-            probs.extend(list.iter().map(|survivor| survivor.probability.to_bits() as i32));
-        }
-        [tokens, counts, ids, logits, probs]
+        let answers: Vec<Drawn> = (0..rows).into_par_iter().map(answer).collect();
+        std::array::from_fn(|output| answers.iter().flat_map(|row| &row[output]).copied().collect())
     }
 
     fn inputs(&self) -> [(&'static str, &[u8]); 5] {
@@ -82,7 +77,8 @@ impl Requests {
         [desc.bias_count, desc.penalty_count] =
             [self.biases.len(), self.penalties.len()].map(|n| (n / rows.max(1)) as i64);
         (desc.biases_stride, desc.penalties_stride) = (GGML_TOPK_PACKED, GGML_TOPK_PACKED);
-        let mut buffers = Buffers::new(input.device, settings, ffi::ggml_topk_sample_scratch_size, &desc)?;
+        let mut buffers =
+            Buffers::new(input.buffer.device, settings, ffi::ggml_topk_sample_scratch_size, &desc)?;
 
         let [params, biases, penalties, uniforms, generators] =
             self.inputs().map(|(name, bytes)| buffers.input::<u8>(name, bytes));

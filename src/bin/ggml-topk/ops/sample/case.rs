@@ -1,8 +1,8 @@
 //! The sampler's cases. Each path is captured once, and replayed with other requests.
 
 use super::call::{Requests, verify};
-use crate::input::matrix::Matrix;
-use crate::op::case::{Case, Scope, size, turn};
+use crate::input::Matrix;
+use crate::op::{Case, Scope, size, turn};
 use crate::ops::logits::{self, Logits};
 use anyhow::{Context, ensure};
 use ggml_topk::{Backend, Bias, Generator, Penalty, SampleParams, SamplePath};

@@ -4,7 +4,7 @@ pub mod call;
 mod case;
 
 use super::logits;
-use crate::input::matrix::Matrix;
+use crate::input::Matrix;
 use crate::op::{Op, Sweep, Table};
 use anyhow::Result;
 use call::Requests;
@@ -55,10 +55,8 @@ fn bench(sweep: &Sweep, table: &mut Table) -> Result<()> {
     logits::bench(sweep, table, &options.path, |matrix, input, k, path| {
         let (requests, listed) = (options.requests(matrix, k)?, options.listed.into());
         let call = requests.call(input, listed, path, sweep.settings)?;
-        Ok((
-            call,
-            Box::new(move |call, runs| call::verify(call, &requests.answer(matrix, listed, runs as u64 - 1))),
-        ))
+        let answer = move |runs: usize| requests.answer(matrix, listed, runs as u64 - 1);
+        Ok((call, Box::new(move |call, runs| call::verify(call, &answer(runs)))))
     })
 }
 
@@ -77,11 +75,7 @@ impl Options {
             best.chain(others).take(distinct).cycle().take(count).map(|id| Penalty { id, count: 1 + id % 3 })
         });
         let generators = (0..rows as u64).map(|seed| Generator { seed, step: 0 }).collect();
-        Ok(Requests {
-            params: vec![params; rows],
-            penalties: penalties.collect(),
-            generators,
-            ..Requests::default()
-        })
+        let (params, penalties) = (vec![params; rows], penalties.collect());
+        Ok(Requests { params, penalties, generators, ..Requests::default() })
     }
 }

@@ -1,6 +1,6 @@
 //! The right winners of a row, and an exact comparison with them.
 
-use crate::input::matrix::Matrix;
+use crate::input::Matrix;
 use anyhow::{Result, bail, ensure};
 use ggml_topk::Order;
 use rayon::prelude::*;
@@ -58,19 +58,15 @@ impl Answer {
         let sorted = ascending(given);
         if sorted != self.by_index {
             let lacking = |all: &[i32], from: &[i32]| -> Vec<i32> {
-                let absent =
-                    |&index: &i32| from.binary_search_by_key(&(index as u32), |&i| i as u32).is_err();
-                all.iter().copied().filter(absent).collect()
+                let has = |index: i32| from.binary_search_by_key(&(index as u32), |&i| i as u32).is_ok();
+                all.iter().copied().filter(|&index| !has(index)).collect()
             };
-            let (missing, extra) = (lacking(&self.by_value, &sorted), lacking(given, &self.by_index));
             let unwritten = given.iter().filter(|&&index| index < -1).count();
             let repeated = sorted.windows(2).filter(|pair| pair[0] >= 0 && pair[0] == pair[1]).count();
-            let some = |all: &[i32]| format!("{} {:?}", all.len(), &all[..all.len().min(4)]);
-            bail!(
-                "missing {}, extra {}, repeated {repeated}, unwritten {unwritten}",
-                some(&missing),
-                some(&extra)
-            );
+            let some = |all: Vec<i32>| format!("{} {:?}", all.len(), &all[..all.len().min(4)]);
+            let missing = some(lacking(&self.by_value, &sorted));
+            let extra = some(lacking(given, &self.by_index));
+            bail!("missing {missing}, extra {extra}, repeated {repeated}, unwritten {unwritten}");
         }
         // Any order will do for the winners, but the padding still comes last.
         let differs = |(&a, &b): (&i32, &i32)| if order == Order::Any { (a < 0) != (b < 0) } else { a != b };
@@ -117,7 +113,7 @@ pub fn compare(input: &Matrix, answers: &[&Answer], order: Order, results: &[Vec
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::input::matrix::Layout;
+    use crate::input::Layout;
     use ggml_topk::Format;
 
     #[test]

@@ -2,12 +2,9 @@
 
 use super::answer::{self, Answer};
 use crate::call::{Call, Settings};
-use crate::device::Device;
-use crate::device::buffer::Buffer;
-use crate::device::card::{Limits, emulating};
-use crate::input::data::Data;
-use crate::input::matrix::{DeviceMatrix, Layout, Matrix};
-use crate::op::case::{Case, Run, pick, size};
+use crate::device::{Buffer, Device, Limits, at_once, emulating};
+use crate::input::{Data, Layout, Matrix};
+use crate::op::{Case, Run, pick, size};
 use crate::output::word;
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::ValueEnum;
@@ -42,25 +39,26 @@ pub struct TopKCase {
     pub stale_scratch: bool,
 }
 
+/// Rows, columns and k.
+pub type Shape = (usize, usize, usize);
+
+/// Packed rows in every order, with no lengths.
+pub fn case(family: &'static str, (rows, cols, k): Shape, format: Format, data: Data) -> TopKCase {
+    let (layout, orders) = (Layout::packed(rows, cols), Order::ALL.to_vec());
+    let (settings, steps, captured, stale_scratch) = Default::default();
+    TopKCase { family, layout, k, format, data, orders, settings, steps, captured, stale_scratch }
+}
+
 /// Runs cases at once, each on its own thread and GPU stream.
 pub fn together(cases: Vec<TopKCase>, limits: Option<Limits>) -> Case {
     let name = cases.iter().map(TopKCase::name).join(" + ");
     let prepare = move || -> Run {
         let members = cases.into_iter().map(TopKCase::generate).collect_vec();
         Box::new(move |device| {
-            let (backend, start) = (device.backend, &Barrier::new(members.len()));
-            let run = |member: &Prepared| match Device::open(backend) {
-                Ok(device) => emulating(limits, || member.run(Ok(&device), start)),
-                Err(error) => member.run(Err(error), start),
-            };
-            std::thread::scope(|scope| {
-                let threads = members.iter().map(|member| scope.spawn(move || run(member))).collect_vec();
-                threads.into_iter().zip(&members).try_for_each(|(thread, member)| {
-                    thread
-                        .join()
-                        .unwrap_or_else(|_| Err(anyhow!("a panic")))
-                        .with_context(|| member.case.name())
-                })
+            let start = Barrier::new(members.len());
+            at_once(device.backend, members.len(), |n, device| {
+                let (member, device) = (&members[n], device.as_ref().map_err(|error| anyhow!("{error:#}")));
+                emulating(limits, || member.run(device, &start)).with_context(|| member.case.name())
             })
         })
     };
@@ -127,31 +125,29 @@ impl Prepared {
     /// Waits at `start` once the input is in place, so that cases on other threads overlap with this one.
     fn run(&self, device: Result<&Device>, start: &Barrier) -> Result<()> {
         let Self { case, matrix, .. } = self;
-        let staged = device.and_then(|device| Ok((device, Buffer::holding(device, &matrix.bytes)?)));
+        let staged = device.and_then(|device| matrix.upload(device, 1));
         start.wait();
-        let (device, input) = staged?;
-        let lengths = Buffer::new(device, 4 * case.layout.rows())?;
-        let scores = DeviceMatrix::new(device, case.format, case.layout, (&input).into());
+        let input = staged?;
+        // Until a step sets them, the lengths are those of whole rows.
+        let lengths = vec![i32::MAX; if case.steps.is_empty() { 0 } else { case.layout.rows() }];
         for (n, &order) in case.orders.iter().enumerate() {
             let settings = Settings { order, values: case.settings.values != (n == 1), ..case.settings };
-            let call =
-                super::call::new(&scores, (!case.steps.is_empty()).then_some(&lengths), case.k, settings)?;
-            self.walk(&call, &input, &lengths).with_context(|| format!("{order} order"))?;
+            let call = super::call::new(&input, &lengths, case.k, settings)?;
+            self.walk(&call, &input.buffer).with_context(|| format!("{order} order"))?;
         }
         if case.steps.is_empty() {
-            ensure!(input.read::<u8>(0, input.len())? == matrix.bytes, "the input was written");
+            ensure!(input.buffer.read::<u8>(0, matrix.bytes.len())? == matrix.bytes, "the input was written");
         }
         Ok(())
     }
 
     /// Launches into every set of outputs at each step, and verifies them all.
-    fn walk(&self, call: &Call, input: &Buffer, lengths: &Buffer) -> Result<()> {
+    fn walk(&self, call: &Call, input: &Buffer) -> Result<()> {
         let (Self { case, matrix, answers }, sets) = (self, self.case.settings.sets);
         let launch = || (0..sets).try_for_each(|set| call.launch(set));
         let graph = case.captured.then(|| call.capture(sets, sets)).transpose()?;
         if case.stale_scratch {
             input.fill(HIGH_BYTE)?;
-            lengths.fill(HIGH_BYTE)?;
             call.launch(0)?;
             input.write(0, &matrix.bytes)?;
         }
@@ -160,7 +156,7 @@ impl Prepared {
                 let mut cut = matrix.clone();
                 case.live_cells(Some(step)).for_each(|(row, length)| cut.cut(row, length));
                 input.write(0, &cut.bytes)?;
-                lengths.write(0, step)?;
+                call.buffers.write("lengths", step)?;
             }
             call.poison()?;
             graph.as_ref().map_or_else(launch, |replay| replay().map(drop))?;
@@ -183,10 +179,9 @@ pub fn random(seed: u64) -> Case {
     let (rows, cols) = if seed % 1000 == 1 { (66_000, size(rng, 15)) } else { (rows, cols) };
     let k = if rng.random_ratio(1, 20) { cols.min(20_000) } else { size(rng, cols.min(20_000)) };
 
-    let (packed, inner) = (Layout::packed(rows, cols), rows.div_ceil(4));
-    let (extents, steps) =
-        pick(rng, &[([rows, 1, 1], [1, 0, 0]), ([rows, 1, 1], [-1, 0, 0]), ([inner, 2, 2], [4, -1, 2])]);
-    let (extents, steps) = if rows < 4 { (packed.extents, packed.steps) } else { (extents, steps) };
+    let (packed, inner) = (([rows, 1, 1], [1, 0, 0]), rows.div_ceil(4));
+    let drawn = pick(rng, &[packed, ([rows, 1, 1], [-1, 0, 0]), ([inner, 2, 2], [4, -1, 2])]);
+    let (extents, steps) = if rows < 4 { packed } else { drawn };
     let layout = Layout { cols, extents, steps, padding: size(rng, 9) - 1, offset: size(rng, 9) - 1 };
     let lengths = |rng: &mut SmallRng| (0..layout.rows()).map(|_| size(rng, 4 * cols) as i32 - 2).collect();
     let settings = Settings {
@@ -196,17 +191,7 @@ pub fn random(seed: u64) -> Case {
         sets: (20_000 / (layout.rows() * k)).clamp(1, 12),
         ..Settings::default()
     };
-    let case = TopKCase {
-        family: "soak",
-        layout,
-        k,
-        format: pick(rng, Format::ALL),
-        data: pick(rng, Data::value_variants()),
-        orders: Order::ALL.to_vec(),
-        settings,
-        steps: (0..pick(rng, &[0, 0, 1, 2])).map(|_| lengths(rng)).collect(),
-        captured: false,
-        stale_scratch: rng.random(),
-    };
-    case.alone()
+    let packed = case("soak", (rows, cols, k), pick(rng, Format::ALL), pick(rng, Data::value_variants()));
+    let steps = (0..pick(rng, &[0, 0, 1, 2])).map(|_| lengths(rng)).collect();
+    TopKCase { layout, settings, steps, stale_scratch: rng.random(), ..packed }.alone()
 }

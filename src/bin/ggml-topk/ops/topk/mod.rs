@@ -8,8 +8,7 @@ pub mod widest;
 
 use crate::call::Settings;
 use crate::device::Device;
-use crate::device::buffer::Buffer;
-use crate::input::matrix::{DeviceMatrix, Matrix};
+use crate::input::{DeviceMatrix, Matrix};
 use crate::op::timing::{self, FEW_REPLAYS, Graph, REPLAYS, ROTATED_BYTES};
 use crate::op::{Op, Sweep, Table};
 use answer::Answer;
@@ -58,7 +57,7 @@ pub struct Workload<'a> {
     k: usize,
     answers: Vec<Answer>,
     input: DeviceMatrix<'a>,
-    lengths: Option<Buffer<'a>>,
+    lengths: Vec<i32>,
 }
 
 impl<'a> Workload<'a> {
@@ -67,18 +66,17 @@ impl<'a> Workload<'a> {
         let live = length.map_or(cols, |length| cols.min(length as usize));
         let answers = (0..rows).into_par_iter().map(|row| Answer::by_partition(&matrix.row(row, live), k));
         let answers = answers.collect();
-        let lengths = length.map(|_| Buffer::holding(device, &vec![live as i32; rows])).transpose()?;
+        let lengths = length.map_or(Vec::new(), |_| vec![live as i32; rows]);
         let input = matrix.upload(device, timing::copies(matrix.bytes.len(), ROTATED_BYTES))?;
         Ok(Self { matrix, k, answers, input, lengths })
     }
 
     /// Returns the microseconds and the scratch bytes of a call. Each copy of the input has its own outputs.
     pub fn time(&self, settings: Settings) -> Result<(f64, usize)> {
-        let call =
-            |sets| call::new(&self.input, self.lengths.as_ref(), self.k, Settings { sets, ..settings });
+        let call = |sets| call::new(&self.input, &self.lengths, self.k, Settings { sets, ..settings });
         let estimated = timing::estimate(&call(1)?)?;
         let launches = timing::launches(estimated, 2);
-        let turns = launches.min(self.input.copies.count);
+        let turns = launches.min(self.input.buffer.copies);
         let replays = if estimated > SLOW_CALL { FEW_REPLAYS } else { REPLAYS };
         let call = call(turns)?;
         let us = Graph { launches: launches - launches % turns, turns, warm_ups: 1, replays }.time(&call)?;

@@ -1,17 +1,13 @@
 //! Top-k's part of the conformance table. It is the same for every backend, with smaller inputs where there is no GPU.
 
-use super::case::{TopKCase, together};
+use super::case::{Shape, TopKCase, case, together};
 use crate::call::Settings;
-use crate::input::data::Data;
-use crate::input::matrix::Layout;
-use crate::op::case::{Case, Scope, turn};
+use crate::input::{Data, Layout};
+use crate::op::{Case, Scope, turn};
 use clap::ValueEnum;
 use ggml_topk::Format::{Bf16, F16, F32};
 use ggml_topk::{Algo, Backend, Flags, Format, Order, is_built};
 use itertools::{Itertools, iproduct};
-
-/// Rows, columns and k.
-type Shape = (usize, usize, usize);
 
 /// A shape well inside each of the planner's regimes: for a GPU, and scaled down for the host.
 /// The names are what `--filter` takes. `stream` there is the kernel that gives each row one block.
@@ -44,28 +40,12 @@ pub fn cases(scope: Scope) -> Vec<Case> {
     table.cases
 }
 
-fn case(family: &'static str, (rows, cols, k): Shape, format: Format, data: Data) -> TopKCase {
-    TopKCase {
-        family,
-        layout: Layout::packed(rows, cols),
-        k,
-        format,
-        data,
-        orders: Order::ALL.to_vec(),
-        settings: Settings::default(),
-        steps: Vec::new(),
-        captured: false,
-        stale_scratch: false,
-    }
-}
-
 /// Lengths on both sides of every limit, dealt to the rows until each has been used.
 fn awkward_lengths((rows, cols, k): Shape) -> Vec<Vec<i32>> {
     let (cols, k) = (cols as i32, k as i32);
     let all = [cols - 1, k + 1, 0, k, cols / 2, k - 1, i32::MAX, 1, -4, cols / 7, i32::MIN];
-    (0..all.len().div_ceil(rows))
-        .map(|step| (0..rows).map(|row| turn(&all, step * rows + row)).collect())
-        .collect()
+    let step = |step: usize| (0..rows).map(|row| turn(&all, step * rows + row)).collect();
+    (0..all.len().div_ceil(rows)).map(step).collect()
 }
 
 struct Table {
@@ -163,9 +143,8 @@ impl Table {
     }
 
     fn distributions(&mut self) {
-        for ((r, name, shape), (d, &data)) in
-            iproduct!(self.regimes(), Data::value_variants().iter().enumerate())
-        {
+        let all_data = Data::value_variants().iter().enumerate();
+        for ((r, name, shape), (d, &data)) in iproduct!(self.regimes(), all_data) {
             let formats = self.scaled(Format::ALL.to_vec(), vec![turn(Format::ALL, r + d)]);
             formats.into_iter().for_each(|format| self.vary(case(name, shape, format, data)));
         }
@@ -182,9 +161,8 @@ impl Table {
             let ks = self.scaled(ks.to_vec(), vec![turn(&ks, n), turn(&ks, n + 3)]);
             shapes.extend(ks.into_iter().enumerate().map(|(i, k)| (turn(&[2, 1, many], n + i), cols, k)));
         }
-        for (n, k) in
-            around(&[2, 16, 32, 64, 256, 1_024, 2_048, 4_096, 6_144, 8_192, 16_384]).into_iter().enumerate()
-        {
+        let ks = around(&[2, 16, 32, 64, 256, 1_024, 2_048, 4_096, 6_144, 8_192, 16_384]);
+        for (n, k) in ks.into_iter().enumerate() {
             shapes.extend(self.scaled(vec![(2, 120_000, k), (135, 36_000, k)], vec![(1 + n % 2, 20_000, k)]));
         }
         let rows = self
@@ -192,13 +170,9 @@ impl Table {
         shapes.extend(iproduct!(rows, [self.scaled(50_000, 17_000)], [16, 1_500]));
         shapes.extend([(1, 100_000, 70_000), (1, 70_000, 70_000), (1, 300_000, 1)]);
         if self.scope.full_size {
-            shapes.extend([
-                (1, 1_048_576, 2_048),
-                (2, 3_000_001, 50),
-                (1, 2_000_000, 70_000),
-                (140, 80_000, 70_000),
-            ]);
-            shapes.extend([(70_000, 64, 6), (70_000, 130, 40), (2_048, 8_192, 2_048), (128, 200_000, 2_048)]);
+            shapes.extend([(1, 1_048_576, 2_048), (2, 3_000_001, 50), (1, 2_000_000, 70_000)]);
+            shapes.extend([(140, 80_000, 70_000), (70_000, 64, 6), (70_000, 130, 40)]);
+            shapes.extend([(2_048, 8_192, 2_048), (128, 200_000, 2_048)]);
         }
         for (n, shape) in shapes.into_iter().unique().enumerate() {
             let data = turn(&[Data::Normal, Data::Few, Data::Bits, Data::Masked, Data::Ascending], n);
@@ -252,13 +226,8 @@ impl Table {
             self.vary(TopKCase { settings, steps, ..case("option", shape, turn(Format::ALL, r + n), data) });
         }
 
-        let shapes = [
-            (3, 1, 1),
-            (5, 100, 100),
-            (3, 1_025, 7),
-            (2, 5_000, 512),
-            (1, self.scaled(70_001, 9_001), 2_048),
-        ];
+        let longest = self.scaled(70_001, 9_001);
+        let shapes = [(3, 1, 1), (5, 100, 100), (3, 1_025, 7), (2, 5_000, 512), (1, longest, 2_048)];
         for (algo, (n, shape)) in iproduct!(self.slow_algos(), shapes.into_iter().enumerate()) {
             let settings = Settings { algo, ..default };
             let data = turn(&[Data::Normal, Data::Special, Data::Zeros, Data::Few, Data::Bits], n);

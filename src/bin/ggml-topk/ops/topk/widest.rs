@@ -2,8 +2,7 @@
 
 use crate::call::Settings;
 use crate::device::Device;
-use crate::device::buffer::Buffer;
-use crate::input::matrix::{DeviceMatrix, Layout};
+use crate::input::DeviceMatrix;
 use crate::op::Case;
 use anyhow::{Result, ensure};
 use ggml_topk::{Format, MAX_COLS, Order, f16};
@@ -15,12 +14,10 @@ pub fn case() -> Case {
 }
 
 fn run(device: &Device) -> Result<()> {
-    let cells = Buffer::new(device, ROWS * MAX_COLS * 2)?;
-    cells.fill(0)?;
-    (1..=ROWS).try_for_each(|row| cells.write(row * MAX_COLS * 2 - 2, &[f16::ONE.to_bits()]))?;
-    let input = DeviceMatrix::new(device, Format::F16, Layout::packed(ROWS, MAX_COLS), (&cells).into());
+    let input = DeviceMatrix::zeros(device, Format::F16, ROWS, MAX_COLS)?;
+    (1..=ROWS).try_for_each(|row| input.buffer.write(row * MAX_COLS * 2 - 2, &[f16::ONE.to_bits()]))?;
     for (order, right) in [(Order::Value, [i32::MAX - 1, 0]), (Order::Index, [0, i32::MAX - 1])] {
-        let call = super::call::new(&input, None, 2, Settings { order, ..Settings::default() })?;
+        let call = super::call::new(&input, &[], 2, Settings { order, ..Settings::default() })?;
         let given = call.launch(0).and_then(|()| call.results::<i32>())?.remove(0);
         ensure!(given == right.repeat(ROWS), "{order} order: the rows hold {given:?}, not {right:?} each");
     }
