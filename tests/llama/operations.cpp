@@ -22,6 +22,7 @@ using Setting = std::map<std::string, std::string>;
 using Script = std::vector<Operation>;
 
 static const char * device_name, * model_path;
+static bool stands_in;
 static Setting fixed;
 
 static std::pair<Setting, Script> draw(uint64_t seed) {
@@ -159,8 +160,6 @@ static Run play(const Model & model, llama_context_params params, const Script &
 }
 
 static void check(const Setting & setting, const Script & script) {
-    constexpr double SAME_LOGITS = 1e-4;
-
     set_setting("GGML_TOPK_DISABLE", "0");
     set_setting("GGML_TOPK_INDEXER_MB", "1");
     set_setting("GGML_TOPK_ATTENTION", setting.at("route").c_str());
@@ -177,7 +176,7 @@ static void check(const Setting & setting, const Script & script) {
         made.insert(made.end(), picks.begin(), picks.end());
     });
     // A watcher makes the host wait, which would hide a copy that comes too late.
-    if (strcmp(device_name, "StandIn0") == 0 && setting.at("place") != "cpu") {
+    if (stands_in && setting.at("place") != "cpu") {
         require(play(model, params, script, nullptr).logits == ours.logits, "queued work gives the same logits");
     }
     set_setting("GGML_TOPK_DISABLE", "1");
@@ -189,9 +188,10 @@ static void check(const Setting & setting, const Script & script) {
     printf("worst miss %.1e, attention off by %.1e, logits by %.1e; buffers grew by %.2f MB, upstream's by %.2f\n", replay.miss,
            attention.error, error, ours.growth, upstream.growth);
     require(replay.miss <= 2 * ROUNDING, "upstream's scores and masks agree with our picks");
-    // ggml rounds q to the type of the keys, or to 8 bits, and sums the values in f16.
-    require(attention.error <= (ggml_is_quantized(params.type_k) || params.type_k == GGML_TYPE_BF16 ? 8e-2 : 1e-2), "attention is upstream's");
-    require(error <= SAME_LOGITS, "the logits are upstream's");
+    // ggml rounds q to the type of the keys, or to 8 bits, and sums the values in f16. What a card fuses follows the graph.
+    const bool coarse = ggml_is_quantized(params.type_k) || params.type_k == GGML_TYPE_BF16, on_card = !stands_in && strcmp(device_name, "CPU") != 0;
+    require(attention.error <= (coarse ? 8e-2 : on_card ? 2e-2 : 1e-2), "attention is upstream's");
+    require(error <= (on_card ? 1e-2 : 1e-4), "the logits are upstream's");
     // Where a graph has another form than the reserved one, ggml leaves other gaps between its tensors. deepseek41 has many forms.
     const double gaps = 0.5 + (model.architecture == "deepseek41" ? ours.reserved / 4 : 0);
     require(ours.growth <= upstream.growth + gaps, "the graphs stay within the memory that was reserved");
@@ -208,7 +208,7 @@ static bool passes(bool quietly, const std::function<void()> & checks) {
                 fputs(text, stdout);
             }
         }, nullptr);
-        if (strcmp(device_name, "StandIn0") == 0) stand_in::add_devices();
+        if (stands_in) stand_in::add_devices();
         checks();
         exit(0);
     }
@@ -226,6 +226,7 @@ static void print(uint64_t seed, const Setting & setting) {
 int main(int argc, char ** argv) {
     require(argc >= 5, "usage: topk-operations DEVICE MODEL FIRST_SEED COUNT [NAME=VALUE...]");
     device_name = argv[1], model_path = argv[2];
+    stands_in = strcmp(device_name, "StandIn0") == 0;
     for (const std::string word : std::vector(argv + 5, argv + argc)) fixed[word.substr(0, word.find('='))] = word.substr(word.find('=') + 1);
 
     int & seed = *static_cast<int *>(mmap(nullptr, sizeof(int), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
