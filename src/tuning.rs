@@ -127,6 +127,8 @@ tuning! {
     attend_narrow_cell_ns: f64 = 43.0,
     /// Attention: how much more a cell costs if it is not in half precision.
     attend_conversion_factor: f64 = 1.6,
+    /// Attention: the reads of each cell from which a quantised cache is first converted whole.
+    attend_reads_to_dequantise: u32 = 16,
     /// Attention: what the launch that combines the KV splits costs.
     attend_combine_ns: f64 = 2000.0,
     /// Attention: how fast the splits' results pass through scratch.

@@ -3,6 +3,7 @@
 pub(crate) mod abi;
 pub(crate) mod cells;
 mod cpu;
+mod dequantise;
 mod lanes;
 pub(crate) mod plan;
 pub(crate) mod reference;
@@ -73,7 +74,7 @@ impl Op for AttendShape {
 
     fn plan_gpu(&self, gpu: Gpu) -> Result<impl Plan<AttendBuffers>> {
         gpu.ensure_radix("attention")?;
-        plan::AttendPlan::new(self, gpu)
+        dequantise::GpuPlan::new(self, gpu)
     }
 
     fn spans(

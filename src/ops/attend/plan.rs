@@ -113,6 +113,10 @@ impl AttendPlan {
         })
     }
 
+    pub fn cells(&self) -> CellsShape {
+        self.shape.cells
+    }
+
     fn converts(&self) -> bool {
         self.shape.cells.sides().iter().any(|format| format.kind != KeyType::F16)
     }

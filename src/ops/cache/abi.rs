@@ -24,7 +24,7 @@ pub struct RowFormat {
 }
 
 /// An array with a row for each cell.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[repr(C)]
 pub struct CacheRows {
     pub start: *const u8,
@@ -33,7 +33,7 @@ pub struct CacheRows {
 }
 
 /// The page that holds each run of 2^`shift` cells. Without `entries`, a stream is one page of 2^31.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[repr(C)]
 pub struct PageTable {
     pub entries: *const i32,
@@ -44,7 +44,7 @@ pub struct PageTable {
     pub count: u32,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[repr(C)]
 pub struct Cache {
     /// The two sides of a cell: its key, and then its value, or for the indexer its key's scale.
