@@ -51,7 +51,7 @@ fn a_causal_token_sees_old_cells_and_its_share_of_recent_ones() {
 
 #[test]
 fn packing_keeps_each_cell_and_refuses_a_bias() {
-    let shown = |i: usize| i < 40 || i % 3 == 0 && i > 100;
+    let shown = |i: usize| i < 40 || i.is_multiple_of(3) && i > 100;
     let mut mask: Vec<u32> =
         (0..140).map(|i| if shown(i) { 0 } else { f32::NEG_INFINITY.to_bits() }).collect();
     let mut words = [!0u32; 8];
