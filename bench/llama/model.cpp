@@ -85,7 +85,12 @@ gguf_context_ptr describe(Metadata all, uint32_t narrowing, uint32_t layers) {
     gguf_context_ptr file(gguf_init_empty());
     const auto key = [&](const std::string & name) { return all.architecture + "." + name; };
     gguf_set_val_str(file.get(), "general.architecture", all.architecture.c_str());
-    gguf_set_val_str(file.get(), "tokenizer.ggml.model", "none");
+    // llama.cpp's tokenizer for tests, with which llama-server starts.
+    std::vector<std::string> words(all.sizes.at("vocab_size") / narrowing);
+    std::vector<const char *> tokens;
+    for (std::string & word : words) tokens.push_back((word = "t" + std::to_string(tokens.size())).c_str());
+    gguf_set_val_str(file.get(), "tokenizer.ggml.model", "test");
+    gguf_set_arr_str(file.get(), "tokenizer.ggml.tokens", tokens.data(), tokens.size());
     gguf_set_val_bool(file.get(), key("expert_weights_norm").c_str(), true);
     for (const auto & [name, size] : all.sizes) gguf_set_val_u32(file.get(), key(name).c_str(), size / narrowing);
     for (const auto & [name, count] : all.counts) gguf_set_val_u32(file.get(), key(name).c_str(), count);
