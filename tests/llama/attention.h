@@ -44,15 +44,14 @@ private:
 
     static bool is_attend(const ggml_tensor * node) { return ggml_topk_is(node, ggml_topk_node::attend); }
 
+    // A source on another device is a copy, which keeps only its name.
     static bool reads_gathered(const ggml_tensor * node) {
-        const bool transposes = node->op == GGML_OP_MUL_MAT && node->src[0]->op == GGML_OP_CONT;
-        const ggml_tensor * values = node->op == GGML_OP_FLASH_ATTN_EXT ? node->src[2] : transposes ? node->src[0]->src[0] : nullptr;
-        return values && ggml_topk_is(topk::base_of(values), ggml_topk_node::gather);
+        if (node->op == GGML_OP_FLASH_ATTN_EXT) return strstr(node->src[2]->name, "gathered");
+        return node->op == GGML_OP_MUL_MAT && strstr(node->src[0]->name, "gathered (view) (transposed)");
     }
 
     static bool is_slices(const ggml_tensor * node) {
-        if (node->op == GGML_OP_CONCAT) return is_slices(node->src[0]);
-        return node->op == GGML_OP_RESHAPE && reads_gathered(node->src[0]);
+        return node->op == GGML_OP_CONCAT ? strstr(node->src[0]->name, "slice of attention") != nullptr : node->op == GGML_OP_RESHAPE && reads_gathered(node->src[0]);
     }
 
     // Without flash attention, ggml has the heads and the queries the other way round.

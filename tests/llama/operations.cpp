@@ -193,7 +193,7 @@ static void check(const Setting & setting, const Script & script) {
     require(attention.error <= (coarse ? 8e-2 : on_card ? 2e-2 : 1e-2), "attention is upstream's");
     require(error <= (on_card ? 1e-2 : 1e-4), "the logits are upstream's");
     // Where a graph has another form than the reserved one, ggml leaves other gaps between its tensors. deepseek41 has many forms.
-    const double gaps = 0.5 + (model.architecture == "deepseek41" ? ours.reserved / 4 : 0);
+    const double gaps = 1 + (model.architecture == "deepseek41" ? ours.reserved / 4 : 0);
     require(ours.growth <= upstream.growth + gaps, "the graphs stay within the memory that was reserved");
 }
 

@@ -77,7 +77,7 @@ ggml_tensor * new_gather(graph_pass & pass, const sparse_attention & found, int6
 // ggml's attention over the gathered cells of `count` queries of each stream. To ggml, each query is a stream.
 ggml_tensor * attend_to_gathered(graph_pass & pass, const ggml_tensor * original, const sparse_attention & found, int64_t first, int64_t count) {
     ggml_context * ctx      = pass.ctx;
-    ggml_tensor *  gathered = new_gather(pass, found, first, count);
+    ggml_tensor *  gathered = ggml_set_name(new_gather(pass, found, first, count), "gathered");
 
     const int64_t key_size = found.q->ne[0], heads = found.q->ne[1], streams = found.q->ne[3], rows = count*streams;
     const int64_t slots = gathered->ne[0], kv_heads = found.lists[0].keys->ne[1], group = heads/kv_heads;
@@ -113,7 +113,7 @@ ggml_tensor * attend_to_gathered(graph_pass & pass, const ggml_tensor * original
         ggml_soft_max_add_sinks(weights, found.sinks);
         result = ggml_mul_mat(ctx, ggml_cont(ctx, ggml_transpose(ctx, values)), ggml_reshape(ctx, weights, logits));
     }
-    return ggml_reshape_4d(ctx, result, found.value_size, heads, count, streams);
+    return ggml_set_name(ggml_reshape_4d(ctx, result, found.value_size, heads, count, streams), "slice of attention");
 }
 
 ggml_tensor * new_attend(graph_pass & pass, const sparse_attention & found) {

@@ -108,7 +108,7 @@ public:
         }
         const int64_t half = (count + step - 1)/step/2*step;
         ggml_tensor * low  = join_slices(axis, first, half, step, make);
-        return ggml_concat(ctx, low, join_slices(axis, first + half, count - half, step, make), axis);
+        return ggml_set_name(ggml_concat(ctx, low, join_slices(axis, first + half, count - half, step, make), axis), low->name);
     }
 
     // `picks`, with -1 in place of those whose score is -inf.
