@@ -52,6 +52,7 @@ struct PooledSequence {
     Span<uint32_t> marks;
     size_t first_row;
     bool in_batch;
+    int32_t edited;
 };
 
 struct PooledToken {
@@ -65,7 +66,19 @@ struct PooledBatch {
     size_t pool_size;
     bool by_order;
     uint32_t generation;
+    size_t new_pools;
     int32_t no_cell;
+};
+
+struct Listed {
+    bool in_batch;
+    size_t start;
+    size_t pools;
+};
+
+struct PoolMemory {
+    Span<Listed> sequences;
+    Span<uint8_t> taken;
 };
 
 struct PoolInputs {
@@ -116,7 +129,7 @@ bool ggml_topk_glue_fill_causal(Bits bits, Span<uint64_t> cells, Span<uint32_t> 
 
 bool ggml_topk_glue_pack(Bits bits, Span<uint16_t> halves, Span<uint32_t> floats);
 
-bool ggml_topk_glue_fill_pools(PooledBatch batch, PoolInputs to);
+bool ggml_topk_glue_fill_pools(PooledBatch batch, PoolMemory last, PoolInputs to);
 
 Route ggml_topk_glue_route_scoring(Scoring scoring);
 

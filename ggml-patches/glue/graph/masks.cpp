@@ -59,6 +59,15 @@ void skip_unused_queries(graph_pass & pass, ggml_tensor * indexer) {
     }
 }
 
+// The lists of pools change little from one batch to the next.
+void keep_lists(const ggml_tensor * node) {
+    for (ggml_tensor * source : node->src) {
+        if (source && source->type == GGML_TYPE_I32 && is_input(base_of(source))) {
+            graph_editor::keep(base_of(source));
+        }
+    }
+}
+
 } // namespace
 
 std::vector<packed_mask> pack_masks(graph_pass & pass) {
@@ -84,6 +93,9 @@ std::vector<packed_mask> pack_masks(graph_pass & pass) {
     const auto strict = count_strict_readers(pass);
     try {
         for (ggml_tensor * node : pass.nodes()) {
+            if (pass.batch.pool_size > 0 && (node->op == GGML_OP_CUSTOM || is_top_k_mask(node))) {
+                keep_lists(node);
+            }
             if (ggml_topk_is(node, ggml_topk_node::indexer) && strict.at(node) == 0) {
                 if (ggml_tensor * indexer = pack(node, 3, pass.batch.pool_size > 0)) {
                     skip_unused_queries(pass, indexer);

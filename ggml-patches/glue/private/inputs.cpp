@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 namespace topk {
 namespace {
@@ -37,6 +38,7 @@ void graph_inputs::set_input(const llama_ubatch * batch) {
     ubatch = batch;
     filled_bits.clear();
     claims.clear();
+    last_memories = std::exchange(memories, {});
     {
         const std::unique_ptr<graph_inputs, void (*)(graph_inputs *)> scope(current = this, [](graph_inputs *) { current = nullptr; });
         for (const auto & input : upstream) {
@@ -58,7 +60,7 @@ bool graph_inputs::can_reuse(const llm_graph_params & params) {
     return std::count_if(upstream.begin(), upstream.end(), [&](const auto & input) { return !input->can_reuse(params); }) == 0;
 }
 
-bool graph_inputs::stand_in(llama_topk_feature feature, const ggml_tensor * mask, const tensors & others, const std::function<bool(Bits)> & fill) {
+bool graph_inputs::stand_in(llama_topk_feature feature, const ggml_tensor * mask, const tensors & others, const filler & fill) {
     // llama.cpp fills a mask this small in some tens of microseconds, so it can be compared every time.
     constexpr int64_t SMALL_MASK = 1 << 14;
 
@@ -77,9 +79,11 @@ bool graph_inputs::stand_in(llama_topk_feature feature, const ggml_tensor * mask
         kind = kind*64 + trait;
     }
     const llama_topk_turn turn = llama_topk_next_turn(feature, kind, ggml_nelements(mask) <= SMALL_MASK ? UINT64_MAX : 2);
-    if (turn == llama_topk_turn::upstream || !fill(bits_of(*pair))) {
+    memory                kept = std::move(current->last_memories[mask]);
+    if (turn == llama_topk_turn::upstream || !fill(bits_of(*pair), kept)) {
         return false;
     }
+    current->memories[mask] = std::move(kept);
     if (turn == llama_topk_turn::ours) {
         current->filled_bits.push_back(pair->bits);
         return !pair->in_graph;

@@ -24,12 +24,19 @@ public:
 
     const rewriting done;
 
+    // What a hook keeps from one batch to the next. It is emptied if that hook missed a batch.
+    struct memory {
+        std::vector<Listed>  sequences;
+        std::vector<uint8_t> taken;
+    };
+    using filler = std::function<bool(Bits, memory &)>;
+
     void set_input(const llama_ubatch * ubatch) override;
     bool can_reuse(const llm_graph_params & params) override;
 
-    // For a hook on the function of llama.cpp's that fills `mask` and `others`. fill(bits) does the same, and may fail.
+    // For a hook on the function of llama.cpp's that fills `mask` and `others`. `fill` does the same, and may fail.
     // Returns true if that function need not run.
-    static bool stand_in(llama_topk_feature feature, const ggml_tensor * mask, const tensors & others, const std::function<bool(Bits)> & fill);
+    static bool stand_in(llama_topk_feature feature, const ggml_tensor * mask, const tensors & others, const filler & fill);
 
 private:
     // What a hook wrote into a tensor that llama.cpp then writes too.
@@ -46,6 +53,8 @@ private:
     const llama_ubatch * ubatch = nullptr;
     tensors              filled_bits;
     std::vector<claim>   claims;
+
+    std::map<const ggml_tensor *, memory> memories, last_memories; // by mask
 };
 
 } // namespace topk

@@ -58,7 +58,7 @@ bool llama_topk_fill_causal_mask(
         const llm_attn_mask & mask, const llama_ubatch & ubatch, bool causal, llama_swa_type window,
         const std::vector<llama_kv_cells> & streams, const std::vector<uint32_t> & seq_to_stream) {
     return causal && window == LLAMA_SWA_TYPE_NONE && !mask.rows && !mask.block_uniform &&
-           graph_inputs::stand_in(llama_topk_feature::quick_masks, mask.raw, {}, [&](Bits bits) {
+           graph_inputs::stand_in(llama_topk_feature::quick_masks, mask.raw, {}, [&](Bits bits, auto &) {
                return std::all_of(ubatch.seq_id_unq, ubatch.seq_id_unq + ubatch.n_seqs_unq, [&](llama_seq_id sequence) {
                    return fill_sequence(bits, ubatch, sequence, streams[seq_to_stream[sequence]]);
                });
@@ -66,7 +66,7 @@ bool llama_topk_fill_causal_mask(
 }
 
 bool llama_topk_fill_prefix_mask(const ggml_tensor * mask, const std::vector<int32_t> & visible) {
-    return graph_inputs::stand_in(llama_topk_feature::quick_masks, mask, {}, [&](Bits bits) {
+    return graph_inputs::stand_in(llama_topk_feature::quick_masks, mask, {}, [&](Bits bits, auto &) {
         return ggml_topk_glue_fill_prefixes(bits, span_of(visible), mask->ne[0]);
     });
 }
