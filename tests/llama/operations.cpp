@@ -172,6 +172,7 @@ static void check(const Setting & setting, const Script & script) {
     AttentionResults attention;
     const Run ours = play(model, params, script, [&](ggml_tensor * node) {
         if (!picks_cells(node)) return attention.keep(node);
+        require(!ggml_topk_is(node, ggml_topk_node::indexer) || topk::base_of(node->src[1])->op != GGML_OP_GET_ROWS, "pooled keys are read where they lie");
         const auto picks = download<int32_t>(node);
         made.insert(made.end(), picks.begin(), picks.end());
     });

@@ -3,6 +3,7 @@
 
 #include "glue/ggml/node.h"
 
+#include <numeric>
 #include <optional>
 
 // Descriptors are also made before the tensors have data, for the scratch queries.
@@ -40,8 +41,8 @@ static inline std::optional<ggml_topk_indexer_desc> ggml_topk_describe_indexer(c
             return {};
         }
     }
-    // the support query sees strides, but no addresses
-    const bool aligned = q->view_offs % 16 == 0 && keys->view_offs % 16 == 0;
+    // The support query sees strides, but no addresses. Keys may start wherever a packed row would.
+    const bool aligned = q->view_offs % 16 == 0 && keys->view_offs % std::gcd<size_t>(16, ggml_row_size(keys->type, keys->ne[0])) == 0;
     const bool bits    = node->op == GGML_OP_CUSTOM && mask->type == GGML_TYPE_I32;
     if (!aligned || (mask->type != GGML_TYPE_F16 && !bits) || !ggml_is_contiguous(node)) {
         return {};

@@ -93,7 +93,7 @@ std::vector<packed_mask> pack_masks(graph_pass & pass) {
     const auto strict = count_strict_readers(pass);
     try {
         for (ggml_tensor * node : pass.nodes()) {
-            if (pass.batch.pool_size > 0 && (node->op == GGML_OP_CUSTOM || is_top_k_mask(node))) {
+            if (pass.batch.pool_size > 0 && (node->op == GGML_OP_CUSTOM || node->op == GGML_OP_GET_ROWS || is_top_k_mask(node))) {
                 keep_lists(node);
             }
             if (ggml_topk_is(node, ggml_topk_node::indexer) && strict.at(node) == 0) {
