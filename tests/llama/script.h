@@ -36,11 +36,13 @@ public:
 
     Player(llama_context * context, const llama_context_params & params, const std::string & architecture, llama_adapter_lora * lora)
         : context(context), memory(llama_get_memory(context)), model(llama_get_model(context)), params(params), lora(lora),
-          compressed(architecture.rfind("deepseek4", 0) == 0), mrope(llama_model_rope_type(model) == LLAMA_ROPE_TYPE_IMROPE) {}
+          compressed(architecture.rfind("deepseek4", 0) == 0), pools_by_position(architecture == "glm5-next"),
+          mrope(llama_model_rope_type(model) == LLAMA_ROPE_TYPE_IMROPE) {}
 
     // It leaves out what aborts upstream: tokens that sequences share under M-RoPE or beside a compressed cache, and
     // repeated positions, shifts and sharing in such a cache. With a cache for each sequence, seq_keep spares the
-    // other caches but not their recurrent state.
+    // other caches but not their recurrent state. Repeated positions can leave a token of glm5-next no cell, of which
+    // the softmax without flash attention is NaN.
     void play(const Operation & operation) {
         random = {operation.seed};
         const llama_seq_id one = any_sequence(), other = any_sequence();
@@ -65,7 +67,7 @@ public:
                 return;
             }
             case Operation::DIVIDE:
-                if (shifts) llama_memory_seq_div(memory, one, 0, -1, 2);
+                if (shifts && !(pools_by_position && params.flash_attn_type == LLAMA_FLASH_ATTN_TYPE_DISABLED)) llama_memory_seq_div(memory, one, 0, -1, 2);
                 return;
             case Operation::DROP: return note(llama_memory_seq_rm(memory, one, -1, -1));
             case Operation::COPY:
@@ -99,7 +101,7 @@ private:
     const llama_model * model;
     llama_context_params params;
     llama_adapter_lora * lora;
-    bool compressed, mrope, adapted = false;
+    bool compressed, pools_by_position, mrope, adapted = false;
     Random random;
     std::vector<uint8_t> saved;
 
