@@ -137,9 +137,8 @@ impl Plan<AttendBuffers> for GpuPlan {
 
 impl fmt::Display for GpuPlan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.dequantised {
-            Some((_, plan)) => write!(f, "dequantise+{plan}"),
-            None => self.direct.fmt(f),
-        }
+        let (step, plan) =
+            self.dequantised.as_ref().map_or(("", &self.direct), |(_, plan)| ("dequantise+", plan));
+        write!(f, "{step}{plan} scratch={}", self.scratch_size())
     }
 }

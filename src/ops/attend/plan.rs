@@ -283,7 +283,7 @@ impl fmt::Display for AttendPlan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (pipeline, shared) = self.pipeline(false).unwrap_or_default();
         let (name, heads) = (format!("{:?}", self.variant.kernel).to_lowercase(), self.variant.heads);
-        let (splits, ahead, scratch) = (self.splits, pipeline.ahead, self.scratch_size());
-        write!(f, "{name}(heads={heads},splits={splits},shared={shared},ahead={ahead}) scratch={scratch}")
+        let (splits, ahead) = (self.splits, pipeline.ahead);
+        write!(f, "{name}(heads={heads},splits={splits},shared={shared},ahead={ahead})")
     }
 }

@@ -40,7 +40,17 @@ pub fn table(Scope { quick, full_size, .. }: Scope, attends: bool) -> Vec<Case> 
         cells.lists[0].page_size = turn(&[0, 0, 0, 0, 64], seed);
         case(cells, attends.then_some(heads), turn(&FLAGS, seed / 2 % 4), seed as u64)
     });
-    mixtures.chain(models).collect()
+    mixtures.chain(models).chain((0..6).filter(|_| attends).map(short_prompt)).collect()
+}
+
+/// So many queries in so short a quantised cache that a GPU converts it whole.
+fn short_prompt(seed: usize) -> Case {
+    let model = turn(&[Model::Qwen4, Model::Qwen4, Model::Deepseek32], seed);
+    let (mut cells, heads) = specs(model, turn(&[KeyType::Q8_0, KeyType::Q4_0], seed), 26, 50, 32);
+    (cells.guarded, cells.streams) = (seed >= 3, 1 + seed % 2);
+    cells.lists[1].cols = cells.lists[1].cols.min(50 - seed % 3);
+    cells.lists[0] = ListSpec { page_size: 16 * (seed / 4), visible: true, holes: true, ..cells.lists[0] };
+    case(cells, Some(HeadsSpec { heads: 8, ..heads }), Flags::NONE, 1000 + seed as u64)
 }
 
 fn random_list(rng: &mut SmallRng, most_slots: usize) -> ListSpec {

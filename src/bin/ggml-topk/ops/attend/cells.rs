@@ -68,6 +68,12 @@ impl CellsSpec {
         [Some(self.key_type), self.value_type].into_iter().flatten().zip(self.sizes)
     }
 
+    /// Whether the second list is a tail in the first one's cache.
+    fn has_one_cache(&self) -> bool {
+        let [first, second] = self.lists;
+        !self.guarded && first.cols == second.cols && first.page_size + second.page_size == 0
+    }
+
     fn pitch(&self, (kind, size): (KeyType, usize)) -> usize {
         kind.row_size(size) + if self.guarded { 16 } else { 0 }
     }
@@ -101,6 +107,9 @@ impl Cells {
     pub fn new(spec: CellsSpec, seed: u64) -> Self {
         let rng = &mut input::rng(seed);
         let mut cells = Self { spec, lists: spec.lists.map(|list| List::new(&spec, list, rng)) };
+        if spec.has_one_cache() {
+            cells.lists[1].rows = cells.lists[0].rows.clone();
+        }
         if spec.guarded {
             let groups = iproduct!(0..spec.rows(), 0..spec.kv_heads);
             let live = groups.flat_map(|(row, kv_head)| cells.slots(row, kv_head)).flatten();
@@ -185,6 +194,9 @@ impl Cells {
             to.values = buffers.input("values", list.rows.get(1).unwrap_or(&Vec::new()))?;
             to.mask = buffers.input("mask", &list.mask)?;
             to.visible = buffers.input("visible", &list.visible)?;
+        }
+        if self.spec.has_one_cache() {
+            (cells.lists[1].keys, cells.lists[1].values) = (cells.lists[0].keys, cells.lists[0].values);
         }
         Ok(cells)
     }
