@@ -6,6 +6,8 @@ mod bits;
 mod pools;
 #[path = "graph/route.rs"]
 mod route;
+#[path = "sampling/settled.rs"]
+mod settled;
 #[cfg(test)]
 mod tests;
 

@@ -121,6 +121,13 @@ struct Attention {
     int64_t most_tokens;
 };
 
+struct Cuts {
+    int32_t top_k;
+    float top_p;
+    float min_p;
+    int32_t min_keep;
+};
+
 extern "C" {
 
 bool ggml_topk_glue_fill_prefixes(Bits bits, Span<int32_t> visible, size_t cells);
@@ -138,6 +145,8 @@ Route ggml_topk_glue_route_attention(Attention attention);
 int64_t ggml_topk_glue_pools_at_once(int64_t cells, int64_t pool_size, int64_t budget);
 
 int64_t ggml_topk_glue_most_slices(int64_t tokens);
+
+bool ggml_topk_glue_is_settled(Cuts cuts, Span<float> legal, size_t unseen, float bound);
 
 }  // extern "C"
 

@@ -3,6 +3,7 @@
 use super::Span;
 use super::bits::*;
 use super::route::*;
+use super::settled::*;
 use rand::{Rng, SeedableRng, rngs::SmallRng, seq::SliceRandom};
 
 fn span<T>(items: &mut [T]) -> Span<T> {
@@ -131,4 +132,42 @@ fn slices_of_scores_fit_their_budget_and_their_number() {
         ggml_topk_glue_route_scoring(scoring).step
     };
     assert_eq!([step(512, 800_000), step(512, 4_000_000), step(4096, 800_000)], [40, 32, 128]);
+}
+
+/// What llama.cpp's cuts leave of `logits`, which are sorted.
+fn survivors(cuts: Cuts, logits: &[f32]) -> usize {
+    let top = &logits[..if cuts.top_k > 0 { logits.len().min(cuts.top_k as usize) } else { logits.len() }];
+    let mass = |count: usize| top[..count].iter().map(|logit| f64::from(logit - top[0]).exp()).sum::<f64>();
+    let top_p = (1..top.len())
+        .find(|&count| cuts.top_p < 1.0 && mass(count) >= f64::from(cuts.top_p) * mass(top.len()));
+    let min_p = top.iter().filter(|&&logit| logit >= top[0] + cuts.min_p.ln()).count();
+    top_p.unwrap_or(top.len()).min(min_p).max(cuts.min_keep as usize).min(top.len())
+}
+
+#[test]
+fn a_settled_search_leaves_what_the_whole_one_would() {
+    let mut random = SmallRng::seed_from_u64(2);
+    let mut early = 0;
+    for _ in 0..20_000 {
+        let spread = random.random_range(1.0..60.0);
+        let mut logits: Vec<f32> = (0..30).map(|_| random.random_range(0.0..spread)).collect();
+        logits.sort_by(|a, b| b.total_cmp(a));
+        let cuts = Cuts {
+            top_k: [0, 5, 20, 40][random.random_range(0..4)],
+            top_p: [1.0, 0.95, 0.5][random.random_range(0..3)],
+            min_p: [0.0, 0.05][random.random_range(0..2)],
+            min_keep: [0, 0, 4][random.random_range(0..3)],
+        };
+        let found = random.random_range(1..20);
+        if is_settled(cuts, &logits[..found], 30 - found, logits[found]) {
+            // The unseen tokens are all legal, or all as good as the bound allows.
+            let bounded: Vec<f32> = (0..30).map(|i| logits[i.min(found)]).collect();
+            assert_eq!(
+                [survivors(cuts, &logits), survivors(cuts, &bounded)],
+                [survivors(cuts, &logits[..found]); 2]
+            );
+            early += usize::from(cuts.top_k == 0 || found < cuts.top_k as usize);
+        }
+    }
+    assert!(early > 4000, "only {early} searches stopped by their bound");
 }

@@ -35,7 +35,8 @@ ggml_topk_llama_feature(slices           llama          HOOKED src/llama-context
 ggml_topk_llama_feature(graph-log        llama          HOOKED src/llama-context.cpp)
 ggml_topk_llama_feature(quick-masks      llama          HOOKED src/llama-kv-cache.cpp src/llama-graph.cpp GLUE private/masks.cpp)
 ggml_topk_llama_feature(pools            llama          HOOKED src/llama-memory-hybrid-idx.cpp src/llama-context.cpp)
-ggml_topk_llama_feature(sampler          llama          HOOKED src/llama-sampler.cpp GLUE sampling/chain.cpp sampling/host.cpp)
+ggml_topk_llama_feature(sampler          llama          HOOKED src/llama-sampler.cpp GLUE sampling/chain.cpp sampling/host.cpp sampling/grammar.cpp)
+ggml_topk_llama_feature(grammar-prefixes llama          HOOKED src/llama-model.cpp GLUE private/prefixes.cpp)
 ggml_topk_llama_feature(backend-sampler  llama          HOOKED src/llama-context.cpp GLUE sampling/backend.cpp)
 ggml_topk_llama_feature(report           llama          HOOKED src/llama.cpp)
 ggml_topk_llama_feature(tools-sampler    llama-common   HOOKED common/sampling.cpp)
@@ -47,4 +48,8 @@ endforeach()
 
 if ("pools" IN_LIST GGML_TOPK_FEATURES)
     set_property(SOURCE "${topk_glue}/private/graph.cpp" TARGET_DIRECTORY llama APPEND PROPERTY COMPILE_DEFINITIONS GGML_TOPK_POOLS)
+endif()
+if ("grammar-prefixes" IN_LIST GGML_TOPK_FEATURES)
+    set_property(SOURCE "${PROJECT_SOURCE_DIR}/src/llama-sampler.cpp" TARGET_DIRECTORY llama APPEND PROPERTY
+                 COMPILE_DEFINITIONS GGML_TOPK_GRAMMAR_PREFIXES)
 endif()

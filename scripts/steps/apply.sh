@@ -41,7 +41,7 @@ applies_to_releases() {
     for version in "${!TREES[@]}"; do
         need_tree "$version"
         ggml-patches/apply --check "$tree" >"$work/table"
-        ! grep -v -E ' in$|^  (scores|sparse-attention|slices|graph-log) .* older than 0.16|^  (quick-masks|pools) .* older than|^  (n-probs|bench-log) .* no tools/' "$work/table" ||
+        ! grep -v -E ' in$|^  (scores|sparse-attention|slices|graph-log) .* older than 0.16|^  (quick-masks|pools|grammar-prefixes) .* older than|^  (n-probs|bench-log) .* no tools/' "$work/table" ||
             fail "$version lacks a feature"
     done
     ggml-patches/apply --check "$LLAMA" | { ! grep -v ' in$'; } || fail "the newest release lacks a feature"
@@ -120,7 +120,7 @@ notices_changes() {
     notices src/llama-sampler.cpp 's/constexpr int   nbuckets     = 128/constexpr int nbuckets = 64/' "~sampler -backend-sampler"
     notices ggml/src/ggml-cpu/ops.cpp '/^struct cmp_top_k/,/^};/s/ > / < /' "-top-k ~sparse-attention"
     notices ggml/src/ggml-cpu/ops.cpp 's/ggml_compute_forward_top_k_mask/ggml_compute_forward_picks/' "~sparse-attention"
-    notices src/llama-sampler.cpp 's/penalty_freq/frequency/g; 1i /* was penalty_freq */' "-sampler -tools-sampler -backend-sampler"
+    notices src/llama-sampler.cpp 's/penalty_freq/frequency/g; 1i /* was penalty_freq */' "-sampler -tools-sampler -grammar-prefixes -backend-sampler"
 
     # A fork in which no op fits.
     fresh

@@ -170,6 +170,7 @@ samplers() {
 
 different_text() { need_in_kit SmolLM2-135M-Instruct.gguf; STEP_SECONDS=900 quietly topk-sampling "$device" "$kit/SmolLM2-135M-Instruct.gguf" differ; }
 same_text() { sampling_model; counted sample topk-sampling "$device" "$model" same; }
+grammar_speed() { sampling_model; STEP_SECONDS=300 quietly topk-grammar "$model" "$kit/grammars" time; }
 sampling_speed() { sampling_model; quietly topk-sampling "$device" "$model" time; }
 
 # Speculative decoding in ABBA order: every run writes the same text, and accepts as many drafted tokens.

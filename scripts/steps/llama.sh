@@ -35,6 +35,7 @@ llama() {
     local name architectures=(deepseek32 deepseek4 deepseek41 dots3note glm-dsa glm5-next hy_v4 kimi-k31 mistral-large4 qwen4exp)
     run_llama "$NEWEST" "${architectures[@]}"
     topk-pass
+    topk-grammar "$models/tiny.gguf" "$LLAMA/grammars" same
     GGML_TOPK_COMPARE=1 topk-sampling CPU "$models/tiny.gguf" follows
     for name in "${architectures[@]}"; do
         sparse_check "$name" attention
@@ -86,6 +87,7 @@ use_llama_build() {
 # GGML_TOPK_TEST_CALLS sets the scripts of each model.
 llama_operations() {
     use_llama_build
+    ninja -C "$work/$build" --quiet
     local name seed=1 count=${GGML_TOPK_TEST_CALLS:-4}
     for name in deepseek32 deepseek4 deepseek41 dots3note glm-dsa glm5-next hy_v4 kimi-k31 mistral-large4 qwen4exp qwen4exp; do
         topk-operations StandIn0 "$models/$name-moe.gguf" $seed "$count"
@@ -160,7 +162,7 @@ llama_hooks() {
         hooks=(ggml-cpu/traits.cpp:ggml_backend_topk ggml-cpu/ggml-cpu.cpp:ggml_topk_scratch_size
             ggml-rpc.cpp:ggml_topk_must_stay_local llama.dir/llama.cpp:llama_topk_report_start
             llama-sampler.cpp:llama_topk_read_chain llama-context.cpp:llama_topk_replace_padding
-            {glue/report,sampling/{host,backend,chain,probs},private/comparison}.cpp:llama_topk_
+            {glue/report,sampling/{host,backend,chain,grammar,probs},private/comparison}.cpp:llama_topk_
             llama-common.dir/{sampling,log}.cpp:llama_topk_)
         features=$work/$version/ggml/src/ggml-topk/features.cmake
         ! grep -q sparse-attention "$features" ||
@@ -169,6 +171,7 @@ llama_hooks() {
                 graph/editor.cpp:graph_editor graph/example.cpp:example_agrees private/inputs.cpp:llama_topk_next_turn)
         ! grep -q quick-masks "$features" || hooks+=({llama-kv-cache,llama-graph,private/masks}.cpp:llama_topk_fill_)
         ! grep -q pools "$features" || hooks+=(llama-memory-hybrid-idx.cpp:llama_topk_fill_pools llama-context.cpp:llama_topk_restore_plan)
+        ! grep -q grammar-prefixes "$features" || hooks+=({llama-model,private/prefixes}.cpp:llama_topk_forget_vocabulary)
         ! grep -q bench-log "$features" || hooks+=(llama-bench.cpp:llama_topk_print_report)
         [[ ! -e $tree/tools/server/server-context.cpp ]] || hooks+=(server-context.cpp:llama_topk_probabilities)
         compile "$build" "${hooks[@]}"

@@ -18,13 +18,17 @@ add_subdirectory("${LLAMA_DIR}" llama.cpp EXCLUDE_FROM_ALL)
 
 # The rest of llama-common takes longer to compile than libllama, and is never called here.
 set(common common.cpp log.cpp reasoning-budget.cpp sampling.cpp trie.cpp unicode.cpp)
+if (NEWEST)
+    list(APPEND common json.cpp json-schema.cpp json-schema-to-grammar.cpp)
+endif()
 list(TRANSFORM common PREPEND "${LLAMA_DIR}/common/")
 file(GLOB common ${common})
 set_property(TARGET llama-common PROPERTY SOURCES ${common})
 target_link_options(llama-common PRIVATE LINKER:-z,lazy)
 add_link_options(LINKER:--allow-shlib-undefined)
 
-# Its ops take most of the tests' time.
+# These take most of the tests' time.
+set_property(SOURCE "${LLAMA_DIR}/src/llama-grammar.cpp" TARGET_DIRECTORY llama APPEND PROPERTY COMPILE_OPTIONS -O2)
 target_compile_options(ggml-cpu PRIVATE -O2)
 
 # The glue must be standard C++, which is all that MSVC takes.
@@ -34,7 +38,7 @@ set_property(SOURCE ${glue} TARGET_DIRECTORY llama APPEND PROPERTY COMPILE_OPTIO
 set(programs sampling sparse tiny)
 # These use more of llama.cpp than older releases have.
 if (NEWEST)
-    list(APPEND programs operations pass report)
+    list(APPEND programs grammar operations pass report)
 endif()
 foreach (name IN LISTS programs)
     add_executable(topk-${name} ${name}.cpp)

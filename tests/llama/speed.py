@@ -20,6 +20,11 @@ REQUESTS = {
     "repeat penalty over 8,192": {"repeat_penalty": 1.1, "repeat_last_n": 8192},
     "1,200 biases": {"logit_bias": [[i * 37 + 5, i % 13 - 4] for i in range(1200)]},
     "DRY": {"dry_multiplier": 0.8},
+    # The server takes no grammar with ignore_eos, so the array is too long to end.
+    "a JSON schema": {
+        "json_schema": {"type": "array", "minItems": TOKENS, "items": {"enum": ["calm", "tired", 42]}},
+        "ignore_eos": False,
+    },
 }
 
 

@@ -11,21 +11,26 @@ static void common_topk_allow_unlisted(const common_sampler * sampler) {
     }
 }
 
-// If the grammar refuses the drawn token, llama.cpp draws again with the grammar first. Setting `grammar_first` and
-// returning nothing has it do just that.
+// If the grammar refuses the drawn token, llama.cpp draws again with the grammar first. Where the library cannot, setting
+// `grammar_first` and returning nothing has llama.cpp do just that.
 static std::optional<llama_token> common_topk_draw(common_sampler & sampler, llama_context * ctx, int idx, bool has_grammar, bool & grammar_first) {
     const auto timer = sampler.tm();
-    if (!llama_topk_sample(sampler.chain, ctx, idx, sampler.cur, sampler.cur_p)) {
-        return {};
+    const auto drawn = [&] { return sampler.cur_p.data[sampler.cur_p.selected].id; };
+    if (!has_grammar || !grammar_first) {
+        if (!llama_topk_sample(sampler.chain, ctx, idx, sampler.cur, sampler.cur_p)) {
+            return {};
+        }
+        llama_token_data       token = { drawn(), 1.0f, 0.0f };
+        llama_token_data_array alone = { &token, 1, -1, false };
+        if (has_grammar) {
+            llama_sampler_apply(sampler.grmr, &alone);
+        }
+        if (token.logit != -INFINITY) {
+            return token.id;
+        }
     }
-    llama_token_data       drawn = { sampler.cur_p.data[sampler.cur_p.selected].id, 1.0f, 0.0f };
-    llama_token_data_array alone = { &drawn, 1, -1, false };
-    if (has_grammar) {
-        llama_sampler_apply(sampler.grmr, &alone);
-    }
-    const bool refused = drawn.logit == -INFINITY;
-    grammar_first |= refused;
-    return refused ? std::nullopt : std::optional(drawn.id);
+    grammar_first = true;
+    return llama_topk_sample_legal(sampler.chain, sampler.grmr, ctx, idx, sampler.cur, sampler.cur_p) ? std::optional(drawn()) : std::nullopt;
 }
 
 static std::optional<llama_token> common_topk_sample(common_sampler & sampler, llama_context * ctx, int idx, bool & grammar_first) {
@@ -35,11 +40,11 @@ static std::optional<llama_token> common_topk_sample(common_sampler & sampler, l
 
     const bool forced      = sampler.rbudget && common_reasoning_budget_get_state(sampler.rbudget) == REASONING_BUDGET_FORCING;
     const bool has_grammar = grammar_should_apply(&sampler);
-    if (forced || (has_grammar && grammar_first)) {
+    if (forced) {
         return {};
     }
     llama_synchronize(ctx); // the timer must not count the wait for the model
-    const llama_topk_turn turn = given ? *std::exchange(given, {}) : llama_topk_chain_turn(FEATURE, sampler.chain, ctx, idx, has_grammar + 2*!sampler.rbudget);
+    const llama_topk_turn turn = given ? *std::exchange(given, {}) : llama_topk_chain_turn(FEATURE, sampler.chain, ctx, idx, has_grammar + 2*grammar_first + 4*!sampler.rbudget);
     if (turn != llama_topk_turn::both) {
         return turn == llama_topk_turn::ours ? common_topk_draw(sampler, ctx, idx, has_grammar, grammar_first) : std::nullopt;
     }

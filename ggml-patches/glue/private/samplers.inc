@@ -1,7 +1,8 @@
 // Reads llama.cpp's samplers, whose types are private to llama-sampler.cpp. Included at the end of that file.
 // hooks.txt lists each private name that is used here.
 
-#include "glue/sampling/chain.h"
+#include "glue/private/prefixes.h"
+#include "glue/sampling/grammar.h"
 
 // The settings of `sampler` if it is of that kind, else null.
 #define LLAMA_TOPK_AS(kind, sampler) \
@@ -99,6 +100,15 @@ void llama_topk_move_logits(const llama_topk_stage & stage, std::vector<float> &
 double llama_topk_peek_uniform(const llama_sampler * dist) {
     auto generator = ((const llama_sampler_dist *) dist->ctx)->rng;
     return std::uniform_real_distribution<double>(0, 1)(generator);
+}
+
+std::optional<std::vector<llama_token>> llama_topk_plausible_tokens([[maybe_unused]] llama_sampler * sampler) {
+#ifdef GGML_TOPK_GRAMMAR_PREFIXES
+    if (const auto * own = LLAMA_TOPK_AS(grammar, sampler); own && own->grammar) {
+        return llama_topk_tokens_by_prefix(*own->grammar);
+    }
+#endif
+    return {};
 }
 
 void llama_topk_move_to_host(llama_sampler * chain) {

@@ -12,9 +12,10 @@
 LLAMA_API bool llama_topk_sample(
         llama_sampler * chain, llama_context * ctx, int32_t idx, std::vector<llama_token_data> & cur, llama_token_data_array & result);
 
-// The same, for any row of logits in host memory.
-LLAMA_API bool llama_topk_sample_row(
-        llama_sampler * chain, const float * logits, int32_t n_vocab, std::vector<llama_token_data> & cur, llama_token_data_array & result);
+// The same with `grammar` first.
+LLAMA_API bool llama_topk_sample_legal(
+        llama_sampler * chain, llama_sampler * grammar, llama_context * ctx, int32_t idx, std::vector<llama_token_data> & cur,
+        llama_token_data_array & result);
 
 // Completes the chain's last `result`, if that was left unlisted.
 LLAMA_API void llama_topk_list(llama_sampler * chain, std::vector<llama_token_data> & cur, llama_token_data_array & result);

@@ -5,7 +5,7 @@
 //   2. The library makes the cuts (top-k, top-p, min-p) on the row.
 //   3. llama.cpp's own samplers finish a short list. From a long one the library draws, with llama.cpp's uniform.
 
-#include "glue/sampling/chain.h"
+#include "glue/sampling/grammar.h"
 #include "glue/sampling/hooks.h"
 #include "llama-cpp.h"
 
@@ -115,8 +115,8 @@ void advance(llama_sampler * dist) {
     llama_sampler_apply(dist, &array);
 }
 
-bool sample_row(llama_sampler * chain, const llama_topk_stages & stages, const float * logits, int32_t n_vocab, candidates & cur,
-                llama_token_data_array & result) {
+bool run_stages(llama_sampler * chain, const llama_topk_stages & stages, llama_sampler * grammar, const float * logits, int32_t n_vocab,
+                candidates & cur, llama_token_data_array & result) {
     const size_t           first = first_cut(stages);
     const llama_topk_match match(stages, first);
     const auto &           params = match.params;
@@ -132,6 +132,15 @@ bool sample_row(llama_sampler * chain, const llama_topk_stages & stages, const f
         move_logits(stages, first, logits, n_vocab, state.row);
     }
     const selector select = { state.host, first > 0 ? state.row.data() : logits, n_vocab };
+
+    if (grammar) {
+        if (!select.top_k(std::min(llama_topk_first_batch(match), n_vocab), true, cur) ||
+            (cur = llama_topk_legal_tokens(grammar, match, select.row, n_vocab, cur)).empty()) {
+            return false;
+        }
+        finish(stages, first, cur, false, result);
+        return true;
+    }
 
     const bool lists_top_k = params.top_k > 0 && (params.top_k <= SHORT_TOP_K || !match.draws);
     if (lists_top_k || match.is_greedy()) {
@@ -193,19 +202,27 @@ std::optional<llama_token> compare(llama_sampler * chain, llama_context * ctx, i
     return token;
 }
 
-} // namespace
-
-bool llama_topk_sample_row(llama_sampler * chain, const float * logits, int32_t n_vocab, candidates & cur, llama_token_data_array & result) {
+bool sample_row(llama_sampler * chain, llama_sampler * grammar, const float * logits, int32_t n_vocab, candidates & cur, llama_token_data_array & result) {
     llama_topk_stages stages = llama_topk_read_chain(chain);
     stages.erase(stages.begin(), std::find_if(stages.begin(), stages.end(), [](const stage & s) { return !s.on_backend; }));
     if (stages.empty() || !logits || !ggml_topk_enabled()) {
         return false;
     }
     const int64_t start   = ggml_time_us();
-    const bool    sampled = sample_row(chain, stages, logits, n_vocab, cur, result);
+    const bool    sampled = run_stages(chain, stages, grammar, logits, n_vocab, cur, result);
     llama_topk_add_time(chain, ggml_time_us() - start);
     GGML_ASSERT((!sampled || result.selected >= 0) && "the chain selects no token");
     return sampled;
+}
+
+int32_t vocabulary_of(const llama_context * ctx) { return llama_vocab_n_tokens(llama_model_get_vocab(llama_get_model(ctx))); }
+
+} // namespace
+
+bool llama_topk_sample_legal(
+        llama_sampler * chain, llama_sampler * grammar, llama_context * ctx, int32_t idx, candidates & cur, llama_token_data_array & result) {
+    const bool from_backend = llama_get_sampled_logits_ith(ctx, idx) || llama_get_sampled_token_ith(ctx, idx) != LLAMA_TOKEN_NULL;
+    return !from_backend && sample_row(chain, grammar, llama_get_logits_ith(ctx, idx), vocabulary_of(ctx), cur, result);
 }
 
 bool llama_topk_sample(llama_sampler * chain, llama_context * ctx, int32_t idx, candidates & cur, llama_token_data_array & result) {
@@ -213,11 +230,11 @@ bool llama_topk_sample(llama_sampler * chain, llama_context * ctx, int32_t idx, 
     if (stages.empty()) {
         return false;
     }
-    const int32_t n_vocab = llama_vocab_n_tokens(llama_model_get_vocab(llama_get_model(ctx)));
+    const int32_t n_vocab = vocabulary_of(ctx);
     const float * sampled = llama_get_sampled_logits_ith(ctx, idx);
     if (!sampled) {
         return llama_get_sampled_token_ith(ctx, idx) == LLAMA_TOKEN_NULL &&
-               llama_topk_sample_row(chain, llama_get_logits_ith(ctx, idx), n_vocab, cur, result);
+               sample_row(chain, nullptr, llama_get_logits_ith(ctx, idx), n_vocab, cur, result);
     }
 
     // A backend ran some of the chain. What it left is of use only if that is still a whole row.
@@ -227,7 +244,7 @@ bool llama_topk_sample(llama_sampler * chain, llama_context * ctx, int32_t idx, 
     const llama_token  token = llama_get_sampled_token_ith(ctx, idx);
     llama_topk_state & state = llama_topk_state_of(chain);
     if (!state.returns_row) {
-        return token == LLAMA_TOKEN_NULL && llama_topk_sample_row(chain, sampled, n_vocab, cur, result);
+        return token == LLAMA_TOKEN_NULL && sample_row(chain, nullptr, sampled, n_vocab, cur, result);
     }
     // The penalties change with the next accepted token, so the row cannot wait until it is listed.
     const size_t first = first_cut(stages);
