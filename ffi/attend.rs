@@ -9,6 +9,7 @@ use crate::exec::Exec;
 use crate::ops::Op;
 use crate::ops::attend::abi::HeadBuffers;
 use crate::ops::attend::{AttendBuffers, AttendShape};
+use crate::ops::host_cache::{SetBuffers, through::Through};
 use libc::{c_void, size_t};
 
 /// What to attend to.
@@ -68,10 +69,10 @@ impl ggml_topk_attend_desc {
 
 // SAFETY: it starts with its size.
 unsafe impl Descriptor for ggml_topk_attend_desc {
-    type Op = AttendShape;
+    type Op = Through<AttendShape>;
 
-    fn parse(&self) -> Result<(AttendShape, AttendBuffers)> {
-        let (cells, lists) = self.cells.parse()?;
+    fn parse(&self) -> Result<(Self::Op, (AttendBuffers, SetBuffers))> {
+        let (cells, fetch, lists) = self.cells.parse()?;
         let formats = [self.q_type.try_into()?, self.result_type.try_into()?];
         let shape = AttendShape::new(cells, self.heads.into(), formats, self.scale)?;
         let counts = [self.heads, self.cells.queries, self.cells.streams];
@@ -80,7 +81,7 @@ unsafe impl Descriptor for ggml_topk_attend_desc {
         let result_strides = resolve(result_bytes, counts, self.result_strides);
         let (q, result) = (self.q.cast(), self.result.cast());
         let heads = HeadBuffers { q, q_strides, sinks: self.sinks, result, result_strides };
-        Ok((shape, AttendBuffers { lists, heads }))
+        Ok((Through::new(shape, fetch), (AttendBuffers { lists, heads }, self.cells.working_set.buffers())))
     }
 
     fn scratch_size(&self, exec: &Exec) -> Result<usize> {

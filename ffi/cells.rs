@@ -1,12 +1,13 @@
 //! The cells that each query reads, for attention and gather.
 
-use super::GGML_TOPK_PACKED;
 use super::cache::{cache, parse_key_type, visibility};
 use super::strides::resolve;
+use super::{GGML_TOPK_PACKED, ggml_topk_working_set};
 use crate::KeyType;
 use crate::error::{Result, ensure};
 use crate::ops::attend::abi::{CellsShape, ListBuffers, ListShape};
 use crate::ops::cache::abi::{PageTable, Visibility};
+use crate::ops::host_cache::fetch::FetchShape;
 use libc::c_void;
 
 /// For `ggml_topk_cells`: each value is the first `value_size` numbers of its key, as in latent attention.
@@ -18,6 +19,9 @@ pub const GGML_TOPK_CELLS_VALUES_OPTIONAL: u64 = 2;
 /// For `ggml_topk_list`: the picks are 0, 1, 2 and so on, and `picks` is null. The masks then decide alone, as
 /// for a recent window.
 pub const GGML_TOPK_LIST_EVERY_CELL: u64 = 1;
+/// For `ggml_topk_list`: its keys and values lie in mapped host memory, and are read through the working set. If both
+/// lists say so, they have the same cache.
+pub const GGML_TOPK_LIST_ON_HOST: u64 = 2;
 
 /// A list of picks for each query, and the cache that they point into.
 ///
@@ -99,6 +103,8 @@ pub struct ggml_topk_cells {
     pub mask_streams: i64,
     /// The second may name cells of another cache, or more of the same.
     pub lists: [ggml_topk_list; 2],
+    /// Unused unless a list is on the host.
+    pub working_set: ggml_topk_working_set,
 }
 
 impl ggml_topk_cells {
@@ -132,6 +138,7 @@ impl ggml_topk_cells {
             streams: 1,
             mask_streams: 0,
             lists: [ggml_topk_list { k, cols, ..unused }, unused],
+            working_set: ggml_topk_working_set::default(),
         }
     }
 
@@ -146,15 +153,17 @@ impl ggml_topk_cells {
         Self { options: self.options & !GGML_TOPK_CELLS_VALUES_OPTIONAL, ..self }
     }
 
-    pub(crate) fn parse(&self) -> Result<(CellsShape, [ListBuffers; 2])> {
+    /// There is a `FetchShape` if a list is on the host.
+    pub(crate) fn parse(&self) -> Result<(CellsShape, Option<FetchShape>, [ListBuffers; 2])> {
         let check = |options: u64, known: u64| {
             ensure!(options & !known == 0, InvalidArgument, "unknown options {:#x}", options & !known);
-            Ok(options != 0)
+            Ok(())
         };
         check(self.options, GGML_TOPK_CELLS_VALUES_IN_KEYS | GGML_TOPK_CELLS_VALUES_OPTIONAL)?;
         let [first, second] = self.lists.map(|list| {
             let sizes = [list.k, list.cols, list.block_size, list.blocks].map(i128::from);
-            ListShape::new(sizes, check(list.options, GGML_TOPK_LIST_EVERY_CELL)?)
+            check(list.options, GGML_TOPK_LIST_EVERY_CELL | GGML_TOPK_LIST_ON_HOST)?;
+            ListShape::new(sizes, list.options & GGML_TOPK_LIST_EVERY_CELL != 0)
         });
         let Self { key_size, value_size, kv_heads, queries, streams, mask_streams, .. } = *self;
         let value_type = (!self.values_in_keys()).then(|| parse_key_type(self.value_type)).transpose()?;
@@ -182,7 +191,10 @@ impl ggml_topk_cells {
                 visibility: visibility(shape.batch, cols, seen),
             })
         });
-        Ok((shape, [first?, second?]))
+        let on_host = self.lists.map(|list| list.k > 0 && list.options & GGML_TOPK_LIST_ON_HOST != 0);
+        let by_head = self.lists.iter().any(|list| list.k > 0 && list.pick_strides[0] != 0);
+        let fetch = || FetchShape::new(shape, on_host, by_head, self.working_set.shape()?);
+        Ok((shape, on_host.contains(&true).then(fetch).transpose()?, [first?, second?]))
     }
 
     /// The same cells with every buffer that must be there at an aligned address, for checking strides alone.
@@ -197,6 +209,8 @@ impl ggml_topk_cells {
                 (somewhere(true), values, somewhere(list.page_count > 0).cast());
             (list.mask, list.visible) = (somewhere(true), somewhere(true).cast());
         }
+        let set = &mut self.working_set;
+        [set.state, set.keys, set.values] = [somewhere(true).cast_mut(); 3];
         self
     }
 }

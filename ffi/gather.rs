@@ -7,6 +7,7 @@ use crate::Format;
 use crate::error::{Result, ensure};
 use crate::ops::gather::abi::Gathered;
 use crate::ops::gather::{GatherBuffers, GatherShape};
+use crate::ops::host_cache::{SetBuffers, through::Through};
 use libc::{c_void, size_t};
 
 /// Keys and values are gathered in half precision.
@@ -54,17 +55,18 @@ impl ggml_topk_gather_desc {
 
 // SAFETY: it starts with its size.
 unsafe impl Descriptor for ggml_topk_gather_desc {
-    type Op = GatherShape;
+    type Op = Through<GatherShape>;
 
-    fn parse(&self) -> Result<(GatherShape, GatherBuffers)> {
-        let (cells, lists) = self.cells.parse()?;
+    fn parse(&self) -> Result<(Self::Op, (GatherBuffers, SetBuffers))> {
+        let (cells, fetch, lists) = self.cells.parse()?;
         let slots = if self.slots == GGML_TOPK_PACKED { cells.slots().into() } else { self.slots };
         let code = self.gathered_type;
         ensure!(code <= GGML_TOPK_GATHERED_F32, InvalidArgument, "unknown gathered_type {code}");
         let format = GATHERED_FORMATS[code as usize];
         let rows = [self.gathered_keys.cast(), self.gathered_values.cast()];
         let to = Gathered { rows, mask: self.gathered_mask.cast() };
-        Ok((GatherShape::new(cells, slots.into(), format)?, GatherBuffers { lists, to }))
+        let shape = Through::new(GatherShape::new(cells, slots.into(), format)?, fetch);
+        Ok((shape, (GatherBuffers { lists, to }, self.cells.working_set.buffers())))
     }
 }
 

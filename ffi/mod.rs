@@ -26,6 +26,7 @@ mod descriptor;
 mod draft;
 mod exec;
 mod gather;
+mod host_cache;
 mod indexer;
 mod info;
 mod request;
@@ -33,9 +34,10 @@ mod sample;
 mod status;
 mod strides;
 mod topk;
+mod working_set;
 
 pub(crate) use descriptor::Descriptor;
 pub use {
-    attend::*, cache::*, cells::*, draft::*, exec::*, gather::*, indexer::*, info::*, request::*, sample::*,
-    status::*, strides::*, topk::*,
+    attend::*, cache::*, cells::*, draft::*, exec::*, gather::*, host_cache::*, indexer::*, info::*,
+    request::*, sample::*, status::*, strides::*, topk::*, working_set::*,
 };

@@ -539,6 +539,38 @@ ggml_topk_status ggml_topk_indexer_scratch_size(const struct ggml_topk_indexer_d
 // CPU workers need their barrier to share the work.
 ggml_topk_status ggml_topk_indexer(const struct ggml_topk_indexer_desc *desc, const ggml_topk_exec *exec);
 
+// ==== The rows that a device keeps of a cache in host memory.
+
+// For `ggml_topk_working_set`: the call empties it first, whatever its state holds.
+#define GGML_TOPK_WORKING_SET_FORGET 1
+
+// The most recently picked cells of a cache that lies in host memory, in the device's own memory. Each takes one line.
+//
+// It is empty if its state is all zeros. `ggml_topk_store` keeps it up to date; after any other change to the cache or
+// its pages, empty it. Calls that share one must be on one stream.
+typedef struct ggml_topk_working_set {
+    // Any of `GGML_TOPK_WORKING_SET_*`.
+    uint64_t options;
+    // Its lines: at least the cells that one query can name.
+    int64_t capacity;
+    // The cells of each stream of the whole cache, of which a list may use fewer.
+    int64_t cols;
+    // The streams of the whole cache. 0 means 1.
+    int64_t streams;
+    // The one of them that is this call's first.
+    int64_t first_stream;
+    // `ggml_topk_working_set_state_size` bytes. The first eight count the cells that were fetched since it was empty.
+    void *state;
+    // A packed key for each KV head of each line. It, `values` and `state` are multiples of 16.
+    void *keys;
+    // The same for values, unless they are in the keys.
+    void *values;
+} ggml_topk_working_set;
+
+// Stores in `bytes` the size of the state of a working set with that `capacity`, `cols` and `streams`: about 12 bytes a
+// line and 4 a cell.
+ggml_topk_status ggml_topk_working_set_state_size(int64_t capacity, int64_t cols, int64_t streams, size_t *bytes);
+
 // ==== The cells that each query reads, for attention and gather.
 
 // For `ggml_topk_cells`: each value is the first `value_size` numbers of its key, as in latent attention.
@@ -551,6 +583,9 @@ ggml_topk_status ggml_topk_indexer(const struct ggml_topk_indexer_desc *desc, co
 // For `ggml_topk_list`: the picks are 0, 1, 2 and so on, and `picks` is null. The masks then decide alone, as
 // for a recent window.
 #define GGML_TOPK_LIST_EVERY_CELL 1
+// For `ggml_topk_list`: its keys and values lie in mapped host memory, and are read through the working set. If both
+// lists say so, they have the same cache.
+#define GGML_TOPK_LIST_ON_HOST 2
 
 // A list of picks for each query, and the cache that they point into.
 //
@@ -628,6 +663,8 @@ typedef struct ggml_topk_cells {
     int64_t mask_streams;
     // The second may name cells of another cache, or more of the same.
     struct ggml_topk_list lists[2];
+    // Unused unless a list is on the host.
+    ggml_topk_working_set working_set;
 } ggml_topk_cells;
 
 // ==== Sparse attention over the picks.
@@ -731,6 +768,57 @@ ggml_topk_status ggml_topk_gather_scratch_size(const struct ggml_topk_gather_des
 
 // Copies the rows that each query's lists name, with a mask, so that a host's own attention can finish on them.
 ggml_topk_status ggml_topk_gather(const struct ggml_topk_gather_desc *desc, const ggml_topk_exec *exec);
+
+// ==== Writing a cache in host memory, and fetching from it for a host's own kernels.
+
+// New keys, or new values, for a cache in host memory.
+typedef struct ggml_topk_store_desc {
+    // `sizeof(ggml_topk_store_desc)`.
+    uint32_t size;
+    // The rows to write.
+    int64_t count;
+    // The bytes of each, with all its KV heads: an even number.
+    int64_t row_bytes;
+    // The rows, packed, in the cache's own type.
+    const void *rows;
+    // Each row's cell, as stream x `working_set.cols` + cell. One that is out of range is skipped, and one that is named
+    // twice may get parts of both rows.
+    const int64_t *cells;
+    // The first row of the whole cache, at the address by which the device knows it.
+    void *cache;
+    // From one of its cells to the next, or `GGML_TOPK_PACKED`.
+    int64_t cache_stride;
+    // Only its sizes and its state are used.
+    ggml_topk_working_set working_set;
+} ggml_topk_store_desc;
+
+// What to fetch. All of it must fit the working set at once.
+typedef struct ggml_topk_fetch_desc {
+    // `sizeof(ggml_topk_fetch_desc)`.
+    uint32_t size;
+    // Optional: receives the line of each slot of both lists, or -1 if it names no visible cell on the host. It is packed:
+    // for each stream, for each query, and for each KV head if those have their own picks.
+    int32_t *lines;
+    // The lists, their caches and the working set.
+    ggml_topk_cells cells;
+} ggml_topk_fetch_desc;
+
+// The scratch of `ggml_topk_store`, which today is none. It fails if the call cannot run.
+ggml_topk_status ggml_topk_store_scratch_size(const struct ggml_topk_store_desc *desc,
+                                              const ggml_topk_exec *exec,
+                                              size_t *bytes);
+
+// Writes rows to their cells, in whole packets of the link, and drops those cells from the working set.
+ggml_topk_status ggml_topk_store(const struct ggml_topk_store_desc *desc, const ggml_topk_exec *exec);
+
+// The scratch of `ggml_topk_fetch`, which today is none. It fails if the call cannot run.
+ggml_topk_status ggml_topk_fetch_scratch_size(const struct ggml_topk_fetch_desc *desc,
+                                              const ggml_topk_exec *exec,
+                                              size_t *bytes);
+
+// Brings every cell that the lists name into the working set. Attention and gather do this by themselves. A cell's line
+// can differ from run to run, and holds until the next call on that working set.
+ggml_topk_status ggml_topk_fetch(const struct ggml_topk_fetch_desc *desc, const ggml_topk_exec *exec);
 
 // ==== The version, and what was built.
 

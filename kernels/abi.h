@@ -40,6 +40,12 @@ constexpr static const uint32_t OUTPUT_PADDING = 8;
 /// The lanes that copy one slot's rows.
 constexpr static const uint32_t GATHER_LANES = 8;
 
+/// In a working set's table: a cell that this call has missed, and that has no line yet.
+constexpr static const uint32_t CLAIMED = 4294967295;
+
+/// The classes of age by which lines are evicted.
+constexpr static const uint32_t AGES = 32;
+
 /// The largest block of `score_many` and `score_decode`: three warpgroups.
 constexpr static const uint32_t MANY_THREADS = 384;
 
@@ -171,6 +177,10 @@ enum class Kernel : uint32_t {
     attend128,
     combine,
     gather,
+    forget,
+    claim,
+    fill,
+    store,
 };
 
 /// The type of the input's cells.
@@ -200,6 +210,7 @@ enum class Arm : uint32_t {
     packed_tile,
     rescue,
     wide_range,
+    eviction,
 };
 
 /// How the rows of a KV cache are stored. The numbers and the layouts are ggml's.
@@ -571,6 +582,74 @@ struct GatherCall {
     uint32_t slot_blocks;
     /// The blocks of the launches before this one.
     uint64_t first_block;
+};
+
+/// The start of a working set's state.
+struct WorkingSetHeader {
+    /// The cells that have crossed the link since it was last empty.
+    uint64_t fetched;
+    /// Counts the calls.
+    uint32_t clock;
+    /// The lines that hold a cell.
+    uint32_t held;
+    /// Where an empty line was last found.
+    uint32_t hand;
+    /// The blocks that have finished their lookups, and the cells that they missed. Both are 0 between calls.
+    uint32_t arrived;
+    uint32_t missed;
+    /// The lines that the last call had to fill.
+    uint32_t fills;
+};
+
+/// What a line holds.
+struct alignas(8) Tag {
+    /// Its cell plus one, or 0 if it is empty.
+    uint32_t cell;
+    /// The clock when it was last picked.
+    uint32_t used;
+};
+
+/// A fully associative cache of a KV cache's rows. Its cells count through all streams.
+struct WorkingSet {
+    WorkingSetHeader *header;
+    /// One for each line.
+    Tag *tags;
+    /// The cells that a call missed, and then the lines that they were given.
+    uint32_t *misses;
+    /// Each cell's line, which counts only if that line's tag agrees. So eviction need not touch it.
+    uint32_t *table;
+    /// The keys and the values of each line.
+    uint8_t *rows[2];
+    uint32_t capacity;
+    uint32_t cols;
+    uint32_t cells;
+    /// The stream that is the call's first.
+    uint32_t first_stream;
+};
+
+/// The argument of fetch's kernels.
+struct FetchCall {
+    PickedCells cells;
+    /// Whether each list's cache is the one in host memory.
+    bool on_host[LISTS];
+    /// The KV heads that share their picks.
+    uint32_t shared_heads;
+    WorkingSet set;
+    /// Receives each slot's line. It may be null.
+    int32_t *lines;
+    uint32_t blocks;
+};
+
+/// The argument of store's kernel. `ggml_topk_store_desc` explains the fields.
+struct StoreCall {
+    uint32_t count;
+    uint32_t row_bytes;
+    const int64_t *cells;
+    const uint8_t *rows;
+    uint8_t *cache;
+    int64_t cache_stride;
+    WorkingSet set;
+    uint32_t blocks;
 };
 
 /// What is read. `ggml_topk_indexer_desc` explains the fields.

@@ -8,6 +8,8 @@
 #include "attend/attend.h"
 #include "draft/draft.h"
 #include "gather/gather.h"
+#include "host-cache/fetch.h"
+#include "host-cache/store.h"
 #include "indexer/carry.h"
 #include "indexer/listed.h"
 #include "indexer/portable.h"
@@ -86,6 +88,11 @@ template <class Type, class Use> const char* with_kernel(Kernel kernel, [[maybe_
     case Kernel::attend128: TOPK_IF_RADIX(attend_warps<128, 128, 2>);
     case Kernel::combine: TOPK_IF_RADIX(attend_combine);
     case Kernel::gather: TOPK_IF_RADIX(gather_rows);
+
+    case Kernel::forget: TOPK_IF_RADIX(fetch_forget);
+    case Kernel::claim: TOPK_IF_RADIX(fetch_claim);
+    case Kernel::fill: TOPK_IF_RADIX(fetch_fill);
+    case Kernel::store: TOPK_IF_RADIX(store_rows);
     }
     return "the kernel was not compiled";
 }

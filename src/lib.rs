@@ -31,7 +31,8 @@ mod workers;
 #[cfg(topk_cuda)]
 pub use api::Cuda;
 pub use api::{
-    Attention, Batch, Draft, Heads, Host, Indexer, IndexerInputs, List, Memory, Sampler, Slots, TopK,
+    Attention, Batch, Draft, Heads, Host, Indexer, IndexerInputs, List, Memory, NewRows, Sampler, Slots,
+    TopK, WorkingSet,
 };
 pub use built::{build_info, is_built};
 pub use cell::Cell;

@@ -226,13 +226,18 @@ impl Op for ggml_topk_indexer_desc {
     }
 }
 
-fn picked_cells(random: &mut Random, rows: i64, cols: i64, k: i64) -> ggml_topk_cells {
+fn picked_cells(random: &mut Random, [rows, cols, k]: [i64; 3], on_host: bool) -> ggml_topk_cells {
     let (key_type, cols) = (random.pick(KeyType::ALL), cols.div_euclid(128) + 1);
     let mut cells =
         ggml_topk_cells::packed(key_type, [if cfg!(miri) { 32 } else { 128 }; 2], 1, rows, cols, k.min(cols));
     (cells.options, cells.lists[0].pick_strides[0]) = (0, random.pick(&[0, GGML_TOPK_PACKED]));
     (cells.lists[0].page_size, cells.lists[0].page_count) = (random.pick(&[0, 4]), random.pick(&[0, 0, 5]));
     cells.lists[1] = ggml_topk_list { k: random.below(3) as i64, block_size: 2, blocks: 5, ..cells.lists[0] };
+    if on_host || random.below(3) == 0 {
+        cells.lists[0].options = GGML_TOPK_LIST_ON_HOST;
+        let (options, capacity) = (random.below(2) as u64, k.min(cols) * if on_host { rows } else { 1 });
+        cells.working_set = ggml_topk_working_set { options, capacity, cols, ..Default::default() };
+    }
     cells
 }
 
@@ -267,7 +272,7 @@ fn list_buffers(cells: &ggml_topk_cells, at: usize) -> Vec<Buffer> {
         let table = if list.page_count > 0 { (list.cols + page_size - 1) / page_size } else { 0 };
         let mask = |[query, stream]: [i64; 2]| [(queries, query), (masks, stream)];
         let ([head, query, stream], block) = (list.pick_strides, list.block_size.max(1));
-        let picks = if list.options == 0 { list.k } else { 0 };
+        let picks = if list.options & GGML_TOPK_LIST_EVERY_CELL == 0 { list.k } else { 0 };
         let mut pick_axes = [(kv_heads, head), (queries, query), (streams, stream)];
         if head != GGML_TOPK_PACKED {
             pick_axes[1..].copy_from_slice(&resolved(4 * picks, &[(queries, query), (streams, stream)]));
@@ -289,14 +294,79 @@ fn list_buffers(cells: &ggml_topk_cells, at: usize) -> Vec<Buffer> {
         ]
     };
     let buffers = cells.lists.iter().enumerate().filter(|(_, list)| list.k > 0).flat_map(of_list);
-    buffers.filter(|buffer| buffer.row_bytes > 0 && buffer.axes[0].0 > 0).collect()
+    let mut buffers: Vec<_> = buffers.filter(|buffer| buffer.row_bytes > 0 && buffer.axes[0].0 > 0).collect();
+    if cells.lists.iter().any(|list| list.k > 0 && list.options & GGML_TOPK_LIST_ON_HOST != 0) {
+        let bytes = [row_bytes(cells.key_type, cells.key_size), value_bytes].map(|bytes| bytes * kv_heads);
+        buffers.extend(set_buffers(&cells.working_set, bytes, at + offset_of!(ggml_topk_cells, working_set)));
+    }
+    buffers
+}
+
+/// For a working set at offset `at` of a descriptor, whose lines have these bytes.
+fn set_buffers(set: &ggml_topk_working_set, [key_bytes, value_bytes]: [i64; 2], at: usize) -> [Buffer; 3] {
+    let mut state = 0;
+    // SAFETY: a reference.
+    unsafe { ggml_topk_working_set_state_size(set.capacity, set.cols, set.streams, &mut state) };
+    let arrays = [
+        (offset_of!(ggml_topk_working_set, state), state as i64),
+        (offset_of!(ggml_topk_working_set, keys), set.capacity.saturating_mul(key_bytes)),
+        (offset_of!(ggml_topk_working_set, values), set.capacity.saturating_mul(value_bytes)),
+    ];
+    arrays.map(|(field, bytes)| Buffer { alignment: 16, ..buffer!(at + field, bytes, 1, []).written() })
+}
+
+impl Op for ggml_topk_fetch_desc {
+    const ENTRIES: (Query<Self>, Entry<Self>) = (ggml_topk_fetch_scratch_size, ggml_topk_fetch);
+    const TAKES_SCRATCH: bool = false;
+
+    fn valid(random: &mut Random, _: Format, rows: i64, cols: i64, k: i64) -> Self {
+        Self {
+            size: size_of::<Self>() as u32,
+            cells: picked_cells(random, [rows, cols, k], true),
+            ..Self::default()
+        }
+    }
+
+    fn buffers(&self) -> Vec<Buffer> {
+        let cells = self.cells;
+        let slots: i64 = cells.lists.iter().map(|list| list.k * list.block_size.max(1)).sum();
+        let by_head = cells.lists.iter().any(|list| list.k > 0 && list.pick_strides[0] != 0);
+        let lists = cells.queries * cells.streams * if by_head { cells.kv_heads } else { 1 };
+        let lines = buffer!(lines, slots, 4, [(lists, 4 * slots)]).written().optional();
+        [list_buffers(&cells, offset_of!(Self, cells)), vec![lines]].concat()
+    }
+
+    fn is_quick(&self) -> bool {
+        self.cells.lists.iter().all(|list| list.k * list.block_size.max(1) < 10_000)
+    }
+}
+
+impl Op for ggml_topk_store_desc {
+    const ENTRIES: (Query<Self>, Entry<Self>) = (ggml_topk_store_scratch_size, ggml_topk_store);
+    const TAKES_SCRATCH: bool = false;
+
+    fn valid(random: &mut Random, _: Format, count: i64, cols: i64, capacity: i64) -> Self {
+        let working_set = ggml_topk_working_set { capacity, cols: cols / 32 + 1, ..Default::default() };
+        let (size, row_bytes) = (size_of::<Self>() as u32, random.pick(&[18, 36, 64]));
+        Self { size, count, row_bytes, cache_stride: GGML_TOPK_PACKED, working_set, ..Self::default() }
+    }
+
+    fn buffers(&self) -> Vec<Buffer> {
+        let (set, halves) = (self.working_set, self.row_bytes / 2);
+        let own = [
+            buffer!(rows, halves, 2, [(self.count, self.row_bytes)]),
+            buffer!(cells, self.count, 8, []),
+            buffer!(cache, halves, 2, [(set.cols * set.streams.max(1), self.cache_stride)]).written(),
+        ];
+        [own, set_buffers(&set, [0; 2], offset_of!(Self, working_set))].concat()
+    }
 }
 
 impl Op for ggml_topk_attend_desc {
     const ENTRIES: (Query<Self>, Entry<Self>) = (ggml_topk_attend_scratch_size, ggml_topk_attend);
 
     fn valid(random: &mut Random, _: Format, rows: i64, cols: i64, k: i64) -> Self {
-        Self::packed(picked_cells(random, rows, cols, k), random.pick(&[1, 3]), 0.5)
+        Self::packed(picked_cells(random, [rows, cols, k], false), random.pick(&[1, 3]), 0.5)
     }
 
     fn buffers(&self) -> Vec<Buffer> {
@@ -323,7 +393,7 @@ impl Op for ggml_topk_gather_desc {
     const TAKES_SCRATCH: bool = false;
 
     fn valid(random: &mut Random, _: Format, rows: i64, cols: i64, k: i64) -> Self {
-        let cells = picked_cells(random, rows, cols, k);
+        let cells = picked_cells(random, [rows, cols, k], false);
         Self::packed(cells, random.pick(&[cells.lists[0].k + 5, GGML_TOPK_PACKED]))
             .of_type(random.pick(Format::ALL))
     }
@@ -534,4 +604,14 @@ fn attend() {
 #[test]
 fn gather() {
     fuzz::<ggml_topk_gather_desc>();
+}
+
+#[test]
+fn fetch() {
+    fuzz::<ggml_topk_fetch_desc>();
+}
+
+#[test]
+fn store() {
+    fuzz::<ggml_topk_store_desc>();
 }

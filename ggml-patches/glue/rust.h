@@ -109,6 +109,7 @@ struct Attention {
     bool gathers;
     bool forced;
     bool on_cpu;
+    bool over_link;
     bool flash;
     bool picked;
     int64_t heads_per_key;

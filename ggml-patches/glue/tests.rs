@@ -74,6 +74,7 @@ const GATHERED: Attention = Attention {
     gathers: true,
     forced: false,
     on_cpu: false,
+    over_link: false,
     flash: true,
     picked: true,
     heads_per_key: 64,
@@ -94,6 +95,7 @@ fn attention_takes_the_best_route_that_the_device_has() {
     assert_eq!(outcome(Attention { gathers: false, ..GATHERED }), Outcome::NoLibrary);
     assert_eq!(outcome(Attention { cells: 3071, ..GATHERED }), Outcome::DenseIsBetter);
     assert_eq!(outcome(Attention { cells: 3071, forced: true, ..GATHERED }), Outcome::Gathered);
+    assert_eq!(outcome(Attention { cells: 256, over_link: true, ..GATHERED }), Outcome::Gathered);
     assert_eq!(outcome(Attention { flash: false, ..GATHERED }), Outcome::DenseIsBetter);
     assert_eq!(outcome(Attention { flash: false, queries: 32, ..GATHERED }), Outcome::Gathered);
     assert_eq!(

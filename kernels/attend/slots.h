@@ -12,7 +12,7 @@ struct OwnList {
     const i32* pages; // or null
     RowMask mask;
 
-    // Finds the cells in COUNT slots, `step` apart, as Rust's `PickedCells::cell_in` does, and gives each as
+    // Finds the cells in COUNT slots, `step` apart, as Rust's `PickedCells::name_in` does, and gives each as
     // its packed `Place`. A slot at or past `end`, or whose cell is out of range or hidden, gets NO_CELL.
     // Each loop issues all its loads before the next loop needs one.
     template <u32 COUNT>

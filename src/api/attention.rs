@@ -5,7 +5,8 @@ use crate::error::{Result, ensure};
 use crate::ffi::{self, Descriptor, ggml_topk_attend_desc, ggml_topk_cells, ggml_topk_gather_desc};
 use crate::ops::attend::AttendShape;
 use crate::ops::gather::GatherShape;
-use crate::{Backend, Cell, Flags, Format, KeyType, TopK, f16};
+use crate::ops::host_cache::through::Through;
+use crate::{Backend, Cell, Flags, Format, KeyType, TopK, WorkingSet, f16};
 
 /// For each head of each query, a softmax over the cells that the query's lists name, and the weighted sum of
 /// their values.
@@ -68,6 +69,8 @@ pub struct List<'a, M: Memory = Host> {
     pub page_size: usize,
     /// The pages of `keys` and `values`, or 0 without `pages`.
     pub page_count: usize,
+    /// Whether `keys` and `values` lie in mapped host memory, and are read through a [`WorkingSet`].
+    pub on_host: bool,
 }
 
 impl<'a, M: Memory> List<'a, M> {
@@ -93,6 +96,7 @@ impl<'a, M: Memory> List<'a, M> {
             pages: None,
             page_size: 1,
             page_count: 0,
+            on_host: false,
         }
     }
 }
@@ -164,7 +168,7 @@ impl Attention {
     /// Attends to one or two lists in host memory. `result` receives a value's numbers for each head of each row.
     pub fn attend<Q: Cell, R: Cell>(&self, lists: &[List], heads: &Heads<Q>, result: &mut [R]) -> Result<()> {
         // SAFETY: `attending` checks the slices' sizes.
-        unsafe { self.top.on_host(self.attending(lists, heads, result, &mut Slices)?) }
+        unsafe { self.top.on_host(self.attending(None, lists, heads, result, &mut Slices)?) }
     }
 
     /// Copies the rows that the lists name, so that other attention can finish on them.
@@ -182,17 +186,18 @@ impl Attention {
     /// ```
     pub fn gather<T: Cell>(&self, lists: &[List], to: Slots<Host, T>) -> Result<()> {
         // SAFETY: `gathering` checks the slices' sizes.
-        unsafe { self.top.on_host(self.gathering(lists, to, &mut Slices)?) }
+        unsafe { self.top.on_host(self.gathering(None, lists, to, &mut Slices)?) }
     }
 
     pub(super) fn attending<'a, Q: Cell, R: Cell, M: Memory>(
         &self,
+        set: Option<WorkingSet<'a, M>>,
         lists: &[List<'a, M>],
         heads: &Heads<'a, Q, M>,
         result: &'a mut M::Array<R>,
         memory: &mut impl Locate<'a, M>,
-    ) -> Result<Located<AttendShape>> {
-        let mut desc = heads.describe(self.locate(lists, memory)?, R::FORMAT);
+    ) -> Result<Located<Through<AttendShape>>> {
+        let mut desc = heads.describe(self.locate(set, lists, memory)?, R::FORMAT);
         desc.parse()?;
         let (all_heads, [key_size, value_size]) = (self.top.rows * heads.count, self.sizes);
         desc.q = memory.input("q", Some(heads.q), [all_heads, key_size])?.cast();
@@ -203,12 +208,13 @@ impl Attention {
 
     pub(super) fn gathering<'a, M: Memory, T: Cell>(
         &self,
+        set: Option<WorkingSet<'a, M>>,
         lists: &[List<'a, M>],
         to: Slots<'a, M, T>,
         memory: &mut impl Locate<'a, M>,
-    ) -> Result<Located<GatherShape>> {
-        let mut desc =
-            ggml_topk_gather_desc::packed(self.locate(lists, memory)?, wide(to.slots)).of_type(T::FORMAT);
+    ) -> Result<Located<Through<GatherShape>>> {
+        let mut desc = ggml_topk_gather_desc::packed(self.locate(set, lists, memory)?, wide(to.slots))
+            .of_type(T::FORMAT);
         let slots = (self.top.rows * self.kv_heads).saturating_mul(to.slots);
         desc.gathered_keys = memory.output("keys", Some(to.keys), [slots, self.sizes[0]])?.cast();
         desc.gathered_values = memory.output("values", to.values, [slots, self.sizes[1]])?.cast();
@@ -229,6 +235,7 @@ impl Attention {
         };
         for (own, list) in cells.lists.iter_mut().zip(lists) {
             own.options = if list.picks.is_none() { ffi::GGML_TOPK_LIST_EVERY_CELL } else { 0 };
+            own.options |= if list.on_host { ffi::GGML_TOPK_LIST_ON_HOST } else { 0 };
             own.pick_strides[0] = if list.picks_by_kv_head { ffi::GGML_TOPK_PACKED } else { 0 };
             [own.k, own.cols, own.block_size] = [list.k, list.cols, list.block_size].map(wide);
             [own.page_size, own.page_count] = [list.page_size, list.page_count].map(wide);
@@ -241,12 +248,14 @@ impl Attention {
     }
 
     /// The same with the buffers. Refuses arrays that are too short for their sizes.
-    fn locate<'a, M: Memory>(
+    pub(super) fn locate<'a, M: Memory>(
         &self,
+        set: Option<WorkingSet<'a, M>>,
         lists: &[List<'a, M>],
         memory: &mut impl Locate<'a, M>,
     ) -> Result<ggml_topk_cells> {
         let (mut cells, rows) = (self.cells(lists)?, self.top.rows);
+        cells.working_set = set.as_ref().map(WorkingSet::describe).unwrap_or_default();
         cells.parse()?;
         let mask_rows = cells.queries as usize * distinct_masks(self.streams, self.mask_streams);
         let key_bytes = self.key_type.row_size(self.sizes[0]);
@@ -265,6 +274,10 @@ impl Attention {
             own.values = memory.input("values", list.values, [cache_rows, value_bytes])?.cast();
             own.mask = memory.input("mask", list.mask, [mask_rows, list.cols])?.cast();
             own.visible = memory.input("visible", list.visible, [mask_rows, list.cols.div_ceil(32)])?;
+        }
+        if let Some(set) = set {
+            cells.working_set =
+                set.locate([key_bytes, value_bytes].map(|bytes| bytes * self.kv_heads), memory)?;
         }
         Ok(cells)
     }

@@ -3,11 +3,11 @@
 use super::memory::{Extent, Locate, Located, Memory};
 use crate::error::{Error, Result, Status, ensure};
 use crate::exec::Exec;
-use crate::ffi::Descriptor;
+use crate::ffi::{Descriptor, ggml_topk_cells};
 use crate::ops::Op;
 use crate::{
-    Attention, Backend, Batch, Bias, Cell, Draft, Generator, Heads, Indexer, IndexerInputs, List, Penalty,
-    SampleParams, Sampler, Slots, TopK,
+    Attention, Backend, Batch, Bias, Cell, Draft, Generator, Heads, Indexer, IndexerInputs, List, NewRows,
+    Penalty, SampleParams, Sampler, Slots, TopK, WorkingSet,
 };
 use cudarc::driver::{CudaSlice, CudaStream, DevicePtr, DevicePtrMut, DeviceRepr, SyncOnDrop};
 
@@ -232,7 +232,7 @@ impl Attention {
         scratch: Option<&'a mut CudaSlice<u8>>,
     ) -> Result<()> {
         // SAFETY: `attending` checks the sizes.
-        unsafe { self.top.queue(stream, scratch, |uses| self.attending(lists, heads, result, uses)) }
+        unsafe { self.top.queue(stream, scratch, |uses| self.attending(None, lists, heads, result, uses)) }
     }
 
     /// The same for [`gather`](Self::gather), which needs no scratch.
@@ -243,6 +243,69 @@ impl Attention {
         to: Slots<'a, Cuda, T>,
     ) -> Result<()> {
         // SAFETY: `gathering` checks the sizes.
-        unsafe { self.top.queue(stream, None, |uses| self.gathering(lists, to, uses)) }
+        unsafe { self.top.queue(stream, None, |uses| self.gathering(None, lists, to, uses)) }
+    }
+
+    /// The scratch of [`attend_through_cuda`](Self::attend_through_cuda).
+    pub fn cuda_scratch_size_through<Q: Cell>(
+        &self,
+        stream: &CudaStream,
+        set: &WorkingSet<Cuda>,
+        lists: &[List<Cuda>],
+        heads: &Heads<Q, Cuda>,
+    ) -> Result<usize> {
+        let cells = ggml_topk_cells { working_set: set.describe(), ..self.cells(lists)? };
+        heads.describe(cells, Q::FORMAT).scratch_size(&self.top.cuda_exec(stream)?)
+    }
+
+    /// Queues [`attend_through`](Self::attend_through). `CudaStream::upgrade_device_ptr` makes a slice of mapped memory.
+    pub fn attend_through_cuda<'a, Q: Cell, R: Cell>(
+        &self,
+        stream: &'a CudaStream,
+        set: WorkingSet<'a, Cuda>,
+        lists: &[List<'a, Cuda>],
+        heads: &Heads<'a, Q, Cuda>,
+        result: &'a mut CudaSlice<R>,
+        scratch: Option<&'a mut CudaSlice<u8>>,
+    ) -> Result<()> {
+        // SAFETY: `attending` checks the sizes.
+        unsafe {
+            self.top.queue(stream, scratch, |uses| self.attending(Some(set), lists, heads, result, uses))
+        }
+    }
+
+    /// Queues [`gather_through`](Self::gather_through).
+    pub fn gather_through_cuda<'a, T: Cell>(
+        &self,
+        stream: &'a CudaStream,
+        set: WorkingSet<'a, Cuda>,
+        lists: &[List<'a, Cuda>],
+        to: Slots<'a, Cuda, T>,
+    ) -> Result<()> {
+        // SAFETY: `gathering` checks the sizes.
+        unsafe { self.top.queue(stream, None, |uses| self.gathering(Some(set), lists, to, uses)) }
+    }
+
+    /// Queues [`fetch`](Self::fetch).
+    pub fn fetch_cuda<'a>(
+        &self,
+        stream: &'a CudaStream,
+        set: WorkingSet<'a, Cuda>,
+        lists: &[List<'a, Cuda>],
+        lines: &'a mut CudaSlice<i32>,
+    ) -> Result<()> {
+        // SAFETY: `fetching` checks the sizes.
+        unsafe { self.top.queue(stream, None, |uses| self.fetching(set, lists, lines, uses)) }
+    }
+
+    /// Queues [`store`](Self::store).
+    pub fn store_cuda<'a>(
+        &self,
+        stream: &'a CudaStream,
+        set: WorkingSet<'a, Cuda>,
+        new: NewRows<'a, Cuda>,
+    ) -> Result<()> {
+        // SAFETY: `storing` checks the sizes.
+        unsafe { self.top.queue(stream, None, |uses| self.storing(set, new, uses)) }
     }
 }

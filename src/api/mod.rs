@@ -24,6 +24,7 @@ mod attention;
 #[cfg(topk_cuda)]
 mod cuda;
 mod draft;
+mod host_cache;
 mod indexer;
 mod memory;
 mod sampler;
@@ -33,6 +34,7 @@ pub use attention::{Attention, Heads, List, Slots};
 #[cfg(topk_cuda)]
 pub use cuda::Cuda;
 pub use draft::Draft;
+pub use host_cache::{NewRows, WorkingSet};
 pub use indexer::{Indexer, IndexerInputs};
 pub use memory::{Host, Memory};
 pub use sampler::{Batch, Sampler};

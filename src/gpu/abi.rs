@@ -43,6 +43,10 @@ pub enum Kernel {
     Attend128,
     Combine,
     Gather,
+    Forget,
+    Claim,
+    Fill,
+    Store,
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -5,6 +5,7 @@ pub(crate) mod cache;
 pub(crate) mod draft;
 mod exp2;
 pub(crate) mod gather;
+pub(crate) mod host_cache;
 pub(crate) mod indexer;
 pub(crate) mod sample;
 #[cfg(test)]

@@ -4,6 +4,7 @@
 mod cuda;
 #[cfg(all(feature = "emu", topk_radix))]
 mod emulated;
+mod host_cache;
 #[cfg(all(feature = "emu", topk_radix))]
 #[path = "../support/machines.rs"]
 mod machines;

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "../ggml/device.h"
-#include "glue/graph/match.h"
+#include "glue/graph/pass.h"
 
 #include <cmath>
 
@@ -11,7 +11,10 @@ class AttentionResults {
 public:
     double error = 0; // the largest, as a share of its row's largest number
 
-    static bool wants(const ggml_tensor * node) { return is_slices(node) || (topk::ends_attention(node) && !reads_gathered(node)) || is_attend(node); }
+    static bool wants(const ggml_tensor * node) {
+        const bool is_dense = node->op == GGML_OP_FLASH_ATTN_EXT ? !reads_gathered(node) : node->op == GGML_OP_MUL_MAT && strncmp(node->name, "kqv-", 4) == 0;
+        return is_dense || is_slices(node) || is_attend(node);
+    }
 
     void keep(const ggml_tensor * node) {
         // It joins the last two.

@@ -22,7 +22,7 @@ using Setting = std::map<std::string, std::string>;
 using Script = std::vector<Operation>;
 
 static const char * device_name, * model_path;
-static bool stands_in;
+static bool stands_in, reads_whole;
 static Setting fixed;
 
 static std::pair<Setting, Script> draw(uint64_t seed) {
@@ -32,7 +32,8 @@ static std::pair<Setting, Script> draw(uint64_t seed) {
         {"compare", {"0", "1"}},
         {"flash", {"1", "1", "0"}},
         {"mtp", {"0", "0", "0", "1"}},
-        {"place", {"device", "device", "cpu", "partial", "no-offload", "experts", "layers", "host-cache"}},
+        {"nkvo", {"0", "0", "0", "mapped", "mapped", "pageable"}},
+        {"place", {"device", "device", "cpu", "partial", "no-offload", "experts", "layers"}},
         {"route", {"auto", "always", "always", "gather"}},
         {"sequences", {"1", "2", "3"}},
         {"stand-in", {"fuses", "fuses", "gathers"}},
@@ -121,7 +122,7 @@ static llama_context_params params_for(const Setting & setting, const Model & mo
     params.n_batch = 2 * (params.n_ubatch = stoi(setting.at("batch")));
     params.kv_unified = setting.at("unified") == "1";
     params.swa_full = setting.at("swa-full") == "1";
-    params.offload_kqv = setting.at("place") != "host-cache";
+    params.offload_kqv = setting.at("nkvo") == "0";
     params.op_offload = setting.at("place") != "no-offload";
     params.ctx_type = model.mtp ? LLAMA_CONTEXT_TYPE_MTP : LLAMA_CONTEXT_TYPE_DEFAULT;
     for (const ggml_type type : {GGML_TYPE_F32, GGML_TYPE_BF16, GGML_TYPE_Q8_0, GGML_TYPE_Q5_1, GGML_TYPE_Q4_0}) {
@@ -136,6 +137,7 @@ struct Run {
     std::vector<float> logits;
     std::string statuses;
     double reserved, growth; // of the devices' compute buffers, or else the host's, in MB
+    int cache_uploads;       // for the last few tokens
 };
 
 static Run play(const Model & model, llama_context_params params, const Script & script, std::function<void(ggml_tensor *)> watch) {
@@ -143,7 +145,7 @@ static Run play(const Model & model, llama_context_params params, const Script &
     if (watch) {
         params.cb_eval = [](ggml_tensor * node, bool asking, void * watch) {
             if (!asking) (*static_cast<std::function<void(ggml_tensor *)> *>(watch))(node);
-            return !asking || ((picks_cells(node) || AttentionResults::wants(node)) && topk::is_computed(node));
+            return !asking || ggml_topk_is(node, ggml_topk_node::gather) || ((picks_cells(node) || AttentionResults::wants(node)) && topk::is_computed(node));
         };
     }
     const llama_context_ptr context(llama_init_from_model(model.model.get(), params));
@@ -156,7 +158,10 @@ static Run play(const Model & model, llama_context_params params, const Script &
     const double reserved = buffers();
     Player player(context.get(), params, model.architecture, model.lora);
     for (const Operation & operation : script) player.play(operation);
-    return {player.logits, player.statuses, reserved, buffers() - reserved};
+    llama_synchronize(context.get());
+    stand_in::cache_uploads = 0;
+    player.play({Operation::TOKENS, 0});
+    return {player.logits, player.statuses, reserved, buffers() - reserved, stand_in::cache_uploads};
 }
 
 static void check(const Setting & setting, const Script & script) {
@@ -164,18 +169,33 @@ static void check(const Setting & setting, const Script & script) {
     set_setting("GGML_TOPK_INDEXER_MB", "1");
     set_setting("GGML_TOPK_ATTENTION", setting.at("route").c_str());
     set_setting("GGML_TOPK_COMPARE", setting.at("compare").c_str());
+    // So little that a prompt evicts its own rows.
+    set_setting("GGML_TOPK_STAGING_MB", "1");
     stand_in::fuses = setting.at("stand-in") == "fuses";
+    stand_in::maps = setting.at("nkvo") != "pageable";
+    stand_in::maps ? unsetenv("GGML_CUDA_NO_PINNED") : setenv("GGML_CUDA_NO_PINNED", "1", 1);
     const Model model(setting);
     const llama_context_params params = params_for(setting, model);
+
+    reads_whole = model.architecture == "qwen4exp" && params.flash_attn_type == LLAMA_FLASH_ATTN_TYPE_DISABLED;
 
     Picks made;
     AttentionResults attention;
     const Run ours = play(model, params, script, [&](ggml_tensor * node) {
+        if (ggml_topk_reads_cells(node)) {
+            const auto operands = ggml_topk_attention_params::of(node);
+            const bool moved = setting.at("nkvo") == "mapped" && !model.mtp && !ggml_backend_buffer_is_host(node->buffer) && operands.lists[0].picks;
+            // deepseek41's rows hold the indexer's keys too, and so stay on the card.
+            const bool in_place = model.architecture != "deepseek41" && strncmp(ggml_topk_operand(node, operands.lists[0].keys)->name, "cache_", 6) == 0;
+            require(bool(operands.working_set) == moved || !in_place, "a mapped cache is read through its working set");
+            if (ggml_topk_is(node, ggml_topk_node::gather)) return;
+        }
         if (!picks_cells(node)) return attention.keep(node);
         require(!ggml_topk_is(node, ggml_topk_node::indexer) || topk::base_of(node->src[1])->op != GGML_OP_GET_ROWS, "pooled keys are read where they lie");
         const auto picks = download<int32_t>(node);
         made.insert(made.end(), picks.begin(), picks.end());
     });
+    require(ours.cache_uploads == 0, "a token uploads no cache");
     // A watcher makes the host wait, which would hide a copy that comes too late.
     if (stands_in && setting.at("place") != "cpu") {
         require(play(model, params, script, nullptr).logits == ours.logits, "queued work gives the same logits");
@@ -205,8 +225,9 @@ static bool passes(bool quietly, const std::function<void()> & checks) {
         if (quietly) require(freopen("/dev/null", "w", stdout) && freopen("/dev/null", "w", stderr), "output is dropped");
         llama_log_set([](ggml_log_level level, const char * text, void *) {
             if (level == GGML_LOG_LEVEL_WARN && strstr(text, "ggml-topk")) {
-                require(fixed.count("changed") && strstr(text, "differs"), text);
-                fputs(text, stdout);
+                const bool expected = (!stand_in::maps && strstr(text, "or mapped")) || (reads_whole && strstr(text, "read whole"));
+                require(expected || (fixed.count("changed") && strstr(text, "differs")), text);
+                if (!expected) fputs(text, stdout);
             }
         }, nullptr);
         if (stands_in) stand_in::add_devices();

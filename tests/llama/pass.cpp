@@ -103,6 +103,14 @@ static void editing() {
     swapper.replace(swapped.a, ggml_sub(swapped.ctx, swapped.other, swapped.input));
     require(swapper.commit() && swapped.graph->leafs[0] == swapped.input, "leaves keep their order");
 
+    Chain cast;
+    ggml_tensor * halves = ggml_cast(cast.ctx, cast.a, GGML_TYPE_F16), * reader = ggml_repeat(cast.ctx, cast.a, halves);
+    reader->src[1] = halves;
+    ggml_build_forward_expand(cast.graph, reader);
+    graph_editor uncaster(cast.ctx, cast.graph);
+    uncaster.replace(reader, ggml_dup(cast.ctx, cast.a));
+    require(uncaster.commit() && !uncaster.contains(halves), "a cast leaves with its last reader");
+
     const std::function<ggml_tensor *(Chain &)> WRONG[] = {
         [](Chain & chain) { return ggml_exp(chain.ctx, chain.later); },
         [](Chain & chain) { return ggml_cast(chain.ctx, chain.a, GGML_TYPE_F16); },

@@ -15,13 +15,23 @@ namespace stand_in {
 
 // Without the fused indexer and attention they are as AMD's cards.
 inline bool fuses = true;
+// Whether they can map host memory.
+inline bool maps = true;
 // The batch from which they take over the work of a layer on the CPU.
 inline int64_t offload_tokens = 32;
+
+// The copies of a KV cache that the scheduler has sent them.
+inline int cache_uploads = 0;
 
 // No address has this bit.
 template <typename T> T * flip(T * address) { return (T *) (uintptr_t(address) ^ uintptr_t(1) << 60); }
 
 inline char * bytes_of(const ggml_tensor * tensor, size_t offset) { return flip((char *) tensor->data) + offset; }
+
+inline char * upload_to(const ggml_tensor * tensor, size_t offset) {
+    cache_uploads += strstr(tensor->name, "#cache_") && !strstr(tensor->name, "_rot_");
+    return bytes_of(tensor, offset);
+}
 
 struct Stream {
     static inline std::set<Stream *> all;
@@ -51,7 +61,7 @@ inline ggml_backend_buffer_t allocate(ggml_backend_buffer_type_t type, size_t si
     methods.get_base = [](auto buffer) { return flip(buffer->context); };
     methods.clear = [](auto buffer, uint8_t value) { memset(buffer->context, value, buffer->size); };
     methods.memset_tensor = [](auto, auto * tensor, uint8_t value, size_t at, size_t size) { memset(bytes_of(tensor, at), value, size); };
-    methods.set_tensor = [](auto, auto * tensor, auto * data, size_t at, size_t size) { memcpy(bytes_of(tensor, at), data, size); };
+    methods.set_tensor = [](auto, auto * tensor, auto * data, size_t at, size_t size) { memcpy(upload_to(tensor, at), data, size); };
     methods.get_tensor = [](auto, auto * tensor, auto * data, size_t at, size_t size) { memcpy(data, bytes_of(tensor, at), size); };
     return ggml_backend_buffer_init(type, methods, aligned_alloc(256, GGML_PAD(size + 1, 256)), size);
 }
@@ -89,7 +99,7 @@ inline ggml_backend_t start(ggml_backend_dev_t device, const char *) {
     methods.synchronize = [](auto backend) { Stream::of(backend).wait(); };
     methods.graph_compute = compute;
     methods.set_tensor_async = [](auto backend, auto * tensor, auto * data, size_t at, size_t size) {
-        Stream::of(backend).queue.push_back([=, to = bytes_of(tensor, at)] { memcpy(to, data, size); });
+        Stream::of(backend).queue.push_back([=, to = upload_to(tensor, at)] { memcpy(to, data, size); });
     };
     methods.get_tensor_async = [](auto backend, auto * tensor, auto * data, size_t at, size_t size) {
         Stream::of(backend).queue.push_back([=, from = bytes_of(tensor, at)] { memcpy(data, from, size); });
@@ -102,6 +112,14 @@ inline bool runs_node(ggml_backend_dev_t, const ggml_tensor * node) {
     return (fuses || !is_fused) && ggml_topk_runs_on(ggml_backend_dev_by_name("CPU"), node);
 }
 
+inline ggml_topk_mapping map(ggml_backend_dev_t, size_t size) {
+    void * host = maps ? aligned_alloc(256, GGML_PAD(size, 256)) : nullptr;
+    return {host, flip(host), [](void * host) {
+        for (Stream * stream : Stream::all) stream->wait();
+        free(host);
+    }};
+}
+
 // Registers StandIn0 and StandIn1.
 inline void add_devices() {
     static ggml_backend_reg registry = {GGML_BACKEND_API_VERSION, {}, nullptr};
@@ -110,7 +128,7 @@ inline void add_devices() {
     registry.iface.get_name = [](auto) { return "StandIn"; };
     registry.iface.get_device_count = [](auto) { return std::size(devices); };
     registry.iface.get_device = [](auto, size_t i) { return &devices[i]; };
-    registry.iface.get_proc_address = [](auto, const char * name) { return ggml_topk_proc_address(name, runs_node); };
+    registry.iface.get_proc_address = [](auto, const char * name) { return ggml_topk_proc_address(name, runs_node, map); };
     for (int i : {0, 1}) {
         types[i].device = &devices[i];
         types[i].iface.get_name = [](auto type) { return ggml_backend_dev_name(type->device); };

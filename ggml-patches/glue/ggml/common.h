@@ -23,6 +23,10 @@ static inline ggml_op ggml_topk_op_named(const char * name) {
     return (ggml_op) op;
 }
 
+static inline bool ggml_topk_is_view(const ggml_tensor * node) {
+    return node->op == GGML_OP_VIEW || node->op == GGML_OP_RESHAPE || node->op == GGML_OP_PERMUTE || node->op == GGML_OP_TRANSPOSE;
+}
+
 static inline bool ggml_topk_is_indexer(const ggml_tensor * node) {
     static const ggml_op indexer = ggml_topk_op_named("LIGHTNING_INDEXER");
     return node->op == indexer;

@@ -1,4 +1,4 @@
-// The descriptors of sparse attention's nodes: the indexer, attend and gather.
+// The descriptors of sparse attention's nodes: the indexer, attend and gather, fetch and store.
 #pragma once
 
 #include "glue/ggml/node.h"
@@ -121,6 +121,27 @@ static inline ggml_topk_list ggml_topk_describe_list(
     return list;
 }
 
+// That of the cache which `keys` is a view of, in the last bytes of `memory`.
+static inline ggml_topk_working_set ggml_topk_describe_working_set(
+        const ggml_tensor * node, const ggml_tensor * memory, const ggml_tensor * keys, const ggml_topk_cells & cells) {
+    const ggml_tensor * cache = keys->view_src ? keys->view_src : keys;
+    const auto          bytes = [&](uint32_t type, int64_t size) { return ggml_row_size((ggml_type) type, size)*cells.kv_heads; };
+    const ggml_topk_line line = { 0, bytes(cells.key_type, cells.key_size), cells.options ? 0 : bytes(cells.value_type, cells.value_size) };
+
+    ggml_topk_working_set set = {};
+    set.capacity     = node->op_params[GGML_TOPK_NODE_CAPACITY];
+    set.cols         = keys->ne[2] > cache->ne[1] ? ggml_nrows(cache) : cache->ne[1]; // pools count through all streams
+    set.streams      = ggml_nrows(cache)/set.cols;
+    set.first_stream = keys->view_offs/cache->nb[2];
+
+    const auto   layout = line.layout(set.capacity, ggml_nrows(cache));
+    const size_t start  = ggml_nbytes(memory) - layout.size;
+    set.state  = ggml_topk_data<void>(memory, start);
+    set.keys   = ggml_topk_data<void>(memory, start + layout.keys);
+    set.values = ggml_topk_data<void>(memory, start + layout.values);
+    return set;
+}
+
 static inline ggml_topk_cells ggml_topk_describe_cells(const ggml_tensor * node) {
     const auto          params = ggml_topk_attention_params::of(node);
     const ggml_tensor * keys   = ggml_topk_operand(node, params.lists[0].keys);
@@ -137,6 +158,11 @@ static inline ggml_topk_cells ggml_topk_describe_cells(const ggml_tensor * node)
     cells.streams    = node->ne[3];
     for (int i = 0; i < 2; i++) {
         cells.lists[i] = ggml_topk_describe_list(node, params.lists[i], params.first_query);
+        cells.lists[i].options |= params.working_set && params.lists[i].keys == params.lists[0].keys ? GGML_TOPK_LIST_ON_HOST : 0;
+    }
+    if (const ggml_tensor * memory = ggml_topk_operand(node, params.working_set)) {
+        cells.working_set         = ggml_topk_describe_working_set(node, memory, keys, cells);
+        cells.working_set.options = params.forget ? GGML_TOPK_WORKING_SET_FORGET : 0;
     }
     return cells;
 }
@@ -173,5 +199,24 @@ static inline ggml_topk_gather_desc ggml_topk_describe_gather(const ggml_tensor 
     desc.gathered_values = offsets.values < offsets.mask ? ggml_topk_data<void>(node, offsets.values) : nullptr;
     desc.gathered_mask   = ggml_topk_data<void>(node, offsets.mask);
     desc.cells           = ggml_topk_describe_cells(node);
+    return desc;
+}
+
+static inline ggml_topk_fetch_desc ggml_topk_describe_fetch(const ggml_tensor * node) {
+    return { sizeof(ggml_topk_fetch_desc), ggml_topk_data<int32_t>(node), ggml_topk_describe_cells(node) };
+}
+
+static inline ggml_topk_store_desc ggml_topk_describe_store(const ggml_tensor * node) {
+    ggml_topk_store_desc desc = {};
+    desc.size                 = sizeof(desc);
+    desc.count                = node->src[1]->ne[1];
+    desc.row_bytes            = (int64_t) node->src[1]->nb[1];
+    desc.rows                 = node->src[1]->data;
+    desc.cells                = ggml_topk_data<int64_t>(node->src[2]);
+    desc.cache                = node->data;
+    desc.cache_stride         = (int64_t) node->nb[1];
+    desc.working_set.capacity = node->op_params[GGML_TOPK_NODE_CAPACITY];
+    desc.working_set.cols     = node->ne[1];
+    desc.working_set.state    = node->src[3]->data;
     return desc;
 }

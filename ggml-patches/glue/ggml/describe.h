@@ -103,6 +103,10 @@ static bool ggml_topk_visit(const ggml_tensor * node, Use use) {
                 return use(ggml_topk_describe_attend(node), ggml_topk_attend_scratch_size, ggml_topk_attend);
             case ggml_topk_node::gather:
                 return use(ggml_topk_describe_gather(node), ggml_topk_gather_scratch_size, ggml_topk_gather);
+            case ggml_topk_node::fetch:
+                return use(ggml_topk_describe_fetch(node), ggml_topk_fetch_scratch_size, ggml_topk_fetch);
+            case ggml_topk_node::store:
+                return use(ggml_topk_describe_store(node), ggml_topk_store_scratch_size, ggml_topk_store);
             case ggml_topk_node::scratch:
                 return true;
         }

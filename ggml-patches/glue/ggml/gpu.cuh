@@ -51,6 +51,23 @@ static bool ggml_topk_gpu_supports(ggml_backend_dev_t device, const ggml_tensor 
     });
 }
 
+template <typename DeviceContext>
+static ggml_topk_mapping ggml_topk_gpu_map([[maybe_unused]] ggml_backend_dev_t device, [[maybe_unused]] size_t size) {
+    // MUSA has no mapped memory, and older releases of ggml do not name HIP's.
+#if !defined(GGML_USE_MUSA) && (!defined(GGML_USE_HIP) || defined(cudaHostAllocMapped))
+    ggml_cuda_set_device(((const DeviceContext *) device->context)->device);
+    ggml_topk_mapping memory = { nullptr, nullptr, [](void * host) { CUDA_CHECK(cudaFreeHost(host)); } };
+    if (!getenv("GGML_CUDA_NO_PINNED") && cudaHostAlloc(&memory.host, size, cudaHostAllocMapped | cudaHostAllocPortable) == cudaSuccess) {
+        if (cudaHostGetDevicePointer(&memory.device, memory.host, 0) == cudaSuccess) {
+            return memory;
+        }
+        memory.free(memory.host);
+    }
+    (void) cudaGetLastError();
+#endif
+    return {};
+}
+
 template <typename Desc, typename Query, typename Entry>
 static bool ggml_topk_gpu_queue(
         ggml_backend_cuda_context & ctx, const Desc & desc, Query scratch_size, Entry entry, const ggml_tensor * node) {

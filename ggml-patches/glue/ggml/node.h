@@ -27,14 +27,25 @@ enum class ggml_topk_node : int32_t {
     gather,
     // Computes nothing. As the last source of another node, it lends that node a part of the compute buffer.
     scratch,
+    // src     as for gather, with one list for one query
+    // result  each pick's line in the working set
+    fetch,
+    // src     a matrix of a mapped cache's rows, new rows of that type, their places as for GGML_OP_SET_ROWS, the working set
+    // result  src[0]
+    store,
 };
 
 // A node's op_params, past those of GGML_OP_CUSTOM.
 enum { GGML_TOPK_NODE_TAG = 8, GGML_TOPK_NODE_BIASES, GGML_TOPK_NODE_PENALTIES, GGML_TOPK_NODE_OPTIONS, GGML_TOPK_NODE_BY_ROW };
+enum { GGML_TOPK_NODE_CAPACITY = GGML_MAX_OP_PARAMS/sizeof(int32_t) - 1 }; // of its working set
 static_assert(sizeof(ggml_custom_op_params) <= GGML_TOPK_NODE_TAG*sizeof(int32_t), "the op_params overlap");
 
 static inline bool ggml_topk_is(const ggml_tensor * node, ggml_topk_node kind) {
     return node->op == GGML_OP_CUSTOM && node->op_params[GGML_TOPK_NODE_TAG] == (int32_t) kind;
+}
+
+static inline bool ggml_topk_reads_cells(const ggml_tensor * node) {
+    return ggml_topk_is(node, ggml_topk_node::attend) || ggml_topk_is(node, ggml_topk_node::gather);
 }
 
 // The cells of one cache that each query reads.
@@ -51,11 +62,13 @@ struct ggml_topk_list_of {
 // each is given by its place among the sources, counted from 1.
 struct ggml_topk_attention_params {
     float                      scale;
-    int32_t                    value_size;
     int32_t                    first_query; // of each stream's picks and masks
+    uint16_t                   value_size;
     uint8_t                    q;           // [key size, heads, queries, streams]
     uint8_t                    sinks;
     ggml_topk_list_of<uint8_t> lists[2];
+    uint8_t                    working_set; // if the first list's cache is mapped: a tensor that ends with its working set
+    bool                       forget;
 
     static ggml_topk_attention_params of(const ggml_tensor * node) {
         ggml_topk_attention_params params;
@@ -65,7 +78,7 @@ struct ggml_topk_attention_params {
 
     void store_in(ggml_tensor * node) const { memcpy(node->op_params + GGML_TOPK_NODE_TAG + 1, this, sizeof(*this)); }
 };
-static_assert((GGML_TOPK_NODE_TAG + 1)*sizeof(int32_t) + sizeof(ggml_topk_attention_params) <= GGML_MAX_OP_PARAMS, "no room");
+static_assert((GGML_TOPK_NODE_TAG + 1)*sizeof(int32_t) + sizeof(ggml_topk_attention_params) <= GGML_TOPK_NODE_CAPACITY*sizeof(int32_t), "no room");
 
 static inline ggml_tensor * ggml_topk_operand(const ggml_tensor * node, uint8_t place) {
     return place ? node->src[place - 1] : nullptr;
@@ -80,6 +93,24 @@ struct ggml_topk_gathered_offsets {
         const size_t bytes_a_number = ggml_nbytes(node)/node->ne[1]*keys->ne[1];
         values = keys->ne[0]*bytes_a_number;
         mask   = ggml_nbytes(node) - bytes_a_number;
+    }
+};
+
+// What a working set holds of each cell.
+struct ggml_topk_line {
+    size_t offset; // of the keys in their row
+    size_t key_bytes, value_bytes;
+
+    bool operator==(const ggml_topk_line & other) const { return memcmp(this, &other, sizeof(other)) == 0; }
+
+    // Where the keys and the values begin in one array that starts with the state, and its size.
+    auto layout(int64_t capacity, int64_t cells) const {
+        struct { size_t keys, values, size; } all = {};
+        GGML_ASSERT(ggml_topk_working_set_state_size(capacity, cells, 1, &all.keys) == GGML_TOPK_OK);
+        all.keys   = GGML_PAD(all.keys, 256);
+        all.values = GGML_PAD(all.keys + capacity*key_bytes, 256);
+        all.size   = GGML_PAD(all.values + capacity*value_bytes, 256);
+        return all;
     }
 };
 
@@ -102,19 +133,34 @@ struct ggml_topk_node_settings {
 #define GGML_TOPK_NODE_PROC "ggml_backend_topk_runs_node"
 using ggml_topk_runs_node_t = bool (*)(ggml_backend_dev_t device, const ggml_tensor * node);
 
-static inline void * ggml_topk_proc_address(const char * name, ggml_topk_runs_node_t runs_node) {
-    return strcmp(name, GGML_TOPK_NODE_PROC) == 0 ? (void *) runs_node : nullptr;
+// Pinned host memory, and the address at which a device's kernels find it.
+struct ggml_topk_mapping {
+    void * host, * device;
+    void (*free)(void * host);
+};
+
+// A GPU backend's other answer: new memory of that kind, or nulls.
+#define GGML_TOPK_MAP_PROC "ggml_backend_topk_map"
+using ggml_topk_map_t = ggml_topk_mapping (*)(ggml_backend_dev_t device, size_t size);
+
+static inline void * ggml_topk_proc_address(const char * name, ggml_topk_runs_node_t runs_node, ggml_topk_map_t map = nullptr) {
+    return strcmp(name, GGML_TOPK_NODE_PROC) == 0 ? (void *) runs_node : strcmp(name, GGML_TOPK_MAP_PROC) == 0 ? (void *) map : nullptr;
 }
 
 // Null unless the backend of `device` is patched.
-static inline ggml_topk_runs_node_t ggml_topk_runs_node_of(ggml_backend_dev_t device) {
+static inline void * ggml_topk_proc_of(ggml_backend_dev_t device, const char * name) {
     ggml_backend_reg_t reg = device ? ggml_backend_dev_backend_reg(device) : nullptr;
-    return (ggml_topk_runs_node_t) (reg ? ggml_backend_reg_get_proc_address(reg, GGML_TOPK_NODE_PROC) : nullptr);
+    return reg ? ggml_backend_reg_get_proc_address(reg, name) : nullptr;
+}
+
+static inline ggml_topk_mapping ggml_topk_map(ggml_backend_dev_t device, size_t size) {
+    const auto map = (ggml_topk_map_t) ggml_topk_proc_of(device, GGML_TOPK_MAP_PROC);
+    return map ? map(device, size) : ggml_topk_mapping{};
 }
 
 // supports_op cannot be asked instead: the CPU and an unpatched RPC client say yes to everything.
 static inline bool ggml_topk_runs_on(ggml_backend_dev_t device, const ggml_tensor * node) {
-    const auto runs = ggml_topk_runs_node_of(device);
+    const auto runs = (ggml_topk_runs_node_t) ggml_topk_proc_of(device, GGML_TOPK_NODE_PROC);
     return runs && ggml_topk_enabled() && runs(device, node);
 }
 

@@ -55,6 +55,7 @@ constexpr ggml_topk_setting ggml_topk_setting_disable    = { "GGML_TOPK_DISABLE"
 constexpr ggml_topk_setting ggml_topk_setting_compare    = { "GGML_TOPK_COMPARE",    GGML_TOPK_SWITCH };
 constexpr ggml_topk_setting ggml_topk_setting_indexer    = { "GGML_TOPK_INDEXER",    "auto never always" };
 constexpr ggml_topk_setting ggml_topk_setting_indexer_mb = { "GGML_TOPK_INDEXER_MB", nullptr };
+constexpr ggml_topk_setting ggml_topk_setting_staging_mb = { "GGML_TOPK_STAGING_MB", nullptr };
 constexpr ggml_topk_setting ggml_topk_setting_attention  = { "GGML_TOPK_ATTENTION",  "auto never gather always" };
 constexpr ggml_topk_setting ggml_topk_setting_flags      = { "GGML_TOPK_FLAGS",      nullptr };
 
@@ -66,10 +67,16 @@ static inline size_t ggml_topk_indexer_bytes() {
     return megabytes ? megabytes*1000*1000 : GGML_TOPK_SCRATCH_BYTES;
 }
 
+// Of the rows that a prompt keeps of one layer's mapped cache. The default holds 200K cells of any model.
+static inline size_t ggml_topk_staging_bytes() {
+    const size_t megabytes = ggml_topk_setting_staging_mb.get();
+    return (megabytes ? megabytes : 420)*1000*1000;
+}
+
 static inline void ggml_topk_warn_of_bad_settings() {
     for (const auto & setting : {
             ggml_topk_setting_disable, ggml_topk_setting_compare, ggml_topk_setting_indexer, ggml_topk_setting_indexer_mb,
-            ggml_topk_setting_attention, ggml_topk_setting_flags }) {
+            ggml_topk_setting_staging_mb, ggml_topk_setting_attention, ggml_topk_setting_flags }) {
         if (!setting.parse()) {
             GGML_LOG_WARN("ggml-topk ignores %s=%s, and expects %s%s\n", setting.name, getenv(setting.name),
                           setting.words ? "one of: " : "a whole number", setting.words ? setting.words : "");

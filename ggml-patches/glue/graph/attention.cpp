@@ -55,7 +55,7 @@ ggml_tensor * new_node(graph_pass & pass, ggml_topk_node kind, const int64_t (&n
 
     ggml_topk_attention_params params = {};
     params.scale       = found.scale;
-    params.value_size  = (int32_t) found.value_size;
+    params.value_size  = (uint16_t) found.value_size;
     params.first_query = (int32_t) first_query;
     params.q           = place(attends ? found.q : nullptr);
     // The scheduler would place the node by its weights, and so move a cache to follow the sinks. A view hides them.
@@ -149,8 +149,14 @@ Outcome rewrite(graph_pass & pass, ggml_tensor * node) {
     }
     ggml_tensor * result = new_attend(pass, found);
 
+    // From a cache that could not be mapped, the CPU gathers for a small batch. A large one uploads it.
+    const host_cache * on_host = host_cache::of(picked.keys);
+    const bool         mapped  = on_host ? on_host->working_set != nullptr : cache_group::of(base_of(picked.keys)->buffer) != nullptr;
+    const bool         by_cpu  = on_host && !mapped && pass.batch.is_small() && picked.picks;
+
     Attention facts = {};
-    facts.fuses         = setting != GGML_TOPK_ATTEND_GATHER && devices.take(result, node);
+    facts.over_link     = mapped || by_cpu;
+    facts.fuses         = setting != GGML_TOPK_ATTEND_GATHER && !by_cpu && devices.take(result, node);
     facts.gathers       = !facts.fuses && devices.take(new_gather(pass, found, 0, 1), node);
     facts.forced        = setting != GGML_TOPK_ATTEND_AUTO;
     facts.on_cpu        = devices.is_cpu;

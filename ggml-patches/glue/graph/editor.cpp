@@ -6,8 +6,9 @@
 
 namespace topk {
 
+// A cast is its own second source, which is no reader.
 int graph_editor::readers(const ggml_tensor * tensor) const {
-    return contains(tensor) ? graph->use_counts[ggml_hash_find(&graph->visited_hash_set, tensor)] : 0;
+    return contains(tensor) ? graph->use_counts[ggml_hash_find(&graph->visited_hash_set, tensor)] - (tensor->src[1] == tensor) : 0;
 }
 
 // The context holds as many tensors as the graph does nodes.
@@ -91,7 +92,7 @@ private:
         }
         redirect(node);
         for (ggml_tensor * source : node->src) {
-            if (source) {
+            if (source && source != node) {
                 gained[source]++;
                 adopt(source);
             }
@@ -99,13 +100,13 @@ private:
     }
 
     bool stays_unread(const ggml_tensor * tensor) const {
-        const bool writes_cache = tensor->op != GGML_OP_NONE && !is_view(tensor) && is_persistent(tensor);
+        const bool writes_cache = tensor->op != GGML_OP_NONE && !ggml_topk_is_view(tensor) && is_persistent(tensor);
         return (tensor->flags & GGML_TENSOR_FLAG_OUTPUT) || writes_cache || (is_input(tensor) && !editor.released.count(tensor));
     }
 
     void lose_sources(const ggml_tensor * node) {
         for (const ggml_tensor * source : node->src) {
-            if (source && editor.readers(source) + --gained[source] == 0 && !stays_unread(source)) {
+            if (source && source != node && editor.readers(source) + --gained[source] == 0 && !stays_unread(source)) {
                 dropped.insert(source);
                 lose_sources(source);
             }
@@ -157,7 +158,7 @@ private:
         node->flags &= ~GGML_TENSOR_FLAG_COMPUTE;
         // llama-imatrix reads what weights multiply, even if the product is skipped.
         if (node->op != GGML_OP_MUL_MAT || !is_persistent(node->src[0])) {
-            std::for_each(std::begin(node->src), std::end(node->src), [&](ggml_tensor * source) { ignore(source); });
+            std::for_each(std::begin(node->src), std::end(node->src), [&](ggml_tensor * source) { ignore(source == node ? nullptr : source); });
         }
     }
 };

@@ -1,7 +1,7 @@
 // The one place that changes a built graph. Replacements are built apart from it, and applied together.
 #pragma once
 
-#include "ggml-impl.h"
+#include "glue/ggml/common.h"
 
 #include <unordered_map>
 #include <unordered_set>
@@ -10,10 +10,6 @@
 namespace topk {
 
 using tensors = std::vector<ggml_tensor *>;
-
-inline bool is_view(const ggml_tensor * node) {
-    return node->op == GGML_OP_VIEW || node->op == GGML_OP_RESHAPE || node->op == GGML_OP_PERMUTE || node->op == GGML_OP_TRANSPOSE;
-}
 
 inline bool is_input(const ggml_tensor * tensor) { return (tensor->flags & GGML_TENSOR_FLAG_INPUT) != 0; }
 inline bool is_computed(const ggml_tensor * node) { return (node->flags & GGML_TENSOR_FLAG_COMPUTE) != 0; }

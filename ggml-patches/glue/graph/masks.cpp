@@ -22,13 +22,9 @@ ggml_tensor * plain_input(ggml_tensor * mask, bool of_pools) {
     return nullptr;
 }
 
-bool reads_cells(const ggml_tensor * node) {
-    return ggml_topk_is(node, ggml_topk_node::attend) || ggml_topk_is(node, ggml_topk_node::gather);
-}
-
 // The indexer whose picks `tensor` is, or is a view or a copy of. Null if there is none.
 const ggml_tensor * indexer_behind(const ggml_tensor * tensor) {
-    while (tensor && tensor->type == GGML_TYPE_I32 && (is_view(tensor) || tensor->op == GGML_OP_CONT)) {
+    while (tensor && tensor->type == GGML_TYPE_I32 && (ggml_topk_is_view(tensor) || tensor->op == GGML_OP_CONT)) {
         tensor = tensor->src[0];
     }
     return tensor && ggml_topk_is(tensor, ggml_topk_node::indexer) ? tensor : nullptr;
@@ -40,7 +36,7 @@ std::map<const ggml_tensor *, int> count_strict_readers(const graph_pass & pass)
     for (const ggml_tensor * node : pass.nodes()) {
         if (const ggml_tensor * indexer = indexer_behind(node)) {
             strict[indexer] += pass.readers(node) - (node != indexer) + ((node->flags & GGML_TENSOR_FLAG_OUTPUT) != 0);
-        } else if (reads_cells(node) || is_top_k_mask(node)) {
+        } else if (ggml_topk_reads_cells(node) || is_top_k_mask(node)) {
             for (const ggml_tensor * source : node->src) {
                 strict[indexer_behind(source)]--;
             }
@@ -100,7 +96,7 @@ std::vector<packed_mask> pack_masks(graph_pass & pass) {
                 if (ggml_tensor * indexer = pack(node, 3, pass.batch.pool_size > 0)) {
                     skip_unused_queries(pass, indexer);
                 }
-            } else if (const uint8_t place = reads_cells(node) ? ggml_topk_attention_params::of(node).lists[0].mask : 0) {
+            } else if (const uint8_t place = ggml_topk_reads_cells(node) ? ggml_topk_attention_params::of(node).lists[0].mask : 0) {
                 pack(node, place - 1, false); // the second list is a window, or shares this mask
             }
         }

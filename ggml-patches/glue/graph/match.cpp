@@ -32,7 +32,7 @@ ggml_tensor * same_rows(ggml_tensor * tensor) {
 }
 
 bool is_filled_with(const ggml_tensor * tensor, float value) {
-    while (is_view(tensor) || is(tensor, GGML_OP_REPEAT)) {
+    while (ggml_topk_is_view(tensor) || is(tensor, GGML_OP_REPEAT)) {
         tensor = tensor->src[0];
     }
     return is(tensor, GGML_OP_FILL) && ggml_get_op_params_f32(tensor, 0) == value;
@@ -41,7 +41,9 @@ bool is_filled_with(const ggml_tensor * tensor, float value) {
 // llama.cpp swaps the heads and the cells of each operand of attention. Returns the operand before that, or null.
 ggml_tensor * unswapped(ggml_tensor * tensor) {
     constexpr int32_t SWAP[] = { 0, 2, 1, 3 };
-    tensor = uncopied(tensor);
+    while (is_copy(tensor)) {
+        tensor = tensor->src[0];
+    }
     return tensor->op == GGML_OP_PERMUTE && memcmp(tensor->op_params, SWAP, sizeof(SWAP)) == 0 ? tensor->src[0] : nullptr;
 }
 

@@ -1,4 +1,5 @@
 #include "glue/graph/match.h"
+#include "glue/graph/reads.h"
 
 #include <algorithm>
 
@@ -82,14 +83,22 @@ rewriting rewrite(ggml_context * ctx, ggml_cgraph * graph, const batch & batch) 
         done.fell_short      |= counts.count(Outcome::graph_full) > 0;
     }
     if (!pass.commit()) {
-        return { "sparse attention: left alone (its replacement was not valid)", {}, false, true };
+        return { "sparse attention: left alone (its replacement was not valid)", true };
+    }
+    if (batch.tokens >= batch.most_tokens) {
+        done.caches = find_sparse_caches(pass.nodes());
     }
     try {
+        if (host_cache::count > 0) {
+            use_working_sets(pass);
+            done.fell_short |= !pass.commit();
+        }
         done.masks = batch.biased ? done.masks : pack_masks(pass);
         pass.guard_unread_inputs();
     } catch (const graph_full &) {
         done.fell_short = true;
     }
+    done.pinned = pin_readers(pass);
     return done;
 }
 
@@ -116,7 +125,7 @@ bool is_known(const ggml_tensor * node) {
 
 ggml_tensor * uncopied(ggml_tensor * tensor) {
     ggml_tensor * source = tensor;
-    while ((is(source, GGML_OP_CONT) || is(source, GGML_OP_CPY)) && ggml_are_same_shape(source, source->src[0])) {
+    while (is_copy(source)) {
         source = source->src[0];
     }
     return is_persistent(source) && source->nb[0] == ggml_type_size(source->type) ? source : tensor;
@@ -154,8 +163,12 @@ layer_devices graph_pass::devices() const {
 ggml_tensor * graph_pass::lend_scratch(ggml_tensor * node, size_t bytes) {
     ggml_tensor ** unused = std::find(std::begin(node->src), std::end(node->src), nullptr);
     GGML_ASSERT(unused != std::end(node->src));
-    *unused = ggml_topk_new_node(ctx, ggml_topk_node::scratch, { (int64_t) (bytes/sizeof(int32_t)), 1, 1, 1 }, nullptr, 0);
+    *unused = new_scratch(bytes);
     return node;
+}
+
+ggml_tensor * graph_pass::new_scratch(size_t bytes) {
+    return ggml_topk_new_node(ctx, ggml_topk_node::scratch, { (int64_t) (bytes/sizeof(int32_t)), 1, 1, 1 }, nullptr, 0);
 }
 
 ggml_tensor * graph_pass::slice(ggml_tensor * tensor, int axis, int64_t first, int64_t count) {

@@ -3,7 +3,7 @@
 // Nothing in this folder knows llama.cpp's types.
 #pragma once
 
-#include "glue/ggml/node.h"
+#include "glue/cache/buffers.h"
 #include "glue/graph/editor.h"
 #include "glue/rust.h"
 
@@ -17,12 +17,16 @@ namespace topk {
 // What a graph does not say of its batch.
 struct batch {
     std::vector<ggml_backend_dev_t> devices; // the scheduler's, with the CPU last
+    int64_t tokens      = 1;
     int64_t most_tokens = 1;     // of the batch for which memory was reserved
     int     pool_size   = 0;     // if the indexers pick pools of cells, and only a slice of their pooling is reserved
     bool    op_offload  = true;  // GPUs may take over large batches of the layers on the CPU
     bool    causal      = true;
     bool    new_masks   = false; // llama.cpp fills them by rules that we do not know
     bool    biased      = false; // masks hold more than 0 and -inf
+
+    // Generation is, with its drafts and slots.
+    bool is_small() const { return tokens <= MIN_SLICE_QUERIES; }
 };
 
 // An input mask, and the input of one bit a cell that the library's nodes read in its place.
@@ -31,11 +35,18 @@ struct packed_mask {
     bool          in_graph;     // some node still reads the mask
 };
 
+struct pinned_node {
+    ggml_tensor *      node;
+    ggml_backend_dev_t device;
+};
+
 struct rewriting {
-    std::string              summary; // for the log. Empty if the graph has none of the patterns
-    std::vector<packed_mask> masks;
-    bool                     pools_in_slices = false;
-    bool                     fell_short      = false; // for want of room, or since a replacement was not valid
+    std::string               summary; // for the log. Empty if the graph has none of the patterns
+    bool                      fell_short      = false; // for want of room, or since a replacement was not valid
+    bool                      pools_in_slices = false;
+    std::vector<packed_mask>  masks           = {};
+    std::vector<pinned_node>  pinned          = {};
+    std::vector<sparse_cache> caches          = {};    // only for a whole batch
 };
 
 rewriting rewrite(ggml_context * ctx, ggml_cgraph * graph, const batch & batch);
@@ -56,6 +67,10 @@ inline ggml_op top_k_mask_op() {
 }
 
 inline bool is_top_k_mask(const ggml_tensor * node) { return is(node, top_k_mask_op()); }
+
+inline bool is_copy(const ggml_tensor * node) {
+    return (is(node, GGML_OP_CONT) || is(node, GGML_OP_CPY)) && ggml_are_same_shape(node, node->src[0]);
+}
 
 // The cache that `tensor` is a copy of, in whatever type, or else `tensor`.
 ggml_tensor * uncopied(ggml_tensor * tensor);
@@ -95,6 +110,7 @@ public:
     // Gives `node` its scratch in the compute buffer, where llama.cpp counts it. The size does not follow the batch,
     // because a tensor that outgrows its reservation makes ggml plan the buffer again.
     ggml_tensor * lend_scratch(ggml_tensor * node, size_t bytes);
+    ggml_tensor * new_scratch(size_t bytes);
 
     // Queries `first` to `first + count` of `tensor`, whose queries lie along `axis`.
     ggml_tensor * slice(ggml_tensor * tensor, int axis, int64_t first, int64_t count);
@@ -126,7 +142,9 @@ step_result rewrite_attention(graph_pass & pass, ggml_tensor * node);
 step_result rewrite_compressed_attention(graph_pass & pass, ggml_tensor * node);
 step_result rewrite_pooling(graph_pass & pass, ggml_tensor * node);
 
-// It follows their commit, since it depends on who then reads the picks.
+// These follow their commit, in this order.
+void                     use_working_sets(graph_pass & pass);
 std::vector<packed_mask> pack_masks(graph_pass & pass);
+std::vector<pinned_node> pin_readers(const graph_pass & pass);
 
 } // namespace topk

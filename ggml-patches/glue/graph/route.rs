@@ -87,6 +87,8 @@ pub struct Attention {
     /// The user wants the library even where ggml is quicker.
     pub forced: bool,
     pub on_cpu: bool,
+    /// Each cell that is read crosses the link from the host.
+    pub over_link: bool,
     pub flash: bool,
     /// False if every query reads its whole cache.
     pub picked: bool,
@@ -137,7 +139,7 @@ pub extern "C" fn ggml_topk_glue_route_attention(attention: Attention) -> Route 
         Outcome::Fused.into()
     } else if !attention.gathers {
         Outcome::NoLibrary.into()
-    } else if attention.picked && (attention.forced || attention.gathering_pays()) {
+    } else if attention.picked && (attention.forced || attention.over_link || attention.gathering_pays()) {
         Route { outcome: Outcome::Gathered, step: attention.step() }
     } else {
         Outcome::DenseIsBetter.into()

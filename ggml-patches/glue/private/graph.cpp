@@ -29,15 +29,18 @@ bool ops_agree() {
 
 } // namespace
 
+bool llama_topk_rewrites(const llama_model & model) { return model.hparams.indexer_top_k > 0 && ggml_topk_enabled() && ops_agree(); }
+
 void llama_topk_rewrite_graph(const llama_model & model, const llm_graph_params & params) {
     // With auto_fa, llama.cpp builds the graph only to see whether the devices have ggml's flash attention.
-    if (model.hparams.indexer_top_k == 0 || params.cparams.auto_fa || !ggml_topk_enabled() || !ops_agree()) {
+    if (params.cparams.auto_fa || !llama_topk_rewrites(model)) {
         return;
     }
     topk::batch batch;
     for (int i = 0; i < ggml_backend_sched_get_n_backends(params.sched); i++) {
         batch.devices.push_back(ggml_backend_get_device(ggml_backend_sched_get_backend(params.sched, i)));
     }
+    batch.tokens      = params.ubatch.n_tokens;
     batch.most_tokens = most_tokens(params.cparams);
     batch.op_offload  = params.cparams.op_offload;
     batch.causal      = params.cparams.causal_attn;
@@ -52,6 +55,10 @@ void llama_topk_rewrite_graph(const llama_model & model, const llm_graph_params 
     if (done.fell_short) {
         llama_topk_log_once(GGML_LOG_LEVEL_WARN, "a batch may need more memory than was reserved: " + done.summary);
     }
+    for (const auto & [node, device] : done.pinned) {
+        const auto place = std::find(batch.devices.begin(), batch.devices.end(), device) - batch.devices.begin();
+        ggml_backend_sched_set_tensor_backend(params.sched, node, ggml_backend_sched_get_backend(params.sched, (int) place));
+    }
     if (done.pools_in_slices) {
         const std::lock_guard<std::mutex> lock(mutex);
         lost_plans.insert(params.sched);
@@ -65,7 +72,7 @@ void llama_topk_rewrite_graph(const llama_model & model, const llm_graph_params 
 }
 
 void llama_topk_report_graph(const llama_context & context, const llm_graph_result & graph, uint32_t n_tokens, bool only_tried) {
-    const auto * inputs = graph.inputs.empty() ? nullptr : dynamic_cast<const topk::graph_inputs *>(graph.inputs[0].get());
+    const auto * inputs = topk::graph_inputs::of(graph);
     if (inputs && !only_tried && n_tokens >= most_tokens(context.get_cparams()) && !inputs->done.summary.empty()) {
         llama_topk_log_once(GGML_LOG_LEVEL_INFO, inputs->done.summary);
     }

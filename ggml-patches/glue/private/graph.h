@@ -9,6 +9,9 @@ struct llama_model;
 struct llm_graph_params;
 class llm_graph_result;
 
+// Whether the pass runs over this model's graphs.
+bool llama_topk_rewrites(const llama_model & model);
+
 // Replaces what the library serves in a model's graph, which is built but not yet allocated.
 void llama_topk_rewrite_graph(const llama_model & model, const llm_graph_params & params);
 

@@ -24,6 +24,11 @@ public:
 
     const rewriting done;
 
+    // Null if the pass did not see that graph.
+    static const graph_inputs * of(const llm_graph_result & graph) {
+        return graph.inputs.empty() ? nullptr : dynamic_cast<const graph_inputs *>(graph.inputs[0].get());
+    }
+
     // What a hook keeps from one batch to the next. It is emptied if that hook missed a batch.
     struct memory {
         std::vector<Listed>  sequences;

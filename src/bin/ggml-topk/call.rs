@@ -42,6 +42,9 @@ pub fn succeed(status: ggml_topk_status) -> Result<()> {
     Ok(())
 }
 
+/// An input whose name starts with this lies in mapped host memory.
+const ON_HOST: &str = "host ";
+
 /// Device memory with guard bytes on either side.
 struct Guarded<'d> {
     name: &'static str,
@@ -55,7 +58,8 @@ impl<'d> Guarded<'d> {
     /// `skew` lengthens the guards, and so lowers the alignment.
     fn new(device: &'d Device, name: &'static str, len: usize, skew: usize, filler: u8) -> Result<Self> {
         let guard_bytes = ALIGNMENT + skew;
-        let buffer = Buffer::new(device, len + 2 * guard_bytes)?;
+        let allocate = if name.starts_with(ON_HOST) { Buffer::mapped } else { Buffer::new };
+        let buffer = allocate(device, len + 2 * guard_bytes)?;
         buffer.fill(filler).map(|()| Self { name, buffer, len, guard_bytes, filler })
     }
 
@@ -136,6 +140,18 @@ impl<'d> Buffers<'d> {
         memory.map_or(Ok(()), |memory| memory.buffer.write(ALIGNMENT, items))
     }
 
+    /// Waits for the device, and returns what an input now holds.
+    pub fn read<T: Pod>(&self, name: &str) -> Result<Vec<T>> {
+        let memory = self.inputs.iter().find(|input| input.name == name).expect("there is such an input");
+        memory.buffer.read(ALIGNMENT, memory.len / size_of::<T>())
+    }
+
+    /// Fails if anything was written around any buffer.
+    pub fn check_guards(&self) -> Result<()> {
+        let outputs = self.outputs.iter().map(|output| &output.0);
+        outputs.chain(&self.inputs).chain([&self.scratch]).try_for_each(Guarded::check_guards)
+    }
+
     /// Adds a poisoned output of `rows` x `width` elements, with the settings' gap and number of sets.
     pub fn output<T>(&mut self, name: &'static str, rows: usize, width: usize) -> Result<Output> {
         let (Settings { gap, sets, .. }, row_bytes) = (self.settings, width * size_of::<T>());
@@ -209,10 +225,8 @@ impl Call<'_> {
 
     /// Reads every output, in the order of their making. Fails if anything was written around any buffer.
     pub fn results<T: Pod>(&self) -> Result<Vec<Vec<T>>> {
-        let Buffers { scratch, inputs, outputs, .. } = &self.buffers;
-        let outputs = outputs.iter().map(|output| &output.0);
-        outputs.clone().chain(inputs).chain([scratch]).try_for_each(Guarded::check_guards)?;
-        (0..outputs.len()).map(|number| self.read(number)).collect()
+        self.buffers.check_guards()?;
+        (0..self.buffers.outputs.len()).map(|number| self.read(number)).collect()
     }
 
     /// Runs from a graph, and again without one. Fails unless both give the same bytes, which the outputs then hold.

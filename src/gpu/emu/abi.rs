@@ -19,6 +19,7 @@ pub enum Arm {
     PackedTile,
     Rescue,
     WideRange,
+    Eviction,
 }
 
 /// One buffer of the call that a launch belongs to.

@@ -16,8 +16,8 @@ use std::collections::BTreeSet;
 use std::ffi::{CStr, CString};
 
 /// The names under which [`Machine::run`] reports the kernels' branches that depend on the data.
-pub const ARMS: [&str; 15] = {
-    let mut names = [""; 15];
+pub const ARMS: [&str; 16] = {
+    let mut names = [""; 16];
     names[Arm::WholeRow as usize] = "whole_row";
     names[Arm::Resident as usize] = "resident";
     names[Arm::Scan as usize] = "stream";
@@ -33,6 +33,7 @@ pub const ARMS: [&str; 15] = {
     names[Arm::PackedTile as usize] = "packed_tile";
     names[Arm::Rescue as usize] = "rescue";
     names[Arm::WideRange as usize] = "wide_range";
+    names[Arm::Eviction as usize] = "eviction";
     names
 };
 

@@ -2,7 +2,7 @@
 
 use super::abi::{CellsShape, LISTS, ListBuffers, ListShape, PickedCells};
 use crate::error::{Result, count, ensure};
-use crate::ops::cache::abi::{Batch, PageTable, RowFormat, Visibility};
+use crate::ops::cache::abi::{Batch, Cache, PageTable, RowFormat, Visibility};
 use crate::ops::cache::{MAX_COUNT, at};
 use crate::span::{Span, advance};
 use crate::{Backend, KeyType, f16};
@@ -127,18 +127,32 @@ pub(crate) struct LiveCell<'a> {
     pub bias: f16,
 }
 
+impl ListBuffers {
+    /// Moves every array on to this query of this stream of `batch`.
+    pub fn skip(&mut self, batch: &Batch, query: u32, stream: u32) {
+        let (seen, Cache { sides, pages }, masks) =
+            (&mut self.visibility, &mut self.cache, stream % batch.mask_streams);
+        self.picks = at(self.picks, [0, query, stream], self.pick_strides);
+        self.lengths = advance(self.lengths, stream * batch.queries + query, 4);
+        seen.mask = at(seen.mask, [query, masks], seen.mask_strides);
+        seen.visible = at(seen.visible, [query, masks], seen.visible_strides);
+        pages.entries = advance(pages.entries, stream, pages.stride);
+        sides.iter_mut().for_each(|rows| rows.start = advance(rows.start, stream, rows.strides[2]));
+    }
+}
+
 impl PickedCells {
-    /// What a slot of a group's lists names. `kernels/attend/slots.h` does the same.
+    /// The list, the cell and the bias that a slot of a group names. `kernels/attend/slots.h` does the same.
     ///
     /// # Safety
     /// The buffers are host memory with the extents that the shape states, and `place` is that of a group.
     #[inline(always)]
-    pub unsafe fn cell_in(
+    pub unsafe fn name_in(
         &self,
-        place @ [kv_head, query, stream]: [u32; 3],
+        place @ [_, query, stream]: [u32; 3],
         slot: u32,
-    ) -> Option<LiveCell<'_>> {
-        let CellsShape { lists: [first, _], formats, sides, batch } = &self.shape;
+    ) -> Option<(usize, u32, f16)> {
+        let CellsShape { lists: [first, _], batch, .. } = &self.shape;
         let (which, slot) =
             slot.checked_sub(first.k * first.block_size).map_or((0, slot), |later| (1, later));
         let (shape, list) = (&self.shape.lists[which], &self.lists[which]);
@@ -155,8 +169,21 @@ impl PickedCells {
                 (pick < shape.blocks).then(|| pick as usize * shape.block_size as usize + within as usize)?;
             let cell = if shape.has_table { *list.block_cells.add(member) as u32 } else { member as u32 };
             let mask = list.visibility.row_mask(batch, shape.cols, query, stream);
-            let bias = mask.bias(cell).filter(|&bias| bias != f16::NEG_INFINITY)?;
-            let starts = list.cache.rows_of(cell, kv_head, stream);
+            Some((which, cell, mask.bias(cell).filter(|&bias| bias != f16::NEG_INFINITY)?))
+        }
+    }
+
+    /// The same with the cell's rows.
+    ///
+    /// # Safety
+    /// As for `name_in`.
+    #[inline(always)]
+    pub unsafe fn cell_in(&self, place @ [kv_head, _, stream]: [u32; 3], slot: u32) -> Option<LiveCell<'_>> {
+        let CellsShape { formats, sides, .. } = &self.shape;
+        // SAFETY: the caller's promise, and the cell is one of its list's.
+        unsafe {
+            let (which, cell, bias) = self.name_in(place, slot)?;
+            let starts = self.lists[which].cache.rows_of(cell, kv_head, stream);
             let row = |side: usize| {
                 slice::from_raw_parts(starts[side % *sides as usize], formats[side].bytes as usize)
             };

@@ -8,6 +8,8 @@ mod lanes;
 pub(crate) mod plan;
 pub(crate) mod reference;
 
+use super::cache::at;
+use super::host_cache::through::ReadsCells;
 use super::{Op, Plan};
 use crate::error::{Result, count, ensure};
 use crate::gpu::Gpu;
@@ -29,6 +31,7 @@ pub(crate) struct AttendShape {
     scale: f32,
 }
 
+#[derive(Clone, Copy)]
 pub(crate) struct AttendBuffers {
     pub lists: [ListBuffers; LISTS],
     pub heads: HeadBuffers,
@@ -95,6 +98,21 @@ impl Op for AttendShape {
         let written = Span::new("result", result, alignment(self.result_format), row_bytes, &axes)?;
         Span::ensure_distinct_rows("result", row_bytes, axes)?;
         Ok(([written], read))
+    }
+}
+
+impl ReadsCells for AttendShape {
+    fn cells(&mut self) -> &mut CellsShape {
+        &mut self.cells
+    }
+
+    fn lists(buffers: &mut AttendBuffers) -> &mut [ListBuffers; LISTS] {
+        &mut buffers.lists
+    }
+
+    fn skip(&self, AttendBuffers { heads, .. }: &mut AttendBuffers, query: u32, stream: u32) {
+        heads.q = at(heads.q, [0, query, stream], heads.q_strides);
+        heads.result = at(heads.result, [0, query, stream], heads.result_strides).cast_mut();
     }
 }
 

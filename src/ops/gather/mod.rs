@@ -4,12 +4,13 @@ pub(crate) mod abi;
 
 use super::attend::abi::{CellsShape, LISTS, ListBuffers, PickedCells};
 use super::cache::MAX_ROW_SIZE;
+use super::host_cache::through::ReadsCells;
 use super::{Op, Plan};
 use crate::error::{Result, count, ensure};
 use crate::exec::Exec;
 use crate::gpu::abi::Kernel;
 use crate::gpu::{self, Gpu};
-use crate::span::Span;
+use crate::span::{Span, advance};
 use crate::workers::{Threads, Workers};
 use crate::{Backend, Format, f16};
 use abi::{GATHER_LANES, GatherCall, Gathered};
@@ -29,6 +30,7 @@ pub(crate) struct GatherShape {
     format: Format,
 }
 
+#[derive(Clone, Copy)]
 pub(crate) struct GatherBuffers {
     pub lists: [ListBuffers; LISTS],
     pub to: Gathered,
@@ -71,6 +73,25 @@ impl Op for GatherShape {
         let mask = Span::new("gathered_mask", mask.cast(), 2, 2 * slots, &[]);
         let written = [rows("gathered_keys", keys, 0)?, rows("gathered_values", values, 1)?, mask?];
         Ok((written, self.cells.spans(&all.lists, backend)?))
+    }
+}
+
+impl ReadsCells for GatherShape {
+    fn cells(&mut self) -> &mut CellsShape {
+        &mut self.cells
+    }
+
+    fn lists(buffers: &mut GatherBuffers) -> &mut [ListBuffers; LISTS] {
+        &mut buffers.lists
+    }
+
+    fn skip(&self, GatherBuffers { to, .. }: &mut GatherBuffers, query: u32, stream: u32) {
+        let batch = self.cells.batch;
+        let slots = u64::from((stream * batch.queries + query) * batch.kv_heads) * u64::from(self.slots);
+        to.mask = advance(to.mask, slots, 2).cast_mut();
+        for (rows, format) in to.rows.iter_mut().zip(self.cells.formats) {
+            *rows = advance(*rows, slots, i64::from(format.size) * self.format.size() as i64).cast_mut();
+        }
     }
 }
 

@@ -14,11 +14,34 @@ pub struct Buffer<'d> {
     start: *mut u8,
     /// The bytes to free, or 0 if the memory is borrowed, and so read-only.
     owned: usize,
+    mapped: bool,
 }
 
 impl<'d> Buffer<'d> {
     pub fn new(device: &'d Device, len: usize) -> Result<Self> {
-        Ok(Self { device, len, copies: 1, start: device.allocate(len.max(1))?, owned: len.max(1) })
+        Ok(Self {
+            device,
+            len,
+            copies: 1,
+            start: device.allocate(len.max(1))?,
+            owned: len.max(1),
+            mapped: false,
+        })
+    }
+
+    /// In mapped host memory, unless the device has an arena, since freeing that would wait for other threads.
+    pub fn mapped(device: &'d Device, len: usize) -> Result<Self> {
+        if device.arena.is_some() {
+            return Self::new(device, len);
+        }
+        Ok(Self {
+            device,
+            len,
+            copies: 1,
+            start: device.queue.allocate_mapped(len)?,
+            owned: len,
+            mapped: true,
+        })
     }
 
     pub fn holding(device: &'d Device, bytes: &[u8], copies: usize) -> Result<Self> {
@@ -37,7 +60,7 @@ impl<'d> Buffer<'d> {
     pub fn lend(device: &'d Device, bytes: &'d [u8], alignment: usize) -> Result<Self> {
         let (start, len) = (bytes.as_ptr().cast_mut(), bytes.len());
         if super::on_host(device.backend) && start.addr().is_multiple_of(alignment) {
-            return Ok(Self { device, len, copies: 1, start, owned: 0 });
+            return Ok(Self { device, len, copies: 1, start, owned: 0, mapped: false });
         }
         Self::holding(device, bytes, 1)
     }
@@ -77,7 +100,11 @@ impl<'d> Buffer<'d> {
 
 impl Drop for Buffer<'_> {
     fn drop(&mut self) {
-        if self.owned > 0 {
+        if self.mapped {
+            let _ = self.device.queue.wait();
+            // SAFETY: `mapped` allocated exactly this, and the stream is done with it.
+            unsafe { self.device.queue.free_mapped(self.start, self.owned) }
+        } else if self.owned > 0 {
             // SAFETY: `new` allocated exactly this.
             unsafe { self.device.free(self.start, self.owned) }
         }

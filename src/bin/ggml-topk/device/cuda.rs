@@ -69,6 +69,18 @@ impl Queue for Cuda {
         let _ = unsafe { result::free_sync(start as _) };
     }
 
+    // With unified addressing, kernels find it at the host's address.
+    fn allocate_mapped(&self, bytes: usize) -> Result<*mut u8> {
+        // SAFETY: `open` made the context current on this thread.
+        let start = unsafe { result::malloc_host(bytes, sys::CU_MEMHOSTALLOC_DEVICEMAP) };
+        Ok(start.with_context(|| format!("cannot map {bytes} bytes of host memory"))?.cast())
+    }
+
+    unsafe fn free_mapped(&self, start: *mut u8, _: usize) {
+        // SAFETY: the caller's promise.
+        let _ = unsafe { result::free_host(start.cast()) };
+    }
+
     unsafe fn fill(&self, to: *mut u8, byte: u8, bytes: usize) -> Result<()> {
         // SAFETY: the caller's promise.
         Ok(unsafe { result::memset_d8_async(to as _, byte, bytes, self.0.cu_stream()) }?)

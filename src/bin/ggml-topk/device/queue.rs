@@ -29,6 +29,18 @@ pub trait Queue {
     unsafe fn fill(&self, to: *mut u8, byte: u8, bytes: usize) -> Result<()>;
     unsafe fn copy(&self, to: *mut u8, from: *const u8, bytes: usize, way: Direction) -> Result<()>;
 
+    /// The same in host memory that kernels can reach. A backend that has none gives its own.
+    fn allocate_mapped(&self, bytes: usize) -> Result<*mut u8> {
+        self.allocate(bytes)
+    }
+
+    /// # Safety
+    /// As for `free`, with what `allocate_mapped` gave.
+    unsafe fn free_mapped(&self, start: *mut u8, bytes: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { self.free(start, bytes) }
+    }
+
     fn wait(&self) -> Result<()> {
         Ok(())
     }

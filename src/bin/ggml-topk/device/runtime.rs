@@ -103,6 +103,21 @@ impl Queue for Gpu {
         let _ = unsafe { vendor::free(start.cast()) };
     }
 
+    #[cfg(topk_hip)]
+    fn allocate_mapped(&self, bytes: usize) -> Result<*mut u8> {
+        let mut start = null_mut();
+        // SAFETY: it only writes `start`.
+        check(unsafe { vendor::host_malloc(&mut start, bytes, vendor::MAPPED) })
+            .with_context(|| format!("cannot map {bytes} bytes of host memory"))?;
+        Ok(start.cast())
+    }
+
+    #[cfg(topk_hip)]
+    unsafe fn free_mapped(&self, start: *mut u8, _: usize) {
+        // SAFETY: the caller's promise.
+        let _ = unsafe { vendor::host_free(start.cast()) };
+    }
+
     unsafe fn fill(&self, to: *mut u8, byte: u8, bytes: usize) -> Result<()> {
         // SAFETY: the caller's promise.
         check(unsafe { vendor::fill(to.cast(), byte.into(), bytes, self.0) })

@@ -37,10 +37,18 @@ pub fn table(Scope { quick, full_size, .. }: Scope, attends: bool) -> Vec<Case> 
         .filter(|_| full_size && !quick);
     let models = models.enumerate().map(|(seed, (model, (queries, cols), key_type))| {
         let (mut cells, heads) = specs(*model, key_type, queries, cols, 2048);
-        cells.lists[0].page_size = turn(&[0, 0, 0, 0, 64], seed);
+        (cells.lists[0].page_size, cells.working_set) =
+            (turn(&[0, 0, 0, 0, 64], seed), turn(&[0, 0, 0, 0, 0, 4, 4], seed));
         case(cells, attends.then_some(heads), turn(&FLAGS, seed / 2 % 4), seed as u64)
     });
-    mixtures.chain(models).chain((0..6).filter(|_| attends).map(short_prompt)).collect()
+    let own = (0..12).filter_map(|seed| {
+        if attends {
+            (seed < 6).then(|| short_prompt(seed))
+        } else {
+            Some(super::store::case(seed as u64, 4 * most_slots))
+        }
+    });
+    mixtures.chain(models).chain(own).collect()
 }
 
 /// So many queries in so short a quantised cache that a GPU converts it whole.
@@ -48,6 +56,7 @@ fn short_prompt(seed: usize) -> Case {
     let model = turn(&[Model::Qwen4, Model::Qwen4, Model::Deepseek32], seed);
     let (mut cells, heads) = specs(model, turn(&[KeyType::Q8_0, KeyType::Q4_0], seed), 26, 50, 32);
     (cells.guarded, cells.streams) = (seed >= 3, 1 + seed % 2);
+    cells.working_set = turn(&[0, 0, 0, 0, 9], seed + 4);
     cells.lists[1].cols = cells.lists[1].cols.min(50 - seed % 3);
     cells.lists[0] = ListSpec { page_size: 16 * (seed / 4), visible: true, holes: true, ..cells.lists[0] };
     case(cells, Some(HeadsSpec { heads: 8, ..heads }), Flags::NONE, 1000 + seed as u64)
@@ -59,7 +68,20 @@ fn random_list(rng: &mut SmallRng, most_slots: usize) -> ListSpec {
     let [table, every_cell, by_head, lengths, mask, visible] = [(); 6].map(|()| rng.random_ratio(1, 4));
     let (cols, holes) = (size(rng, 4) * k * block.unwrap_or(1) + rng.random_range(0..40), rng.random());
     let page_size = pick(rng, &[0, 0, 0, 1, 16, 64]);
-    ListSpec { k, cols, block, page_size, table, every_cell, by_head, lengths, mask, visible, holes }
+    ListSpec {
+        k,
+        cols,
+        block,
+        page_size,
+        table,
+        every_cell,
+        by_head,
+        lengths,
+        mask,
+        visible,
+        holes,
+        local: false,
+    }
 }
 
 /// Consecutive seeds go through every type and shape.
@@ -72,8 +94,19 @@ pub fn random(seed: u64, most_slots: usize, attends: bool) -> Case {
         .map(|used| if used { random_list(rng, most_slots) } else { ListSpec::default() });
     let (queries, streams) = (size(rng, 3 + most_slots / 200), pick(rng, &[1, 1, 1, 3]));
     let (mask_streams, guarded) = (rng.random_range(1..=streams), true);
-    let cells =
-        CellsSpec { key_type, value_type, sizes, kv_heads, queries, streams, mask_streams, lists, guarded };
+    let working_set = turn(&[0, 0, 1, 0, 2], seed as usize);
+    let cells = CellsSpec {
+        key_type,
+        value_type,
+        sizes,
+        kv_heads,
+        queries,
+        streams,
+        mask_streams,
+        lists,
+        guarded,
+        working_set,
+    };
     let heads = HeadsSpec {
         heads: kv_heads * if rng.random() { most_heads } else { rng.random_range(1..=most_heads) },
         formats: [(); 2].map(|()| pick(rng, &[Format::F32, Format::F32, Format::F16, Format::Bf16])),
@@ -87,6 +120,7 @@ pub fn random(seed: u64, most_slots: usize, attends: bool) -> Case {
 fn case(spec: CellsSpec, heads: Option<HeadsSpec>, flags: Flags, seed: u64) -> Case {
     let CellsSpec { key_type, sizes: [keys, values], kv_heads, queries, streams, lists, .. } = spec;
     let op = heads.map_or("gather".into(), |spec| format!("attend heads={}", spec.heads));
+    let op = if spec.working_set > 0 { op + " host" } else { op };
     let (cols, slots, bits) = (lists[0].cols, spec.slots(), flags.bits());
     let name = format!(
         "{op} {streams}x{queries}x{cols} slots={slots} {kv_heads}x{keys}/{values} {key_type} flags={bits} seed={seed}."

@@ -1,14 +1,19 @@
 //! Seeded lists and caches, on the host and on a device.
 
+use super::recency::Recency;
 use crate::call::Buffers;
 use crate::input;
 use crate::input::cache::{self, Pages};
 use anyhow::Result;
-use ggml_topk::ffi::{GGML_TOPK_CELLS_VALUES_IN_KEYS, GGML_TOPK_LIST_EVERY_CELL, ggml_topk_cells};
-use ggml_topk::{KeyType, f16};
+use ggml_topk::ffi::{
+    GGML_TOPK_CELLS_VALUES_IN_KEYS, GGML_TOPK_LIST_EVERY_CELL, GGML_TOPK_LIST_ON_HOST, ggml_topk_cells,
+    ggml_topk_working_set,
+};
+use ggml_topk::{KeyType, WorkingSet, f16};
 use itertools::{Itertools, iproduct, izip};
 use rand::Rng;
 use rand::rngs::SmallRng;
+use rand::seq::index::sample;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ListSpec {
@@ -27,6 +32,8 @@ pub struct ListSpec {
     pub visible: bool,
     /// Whether some picks are out of range, and the masks hide cells.
     pub holes: bool,
+    /// Whether each row's picks follow the last row's, as a real model's do.
+    pub local: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -42,6 +49,8 @@ pub struct CellsSpec {
     pub lists: [ListSpec; 2],
     /// Whether the cache has gaps between its rows, and NaNs wherever no query should read.
     pub guarded: bool,
+    /// If not 0, the first list's cache is in host memory, with a working set for the lists of this many queries.
+    pub working_set: usize,
 }
 
 impl ListSpec {
@@ -72,6 +81,23 @@ impl CellsSpec {
     fn has_one_cache(&self) -> bool {
         let [first, second] = self.lists;
         !self.guarded && first.cols == second.cols && first.page_size + second.page_size == 0
+    }
+
+    /// Of its keys and values, for all KV heads.
+    pub fn cell_bytes(&self) -> usize {
+        self.kv_heads * self.sides().map(|(kind, size)| kind.row_size(size)).sum::<usize>()
+    }
+
+    /// Whether each list is on the host.
+    fn on_host(&self) -> [bool; 2] {
+        [true, self.has_one_cache()].map(|is_first| is_first && self.working_set > 0)
+    }
+
+    /// The slots of a query that may name a cell on the host.
+    pub fn host_slots(&self) -> usize {
+        let slots = izip!(self.lists, self.on_host())
+            .map(|(list, on_host)| usize::from(on_host) * list.k * list.block_size());
+        slots.sum::<usize>() * if self.lists.iter().any(|list| list.by_head) { self.kv_heads } else { 1 }
     }
 
     fn pitch(&self, (kind, size): (KeyType, usize)) -> usize {
@@ -179,24 +205,45 @@ impl Cells {
                 [to.page_size, to.page_count, strides[2]] = list.pages.describe();
             }
         }
+        for (list, _) in izip!(&mut cells.lists, spec.on_host()).filter(|list| list.1) {
+            list.options |= GGML_TOPK_LIST_ON_HOST;
+        }
+        // The call has neither the first stream of the cache, nor all its cells.
+        let (capacity, cols) = ((spec.working_set * spec.host_slots()) as i64, cells.lists[0].cols + 3);
+        cells.working_set = ggml_topk_working_set {
+            capacity,
+            cols,
+            streams: streams + 1,
+            first_stream: 1,
+            ..Default::default()
+        };
         cells
     }
 
     /// The same with the buffers.
     pub fn upload(&self, buffers: &mut Buffers) -> Result<ggml_topk_cells> {
         let mut cells = self.describe();
-        for (to, list) in cells.lists.iter_mut().zip(&self.lists) {
+        for (to, list, on_host) in izip!(&mut cells.lists, &self.lists, self.spec.on_host()) {
+            let [keys, values] = if on_host { ["host keys", "host values"] } else { ["keys", "values"] };
             to.picks = buffers.input("picks", &list.picks)?;
             to.lengths = buffers.input("lengths", &list.lengths)?;
             to.block_cells = buffers.input("block_cells", &list.table)?;
             to.pages = buffers.input("pages", &list.pages.table)?;
-            to.keys = buffers.input("keys", &list.rows[0])?;
-            to.values = buffers.input("values", list.rows.get(1).unwrap_or(&Vec::new()))?;
+            to.keys = buffers.input(keys, &list.rows[0])?;
+            to.values = buffers.input(values, list.rows.get(1).unwrap_or(&Vec::new()))?;
             to.mask = buffers.input("mask", &list.mask)?;
             to.visible = buffers.input("visible", &list.visible)?;
         }
         if self.spec.has_one_cache() {
             (cells.lists[1].keys, cells.lists[1].values) = (cells.lists[0].keys, cells.lists[0].values);
+        }
+        if let set @ ggml_topk_working_set { capacity: 1.., .. } = &mut cells.working_set {
+            let (lines, all) = (set.capacity as usize, (set.cols * set.streams) as usize);
+            set.state = buffers.input("state", &vec![0u8; WorkingSet::state_size(lines, all)?])?;
+            for (rows, (kind, size)) in izip!([&mut set.keys, &mut set.values], self.spec.sides()) {
+                *rows = buffers
+                    .input("lines", &vec![0xffu8; lines * self.spec.kv_heads * kind.row_size(size)])?;
+            }
         }
         Ok(cells)
     }
@@ -227,11 +274,17 @@ impl List {
             true => strays[rng.random_range(0..strays.len())],
             false => index as i32,
         };
-        let mut picks = Vec::new();
+        let (mut picks, mut recency) =
+            (Vec::new(), Recency::new(if spec.local { spec.blocks() } else { 0 }, rng));
         for _ in count_if(!spec.every_cell, all.rows() * if spec.by_head { all.kv_heads } else { 1 }) {
             // Distinct and ascending, as top-k gives them, and repeated if the cache is too small.
-            let chosen =
-                rand::seq::index::sample(rng, spec.blocks(), k.min(spec.blocks())).into_iter().sorted();
+            let count = k.min(spec.blocks());
+            let chosen = if spec.local {
+                recency.pick(count, rng)
+            } else {
+                sample(rng, spec.blocks(), count).into_vec()
+            };
+            let chosen = chosen.into_iter().sorted();
             let odds = [1, 2, 9, 9, 9, 999][rng.random_range(0..6)];
             picks.extend(chosen.cycle().take(k).map(|pick| spoil(pick, odds, rng)));
         }

@@ -4,6 +4,8 @@ mod call;
 mod case;
 mod cells;
 mod model;
+mod recency;
+mod store;
 
 use crate::call::{Call, Settings};
 use crate::op::timing::{self, FEW_REPLAYS, Graph, ROTATED_BYTES};
@@ -22,7 +24,7 @@ pub const ATTEND: Op = Op {
     random_case: |seed| case::random(seed, 300, true),
     shapes: "512x204800x2048,4x204800x2048,1x204800x2048",
     least_k: 1,
-    columns: "rows cols k us model heads keys page q_type scratch",
+    columns: "rows cols k us model heads keys page q_type scratch link_bytes link_share",
     add_options: Options::augment_args,
     bench: |sweep, table| bench(sweep, table, true),
 };
@@ -56,6 +58,12 @@ struct Options {
     /// Find the first list's cells through a shuffled table, with this many to a page; 0 for none
     #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "0")]
     page_size: Vec<u16>,
+    /// Keep the cache in host memory, with a working set of this many queries' picks; 0 for the device's memory
+    #[arg(long, value_name = "LISTS", default_value_t = 0)]
+    working_set: u16,
+    /// Let each query pick most of what the last ones did, as a real model does
+    #[arg(long)]
+    local: bool,
 }
 
 /// Calls take turns at lists that together name more rows than L2 holds.
@@ -65,32 +73,56 @@ fn bench(sweep: &Sweep, table: &mut Table, attends: bool) -> Result<()> {
     for (&(queries, cols, k), &model, &keys, &page) in all {
         let (mut spec, own) = model::specs(model, keys, queries, cols, k);
         (spec.lists[0].mask, spec.lists[0].page_size) = (options.masked, page.into());
-        let cell_bytes = spec.kv_heads * spec.sides().map(|(kind, size)| kind.row_size(size)).sum::<usize>();
+        (spec.lists[0].local, spec.working_set) = (options.local, options.working_set.into());
+        // As in the model, a tail lies in the same cache.
+        if spec.working_set > 0 && !spec.lists[1].every_cell && page == 0 {
+            spec.lists[1].cols = spec.lists[0].cols;
+        }
+        let cell_bytes = spec.cell_bytes();
         sweep.ensure_room(cell_bytes * cols.max(if attends { 0 } else { 4 * queries * k }))?;
         let turns = (ROTATED_BYTES / 4 / (queries * spec.slots() * cell_bytes)).clamp(1, 64);
+        let turns = if spec.working_set > 0 { turns.max(2) } else { turns };
         let cells = Cells::new(CellsSpec { queries: queries * turns, ..spec }, 0);
         let (settings, model) = (Settings { sets: turns, ..sweep.settings }, crate::output::word(model));
         let all_heads = options.heads.iter().map(|&heads| heads.into()).pad_using(1, |_| own.heads);
         for (heads, &format) in iproduct!(all_heads, &options.q_type) {
             let timed = if attends {
                 let heads = Heads::new(&cells, HeadsSpec { heads, formats: [format; 2], ..own });
-                time(&heads.call(sweep.device, settings)?, |call| heads.verify(call))
+                time(&heads.call(sweep.device, settings)?, &spec, |call| heads.verify(call))
             } else {
                 let call = call::gather(sweep.device, &cells, spec.slots(), Format::F16, settings)?;
-                time(&call, |call| call::verify_gathered(call, &cells, spec.slots(), Format::F16))
+                time(&call, &spec, |call| call::verify_gathered(call, &cells, spec.slots(), Format::F16))
             };
             let timed = timed.with_context(|| format!("{queries}x{cols} k{k} {model} {keys}"));
-            let Some((us, scratch)) = table.unless_failed(timed) else { continue };
-            table.row(&[&queries, &cols, &k, &us, &model, &heads, &keys, &page, &format, &scratch])?;
+            let Some((us, scratch, fetched)) = table.unless_failed(timed) else { continue };
+            let (bytes, share) = (
+                fetched * cell_bytes,
+                format!("{:.3}", fetched as f64 / (queries * spec.host_slots()).max(1) as f64),
+            );
+            table.row(&[
+                &queries, &cols, &k, &us, &model, &heads, &keys, &page, &format, &scratch, &bytes, &share,
+            ])?;
         }
     }
     Ok(())
 }
 
-/// The microseconds and the scratch of a call, whose every set of outputs is then checked.
-fn time(call: &Call, verify: impl Fn(&Call) -> Result<()>) -> Result<(String, usize)> {
+/// The microseconds, the scratch and the fetched cells of a call, whose every set of outputs is then checked.
+fn time(
+    call: &Call,
+    spec: &CellsSpec,
+    verify: impl Fn(&Call) -> Result<()>,
+) -> Result<(String, usize, usize)> {
     let turns = call.buffers.settings.sets;
     let launches = timing::launches(timing::estimate(call)?, 1).next_multiple_of(turns);
     let us = Graph { launches, turns, warm_ups: 1, replays: FEW_REPLAYS }.time(call)?;
-    verify(call).map(|()| (format!("{us:.1}"), call.buffers.exec.scratch_size))
+    verify(call)?;
+    let mut fetched = 0;
+    if spec.working_set > 0 {
+        let count = || call.buffers.read::<u64>("state").map(|state| state[0] as usize);
+        let before = count()?;
+        (0..turns).try_for_each(|turn| call.launch(turn))?;
+        fetched = (count()? - before) / turns;
+    }
+    Ok((format!("{us:.1}"), call.buffers.exec.scratch_size, fetched))
 }

@@ -39,8 +39,18 @@ pub fn specs(
     };
     let value_type = (kv_heads > 1).then_some(key_type);
     let (streams, mask_streams, guarded) = (1, 1, false);
-    let cells =
-        CellsSpec { key_type, value_type, sizes, kv_heads, queries, streams, mask_streams, lists, guarded };
+    let cells = CellsSpec {
+        key_type,
+        value_type,
+        sizes,
+        kv_heads,
+        queries,
+        streams,
+        mask_streams,
+        lists,
+        guarded,
+        working_set: 0,
+    };
     let sinks = matches!(model, Model::Deepseek4);
     (cells, HeadsSpec { heads, formats: [Format::F32; 2], sinks, spread: 1.0 })
 }

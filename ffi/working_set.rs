@@ -1,0 +1,65 @@
+//! The rows that a device keeps of a cache in host memory.
+
+use super::boundary::write;
+use super::ggml_topk_status;
+use super::status::guard;
+use crate::error::{Result, ensure};
+use crate::ops::host_cache::{SetBuffers, SetShape};
+use libc::{c_void, size_t};
+
+/// For `ggml_topk_working_set`: the call empties it first, whatever its state holds.
+pub const GGML_TOPK_WORKING_SET_FORGET: u64 = 1;
+
+/// The most recently picked cells of a cache that lies in host memory, in the device's own memory. Each takes one line.
+///
+/// It is empty if its state is all zeros. `ggml_topk_store` keeps it up to date; after any other change to the cache or
+/// its pages, empty it. Calls that share one must be on one stream.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct ggml_topk_working_set {
+    /// Any of `GGML_TOPK_WORKING_SET_*`.
+    pub options: u64,
+    /// Its lines: at least the cells that one query can name.
+    pub capacity: i64,
+    /// The cells of each stream of the whole cache, of which a list may use fewer.
+    pub cols: i64,
+    /// The streams of the whole cache. 0 means 1.
+    pub streams: i64,
+    /// The one of them that is this call's first.
+    pub first_stream: i64,
+    /// `ggml_topk_working_set_state_size` bytes. The first eight count the cells that were fetched since it was empty.
+    pub state: *mut c_void,
+    /// A packed key for each KV head of each line. It, `values` and `state` are multiples of 16.
+    pub keys: *mut c_void,
+    /// The same for values, unless they are in the keys.
+    pub values: *mut c_void,
+}
+
+impl ggml_topk_working_set {
+    pub(crate) fn shape(&self) -> Result<SetShape> {
+        let unknown = self.options & !GGML_TOPK_WORKING_SET_FORGET;
+        ensure!(unknown == 0, InvalidArgument, "unknown options {unknown:#x}");
+        SetShape::new(
+            [self.capacity, self.cols, self.streams, self.first_stream].map(i128::from),
+            self.options != 0,
+        )
+    }
+
+    pub(super) fn buffers(&self) -> SetBuffers {
+        SetBuffers { state: self.state.cast(), rows: [self.keys.cast(), self.values.cast()] }
+    }
+}
+
+/// Stores in `bytes` the size of the state of a working set with that `capacity`, `cols` and `streams`: about 12 bytes a
+/// line and 4 a cell.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ggml_topk_working_set_state_size(
+    capacity: i64,
+    cols: i64,
+    streams: i64,
+    bytes: *mut size_t,
+) -> ggml_topk_status {
+    let set = ggml_topk_working_set { capacity, cols, streams, ..Default::default() };
+    // SAFETY: the caller's promise.
+    guard(|| unsafe { write("bytes", bytes, set.shape()?.state_bytes() as size_t) })
+}

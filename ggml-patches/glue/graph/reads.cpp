@@ -1,0 +1,135 @@
+#include "glue/graph/reads.h"
+
+#include "glue/graph/match.h"
+
+#include <set>
+#include <utility>
+
+namespace topk {
+namespace {
+
+// Whether the cells of `view`, which lie along `axis`, are a cache's own rows from the start of a stream.
+bool has_own_cells(const ggml_tensor * view, int axis) {
+    const ggml_tensor * cache = base_of(view);
+    return is_cache(view) && view->nb[axis] == cache->nb[1] && view->view_offs % cache->nb[2] < cache->nb[1] &&
+           (view->ne[3] == 1 || view->nb[3] == cache->nb[2]);
+}
+
+std::optional<picked_rows> attended_by(ggml_tensor * node) {
+    const auto params = ggml_topk_attention_params::of(node);
+    const auto list   = [&](int i) {
+        const auto [keys, values, picks, blocks, mask] = params.lists[i];
+        const auto operand = [&](uint8_t place) { return ggml_topk_operand(node, place); };
+        return cell_list{ { operand(keys), operand(values), operand(picks), operand(blocks), operand(mask) }, nullptr };
+    };
+    const cell_list first = list(0), second = list(1);
+    if (!first.picks || !has_own_cells(first.keys, 2) || (first.values && !has_own_cells(first.values, 2))) {
+        return {};
+    }
+    return picked_rows{ node, first.keys, first.values, nullptr, first.slots() + (second.keys == first.keys ? second.slots() : 0) };
+}
+
+std::optional<picked_rows> scored_by(ggml_tensor * indexer) {
+    ggml_tensor * keys = indexer->src[1];
+    if (indexer->op == GGML_OP_CUSTOM && indexer->op_params[GGML_TOPK_NODE_BY_ROW] && has_own_cells(keys, 2)) {
+        return picked_rows{ indexer, keys, nullptr, indexer->src[4], indexer->src[4]->ne[0] };
+    }
+    ggml_tensor * gather = base_of(keys);
+    if (is(gather, GGML_OP_GET_ROWS) && ggml_is_matrix(gather->src[0]) && has_own_cells(gather->src[0], 1) && ggml_is_vector(gather->src[1])) {
+        return picked_rows{ gather, gather->src[0], nullptr, gather->src[1], gather->src[1]->ne[0] };
+    }
+    return {};
+}
+
+// The caches whose numbers `operands` are made of, within a few of ggml's ops.
+std::set<ggml_tensor *> caches_behind(const tensors & operands) {
+    constexpr int DEPTH = 14;
+
+    std::set<ggml_tensor *> caches, layer(operands.begin(), operands.end());
+    for (int depth = 0; depth < DEPTH && !layer.empty(); depth++) {
+        for (ggml_tensor * tensor : std::exchange(layer, {})) {
+            if (is_cache(tensor)) {
+                caches.insert(base_of(tensor));
+            } else if (tensor && tensor->op != GGML_OP_CUSTOM && tensor->type != GGML_TYPE_I32) {
+                layer.insert(std::begin(tensor->src), std::end(tensor->src));
+            }
+        }
+    }
+    return caches;
+}
+
+// The keys of an indexer, or the scores of a model that makes them of products.
+tensors scoring_operands(const ggml_tensor * node) {
+    const bool is_indexer = ggml_topk_is(node, ggml_topk_node::indexer) || ggml_topk_is_indexer(node);
+    return { is_indexer ? node->src[1] : node->op == GGML_OP_TOP_K && node->src[0]->op == GGML_OP_ADD ? node->src[0] : nullptr };
+}
+
+// The keys and values of sparse attention, by whatever route.
+tensors attention_operands(const ggml_tensor * node) {
+    if (ggml_topk_reads_cells(node)) {
+        const auto list = ggml_topk_attention_params::of(node).lists[0];
+        return list.picks ? tensors{ ggml_topk_operand(node, list.keys), ggml_topk_operand(node, list.values) } : tensors{};
+    }
+    if (!is_sparse_attention(node)) {
+        return {};
+    }
+    return node->op == GGML_OP_MUL_MAT ? tensors{ node->src[1]->src[0]->src[0], node->src[0] } : tensors{ node->src[1], node->src[2] };
+}
+
+} // namespace
+
+std::vector<picked_rows> find_picked_rows(const tensors & nodes) {
+    std::vector<picked_rows> found;
+    for (ggml_tensor * node : nodes) {
+        const bool scores = ggml_topk_is(node, ggml_topk_node::indexer) || ggml_topk_is_indexer(node);
+        const auto rows   = ggml_topk_reads_cells(node) ? attended_by(node) : scores ? scored_by(node) : std::nullopt;
+        // The slices of an indexer share their gather.
+        if (rows && (found.empty() || found.back().node != rows->node)) {
+            found.push_back(*rows);
+        }
+    }
+    return found;
+}
+
+std::vector<sparse_cache> find_sparse_caches(const tensors & nodes) {
+    const std::vector<picked_rows> picked = find_picked_rows(nodes);
+
+    std::set<std::pair<const ggml_tensor *, const ggml_tensor *>> few_rows; // a node, and such a source
+    for (const picked_rows & rows : picked) {
+        few_rows.insert({ { rows.node, rows.keys }, { rows.node, rows.values } });
+    }
+    std::set<const ggml_tensor *> read_whole, listed;
+    for (const ggml_tensor * node : nodes) {
+        for (const ggml_tensor * source : node->src) {
+            const bool harmless = ggml_topk_is_view(node) || node->op == GGML_OP_SET_ROWS || node->op == GGML_OP_GET_ROWS;
+            if (is_cache(source) && !harmless && !few_rows.count({ node, source })) {
+                read_whole.insert(base_of(source));
+            }
+        }
+    }
+
+    std::vector<sparse_cache> found;
+    for (const picked_rows & rows : picked) {
+        ggml_tensor * keys = base_of(rows.keys), * values = rows.values ? base_of(rows.values) : nullptr;
+        if (!read_whole.count(keys) && !read_whole.count(values) && !listed.count(keys) && keys != values) {
+            listed.insert({ keys, values });
+            found.push_back({ rows.scored ? sparse_cache::scored : sparse_cache::attended, keys, values, line_of(rows), rows.slots });
+        }
+    }
+    // Every token scores these, so they stay on the card even if attention's rows lie beside them, as in deepseek41.
+    for (const ggml_tensor * node : nodes) {
+        for (const ggml_tensor * cache : caches_behind(scoring_operands(node))) {
+            listed.insert(cache);
+        }
+    }
+    for (const ggml_tensor * node : nodes) {
+        for (ggml_tensor * cache : caches_behind(attention_operands(node))) {
+            if (listed.insert(cache).second) {
+                found.push_back({ sparse_cache::read_whole, cache, nullptr, {}, 0 });
+            }
+        }
+    }
+    return found;
+}
+
+} // namespace topk

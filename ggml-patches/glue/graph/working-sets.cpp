@@ -1,0 +1,145 @@
+// Has a graph write its mapped caches with store nodes, and read them through working sets. Any node that is left
+// alone still gets the right rows, straight over the link.
+
+#include "glue/graph/reads.h"
+
+#include <set>
+
+namespace topk {
+namespace {
+
+host_cache * mapped_cache(const ggml_tensor * tensor) {
+    host_cache * cache = host_cache::of(tensor);
+    return cache && cache->working_set ? cache : nullptr;
+}
+
+// Adds `source` to those of `node` unless it is there, and returns its place.
+uint8_t place_of(ggml_tensor * node, ggml_tensor * source) {
+    ggml_tensor ** place = std::find_if(std::begin(node->src), std::end(node->src), [&](ggml_tensor * each) { return !each || each == source; });
+    GGML_ASSERT(place != std::end(node->src));
+    *place = source;
+    return (uint8_t) (place - node->src + 1);
+}
+
+bool can_store(const ggml_tensor * node) {
+    const ggml_tensor * cache = base_of(node);
+    return is(node, GGML_OP_SET_ROWS) && node->src[1]->type == GGML_TYPE_I64 && ggml_is_vector(node->src[1]) && ggml_is_contiguous(node->src[1]) &&
+           ggml_is_matrix(node) && node->ne[1] == ggml_nrows(cache) && node->nb[1] == cache->nb[1] && !(node->flags & GGML_TENSOR_FLAG_OUTPUT);
+}
+
+// ggml converts the rows on the card. Its own scatter would write them over the link a few bytes at a time.
+ggml_tensor * new_store(graph_pass & pass, const ggml_tensor * write, const host_cache & cache) {
+    ggml_tensor * sources[] = { write->src[2], ggml_cast(pass.ctx, write->src[0], write->type), write->src[1], cache.working_set };
+    ggml_tensor * store     = ggml_topk_new_node(pass.ctx, ggml_topk_node::store, write->ne, sources, 4, write->type);
+    store->op_params[GGML_TOPK_NODE_CAPACITY] = cache.capacity;
+    store->view_src  = write->view_src;
+    store->view_offs = write->view_offs;
+    std::copy_n(write->nb, GGML_MAX_DIMS, store->nb);
+    return store;
+}
+
+// An indexer, or the gather before it, that finds its keys in their lines.
+ggml_tensor * score_lines(graph_pass & pass, const picked_rows & rows, const host_cache & cache) {
+    const bool    fused     = rows.node->op == GGML_OP_CUSTOM;
+    ggml_tensor * sources[] = { fused ? rows.keys : ggml_permute(pass.ctx, rows.keys, 0, 2, 1, 3), rows.scored, cache.working_set };
+    ggml_tensor * lines     = ggml_topk_new_node(pass.ctx, ggml_topk_node::fetch, rows.scored->ne, sources, 3);
+
+    ggml_topk_attention_params params = {};
+    params.value_size     = (uint16_t) rows.keys->ne[0];
+    params.lists[0].keys  = 1;
+    params.lists[0].picks = 2;
+    params.working_set    = 3;
+    params.store_in(lines);
+    lines->op_params[GGML_TOPK_NODE_CAPACITY] = cache.capacity;
+
+    const size_t  offset = cache.line.layout(cache.capacity, ggml_nrows(base_of(rows.keys))).keys;
+    ggml_tensor * keys   = ggml_topk_part_of(pass.ctx, cache.working_set, rows.keys->type, offset, rows.keys->ne[0]*cache.capacity);
+    ggml_tensor * heir   = pass.copy_of(rows.node);
+    heir->src[fused ? 1 : 0] = ggml_reshape_3d(pass.ctx, keys, rows.keys->ne[0], fused ? 1 : cache.capacity, fused ? cache.capacity : 1);
+    heir->src[fused ? 4 : 1] = lines;
+    return heir;
+}
+
+// A small batch uses the layer's own working set. A prompt would only flush that, so it gets a larger one in the
+// compute buffer, which lasts for the slices of one layer.
+ggml_tensor * attend_to_lines(graph_pass & pass, const picked_rows & rows, const host_cache & cache) {
+    ggml_tensor * heir   = pass.copy_of(rows.node);
+    auto          params = ggml_topk_attention_params::of(heir);
+    params.working_set   = place_of(heir, cache.working_set);
+    heir->op_params[GGML_TOPK_NODE_CAPACITY] = cache.capacity;
+
+    const int64_t cells    = ggml_nrows(base_of(rows.keys));
+    const int64_t capacity = std::min<int64_t>(cells, ggml_topk_staging_bytes()/(cache.line.key_bytes + cache.line.value_bytes));
+    if (capacity > cache.capacity && pass.batch.most_tokens > MIN_SLICE_QUERIES) {
+        // It follows attention's scratch in one tensor, which small batches have too, so that all keep one plan of memory.
+        ggml_tensor ** scratch = std::find(std::begin(heir->src), std::end(heir->src), ggml_topk_lent_scratch(heir, 0));
+        bool           is_new  = false;
+        ggml_tensor *  staging = pass.shared(rows.keys, "staging", 0, [&] {
+            is_new = true;
+            return pass.new_scratch((*scratch ? GGML_PAD(ggml_nbytes(*scratch), 256) : 0) + cache.line.layout(capacity, cells).size);
+        });
+        *scratch = staging;
+        if (!pass.batch.is_small()) {
+            params.working_set = place_of(heir, staging);
+            params.forget      = is_new;
+            heir->op_params[GGML_TOPK_NODE_CAPACITY] = (int32_t) capacity;
+        }
+    }
+    params.store_in(heir);
+    return heir;
+}
+
+} // namespace
+
+void use_working_sets(graph_pass & pass) {
+    tensors                      writes;
+    std::set<const host_cache *> untracked = { nullptr };
+    for (ggml_tensor * node : pass.nodes()) {
+        if (!ggml_topk_is_view(node) && mapped_cache(node)) {
+            writes.push_back(node);
+            untracked.insert(can_store(node) ? nullptr : mapped_cache(node));
+        }
+    }
+    for (ggml_tensor * write : writes) {
+        if (const host_cache * cache = mapped_cache(write); !untracked.count(cache)) {
+            pass.need_room();
+            pass.replace(write, new_store(pass, write, *cache));
+        }
+    }
+    for (const picked_rows & rows : find_picked_rows(pass.nodes())) {
+        const host_cache * cache = mapped_cache(rows.keys);
+        if (!untracked.count(cache) && (!rows.values || mapped_cache(rows.values) == cache) && line_of(rows) == cache->line &&
+            std::min(rows.slots, ggml_nrows(base_of(rows.keys))) <= cache->capacity) {
+            pass.need_room();
+            pass.replace(rows.node, rows.scored ? score_lines(pass, rows, *cache) : attend_to_lines(pass, rows, *cache));
+        }
+    }
+}
+
+// The scheduler would otherwise feel free to run such a node elsewhere, on a copy of the whole cache. That is right only
+// for a large batch and a cache that no GPU can reach.
+std::vector<pinned_node> pin_readers(const graph_pass & pass) {
+    std::vector<pinned_node> pinned;
+    for (ggml_tensor * node : pass.nodes()) {
+        const auto must_stay = [&](const ggml_tensor * source) {
+            return mapped_cache(source) || (pass.batch.is_small() && is_cache(source) && ggml_backend_buffer_is_host(base_of(source)->buffer));
+        };
+        ggml_tensor * const * source = node->view_src ? std::end(node->src) : std::find_if(std::begin(node->src), std::end(node->src), must_stay);
+        if (source == std::end(node->src)) {
+            continue;
+        }
+        ggml_backend_dev_t device = pass.batch.devices.back();
+        if (mapped_cache(*source)) {
+            device = ggml_backend_buft_get_device(ggml_backend_buffer_get_type(base_of(*source)->buffer));
+        }
+        if (pass.batch.devices.size() > 1 && ggml_backend_dev_supports_op(device, node)) {
+            pinned.push_back({ node, device });
+            if (const ggml_tensor * scratch = ggml_topk_lent_scratch(node, 0)) {
+                pinned.push_back({ const_cast<ggml_tensor *>(scratch), device });
+            }
+        }
+    }
+    return pinned;
+}
+
+} // namespace topk

@@ -1,0 +1,111 @@
+//! A working set on the CPU. With no link to spare, it is there so that a host can test its own use of one.
+
+use super::abi::{CLAIMED, FetchCall, StoreCall, Tag, WorkingSet, WorkingSetHeader};
+use crate::span::advance;
+use std::cmp::Reverse;
+use std::slice::from_raw_parts_mut;
+
+struct State<'a> {
+    header: &'a mut WorkingSetHeader,
+    tags: &'a mut [Tag],
+    table: &'a mut [u32],
+}
+
+impl State<'_> {
+    /// # Safety
+    /// The state is host memory that nothing else uses while the result lives.
+    unsafe fn of(set: &WorkingSet) -> Self {
+        // SAFETY: the caller's promise, and `SetShape::locate` laid these out apart.
+        unsafe {
+            let tags = from_raw_parts_mut(set.tags, set.capacity as usize);
+            Self { header: &mut *set.header, tags, table: from_raw_parts_mut(set.table, set.cells as usize) }
+        }
+    }
+
+    fn tag_of(&mut self, cell: u32) -> Option<&mut Tag> {
+        self.tags.get_mut(self.table[cell as usize] as usize).filter(|tag| tag.cell == cell + 1)
+    }
+}
+
+/// # Safety
+/// As for `FetchShape::run`, and no other thread uses the working set.
+pub(super) unsafe fn fetch(
+    &FetchCall { ref cells, on_host, shared_heads, set, lines, .. }: &FetchCall,
+    forget: bool,
+) {
+    // SAFETY: the caller's promise.
+    let mut state = unsafe {
+        if forget {
+            set.header.write_bytes(0, 1);
+            set.tags.write_bytes(0, set.capacity as usize);
+            set.table.write_bytes(0, set.cells as usize);
+        }
+        State::of(&set)
+    };
+    let groups =
+        (0..cells.shape.groups()).step_by(shared_heads as usize).map(|group| cells.shape.place(group));
+    let named = groups.flat_map(|place @ [.., stream]| {
+        // SAFETY: the caller's promise.
+        let found = (0..cells.shape.slots()).map(move |slot| unsafe { cells.name_in(place, slot) });
+        found.map(move |found| {
+            found
+                .filter(|found| on_host[found.0])
+                .map(|found| (set.first_stream + stream) * set.cols + found.1)
+        })
+    });
+
+    let (now, mut misses) = (state.header.clock.wrapping_add(1), Vec::new());
+    for cell in named.clone().flatten() {
+        if let Some(tag) = state.tag_of(cell) {
+            tag.used = now;
+        } else if std::mem::replace(&mut state.table[cell as usize], CLAIMED) != CLAIMED {
+            misses.push(cell);
+        }
+    }
+    let mut victims: Vec<u32> = (0..set.capacity).collect();
+    victims.sort_by_key(|&line| {
+        let tag = state.tags[line as usize];
+        (tag.cell != 0, Reverse(now.wrapping_sub(tag.used)))
+    });
+    let (source, kv_heads) = (cells.lists[usize::from(!on_host[0])].cache, cells.shape.batch.kv_heads);
+    for (&cell, line) in misses.iter().zip(victims) {
+        (state.tags[line as usize], state.table[cell as usize]) = (Tag { cell: cell + 1, used: now }, line);
+        for (kv_head, (side, format)) in
+            (0..kv_heads).flat_map(|head| std::iter::repeat(head).zip(cells.shape.sides().iter().enumerate()))
+        {
+            let (bytes, row) = (format.bytes as usize, line as usize * kv_heads as usize + kv_head as usize);
+            // SAFETY: the caller's promise, and a list of this call named the cell.
+            unsafe {
+                let from = source.rows_of(cell % set.cols, kv_head, cell / set.cols - set.first_stream)[side];
+                set.rows[side].add(row * bytes).copy_from_nonoverlapping(from, bytes);
+            }
+        }
+    }
+    state.header.fetched = state.header.fetched.wrapping_add(misses.len() as u64);
+    state.header.clock = now;
+    for (slot, cell) in named.enumerate().filter(|_| !lines.is_null()) {
+        // SAFETY: the caller's promise.
+        unsafe { *lines.add(slot) = cell.map_or(-1, |cell| state.table[cell as usize] as i32) };
+    }
+}
+
+/// # Safety
+/// As for `Plan::run`, and no other thread uses the working set.
+pub(super) unsafe fn store(call: &StoreCall) {
+    // SAFETY: the caller's promise, and a cell is used only if the cache has it.
+    unsafe {
+        let (mut state, bytes) = (State::of(&call.set), call.row_bytes as usize);
+        for row in 0..call.count as usize {
+            let Some(cell) = u32::try_from(*call.cells.add(row)).ok().filter(|&cell| cell < call.set.cells)
+            else {
+                continue;
+            };
+            advance(call.cache, cell, call.cache_stride)
+                .cast_mut()
+                .copy_from_nonoverlapping(call.rows.add(row * bytes), bytes);
+            if let Some(tag) = state.tag_of(cell) {
+                tag.cell = 0;
+            }
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! A KV cache in host memory, and the working set of its rows that a device keeps.
+
+pub(crate) mod abi;
+mod cpu;
+pub(crate) mod fetch;
+pub(crate) mod store;
+pub(crate) mod through;
+
+use super::cache::MAX_COUNT;
+use crate::error::{Result, count};
+use crate::gpu::Gpu;
+use crate::gpu::abi::{Kernel, Launch};
+use crate::span::Span;
+use abi::{Tag, WorkingSet, WorkingSetHeader};
+
+/// The sizes of a working set. `ggml_topk_working_set` explains them.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct SetShape {
+    capacity: u32,
+    cols: u32,
+    streams: u32,
+    first_stream: u32,
+    forget: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct SetBuffers {
+    pub state: *mut u8,
+    pub rows: [*mut u8; 2],
+}
+
+impl SetShape {
+    pub fn new([capacity, cols, streams, first_stream]: [i128; 4], forget: bool) -> Result<Self> {
+        let count = |name, size| count(name, size, MAX_COUNT);
+        let (capacity, first_stream) = (count("capacity", capacity)?, count("first_stream", first_stream)?);
+        let (cols, streams) = (count("the working set's cols", cols)?, count("its streams", streams)?.max(1));
+        count("the working set's cols x streams", i128::from(cols) * i128::from(streams))?;
+        Ok(Self { capacity, cols, streams, first_stream, forget })
+    }
+
+    /// Where the tags, the misses and the table begin in the state, and where it ends.
+    fn offsets(&self) -> [u64; 4] {
+        let tags = size_of::<WorkingSetHeader>() as u64;
+        let misses = tags + size_of::<Tag>() as u64 * u64::from(self.capacity);
+        let table = misses + 4 * u64::from(self.capacity);
+        [tags, misses, table, table + 4 * u64::from(self.cols * self.streams)]
+    }
+
+    /// A whole number of 16-byte stores.
+    pub fn state_bytes(&self) -> u64 {
+        self.offsets()[3].next_multiple_of(16)
+    }
+
+    fn state_span(&self, buffers: &SetBuffers) -> Result<Span> {
+        Span::new("state", buffers.state, 16, self.state_bytes().into(), &[])
+    }
+
+    fn locate(&self, &SetBuffers { state, rows }: &SetBuffers) -> WorkingSet {
+        let [tags, misses, table, _] = self.offsets().map(|offset| state.wrapping_add(offset as usize));
+        let Self { capacity, cols, streams, first_stream, .. } = *self;
+        let (header, tags, misses, table) = (state.cast(), tags.cast(), misses.cast(), table.cast());
+        WorkingSet { header, tags, misses, table, rows, capacity, cols, cells: cols * streams, first_stream }
+    }
+}
+
+/// A launch whose threads stride over at most `threads` of work. It fills the card once, which keeps the link full.
+fn strided(gpu: &Gpu, kernel: Kernel, threads: u64, shared_bytes: u32) -> Launch {
+    let size = gpu.device.max_threads;
+    gpu.launch_of(
+        kernel,
+        threads.div_ceil(size.into()).clamp(1, gpu.device.sms.into()) as u32,
+        size,
+        shared_bytes,
+    )
+}

@@ -1,0 +1,142 @@
+//! A cache that is read through a working set. `ggml-topk check` adds every option of the lists, and real GPUs.
+
+use super::{Problem, on_every_backend};
+use crate::random::{Random, seeds};
+use ggml_topk::{Attention, Backend, Heads, KeyType, List, NewRows, Status, WorkingSet};
+use std::collections::BTreeSet;
+
+const ROW_BYTES: usize = 64;
+
+/// Bytes at a multiple of 16.
+struct Aligned(Vec<u128>);
+
+impl Aligned {
+    fn new(bytes: usize) -> Self {
+        Self(vec![0; bytes.div_ceil(16)])
+    }
+
+    fn bytes(&mut self) -> &mut [u8] {
+        // SAFETY: any bytes are numbers.
+        unsafe { self.0.align_to_mut().1 }
+    }
+}
+
+/// Rows of 32 halves, each filled with one byte.
+struct Cached {
+    backend: Backend,
+    cache: Vec<u8>,
+    state: Aligned,
+    lines: Aligned,
+    capacity: usize,
+}
+
+impl Cached {
+    fn new(backend: Backend, cols: usize, capacity: usize) -> Self {
+        let cache = (0..cols * ROW_BYTES).map(|at| (at / ROW_BYTES) as u8).collect();
+        let state = Aligned::new(WorkingSet::state_size(capacity, cols).unwrap());
+        Self { backend, cache, state, lines: Aligned::new(capacity * ROW_BYTES), capacity }
+    }
+
+    fn attention(&self, rows: usize) -> Attention {
+        Attention::new(rows, KeyType::F16, 32, 32).backend(self.backend)
+    }
+
+    /// Checks each pick's line, and returns how many cells crossed the link.
+    fn fetch(&mut self, picks: &[i32], forget: bool) -> ggml_topk::Result<u64> {
+        let (cols, mut lines, attention) =
+            (self.cache.len() / ROW_BYTES, vec![0; picks.len()], self.attention(1));
+        let before = if forget { 0 } else { self.state.0[0] as u64 };
+        let mut list: List = List::new(picks, picks.len(), &self.cache[..], cols);
+        let mut set = WorkingSet::new(self.state.bytes(), self.lines.bytes(), self.capacity, cols);
+        (list.on_host, set.forget) = (true, forget);
+        attention.fetch(set, &[list], &mut lines)?;
+        for (&pick, line) in picks.iter().zip(lines) {
+            let right = self.cache.chunks(ROW_BYTES).nth(pick as usize);
+            assert_eq!(self.lines.bytes().chunks(ROW_BYTES).nth(line as usize), right, "pick {pick}");
+        }
+        Ok(self.state.0[0] as u64 - before)
+    }
+
+    fn store(&mut self, cells: &[i64], byte: u8) {
+        let (rows, cols, attention) =
+            (vec![byte; cells.len() * ROW_BYTES], self.cache.len() / ROW_BYTES, self.attention(cells.len()));
+        let set = WorkingSet::new(self.state.bytes(), self.lines.bytes(), self.capacity, cols);
+        attention
+            .store(set, NewRows { rows: &rows, row_bytes: ROW_BYTES, cells, cache: &mut self.cache })
+            .unwrap();
+        let mut stored = cells.iter().filter_map(|&cell| self.cache.chunks(ROW_BYTES).nth(cell as usize));
+        assert!(stored.all(|row| row == [byte; ROW_BYTES]));
+    }
+}
+
+fn fetch_in_turns(backend: Backend) {
+    let cells = |range: std::ops::Range<i32>| range.collect::<Vec<_>>();
+    let mut cached = Cached::new(backend, 2000, 900);
+    let mut fetch = |picks: &[i32]| cached.fetch(picks, false).unwrap();
+    assert_eq!(fetch(&[cells(0..300), cells(0..300), vec![-1, 2000]].concat()), 300, "a cell crosses once");
+    assert_eq!([fetch(&cells(300..600)), fetch(&cells(600..900))], [300; 2]);
+    assert_eq!([fetch(&cells(0..300)), fetch(&cells(0..300)), fetch(&cells(600..900))], [0; 3]);
+    assert_eq!(fetch(&cells(900..1200)), 300);
+    assert_eq!(fetch(&[cells(0..300), cells(600..1200)].concat()), 0, "the least recently used were evicted");
+
+    cached.store(&[5, 5, 400, -1, 2000, 700], 0xee);
+    assert_eq!(cached.fetch(&[cells(0..300), cells(600..1200)].concat(), false).unwrap(), 2);
+    cached.cache.reverse();
+    cached.state.bytes().fill(0x77);
+    assert_eq!(cached.fetch(&cells(0..300), true).unwrap(), 300);
+}
+
+#[test]
+fn only_rows_that_are_new_or_long_unused_cross_the_link() {
+    on_every_backend(fetch_in_turns);
+}
+
+#[cfg(all(feature = "emu", topk_radix))]
+#[test]
+fn removing_any_barrier_is_caught() {
+    use crate::machines::{assert_every_barrier_is_needed, assert_reached, machine};
+    assert_every_barrier_is_needed(&["host-cache"], 7, |skipped| {
+        for (seed, backend) in
+            [(0, Backend::Emu32), (1, Backend::Emu64), (2, Backend::Emu32), (3, Backend::Emu32)]
+        {
+            let mut machine = machine(seed, 3, 256, 48);
+            machine.skipped_barrier.clone_from(skipped);
+            let reached = machine.run(|| fetch_in_turns(backend));
+            if skipped.is_none() {
+                assert_reached(&reached, &["forget", "claim", "fill", "store", "eviction"]);
+            }
+        }
+    });
+}
+
+#[test]
+fn a_list_that_cannot_fit_is_refused() {
+    let error = Cached::new(Backend::Cpu, 9, 2).fetch(&[0, 1, 2], false).unwrap_err();
+    assert_eq!(error.status(), Status::InvalidArgument);
+    assert!(error.to_string().contains("capacity is 2, but the lists can name 3 cells"), "{error}");
+}
+
+#[test]
+fn attention_is_right_in_slices_and_fetches_a_cell_once_if_all_fit() {
+    for seed in seeds(6) {
+        let random = &mut Random::new(seed);
+        let (sizes, kind) =
+            (random.pick(&[[576, 512], [128, 128]]), random.pick(&[KeyType::F16, KeyType::Q8_0]));
+        let (problem, whole) = (Problem::new(random, kind, sizes, [5, 3, 4]), seed % 2 == 0);
+        let capacity = if whole { problem.cols } else { 4 + random.below(8) };
+        on_every_backend(|backend| {
+            let mut state = Aligned::new(WorkingSet::state_size(capacity, problem.cols).unwrap());
+            let [mut keys, mut values] = sizes.map(|size| Aligned::new(capacity * kind.row_size(size)));
+            let (mut list, mut result) = (problem.list(), vec![f32::NAN; 5 * 3 * sizes[1]]);
+            let mut set = WorkingSet::new(state.bytes(), keys.bytes(), capacity, problem.cols);
+            (list.on_host, set.values) = (true, list.values.and(Some(values.bytes())));
+            let heads = Heads::<f32>::new(&problem.q, 3, Problem::SCALE);
+            problem.attention(backend).attend_through(set, &[list], &heads, &mut result).unwrap();
+            assert!(problem.is_result(&result), "seed {seed} on {backend}");
+
+            let live = (0..5).flat_map(|row| problem.slots(row)).flatten();
+            let distinct: BTreeSet<_> = live.map(|cell| cell.key.as_ptr()).collect();
+            assert!(!whole || state.0[0] as u64 == distinct.len() as u64);
+        });
+    }
+}
