@@ -6,11 +6,11 @@ import sys
 import matplotlib.pyplot as plt
 
 MODELS = {"deepseek32": "DeepSeek V3.2", "deepseek4": "DeepSeek V4", "qwen4exp": "Qwen4"}
-# A title, the tokens of a step, and the CSV's column.
+# A title, and the CSV's column.
 PANELS = [
-    ("prompt, tokens a second", "512", "tokens_a_second"),
-    ("generation, tokens a second", "1", "tokens_a_second"),
-    ("compute buffer, MiB", "512", "buffer_mib"),
+    ("prompt, tokens a second", "prompt"),
+    ("generation, tokens a second", "generation"),
+    ("compute buffer, MiB", "compute_mib"),
 ]
 SIDES = {"ours": ("patched", "#0072b2"), "upstream": ("not patched", "#e69f00")}
 
@@ -22,9 +22,9 @@ plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "ggml-topk", "font.
 figure, grid = plt.subplots(len(MODELS), len(PANELS), figsize=(9, 6), sharex=True, layout="constrained")
 for (model, name), panels in zip(MODELS.items(), grid, strict=True):
     panels[0].set_ylabel(name, fontweight="bold")
-    for (title, tokens, column), axes in zip(PANELS, panels, strict=True):
+    for (title, column), axes in zip(PANELS, panels, strict=True):
         for side, (label, colour) in SIDES.items():
-            wanted = {"model": model, "tokens": tokens, "side": side, "cache": "f16"}
+            wanted = {"model": model, "side": side, "cache": "f16"}
             line = [row for row in rows if wanted.items() <= row.items()]
             depths, values = [int(row["depth"]) / 1024 for row in line], [float(row[column]) for row in line]
             axes.plot(depths, values, marker=".", color=colour, label=label)

@@ -1,6 +1,7 @@
-// Writes a model with random weights. llama.cpp itself says which tensors the metadata calls for.
-#include "bench.h"
+// model NAME NARROWING LAYERS PATH: writes a model with random weights. NARROWING divides its widths and heads.
+// llama.cpp itself says which tensors the metadata calls for.
 #include "ggml-cpp.h"
+#include "llama-cpp.h"
 
 #include <algorithm>
 #include <cmath>
@@ -140,10 +141,7 @@ std::vector<char> random_rows(const ggml_tensor * tensor, std::mt19937_64 & rand
     return rows;
 }
 
-} // namespace
-
-bool bench_write_model(const char * name, int narrowing, int layers, const char * path) {
-    const Metadata & model = MODELS.at(name);
+bool write_model(const Metadata & model, int narrowing, int layers, const char * path) {
     const gguf_context_ptr file = describe(model, narrowing, layers);
     const std::vector<ggml_tensor> offered = offered_tensors(describe(model, narrowing, PERIOD).get());
     const ggml_context_ptr tensors(ggml_init({offered.size() * layers * ggml_tensor_overhead(), nullptr, true}));
@@ -172,4 +170,16 @@ bool bench_write_model(const char * name, int narrowing, int layers, const char 
         for (size_t done = 0; done < bytes; done += rows.size()) out.write(rows.data(), std::min(rows.size(), bytes - done));
     }
     return out.flush().good();
+}
+
+} // namespace
+
+int main(int argc, char ** argv) {
+    if (argc != 5 || !MODELS.count(argv[1]) || atoi(argv[2]) < 1 || atoi(argv[3]) < 1) {
+        fputs("usage: model deepseek32|deepseek4|qwen4exp|qwen3.8 NARROWING LAYERS PATH\n", stderr);
+        return 2;
+    }
+    llama_log_set([](ggml_log_level level, const char * text, void *) { fputs(level == GGML_LOG_LEVEL_ERROR ? text : "", stderr); }, nullptr);
+    ggml_backend_load_all();
+    return !write_model(MODELS.at(argv[1]), atoi(argv[2]), atoi(argv[3]), argv[4]);
 }

@@ -57,8 +57,9 @@ llama() {
         GGML_TOPK_INDEXER_MB=1 CONTEXT=1024 sparse_check "$name" plans restored
         CONTEXT=200000 sparse_check "$name" buffer bits
     done
-    LLAMA_SOURCE=$work/$NEWEST OUT_DIR=$models bench/context "$work/$build/bin" --device CPU --threads 1 --narrowing 8 \
-        --models deepseek4 qwen4exp --caches f16 --depths 0 --tokens 1 --rounds 1
+    LLAMA_SOURCE=$work/$NEWEST OUT_DIR=$models MODELS="deepseek4 qwen4exp" NARROWING=8 CACHES=f16 bench/context "$work/$build/bin" \
+        -t 1 -ub 32 --rounds 1 --interleave --override-kv deepseek4.attention.indexer.top_k=int:32,qwen4exp.attention.indexer.top_k=int:32
+    [[ $(wc -l <"$models/context.csv") == 5 ]] || fail "a model or a side was not timed"
     # That model has eight heads to a key, which is enough for the CPU to fuse unasked.
     GGML_TOPK_ATTENTION=auto topk-sparse CPU "$models/qwen4exp-8-4.gguf" qwen4exp 8 100 attention
     GGML_TOPK_INDEXER_MB=1 CONTEXT=300 sparse_check deepseek41 attention sliced
@@ -93,6 +94,12 @@ llama_operations() {
         topk-operations StandIn0 "$models/$name-moe.gguf" $seed "$count"
         ((seed += count))
     done
+    # One of each kind of cache under -nkvo.
+    for name in deepseek32 deepseek4 glm5-next qwen4exp; do
+        for setting in mapped:fuses mapped:gathers pageable:fuses; do
+            topk-operations StandIn0 "$models/$name-moe.gguf" $((seed++)) 1 nkvo="${setting%:*}" stand-in="${setting#*:}" place=layers mtp=0
+        done
+    done
     # Images of more tokens than a window has cells, fused and gathered.
     for name in deepseek4 deepseek41; do
         for route in fuses gathers; do
@@ -100,6 +107,30 @@ llama_operations() {
                 compare=0
         done
     done
+}
+
+# check_says STATUS TEXT OPTION...: llama-topk-check on the stand-in devices, with the fault that FAULT names.
+check_says() {
+    local status=0
+    LD_PRELOAD=$work/$build/libtopk-faults.so llama-topk-check -m "$models/qwen4exp-8-4.gguf" -t 1 -c 2048 -ub 64 --rounds 1 \
+        --override-kv qwen4exp.attention.indexer.top_k=int:64 "${@:3}" >"$work/report.md" 2>&1 || status=$?
+    if [[ $status != "$1" ]] || ! grep -q -F -e "$2" "$work/report.md"; then
+        fail "${FAULT:-} ${*:3} should give $1 and \"$2\", and gave $status: $(<"$work/report.md")"
+    fi
+}
+
+llama_check() {
+    use_llama_build
+    ninja -C "$work/$build" --quiet
+    check_says 0 "of KV cache are mapped from host memory" -nkvo -ctk q8_0 -ctv q8_0 --api-key a-secret --port 1
+    ! grep a-secret "$work/report.md" || fail "the report holds the key"
+    check_says 0 "-nkvo would free about" -c 600000 --depths 0
+    for fault in scale picks draw; do FAULT=$fault check_says 1 "**failed**"; done
+    FAULT=full check_says 0 "| 1024 | upstream | did not fit" --depths 128,1024
+    FAULT=abort check_says 0 "Upstream aborted" -ub 256 --depths 128
+    check_says 0 "do not apply" -m "$models/tiny.gguf"
+    check_says 2 "--depths takes whole numbers" --depths 4k
+    check_says 2 "cannot be read" --text "$work/absent"
 }
 
 # change FILE SCRIPT: edits the newest tree by sed, until the step ends.
@@ -167,11 +198,12 @@ llama_hooks() {
         features=$work/$version/ggml/src/ggml-topk/features.cmake
         ! grep -q sparse-attention "$features" ||
             hooks+=({llama-model,private/graph}.cpp:llama_topk_rewrite_graph llama-context.cpp:llama_topk_add_nodes
-                graph/{pass,candidates,indexer,attention,pooling,masks}.cpp:graph_pass graph/match.cpp:match_attention
+                graph/{pass,candidates,indexer,attention,pooling,masks,working-sets}.cpp:graph_pass {graph/reads,cache/buffers}.cpp:sparse_cache graph/match.cpp:match_attention
                 graph/editor.cpp:graph_editor graph/example.cpp:example_agrees private/inputs.cpp:llama_topk_next_turn)
         ! grep -q quick-masks "$features" || hooks+=({llama-kv-cache,llama-graph,private/masks}.cpp:llama_topk_fill_)
         ! grep -q pools "$features" || hooks+=(llama-memory-hybrid-idx.cpp:llama_topk_fill_pools llama-context.cpp:llama_topk_restore_plan)
         ! grep -q grammar-prefixes "$features" || hooks+=({llama-model,private/prefixes}.cpp:llama_topk_forget_vocabulary)
+        ! grep -q host-cache "$features" || hooks+=({llama-memory,private/nkvo}.cpp:llama_topk_deferred_buffer)
         ! grep -q bench-log "$features" || hooks+=(llama-bench.cpp:llama_topk_print_report)
         [[ ! -e $tree/tools/server/server-context.cpp ]] || hooks+=(server-context.cpp:llama_topk_probabilities)
         compile "$build" "${hooks[@]}"

@@ -19,7 +19,8 @@ add_subdirectory("${LLAMA_DIR}" llama.cpp EXCLUDE_FROM_ALL)
 # The rest of llama-common takes longer to compile than libllama, and is never called here.
 set(common common.cpp log.cpp reasoning-budget.cpp sampling.cpp trie.cpp unicode.cpp)
 if (NEWEST)
-    list(APPEND common json.cpp json-schema.cpp json-schema-to-grammar.cpp)
+    list(APPEND common json.cpp json-schema.cpp json-schema-to-grammar.cpp arg.cpp fit.cpp preset.cpp speculative.cpp
+        jinja/runtime.cpp jinja/value.cpp)
 endif()
 list(TRANSFORM common PREPEND "${LLAMA_DIR}/common/")
 file(GLOB common ${common})
@@ -47,6 +48,18 @@ foreach (name IN LISTS programs)
     target_include_directories(topk-${name} SYSTEM PRIVATE "${LLAMA_DIR}/ggml/src" "${LLAMA_DIR}/common" "${LLAMA_DIR}/src")
     target_link_libraries(topk-${name} PRIVATE llama-common llama)
 endforeach()
+
+if (NEWEST)
+    set_property(TARGET llama-topk-check PROPERTY EXCLUDE_FROM_ALL OFF)
+    target_compile_options(llama-topk-check PRIVATE -Wpedantic -Werror)
+    target_link_options(llama-topk-check PRIVATE LINKER:--allow-shlib-undefined)
+
+    add_library(topk-faults SHARED faults.cpp)
+    target_compile_options(topk-faults PRIVATE -Wall -Wextra -Werror)
+    target_include_directories(topk-faults PRIVATE ../../ggml-patches ../../include)
+    target_include_directories(topk-faults SYSTEM PRIVATE "${LLAMA_DIR}/ggml/src")
+    target_link_libraries(topk-faults PRIVATE llama)
+endif()
 
 # llama.cpp's generator of tiny models, which the crate's tree lacks.
 if (EXISTS "${LLAMA_DIR}/tests/test-llama-archs.cpp")
