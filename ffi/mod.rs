@@ -31,6 +31,7 @@ mod indexer;
 mod info;
 mod request;
 mod sample;
+mod self_test;
 mod status;
 mod strides;
 mod topk;
@@ -39,5 +40,5 @@ mod working_set;
 pub(crate) use descriptor::Descriptor;
 pub use {
     attend::*, cache::*, cells::*, draft::*, exec::*, gather::*, host_cache::*, indexer::*, info::*,
-    request::*, sample::*, status::*, strides::*, topk::*, working_set::*,
+    request::*, sample::*, self_test::*, status::*, strides::*, topk::*, working_set::*,
 };

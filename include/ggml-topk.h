@@ -820,6 +820,31 @@ ggml_topk_status ggml_topk_fetch_scratch_size(const struct ggml_topk_fetch_desc 
 // can differ from run to run, and holds until the next call on that working set.
 ggml_topk_status ggml_topk_fetch(const struct ggml_topk_fetch_desc *desc, const ggml_topk_exec *exec);
 
+// ==== A test of an op on a card that may never have run it.
+
+// `ggml_backend_topk`.
+#define GGML_TOPK_OP_TOP_K 0
+// `ggml_topk_draft`.
+#define GGML_TOPK_OP_DRAFT 1
+// `ggml_topk_sample`.
+#define GGML_TOPK_OP_SAMPLE 2
+// `ggml_topk_indexer`.
+#define GGML_TOPK_OP_INDEXER 3
+// `ggml_topk_attend`.
+#define GGML_TOPK_OP_ATTEND 4
+// `ggml_topk_gather`.
+#define GGML_TOPK_OP_GATHER 5
+// `ggml_topk_store`, and fetching into a working set.
+#define GGML_TOPK_OP_HOST_CACHE 6
+
+// The scratch of `ggml_topk_self_test`.
+#define GGML_TOPK_SELF_TEST_BYTES 8000000
+
+// Runs a few small calls of a `GGML_TOPK_OP_*` on a GPU, and compares them with the CPU's. It fails with
+// `GGML_TOPK_ERROR_DEVICE` if one cannot launch or is wrong. Unlike an op it waits for the stream, so it cannot be captured.
+ggml_topk_status ggml_topk_self_test(uint32_t op,
+                                     const ggml_topk_exec *exec);
+
 // ==== The version, and what was built.
 
 // The library's version, as "major.minor.patch".

@@ -46,4 +46,10 @@ extern "C" const char* ggml_topk_gpu_launch(const Launch* launch, const void* ar
     return with_kernel(*launch, [&](auto kernel) { return report(run(kernel, *launch, argument, stream)); });
 }
 
+extern "C" const char* ggml_topk_gpu_copy(void* to, const void* from, size_t bytes, bool up, GpuStream stream) {
+    const auto way = up ? GPU(MemcpyHostToDevice) : GPU(MemcpyDeviceToHost);
+    if (const char* error = report(GPU(MemcpyAsync)(to, from, bytes, way, stream))) return error;
+    return report(GPU(StreamSynchronize)(stream));
+}
+
 } // namespace ggml_topk

@@ -23,6 +23,7 @@ mod options;
 #[path = "../tests/support/random.rs"]
 mod random;
 pub mod reference;
+mod self_test;
 mod span;
 mod switch;
 mod tuning;

@@ -26,7 +26,7 @@ quietly() {
 # counted PATTERN COMMAND...: the command passes, and makes calls that match on our backend. None is declined.
 counted() {
     GGML_TOPK_LOG=1 quietly "${@:2}"
-    ! grep "ggml-topk declined" "$log.stderr" || fail "a call was declined"
+    ! grep -E "ggml-topk declined|failed its test" "$log.stderr" || fail "a call was declined"
     echo -n "calls that reached ggml-topk on $backend: "
     grep -c "ggml-topk: $backend .*$1" "$log.stderr"
 }

@@ -95,7 +95,7 @@ pub(super) fn ensure_holds(name: &str, given: usize, rows: usize, width: usize, 
 
 /// Calls `call` with `bytes` of aligned, initialised scratch. The thread keeps a small scratch for its next call,
 /// as zeroing it again would take longer than sampling a token.
-pub(super) fn with_scratch<T>(bytes: usize, call: impl FnOnce(*mut u8) -> T) -> T {
+pub(crate) fn with_scratch<T>(bytes: usize, call: impl FnOnce(*mut u8) -> T) -> T {
     const MOST_KEPT: usize = 4 << 20;
     thread_local!(static KEPT: Cell<Vec<u8>> = Cell::default());
 

@@ -36,6 +36,7 @@ pub use cuda::Cuda;
 pub use draft::Draft;
 pub use host_cache::{NewRows, WorkingSet};
 pub use indexer::{Indexer, IndexerInputs};
+pub(crate) use memory::with_scratch;
 pub use memory::{Host, Memory};
 pub use sampler::{Batch, Sampler};
 pub use topk::TopK;

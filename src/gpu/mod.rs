@@ -24,6 +24,14 @@ trait Target {
     /// # Safety
     /// As for the function `discard_scratch`.
     unsafe fn discard(&self, _scratch: *mut u8, _bytes: usize) {}
+
+    /// # Safety
+    /// As for the function `copy`.
+    unsafe fn copy(&self, to: *mut u8, from: *const u8, bytes: usize, _up: bool, _: &Exec) -> Result<()> {
+        // SAFETY: the caller's promise, and an emulator's memory is the host's.
+        unsafe { to.copy_from_nonoverlapping(from, bytes) };
+        Ok(())
+    }
 }
 
 /// `backend` was built.
@@ -99,6 +107,15 @@ impl SharedMemory {
 pub(crate) unsafe fn launch<A>(launch: &Launch, argument: &A, exec: &Exec) -> Result<()> {
     // SAFETY: the caller's promise.
     unsafe { target(exec.backend).launch(launch, std::ptr::from_ref(argument).cast(), exec) }
+}
+
+/// Copies `up` to the device, or down from it, after the stream's work, and waits.
+///
+/// # Safety
+/// Each side has that many bytes.
+pub(crate) unsafe fn copy(to: *mut u8, from: *const u8, bytes: usize, up: bool, exec: &Exec) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe { target(exec.backend).copy(to, from, bytes, up, exec) }
 }
 
 /// Says that the next launch must expect garbage in its scratch. The emulator puts some there.

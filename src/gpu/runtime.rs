@@ -19,6 +19,13 @@ unsafe extern "C" {
     safe fn ggml_topk_gpu_current(ordinal: &mut c_int) -> Outcome;
     safe fn ggml_topk_gpu_describe(ordinal: c_int, device: &mut Device) -> Outcome;
     fn ggml_topk_gpu_launch(launch: &Launch, argument: *const c_void, stream: *mut c_void) -> Outcome;
+    fn ggml_topk_gpu_copy(
+        to: *mut u8,
+        from: *const u8,
+        bytes: usize,
+        up: bool,
+        stream: *mut c_void,
+    ) -> Outcome;
 }
 
 impl Outcome {
@@ -57,5 +64,10 @@ impl Target for Runtime {
     unsafe fn launch(&self, launch: &Launch, argument: *const c_void, exec: &Exec) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { ggml_topk_gpu_launch(launch, argument, exec.stream) }.or(Status::Device, "the launch failed")
+    }
+
+    unsafe fn copy(&self, to: *mut u8, from: *const u8, bytes: usize, up: bool, exec: &Exec) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { ggml_topk_gpu_copy(to, from, bytes, up, exec.stream) }.or(Status::Device, "the GPU failed")
     }
 }

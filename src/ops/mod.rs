@@ -75,7 +75,7 @@ static LOGGING: Lazy<bool> =
 /// # Safety
 /// As for `Op::call`.
 #[inline(always)]
-unsafe fn check_and_run<O: Op + ?Sized>(
+pub(crate) unsafe fn check_and_run<O: Op + ?Sized>(
     op: &O,
     plan: &impl Plan<O::Buffers>,
     buffers: &O::Buffers,
@@ -85,7 +85,7 @@ unsafe fn check_and_run<O: Op + ?Sized>(
     let (written, read) = op.spans(buffers, exec.backend)?;
     let (written, read) = (written.as_ref(), read.as_ref());
     Span::ensure_apart(written, &scratch, read)?;
-    if *LOGGING && exec.threads.leads() {
+    if *LOGGING && exec.logged && exec.threads.leads() {
         // A closed stderr must not fail the call.
         let _ = std::io::stderr().write_all(format!("ggml-topk: {} {op} {plan}\n", exec.backend).as_bytes());
     }

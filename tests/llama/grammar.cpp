@@ -1,7 +1,7 @@
 // Sampling under a grammar, against llama.cpp's own code in one process.
 //
 //   topk-grammar MODEL GRAMMARS same   with random chains and logits, both give the same candidates and tokens
-//   topk-grammar MODEL GRAMMARS time   the processor time of a token that the grammar refuses, with the model's logits
+//   topk-grammar MODEL GRAMMARS time   the processor time of a token, refused or not, with the model's logits
 //
 // GRAMMARS is llama.cpp's folder of that name.
 #include "common.h"
@@ -20,24 +20,33 @@
 using Settings = common_params_sampling;
 using Grammars = std::map<std::string, std::string>;
 
-static std::string from_schema(const char * schema) { return json_schema_to_grammar(common_json::parse(schema), true); }
+static std::string from_schema(const std::string & schema) { return json_schema_to_grammar(common_json::parse(schema), true); }
 
 static Grammars grammars_in(const std::string & folder) {
     Grammars all;
     for (const char * name : {"arithmetic", "c", "chess", "english", "japanese", "json", "json_arr", "list"}) {
         all[name] = (std::stringstream() << std::ifstream(folder + "/" + name + ".gbnf").rdbuf()).str();
     }
-    all["schema"] = from_schema(R"({"type": "object", "required": ["age", "mood", "tags", "day"], "additionalProperties": false,
+    const std::string record = R"({"type": "object", "required": ["age", "mood", "tags", "day"], "additionalProperties": false,
         "properties": {"age": {"type": "integer", "minimum": 3}, "mood": {"enum": ["calm", "très las", "快乐"]},
-                       "tags": {"type": "array", "items": {"type": "boolean"}, "maxItems": 2}, "day": {"type": "string", "format": "date"}}})");
-    std::string call = from_schema(R"({"type": "object", "required": ["name", "arguments"], "additionalProperties": false,
+                       "tags": {"type": "array", "items": {"type": "boolean"}, "maxItems": 2}, "day": {"type": "string", "format": "date"}}})";
+    const std::string tool = R"({"type": "object", "required": ["name", "arguments"], "additionalProperties": false,
         "properties": {"name": {"enum": ["get_weather", "search"]}, "arguments": {"type": "object", "required": ["city"],
-                       "properties": {"city": {"type": "string", "maxLength": 9}}}}})");
+                       "properties": {"city": {"type": "string", "maxLength": 9}}}}})";
+    all["schema"] = from_schema(record);
+    std::string call = from_schema(tool);
     all["tool call"] = call.replace(call.find("root ::="), 4, "call") + "\nroot ::= (\"<tool_call>\" call \"</tool_call>\")+";
     all["lazy"] = R"(root ::= "e" [a-z]* ("{" [0-9]+ "} ")+)";
     all["tokens"] = R"(root ::= (<[785]> "ab" | <[1000-1040,9]> [x-z] | "1" !<[11]> "2")+)";
     all["bytes"] = R"(root ::= ("\U0001F9A9" | "\u0F68" [^\x00-\x7F] | [^é] "\u2C8A")+)";
     all["few"] = R"(root ::= (" yes" | " no" | "\n" [0-9])+)";
+#ifdef LLAMA_USE_LLGUIDANCE
+    const std::string start = "%llguidance {}\nstart: ";
+    all["llguidance json"] = start + R"(%json {"type": "object"})";
+    all["llguidance schema"] = start + "%json " + record;
+    all["llguidance tool call"] = start + "(\"<tool_call>\" call \"</tool_call>\")+\ncall: %json " + tool;
+    all["llguidance few"] = start + R"((" yes" | " no" | "\n" /[0-9]/)+)";
+#endif
     return all;
 }
 
@@ -76,7 +85,15 @@ static bool same(llama_model * model, llama_context * context, const Grammars & 
         for (const float spread : {1.0f, 6.0f, 25.0f}) {
             Settings settings = under(name, grammar);
             vary(settings, random);
+            // A budget of two tokens opens at the first one, and then forces its end.
+            const bool reasons = name == "lazy" && spread == 6;
+            if (reasons) {
+                settings.reasoning_budget_tokens = 2;
+                settings.reasoning_budget_start = {7};
+                settings.reasoning_budget_end = {settings.reasoning_budget_forced = {8, 9}};
+            }
             const common_sampler_ptr samplers[] = {common_sampler_ptr(common_sampler_init(model, settings)), common_sampler_ptr(common_sampler_init(model, settings))};
+            for (int i = 0; i < 2 && reasons; i++) common_sampler_accept(samplers[i].get(), 7, true);
             llama_token drawn[2] = {};
             for (int length = 0; length < 9 && !llama_vocab_is_eog(vocab, drawn[1]); length++, tokens++) {
                 // The dither keeps logits from tying.
@@ -89,6 +106,7 @@ static bool same(llama_model * model, llama_context * context, const Grammars & 
                 const llama_token_data_array & theirs = *common_sampler_get_candidates(samplers[1].get(), false);
                 // llama.cpp lets a character begin that no token may end.
                 if (!std::isfinite(theirs.data[theirs.selected].logit)) break;
+                require(!reasons || length != 3 || drawn[0] == 9, "the budget forces its tokens");
                 wrong += drawn[0] != drawn[1] || !llama_topk_agree(*common_sampler_get_candidates(samplers[0].get(), false), theirs);
                 for (const auto & sampler : samplers) common_sampler_accept(sampler.get(), drawn[1], true);
             }
@@ -125,9 +143,12 @@ static bool foreign(llama_context * context) {
 }
 
 static bool time(llama_model * model, llama_context * context, const Grammars & grammars) {
+    const auto mean = [](const std::vector<double> & all) { return std::accumulate(all.begin(), all.end(), 0.0) / all.size(); };
     bool passed = true;
-    for (const char * name : {"json", "schema", "tool call", "few"}) {
-        std::vector<double> us[2];
+    printf("| microseconds | refused tokens | upstream | ours | our median | all tokens | upstream | ours |\n|---|--:|--:|--:|--:|--:|--:|--:|\n");
+    for (const std::string name : {"json", "schema", "tool call", "few", "llguidance json", "llguidance schema", "llguidance tool call", "llguidance few"}) {
+        if (!grammars.count(name)) continue;
+        std::vector<double> refused[2], all[2];
         for (uint32_t seed = 1; seed <= 8; seed++) {
             Settings settings = under(name, grammars.at(name));
             settings.seed = seed;
@@ -136,24 +157,22 @@ static bool time(llama_model * model, llama_context * context, const Grammars & 
             decode(context, common_tokenize(context, "Call a tool for the weather in Oslo, and answer in JSON.\n", false));
             llama_token drawn[2] = {};
             for (int length = 0; length < 24 && !llama_vocab_is_eog(llama_model_get_vocab(model), drawn[1]); length++) {
-                double taken[2];
+                const llama_token first_draw = llama_sampler_sample(llama_sampler_ptr(llama_sampler_clone(common_sampler_get(samplers[1].get()))).get(), context, -1);
                 for (const bool upstream : {length % 2 == 1, length % 2 == 0}) {
                     use_upstream(upstream);
                     const std::clock_t start = std::clock();
                     drawn[upstream] = common_sampler_sample(samplers[upstream].get(), context, -1);
-                    taken[upstream] = 1e6 * (std::clock() - start) / CLOCKS_PER_SEC;
+                    all[upstream].push_back(1e6 * (std::clock() - start) / CLOCKS_PER_SEC);
                 }
-                // Only a refusal takes llama.cpp this long.
-                for (int code = 0; code < 2 && taken[1] > 3000; code++) us[code].push_back(taken[code]);
+                for (int code = 0; code < 2 && drawn[1] != first_draw; code++) refused[code].push_back(all[code].back());
                 passed &= drawn[0] == drawn[1];
                 for (const auto & sampler : samplers) common_sampler_accept(sampler.get(), drawn[1], true);
                 decode(context, {drawn[1]});
             }
         }
-        require(!us[0].empty(), "the grammar refuses some tokens");
-        const auto mean = [](const std::vector<double> & all) { return std::accumulate(all.begin(), all.end(), 0.0) / all.size(); };
-        printf("%-10s %3zu refusals: upstream %6.0f us; ours %5.0f, median %5.0f, longest %5.0f\n", name, us[0].size(), mean(us[1]), mean(us[0]),
-               median(us[0]), *std::max_element(us[0].begin(), us[0].end()));
+        require(!refused[0].empty(), "the grammar refuses some tokens");
+        printf("| %s | %zu | %.0f | %.0f | %.0f | %zu | %.0f | %.0f |\n", name.c_str(), refused[0].size(), mean(refused[1]), mean(refused[0]),
+               median(refused[0]), all[0].size(), mean(all[1]), mean(all[0]));
     }
     return passed;
 }

@@ -114,6 +114,21 @@ static bool ggml_topk_visit(const ggml_tensor * node, Use use) {
     return false;
 }
 
+// The GGML_TOPK_OP_* that would serve `node`.
+static inline uint32_t ggml_topk_op_of(const ggml_tensor * node) {
+    switch (node->op == GGML_OP_CUSTOM ? (ggml_topk_node) node->op_params[GGML_TOPK_NODE_TAG] : ggml_topk_node::scratch) {
+        case ggml_topk_node::sample:  return GGML_TOPK_OP_SAMPLE;
+        case ggml_topk_node::draft:   return GGML_TOPK_OP_DRAFT;
+        case ggml_topk_node::indexer: return GGML_TOPK_OP_INDEXER;
+        case ggml_topk_node::attend:  return GGML_TOPK_OP_ATTEND;
+        case ggml_topk_node::gather:  return GGML_TOPK_OP_GATHER;
+        case ggml_topk_node::fetch:
+        case ggml_topk_node::store:   return GGML_TOPK_OP_HOST_CACHE;
+        case ggml_topk_node::scratch: break;
+    }
+    return ggml_topk_is_indexer(node) ? GGML_TOPK_OP_INDEXER : GGML_TOPK_OP_TOP_K;
+}
+
 // Whether `status` must end the graph. ggml's own code cannot run a fused node, and would hide a fault of the device
 // or of the library.
 static inline bool ggml_topk_is_fatal(ggml_topk_status status, const ggml_tensor * node) {

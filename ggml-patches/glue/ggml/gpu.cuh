@@ -4,6 +4,8 @@
 #include "ggml-cuda/common.cuh"
 #include "glue/ggml/describe.h"
 
+#include <mutex>
+
 #if __has_include("ggml-cuda/graph.cuh")
 #include "ggml-cuda/graph.cuh"
 #endif
@@ -32,6 +34,32 @@ static ggml_topk_exec ggml_topk_gpu_exec() {
     return exec;
 }
 
+// For each device, a bit for each op that has failed its self-test there.
+static std::atomic<uint32_t> ggml_topk_gpu_failed[GGML_CUDA_MAX_DEVICES];
+
+// Makes `device` the current one, and tests `op` on it the first time. This is asked while graphs are planned, and
+// never while one is captured. A card that is too full for the test is trusted.
+static bool ggml_topk_gpu_passes(int device, uint32_t op) {
+    static const char * const NAMES[] = { "top-k", "drafting", "sampling", "the indexer", "attention", "gather", "the cache in host memory" };
+    static std::once_flag     tested[GGML_CUDA_MAX_DEVICES][std::size(NAMES)];
+
+    ggml_cuda_set_device(device);
+    std::call_once(tested[device][op], [&] {
+        ggml_topk_exec exec = ggml_topk_gpu_exec();
+        exec.stream       = cudaStreamPerThread;
+        exec.scratch_size = GGML_TOPK_SELF_TEST_BYTES;
+        if (cudaMalloc(&exec.scratch, exec.scratch_size) == cudaSuccess) {
+            if (ggml_topk_self_test(op, &exec) == GGML_TOPK_ERROR_DEVICE) {
+                ggml_topk_gpu_failed[device] |= 1u << op;
+                GGML_LOG_WARN("ggml-topk: %s failed its test on " GGML_CUDA_NAME "%d, and is left to ggml: %s\n", NAMES[op], device, ggml_topk_last_error());
+            }
+            (void) cudaFree(exec.scratch);
+        }
+        (void) cudaGetLastError();
+    });
+    return !(ggml_topk_gpu_failed[device] >> op & 1);
+}
+
 // Beyond the fused nodes, this admits the long rows that ggml before 1.0.0 declines on MUSA and on CUDA without CUB.
 template <typename DeviceContext>
 static bool ggml_topk_gpu_supports(ggml_backend_dev_t device, const ggml_tensor * node) {
@@ -41,13 +69,18 @@ static bool ggml_topk_gpu_supports(ggml_backend_dev_t device, const ggml_tensor 
         ggml_backend_dev_t         home = buft && !ggml_backend_buft_is_host(buft) ? ggml_backend_buft_get_device(buft) : nullptr;
         return home && home != device && ggml_backend_dev_backend_reg(home) == ggml_backend_dev_backend_reg(device);
     };
+    const int ordinal = ((const DeviceContext *) device->context)->device;
+    if (node->op == GGML_OP_ARGSORT && ggml_topk_enabled()) {
+        ggml_topk_gpu_passes(ordinal, GGML_TOPK_OP_TOP_K); // it may be fused with a view later
+    }
     return ggml_topk_visit(node, [&](const auto & desc, auto scratch_size, auto) {
         if (std::any_of(std::begin(node->src), std::end(node->src), is_elsewhere)) {
             return false;
         }
-        ggml_cuda_set_device(((const DeviceContext *) device->context)->device);
+        ggml_cuda_set_device(ordinal);
         ggml_topk_exec exec = ggml_topk_gpu_exec();
-        return ggml_topk_preferred(desc, exec) && scratch_size(&desc, &exec, &exec.scratch_size) == GGML_TOPK_OK;
+        return ggml_topk_preferred(desc, exec) && scratch_size(&desc, &exec, &exec.scratch_size) == GGML_TOPK_OK &&
+               ggml_topk_gpu_passes(ordinal, ggml_topk_op_of(node));
     });
 }
 
@@ -55,9 +88,11 @@ template <typename DeviceContext>
 static ggml_topk_mapping ggml_topk_gpu_map([[maybe_unused]] ggml_backend_dev_t device, [[maybe_unused]] size_t size) {
     // MUSA has no mapped memory, and older releases of ggml do not name HIP's.
 #if !defined(GGML_USE_MUSA) && (!defined(GGML_USE_HIP) || defined(cudaHostAllocMapped))
-    ggml_cuda_set_device(((const DeviceContext *) device->context)->device);
+    if (getenv("GGML_CUDA_NO_PINNED") || !ggml_topk_gpu_passes(((const DeviceContext *) device->context)->device, GGML_TOPK_OP_HOST_CACHE)) {
+        return {};
+    }
     ggml_topk_mapping memory = { nullptr, nullptr, [](void * host) { CUDA_CHECK(cudaFreeHost(host)); } };
-    if (!getenv("GGML_CUDA_NO_PINNED") && cudaHostAlloc(&memory.host, size, cudaHostAllocMapped | cudaHostAllocPortable) == cudaSuccess) {
+    if (cudaHostAlloc(&memory.host, size, cudaHostAllocMapped | cudaHostAllocPortable) == cudaSuccess) {
         if (cudaHostGetDevicePointer(&memory.device, memory.host, 0) == cudaSuccess) {
             return memory;
         }
@@ -72,7 +107,7 @@ template <typename Desc, typename Query, typename Entry>
 static bool ggml_topk_gpu_queue(
         ggml_backend_cuda_context & ctx, const Desc & desc, Query scratch_size, Entry entry, const ggml_tensor * node) {
     ggml_topk_exec exec = ggml_topk_gpu_exec();
-    if (node->op != GGML_OP_CUSTOM && !ggml_topk_preferred(desc, exec)) {
+    if (node->op != GGML_OP_CUSTOM && (!ggml_topk_preferred(desc, exec) || ggml_topk_gpu_failed[ctx.device] >> ggml_topk_op_of(node) & 1)) {
         return false;
     }
     ggml_cuda_pool_alloc<char> pooled(ctx.pool());

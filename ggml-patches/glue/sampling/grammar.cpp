@@ -6,6 +6,7 @@
 #include "glue/rust.h"
 
 #include <cmath>
+#include <string_view>
 
 namespace {
 
@@ -26,8 +27,15 @@ struct search {
     void offer(llama_token_data * first, size_t count) {
         llama_token_data_array array = { first, count, -1, false };
         llama_sampler_apply(grammar, &array);
-        std::for_each(first, first + count, [&](const llama_token_data & token) { (token.logit == -INFINITY ? refused : legal).push_back(token); });
+        std::for_each(first, first + count, [&](const llama_token_data & token) {
+            if (token.logit != -INFINITY || refused.size() < least()) {
+                (token.logit == -INFINITY ? refused : legal).push_back(token);
+            }
+        });
     }
+
+    // In llama.cpp's list, refused tokens make up a top-k, and a draw from one token alone may take no random number.
+    size_t least() const { return std::max({ match.params.top_k, match.params.min_keep, 2 }); }
 
     // The batches so far were sorted, and `unseen` tokens of up to `bound` are left.
     bool is_settled(size_t unseen, float bound) const {
@@ -39,8 +47,10 @@ struct search {
     }
 
     void offer_rest(candidates rest) {
-        size_t done = 0;
-        for (size_t count = FIRST_BATCH*GROWTH; count <= LAST_BATCH && 2*count < rest.size() - done; count *= GROWTH) {
+        // llguidance has a mask by now, so a test costs less than a place in a sort.
+        const bool has_mask = grammar->iface->name && std::string_view(llama_sampler_name(grammar)) == "llguidance";
+        size_t     done     = 0;
+        for (size_t count = FIRST_BATCH*GROWTH; !has_mask && count <= LAST_BATCH && 2*count < rest.size() - done; count *= GROWTH) {
             std::nth_element(rest.begin() + done, rest.begin() + done + count, rest.end(), is_better);
             std::sort(rest.begin() + done, rest.begin() + done + count, is_better);
             offer(&rest[done], count);
@@ -78,9 +88,7 @@ candidates llama_topk_legal_tokens(llama_sampler * grammar, const llama_topk_mat
         found.offer_rest(std::move(rest));
     }
 
-    // In llama.cpp's list, refused tokens make up a top-k, and a draw from one token alone may take no random number.
-    const size_t least = found.legal.empty() ? 0 : std::max({ match.params.top_k, match.params.min_keep, 2 });
-    for (size_t i = 0; found.legal.size() < least && i < found.refused.size(); i++) {
+    for (size_t i = 0; !found.legal.empty() && found.legal.size() < found.least() && i < found.refused.size(); i++) {
         found.legal.push_back(found.refused[i]);
     }
     std::sort(found.legal.begin(), found.legal.end(), [](const llama_token_data & a, const llama_token_data & b) { return a.id < b.id; });

@@ -5,7 +5,7 @@
 //!  2. The tokens that top-k, min-p and a bound on top-p leave go into a pool, in the order of their ids.
 //!  3. Top-p and the draw find where a running mass reaches its target, in `masses`.
 //!
-//! With top-k off and nothing to list, `quick` tries first, and seldom leaves these stages anything to do.
+//! With top-k off, `quick` tries first. It seldom leaves these stages more than a list, or a draw from `min_keep` tokens.
 
 mod estimate;
 mod masses;
@@ -24,7 +24,7 @@ use crate::span::advance;
 use crate::workers::{Threads, Workers};
 use crate::{Bias, Format, Order, Penalty, SampleParams, SamplePath};
 use fearless_simd::{Level, prelude::*};
-use stages::Stages;
+use stages::{Known, Stages};
 use std::{fmt, slice};
 
 /// With a pair for more than one token in this many, copying the row costs less than sorting the pairs' ids.
@@ -180,12 +180,19 @@ impl<'a> Request<'a> {
             }
             // SAFETY: the caller's promise, and each use ends before the next.
             let memory = || unsafe { Memory::new(logits, scratch) };
-            if let Some((token, count)) = self.draw_quickly(simd, cells, memory()) {
-                return self.write(token as i32, count, std::iter::empty());
-            }
+            let least = self.params.least_kept();
+            let known = match self.draw_quickly(simd, cells, memory()) {
+                Some((token, count)) if count >= least && self.shape.listed == 0 => {
+                    return self.write(token as i32, count, std::iter::empty());
+                }
+                drawn => drawn.map(|(token, count)| Known {
+                    survivors: count.max(least).min(cells.len()),
+                    token: (count >= least).then_some(token as i32),
+                }),
+            };
             let mut memory = memory();
             let shortlisted = self.load(simd, cells, &mut memory);
-            Stages { simd, request: self }.run(memory, shortlisted);
+            Stages { simd, request: self, known }.run(memory, shortlisted);
         })
     }
 
@@ -197,7 +204,7 @@ impl<'a> Request<'a> {
         mut memory: Memory,
     ) -> Option<(usize, usize)> {
         let cols = cells.len();
-        if self.shape.listed > 0 || cols < QUICK_TOKENS || (self.params.limit(cols as u32) as usize) < cols {
+        if cols < QUICK_TOKENS || (self.params.limit(cols as u32) as usize) < cols {
             return None;
         }
         let in_place = T::FORMAT == Format::F32 && self.touched().next().is_none();

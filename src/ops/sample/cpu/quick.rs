@@ -21,7 +21,8 @@ const MOST_SORTED: usize = 4096;
 /// Tokens this far below the best have almost no mass at temperature 1.
 const WIDEST_SPREAD: f32 = 32.0;
 
-/// The token and the number of survivors, if top-k is off. The pool is empty, and has room for the row.
+/// The token and the number of survivors, if top-k is off, and leaving `min_keep` aside. The pool is empty, and has
+/// room for the row.
 #[inline(always)]
 pub fn draw<S: Simd>(
     simd: S,
@@ -39,8 +40,8 @@ pub fn draw<S: Simd>(
             row.least = Some(params.min_logit(row.top)).filter(|&least| least <= row.top)?;
             let masses =
                 [Masses::new(row.top, 1.0)?, Masses::new(row.top, params.divisor())?.down_to(row.least)];
-            let drawn = if params.draws_by_id() {
-                row.draw_by_id(masses[1], uniform)?
+            if params.draws_by_id() {
+                row.draw_by_id(masses[1], uniform)
             } else {
                 // A top-k of the whole row also draws best first, and its top-p may be off.
                 let top_p = params.has_top_p().then_some(f64::from(params.top_p));
@@ -57,9 +58,8 @@ pub fn draw<S: Simd>(
                 };
                 let (place, survivors) = Row::new(simd, logits, row.top, row.least)
                     .draw_best_first(masses, top_p, uniform, rest)?;
-                (if bound.is_some() { indices[place] as usize } else { place }, survivors)
-            };
-            (drawn.1 >= params.least_kept()).then_some(drawn)
+                Some((if bound.is_some() { indices[place] as usize } else { place }, survivors))
+            }
         },
     )
 }

@@ -36,6 +36,9 @@ struct Options {
     /// 0 is off
     #[arg(long, value_name = "P", default_value_t = 0.05)]
     min_p: f32,
+    /// The tokens that top-p and min-p must leave
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    min_keep: u16,
     /// The penalised tokens of a row, half of them among its best
     #[arg(long, value_name = "N", default_value_t = 64)]
     penalties: u16,
@@ -64,7 +67,8 @@ impl Options {
     fn requests(&self, matrix: &Matrix, k: usize) -> Result<Requests> {
         let mut params = SampleParams::default();
         (params.top_k, params.top_p, params.min_p) = (k as i32, self.top_p, self.min_p);
-        (params.temperature, params.repeat_penalty) = (self.temperature, 1.1);
+        (params.temperature, params.repeat_penalty, params.min_keep) =
+            (self.temperature, 1.1, self.min_keep.into());
         (params.frequency_penalty, params.presence_penalty) = (0.1, 0.1);
         params.check()?;
         let (rows, cols, count) = (matrix.layout.rows(), matrix.layout.cols, usize::from(self.penalties));

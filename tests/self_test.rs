@@ -1,0 +1,67 @@
+//! The known-answer test passes on an emulated card, and fails on one that is broken.
+#![cfg(all(feature = "emu", topk_radix))]
+
+use ggml_topk::emu::Machine;
+use ggml_topk::ffi::*;
+use std::ffi::{CStr, CString};
+
+fn self_test(op: u32, backend: u32, machine: &Machine, scratch_size: usize) -> (ggml_topk_status, String) {
+    let (mut scratch, mut status) = (vec![0u128; scratch_size / 16], GGML_TOPK_OK);
+    let exec =
+        ggml_topk_exec { backend, scratch: scratch.as_mut_ptr().cast(), scratch_size, ..Default::default() };
+    // SAFETY: the scratch is host memory of that size, and the message is terminated.
+    unsafe {
+        machine.run(|| status = ggml_topk_self_test(op, &exec));
+        (status, CStr::from_ptr(ggml_topk_last_error()).to_string_lossy().into())
+    }
+}
+
+fn card(multiprocessors: u32, max_threads: u32, shared_kb: u32) -> Machine {
+    let mut machine = Machine::default();
+    (machine.multiprocessors, machine.max_threads, machine.shared_bytes) =
+        (multiprocessors, max_threads, shared_kb << 10);
+    machine
+}
+
+const BYTES: usize = GGML_TOPK_SELF_TEST_BYTES as usize;
+
+#[test]
+fn every_op_passes_in_its_scratch() {
+    let cards = [
+        (GGML_TOPK_BACKEND_EMU32, card(132, 1024, 227)),
+        (GGML_TOPK_BACKEND_EMU32, card(28, 1024, 99)),
+        (GGML_TOPK_BACKEND_EMU64, card(60, 512, 63)),
+    ];
+    for (backend, machine) in cards {
+        for op in GGML_TOPK_OP_TOP_K..=GGML_TOPK_OP_HOST_CACHE {
+            let (status, message) = self_test(op, backend, &machine, BYTES);
+            let absent = op == GGML_TOPK_OP_ATTEND && backend == GGML_TOPK_BACKEND_EMU64;
+            assert_eq!(
+                status,
+                if absent { GGML_TOPK_ERROR_UNSUPPORTED } else { GGML_TOPK_OK },
+                "op {op} on {machine:?}: {message}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_wrong_answer_fails() {
+    let source = include_str!("../kernels/host-cache/evict.h");
+    let line = source.lines().zip(1..).filter(|line| line.0.contains("block_sync()")).last().unwrap().1;
+    let mut broken = card(8, 256, 64);
+    broken.skipped_barrier = Some((CString::new("/evict.h").unwrap(), line));
+    let (status, message) = self_test(GGML_TOPK_OP_HOST_CACHE, GGML_TOPK_BACKEND_EMU32, &broken, BYTES);
+    assert!(
+        status == GGML_TOPK_ERROR_DEVICE && message.contains("where the CPU gives"),
+        "{status}: {message}"
+    );
+}
+
+#[test]
+fn bad_arguments_are_refused() {
+    let status = |op, backend, bytes| self_test(op, backend, &Machine::default(), bytes).0;
+    assert_eq!(status(99, GGML_TOPK_BACKEND_EMU32, BYTES), GGML_TOPK_ERROR_INVALID_ARGUMENT);
+    assert_eq!(status(0, GGML_TOPK_BACKEND_CPU, BYTES), GGML_TOPK_ERROR_INVALID_ARGUMENT);
+    assert_eq!(status(0, GGML_TOPK_BACKEND_EMU32, BYTES - 16), GGML_TOPK_ERROR_SCRATCH_TOO_SMALL);
+}
