@@ -33,7 +33,8 @@ TOPK_DEVICE void copy_row(u8* to, const u8* from, u32 bytes) {
 // Deals `rows` to the warps of a grid of `blocks`. A few rows go to as many SMs.
 template <class Visit> TOPK_DEVICE void each_own_row(u64 rows, u32 blocks, Visit visit) {
     TOPK_NO_UNROLL
-    for (u64 row = warp_index() * blocks + block_index(); row < rows; row += warp_count() * blocks) visit(row);
+    for (u64 row = warp_index() * blocks + block_index(); row < rows; row += warp_count() * blocks)
+        visit(row);
 }
 
 } // namespace

@@ -22,17 +22,21 @@ template <class Visit> TOPK_DEVICE void each_own_slot(const FetchCall& call, Vis
     const CellsShape& shape = call.cells.shape;
     const u32 second = shape.lists[0].k * shape.lists[0].block_size;
     const u32 slots = second + shape.lists[1].k * shape.lists[1].block_size;
-    const u64 places = u64(shape.batch.kv_heads / call.shared_heads) * shape.batch.queries * shape.batch.streams * slots;
+    const u64 places =
+        u64(shape.batch.kv_heads / call.shared_heads) * shape.batch.queries * shape.batch.streams * slots;
     TOPK_NO_UNROLL
-    for (u64 place = block_index() * block_size() + thread_index(); place < places; place += call.blocks * block_size()) {
+    for (u64 place = block_index() * block_size() + thread_index(); place < places;
+         place += call.blocks * block_size()) {
         const u32 slot = u32(place % slots), which = slot >= second;
         const Lists lists(call.cells, u32(place / slots) * call.shared_heads);
         u32 cell[1] = {NO_CELL};
         u16 bias[1];
         OwnList own = lists.own(which);
         own.pages = nullptr;
-        if (call.on_host[which]) own.resolve(call.cells, which, slot - which * second, 0, lists.slots(which), cell, bias);
-        visit(place, cell[0] == NO_CELL ? NO_CELL : (call.set.first_stream + lists.stream) * call.set.cols + cell[0]);
+        if (call.on_host[which])
+            own.resolve(call.cells, which, slot - which * second, 0, lists.slots(which), cell, bias);
+        visit(place, cell[0] == NO_CELL ? NO_CELL
+                                        : (call.set.first_stream + lists.stream) * call.set.cols + cell[0]);
     }
 }
 
@@ -71,7 +75,8 @@ TOPK_KERNEL fetch_claim(const FetchCall call) {
     } else if (missed > 0) {
         hand = evictor.take_empty_lines(hand);
     }
-    if (thread_index() == 0) header = {header.fetched + missed, now, least(held + missed, set.capacity), hand, 0, 0, missed};
+    if (thread_index() == 0)
+        header = {header.fetched + missed, now, least(held + missed, set.capacity), hand, 0, 0, missed};
 }
 
 TOPK_KERNEL fetch_fill(const FetchCall call) {
@@ -81,16 +86,22 @@ TOPK_KERNEL fetch_fill(const FetchCall call) {
     const Cache& cache = call.cells.lists[source].cache;
     await_previous_kernel();
 
-    each_own_row(u64(least(set.header->fills, set.capacity)) * kv_heads * shape.sides, call.blocks, [&](u64 row) {
-        const u32 side = u32(row % shape.sides), kv_head = u32(row / shape.sides % kv_heads), bytes = shape.formats[side].bytes;
-        const u32 line = least(set.misses[row / shape.sides / kv_heads], set.capacity - 1), held = set.tags[line].cell - 1;
-        const u32 stream = held / set.cols - set.first_stream, cell = held % set.cols;
-        if (stream >= shape.batch.streams || cell >= shape.lists[source].cols) return;
-        const CacheRows& from = cache.sides[side];
-        copy_row(set.rows[side] + (u64(line) * kv_heads + kv_head) * bytes,
-                 from.start + Place::of(cache.pages, stream, cell).offset(from, kv_head, stream), bytes);
-    });
-    if (call.lines) each_own_slot(call, [&](u64 place, u32 cell) { call.lines[place] = cell == NO_CELL ? -1 : i32(set.table[cell]); });
+    each_own_row(
+        u64(least(set.header->fills, set.capacity)) * kv_heads * shape.sides, call.blocks, [&](u64 row) {
+            const u32 side = u32(row % shape.sides), kv_head = u32(row / shape.sides % kv_heads),
+                      bytes = shape.formats[side].bytes;
+            const u32 line = least(set.misses[row / shape.sides / kv_heads], set.capacity - 1),
+                      held = set.tags[line].cell - 1;
+            const u32 stream = held / set.cols - set.first_stream, cell = held % set.cols;
+            if (stream >= shape.batch.streams || cell >= shape.lists[source].cols) return;
+            const CacheRows& from = cache.sides[side];
+            copy_row(set.rows[side] + (u64(line) * kv_heads + kv_head) * bytes,
+                     from.start + Place::of(cache.pages, stream, cell).offset(from, kv_head, stream), bytes);
+        });
+    if (call.lines)
+        each_own_slot(call, [&](u64 place, u32 cell) {
+            call.lines[place] = cell == NO_CELL ? -1 : i32(set.table[cell]);
+        });
 }
 
 } // namespace

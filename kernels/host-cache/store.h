@@ -12,10 +12,12 @@ TOPK_KERNEL store_rows(const StoreCall call) {
     each_own_row(call.count, call.blocks, [&](u64 row) {
         const u64 cell = u64(call.cells[row]);
         if (cell >= set.cells) return;
-        copy_row(advance(call.cache, cell, call.cache_stride), call.rows + row * call.row_bytes, call.row_bytes);
+        copy_row(advance(call.cache, cell, call.cache_stride), call.rows + row * call.row_bytes,
+                 call.row_bytes);
         const u32 line = set.table[cell];
         // Two rows may name one cell, and only one of them must count its line.
-        if (lane_index() == 0 && line < set.capacity && set.tags[line].cell == cell + 1 && global_swap(&set.tags[line].cell, 0))
+        if (lane_index() == 0 && line < set.capacity && set.tags[line].cell == cell + 1 &&
+            global_swap(&set.tags[line].cell, 0))
             global_sum(&set.header->held, ~0u);
     });
 }
