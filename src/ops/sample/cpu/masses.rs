@@ -54,6 +54,30 @@ pub fn total<S: Simd>(simd: S, items: &[i32], logit: impl Fn(i32) -> f32, scale:
     sum
 }
 
+/// The mass of the logits that reach `floor`, and their number.
+#[inline(always)]
+pub fn total_from<S: Simd>(simd: S, logits: &[f32], floor: f32, scale: &Scale) -> (u64, usize) {
+    let (lanes, mut kept, mut masses) = (S::f32s::LEN, [0.0; 17 * BATCH], [0; BATCH]);
+    let (mut sum, mut count) = (0, 0);
+    for run in logits.chunks(16 * BATCH) {
+        let (vectors, mut len) = (run.chunks_exact(lanes), 0);
+        for &logit in vectors.remainder().iter().filter(|&&logit| logit >= floor) {
+            (kept[len], len) = (logit, len + 1);
+        }
+        for logits in vectors.map(|logits| S::f32s::from_slice(simd, logits)) {
+            let passing = logits.simd_ge(floor);
+            logits.compress(passing).store_slice(&mut kept[len..][..lanes]);
+            len += passing.to_bitmask().count_ones() as usize;
+        }
+        for first in (0..len).step_by(BATCH) {
+            scale.masses(simd, &kept[first..][..BATCH], &mut masses);
+            sum += masses[..BATCH.min(len - first)].iter().sum::<u64>();
+        }
+        count += len;
+    }
+    (sum, count)
+}
+
 pub struct Reached {
     /// Its last tie is the token at which the running mass reaches the target.
     pub divide: Divide,

@@ -5,13 +5,14 @@
 //!  2. The tokens that top-k, min-p and a bound on top-p leave go into a pool, in the order of their ids.
 //!  3. Top-p and the draw find where a running mass reaches its target, in `masses`.
 //!
-//! With top-k off, `quick` tries first. It seldom leaves these stages more than a list, or a draw from `min_keep` tokens.
+//! With top-k off, `quick` tries first. It seldom leaves these stages more than a draw from `min_keep` tokens.
 
 mod estimate;
 mod masses;
 mod quick;
 mod stages;
 
+use super::math::Scale;
 use super::reference::{self, Survivor};
 use super::{SampleBuffers, SampleShape};
 use crate::cell::with_cell;
@@ -24,7 +25,7 @@ use crate::span::advance;
 use crate::workers::{Threads, Workers};
 use crate::{Bias, Format, Order, Penalty, SampleParams, SamplePath};
 use fearless_simd::{Level, prelude::*};
-use stages::{Known, Stages};
+use stages::Stages;
 use std::{fmt, slice};
 
 /// With a pair for more than one token in this many, copying the row costs less than sorting the pairs' ids.
@@ -180,29 +181,19 @@ impl<'a> Request<'a> {
             }
             // SAFETY: the caller's promise, and each use ends before the next.
             let memory = || unsafe { Memory::new(logits, scratch) };
-            let least = self.params.least_kept();
-            let known = match self.draw_quickly(simd, cells, memory()) {
-                Some((token, count)) if count >= least && self.shape.listed == 0 => {
-                    return self.write(token as i32, count, std::iter::empty());
-                }
-                drawn => drawn.map(|(token, count)| Known {
-                    survivors: count.max(least).min(cells.len()),
-                    token: (count >= least).then_some(token as i32),
-                }),
-            };
+            let survivors = self.draw_quickly(simd, cells, memory());
+            if survivors.is_some_and(|survivors| survivors >= self.params.least_kept()) {
+                return;
+            }
             let mut memory = memory();
             let shortlisted = self.load(simd, cells, &mut memory);
-            Stages { simd, request: self, known }.run(memory, shortlisted);
+            Stages { simd, request: self, kept_alone: survivors.is_some() }.run(memory, shortlisted);
         })
     }
 
+    /// Returns the tokens that top-p and min-p leave, and writes the outputs unless `min_keep` wants more.
     #[inline(always)]
-    fn draw_quickly<S: Simd, T: Keyed>(
-        &self,
-        simd: S,
-        cells: &[T],
-        mut memory: Memory,
-    ) -> Option<(usize, usize)> {
+    fn draw_quickly<S: Simd, T: Keyed>(&self, simd: S, cells: &[T], mut memory: Memory) -> Option<usize> {
         let cols = cells.len();
         if cols < QUICK_TOKENS || (self.params.limit(cols as u32) as usize) < cols {
             return None;
@@ -211,14 +202,39 @@ impl<'a> Request<'a> {
         if !in_place {
             self.load(simd, cells, &mut memory);
         }
-        let (row, pool) = memory.into_pool(0);
+        let rest = memory.rest;
+        let (row, Pool { keys, indices, .. }) = memory.into_pool(0);
         let logits = if in_place {
             // SAFETY: in place, the cells are `f32`.
             unsafe { slice::from_raw_parts(cells.as_ptr().cast(), cols) }
         } else {
             &*as_logits(&mut row[..cols])
         };
-        quick::draw(simd, logits, &self.params, self.uniform, pool)
+        let drawn = quick::draw(simd, logits, &self.params, self.uniform, Pool { keys, indices, len: 0 })?;
+        let listed = drawn.survivors.min(self.shape.listed as usize);
+        if drawn.survivors < self.params.least_kept() {
+            return Some(drawn.survivors);
+        } else if listed == 0 {
+            self.write(drawn.token as i32, drawn.survivors, std::iter::empty());
+            return Some(drawn.survivors);
+        }
+
+        let (ids, row) = (&mut indices[..listed], Logits { format: Format::F32, rows: 1, cols: cols as u32 });
+        // SAFETY: `logits` is a whole row, and `rest` was sized for any k.
+        unsafe { row.select(logits.as_ptr().cast(), ids, Order::Index, rest) };
+        quick::sort_best_first(ids, logits);
+
+        // A probability needs the exact total.
+        let scale = Scale::new(logits[ids[0] as usize], self.params.divisor(), cols as u32);
+        let floor = drawn.floor.max(f32::MIN);
+        let (all, count) = simd.vectorize(
+            #[inline(always)]
+            || masses::total_from(simd, logits, floor, &scale),
+        );
+        let total = all - (count - drawn.survivors) as u64 * scale.mass(floor);
+        let list = ids.iter().map(|&id| Survivor::new(id, logits[id as usize], &self.params, &scale, total));
+        self.write(drawn.token as i32, drawn.survivors, list);
+        Some(drawn.survivors)
     }
 
     /// Puts the logits, after their pairs, in `memory.row`: all of them, or those of a shortlist that holds the

@@ -21,8 +21,14 @@ const MOST_SORTED: usize = 4096;
 /// Tokens this far below the best have almost no mass at temperature 1.
 const WIDEST_SPREAD: f32 = 32.0;
 
-/// The token and the number of survivors, if top-k is off, and leaving `min_keep` aside. The pool is empty, and has
-/// room for the row.
+pub struct Drawn {
+    pub token: usize,
+    pub survivors: usize,
+    /// No survivor is below this logit, and every token above it survives.
+    pub floor: f32,
+}
+
+/// For top-k off, and leaving `min_keep` aside. The pool is empty, and has room for the row.
 #[inline(always)]
 pub fn draw<S: Simd>(
     simd: S,
@@ -30,7 +36,7 @@ pub fn draw<S: Simd>(
     params: &SampleParams,
     uniform: f64,
     pool: Pool,
-) -> Option<(usize, usize)> {
+) -> Option<Drawn> {
     simd.vectorize(
         #[inline(always)]
         || {
@@ -56,9 +62,9 @@ pub fn draw<S: Simd>(
                     by_min_p: bound.is_none_or(|bound| bound == row.least),
                     cols: row.logits.len(),
                 };
-                let (place, survivors) = Row::new(simd, logits, row.top, row.least)
+                let drawn = Row::new(simd, logits, row.top, row.least)
                     .draw_best_first(masses, top_p, uniform, rest)?;
-                Some((if bound.is_some() { indices[place] as usize } else { place }, survivors))
+                Some(Drawn { token: bound.map_or(drawn.token, |_| indices[drawn.token] as usize), ..drawn })
             }
         },
     )
@@ -133,7 +139,7 @@ impl<'a, S: Simd> Row<'a, S> {
 
     /// Sums the survivors' masses in runs of quads, and then goes through one run.
     #[inline(always)]
-    fn draw_by_id(&self, masses: Masses, uniform: f64) -> Option<(usize, usize)> {
+    fn draw_by_id(&self, masses: Masses, uniform: f64) -> Option<Drawn> {
         let (simd, run) = (self.simd, self.quads().div_ceil(BINS).max(8));
         let (mut sums, mut counts) = ([0.0; BINS], S::i32s::splat(simd, 0));
         for (sum, first) in sums.iter_mut().zip((0..self.quads()).step_by(run)) {
@@ -154,7 +160,7 @@ impl<'a, S: Simd> Row<'a, S> {
         let mut target = Target::new(sums.iter().sum(), uniform, self.logits.len());
         let first = QUAD * S::f32s::LEN * run * target.reach(sums.into_iter())?;
         let place = target.reach(self.logits[first..].iter().map(|&logit| masses.of_one(simd, logit)))?;
-        Some((first + place, counts.reduce_sum() as usize))
+        Some(Drawn { token: first + place, survivors: counts.reduce_sum() as usize, floor: self.least })
     }
 
     /// Logits from all over the row, lowest first. NaN counts as -inf.
@@ -222,13 +228,14 @@ impl<'a, S: Simd> Row<'a, S> {
         top_p: Option<f64>,
         uniform: f64,
         rest: Dropped,
-    ) -> Option<(usize, usize)> {
+    ) -> Option<Drawn> {
         let (simd, tokens) = (self.simd, rest.cols);
         let (density, mut ids) = (self.density(), [0; MOST_SORTED]);
         let sums = self.histogram(density, [unscaled, masses]);
 
         let binned: f64 = sums.iter().map(|sum| sum[0]).sum();
         let nucleus = top_p.map(|top_p| Target::new(binned + rest.mass, top_p, tokens));
+        let mut floor = self.least;
         let (total, survivors) =
             match nucleus.filter(|target| !rest.by_min_p || target.need - target.margin <= binned) {
                 // The nucleus holds every token that min-p keeps.
@@ -238,6 +245,7 @@ impl<'a, S: Simd> Row<'a, S> {
                     let (ids, earlier) = self.sorted(density, bin, &mut ids)?;
                     let logits = ids.iter().map(|&id| self.logits[id as usize]);
                     let last = target.reach(logits.clone().map(|logit| unscaled.of_one(simd, logit)))?;
+                    floor = floor.max(self.logits[ids[last] as usize]);
                     let (mut total, mut survivors) = (sums[..bin].iter().map(|sum| sum[1]).sum(), earlier);
                     for logit in logits.take(last + 1).filter(|&logit| logit >= self.least) {
                         (total, survivors) = (total + masses.of_one(simd, logit), survivors + 1);
@@ -249,7 +257,7 @@ impl<'a, S: Simd> Row<'a, S> {
         let mut target = Target::new(total, uniform, tokens);
         let (ids, _) = self.sorted(density, target.reach(sums.iter().map(|sum| sum[1]))?, &mut ids)?;
         let place = target.reach(ids.iter().map(|&id| masses.of_one(simd, self.logits[id as usize])))?;
-        Some((ids[place] as usize, survivors))
+        Some(Drawn { token: ids[place] as usize, survivors, floor })
     }
 
     /// The bins for each unit of a logit. A few low tokens must not stretch them, so a sample says where they end.
@@ -297,7 +305,7 @@ impl<'a, S: Simd> Row<'a, S> {
     /// The ids of a bin's tokens, best first, and how many of the earlier bins' tokens min-p keeps. `None` if
     /// `ids` is too short.
     #[inline(always)]
-    fn sorted<'i>(&self, density: f32, bin: usize, ids: &'i mut [u32]) -> Option<(&'i [u32], usize)> {
+    fn sorted<'i>(&self, density: f32, bin: usize, ids: &'i mut [i32]) -> Option<(&'i [i32], usize)> {
         let (lanes, mut len, mut earlier) = (S::f32s::LEN, 0, S::i32s::splat(self.simd, 0));
         for quad in 0..self.quads() {
             let mut inside = 0;
@@ -307,7 +315,7 @@ impl<'a, S: Simd> Row<'a, S> {
                 inside |= (bins.simd_eq(bin as i32) & logits.simd_ge(f32::MIN)).to_bitmask() << (n * lanes);
             }
             while inside != 0 {
-                *ids.get_mut(len)? = (quad * QUAD * lanes) as u32 + inside.trailing_zeros();
+                *ids.get_mut(len)? = (quad * QUAD * lanes) as i32 + inside.trailing_zeros() as i32;
                 (len, inside) = (len + 1, inside & (inside - 1));
             }
         }
@@ -322,6 +330,6 @@ fn sum_of<S: Simd>([a, b, c, d]: [S::f32s; QUAD]) -> S::f64s {
     low + high
 }
 
-fn sort_best_first(ids: &mut [u32], logits: &[f32]) {
+pub fn sort_best_first(ids: &mut [i32], logits: &[f32]) {
     ids.sort_unstable_by_key(|&id| (Reverse(key_of(logits[id as usize].to_bits() as i32)), id));
 }

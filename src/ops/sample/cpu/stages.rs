@@ -34,18 +34,11 @@ struct Survey {
     bound: Divide,
 }
 
-/// What estimated masses have settled.
-#[derive(Clone, Copy)]
-pub struct Known {
-    /// So many of the best tokens, if all are valid.
-    pub survivors: usize,
-    pub token: Option<i32>,
-}
-
 pub struct Stages<'a, S> {
     pub simd: S,
     pub request: &'a Request<'a>,
-    pub known: Option<Known>,
+    /// Whether top-p and min-p are known to leave fewer tokens than `min_keep`, which then decides alone.
+    pub kept_alone: bool,
 }
 
 impl<S: Simd> Stages<'_, S> {
@@ -55,8 +48,7 @@ impl<S: Simd> Stages<'_, S> {
         self.simd.vectorize(
             #[inline(always)]
             || {
-                let cols = self.request.shape.logits.cols as usize;
-                let limit = self.known.map_or(self.limit() as usize, |known| known.survivors);
+                let (cols, limit) = (self.request.shape.logits.cols as usize, self.limit() as usize);
                 let shortlisted = shortlisted.or_else(|| {
                     (limit < cols)
                         .then(|| (memory.select(memory.row.as_ptr().cast::<f32>(), cols, limit), limit).1)
@@ -80,8 +72,8 @@ impl<S: Simd> Stages<'_, S> {
     /// `items` are the tokens that top-k leaves, and `logit` reads one.
     #[inline(always)]
     fn survey(&self, top: f32, protected: Divide, items: &[i32], logit: impl Fn(i32) -> f32) -> Survey {
-        if self.known.is_some() {
-            return Survey { top, protected, nucleus: None, bound: VALID };
+        if self.kept_alone {
+            return Survey { top, protected, nucleus: None, bound: stricter(protected, VALID) };
         }
         let params = &self.request.params;
         let (mut bound, mut nucleus) = (at_least(params.min_logit(top)), None);
@@ -112,7 +104,7 @@ impl<S: Simd> Stages<'_, S> {
         }
         let best = pool.keys[..pool.len].iter().copied().max().filter(|&key| key > VALID.key)?;
         let protected = match self.request.params.least_kept() {
-            least if least == 1 || self.known.is_some() => Divide { key: best, ties: 1 },
+            1 => Divide { key: best, ties: 1 },
             least => pool.divide(simd, least.min(pool.len)),
         };
         let survey = self.survey(logit_of(best), protected, &pool.keys[..pool.len], logit_of);
@@ -169,17 +161,14 @@ impl<S: Simd> Stages<'_, S> {
 
         let (keys, scale) = (&pool.keys[..pool.len], Scale::new(survey.top, params.divisor(), self.limit()));
         let target = |all| share(all, *uniform);
-        let (token, total) = if let Some(token) = self.known.and_then(|known| known.token) {
-            (token, total(simd, keys, logit_of, &scale))
-        } else if params.draws_by_id() {
-            let (place, total) = reach_in_order(simd, keys, spare, &scale, &target);
-            (pool.indices[place], total)
+        let (place, total) = if params.draws_by_id() {
+            reach_in_order(simd, keys, spare, &scale, &target)
         } else {
             let drawn = reach(simd, keys, spare, &scale, &target);
             let mut tied = (0..keys.len()).filter(|&place| keys[place] == drawn.divide.key);
-            (pool.indices[tied.nth(drawn.divide.ties - 1).expect("the ties were counted")], drawn.total)
+            (tied.nth(drawn.divide.ties - 1).expect("the ties were counted"), drawn.total)
         };
-        let count = pool.len;
+        let (token, count) = (pool.indices[place], pool.len);
 
         let listed = count.min(shape.listed as usize);
         if (1..count).contains(&listed) {
