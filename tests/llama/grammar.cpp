@@ -94,7 +94,7 @@ static bool same(llama_model * model, llama_context * context, const Grammars & 
             }
             const common_sampler_ptr samplers[] = {common_sampler_ptr(common_sampler_init(model, settings)), common_sampler_ptr(common_sampler_init(model, settings))};
             for (int i = 0; i < 2 && reasons; i++) common_sampler_accept(samplers[i].get(), 7, true);
-            llama_token drawn[2] = {};
+            llama_token drawn[2] = {LLAMA_TOKEN_NULL, LLAMA_TOKEN_NULL};
             for (int length = 0; length < 9 && !llama_vocab_is_eog(vocab, drawn[1]); length++, tokens++) {
                 // The dither keeps logits from tying.
                 std::generate_n(llama_get_logits_ith(context, -1), llama_vocab_n_tokens(vocab), [&] { return spread * (random.bell() + random.between(0, 1 << 20) * 1e-9f); });
@@ -112,7 +112,7 @@ static bool same(llama_model * model, llama_context * context, const Grammars & 
             }
         }
         printf("%-10s %d of %d tokens differ\n", name.c_str(), wrong, tokens);
-        passed &= wrong == 0;
+        passed &= tokens > 0 && wrong == 0;
     }
     return passed;
 }
@@ -155,7 +155,7 @@ static bool time(llama_model * model, llama_context * context, const Grammars & 
             const common_sampler_ptr samplers[] = {common_sampler_ptr(common_sampler_init(model, settings)), common_sampler_ptr(common_sampler_init(model, settings))};
             llama_memory_clear(llama_get_memory(context), false);
             decode(context, common_tokenize(context, "Call a tool for the weather in Oslo, and answer in JSON.\n", false));
-            llama_token drawn[2] = {};
+            llama_token drawn[2] = {LLAMA_TOKEN_NULL, LLAMA_TOKEN_NULL};
             for (int length = 0; length < 24 && !llama_vocab_is_eog(llama_model_get_vocab(model), drawn[1]); length++) {
                 const llama_token first_draw = llama_sampler_sample(llama_sampler_ptr(llama_sampler_clone(common_sampler_get(samplers[1].get()))).get(), context, -1);
                 for (const bool upstream : {length % 2 == 1, length % 2 == 0}) {

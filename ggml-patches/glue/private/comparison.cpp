@@ -56,8 +56,10 @@ bool llama_topk_agree(const llama_token_data_array & ours, const llama_token_dat
     std::for_each(ours.data, ours.data + ours.size, [&](const llama_token_data & token) { excess[token.id] += token.p; });
     std::for_each(upstream.data, upstream.data + upstream.size, [&](const llama_token_data & token) { excess[token.id] -= token.p; });
     // At a temperature of 0 one token is left, and its probability is whatever an earlier sampler wrote.
-    const auto is_left  = [](const llama_token_data & token) { return token.logit > -INFINITY; };
-    const bool greedy   = ours.size == 1 && std::count_if(upstream.data, upstream.data + upstream.size, is_left) == 1;
+    const auto has_one = [](const llama_token_data_array & all) {
+        return std::count_if(all.data, all.data + all.size, [](const llama_token_data & token) { return token.logit > -INFINITY; }) == 1;
+    };
+    const bool greedy   = has_one(ours) && has_one(upstream);
     double     distance = 0;
     for (const auto & [id, p] : excess) {
         distance += greedy ? 0 : std::abs(p)/2;

@@ -5,6 +5,7 @@
 
 #include "glue/rust.h"
 
+#include <array>
 #include <cmath>
 #include <string_view>
 
@@ -47,10 +48,8 @@ struct search {
     }
 
     void offer_rest(candidates rest) {
-        // llguidance has a mask by now, so a test costs less than a place in a sort.
-        const bool has_mask = grammar->iface->name && std::string_view(llama_sampler_name(grammar)) == "llguidance";
-        size_t     done     = 0;
-        for (size_t count = FIRST_BATCH*GROWTH; !has_mask && count <= LAST_BATCH && 2*count < rest.size() - done; count *= GROWTH) {
+        size_t done = 0;
+        for (size_t count = FIRST_BATCH*GROWTH; count <= LAST_BATCH && 2*count < rest.size() - done; count *= GROWTH) {
             std::nth_element(rest.begin() + done, rest.begin() + done + count, rest.end(), is_better);
             std::sort(rest.begin() + done, rest.begin() + done + count, is_better);
             offer(&rest[done], count);
@@ -61,6 +60,20 @@ struct search {
         }
         offer(rest.data() + done, rest.size() - done);
     }
+
+    // Starts again, and offers every token by its id.
+    void offer_row(const float * row, int32_t n_vocab) {
+        legal.clear();
+        refused.clear();
+        std::array<llama_token_data, 1024> batch;
+        for (llama_token first = 0; first < n_vocab; first += batch.size()) {
+            const int32_t count = std::min<int32_t>(batch.size(), n_vocab - first);
+            for (int32_t i = 0; i < count; i++) {
+                batch[i] = { first + i, row[first + i], 0.0f };
+            }
+            offer(batch.data(), count);
+        }
+    }
 };
 
 } // namespace
@@ -70,7 +83,11 @@ candidates llama_topk_legal_tokens(llama_sampler * grammar, const llama_topk_mat
     const llama_token_data last  = best.back();
     found.offer(best.data(), best.size());
 
-    if (!found.is_settled(n_vocab - best.size(), last.logit)) {
+    const bool settled = found.is_settled(n_vocab - best.size(), last.logit);
+    // llguidance has a mask by now, so a test costs less than a place in a sort.
+    if (!settled && grammar->iface->name && std::string_view(llama_sampler_name(grammar)) == "llguidance") {
+        found.offer_row(row, n_vocab);
+    } else if (!settled) {
         candidates rest;
         const auto add = [&](llama_token id) {
             if (const llama_token_data token = { id, row[id], 0.0f }; is_better(last, token) && token.logit > -INFINITY) {
@@ -91,8 +108,11 @@ candidates llama_topk_legal_tokens(llama_sampler * grammar, const llama_topk_mat
     for (size_t i = 0; !found.legal.empty() && found.legal.size() < found.least() && i < found.refused.size(); i++) {
         found.legal.push_back(found.refused[i]);
     }
-    std::sort(found.legal.begin(), found.legal.end(), [](const llama_token_data & a, const llama_token_data & b) { return a.id < b.id; });
-    return found.legal;
+    const auto by_id = [](const llama_token_data & a, const llama_token_data & b) { return a.id < b.id; };
+    if (!std::is_sorted(found.legal.begin(), found.legal.end(), by_id)) {
+        std::sort(found.legal.begin(), found.legal.end(), by_id);
+    }
+    return std::move(found.legal);
 }
 
 int32_t llama_topk_first_batch(const llama_topk_match & match) {
