@@ -131,6 +131,9 @@ llama_check() {
     check_says 0 "do not apply" -m "$models/tiny.gguf"
     check_says 2 "--depths takes whole numbers" --depths 4k
     check_says 2 "cannot be read" --text "$work/absent"
+    GGML_TOPK_STAGING_MB=4 topk-memory "$models/qwen4exp-8-4.gguf" 204800 1048576 | tee "$work/memory.csv"
+    awk -F, '{ growth[$3] += $2 == 204800 ? -$4 : $4 } END { exit !(10 * growth["nkvo"] < growth["ours"]) }' "$work/memory.csv" ||
+        fail "with -nkvo, the GPU's memory grows with the context"
 }
 
 # change FILE SCRIPT: edits the newest tree by sed, until the step ends.

@@ -39,7 +39,7 @@ set_property(SOURCE ${glue} TARGET_DIRECTORY llama APPEND PROPERTY COMPILE_OPTIO
 set(programs sampling sparse tiny)
 # These use more of llama.cpp than older releases have.
 if (NEWEST)
-    list(APPEND programs grammar operations pass report)
+    list(APPEND programs grammar memory operations pass report)
 endif()
 foreach (name IN LISTS programs)
     add_executable(topk-${name} ${name}.cpp)

@@ -152,7 +152,9 @@ inline void add_devices() {
             for (int s = 0; s < GGML_MAX_SRC && node->src[s]; s++) (alone.src[s] = &(sources[s] = *node->src[s]))->buffer = nullptr;
             return node->op == GGML_OP_CUSTOM ? runs_node(device, node) : ggml_backend_dev_supports_op(ggml_backend_dev_by_name("CPU"), &alone);
         };
-        methods.offload_op = [](auto, const ggml_tensor * node) { return node->op == GGML_OP_MUL_MAT && node->ne[1] >= offload_tokens; };
+        methods.offload_op = [](auto, const ggml_tensor * node) {
+            return (node->op == GGML_OP_MUL_MAT ? node->ne[1] : node->op == GGML_OP_MUL_MAT_ID ? node->ne[2] : 0) >= offload_tokens;
+        };
     }
     ggml_backend_register(&registry);
 }
