@@ -120,10 +120,16 @@ check_says() {
 }
 
 llama_check() {
+    local name fault
     use_llama_build
     ninja -C "$work/$build" --quiet
     check_says 0 "of KV cache are mapped from host memory" -nkvo -ctk q8_0 -ctv q8_0 --api-key a-secret --port 1
     ! grep a-secret "$work/report.md" || fail "the report holds the key"
+    # Neither has a cache that only picks read: with four slots, MiniMax M3 attends densely.
+    test-llama-archs -a '^minimax-m3$' -s 1 -o "$models" &>"$models/log"
+    for name in deepseek41 minimax-m3; do
+        check_says 0 "and 0 MiB stay on the GPU" -m "$models/$name-moe.gguf" -nkvo -c 65536 --override-kv "$name.attention.indexer.top_k=int:8"
+    done
     check_says 0 "-nkvo would free about" -c 600000 --depths 0
     for fault in scale picks draw; do FAULT=$fault check_says 1 "**failed**"; done
     FAULT=full check_says 0 "| 1024 | upstream | did not fit" --depths 128,1024

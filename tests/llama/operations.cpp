@@ -177,7 +177,7 @@ static void check(const Setting & setting, const Script & script) {
     const Model model(setting);
     const llama_context_params params = params_for(setting, model);
 
-    reads_whole = model.architecture == "qwen4exp" && params.flash_attn_type == LLAMA_FLASH_ATTN_TYPE_DISABLED;
+    reads_whole = model.architecture == "deepseek41" || (model.architecture == "qwen4exp" && params.flash_attn_type == LLAMA_FLASH_ATTN_TYPE_DISABLED);
 
     Picks made;
     AttentionResults attention;
@@ -185,7 +185,7 @@ static void check(const Setting & setting, const Script & script) {
         if (ggml_topk_reads_cells(node)) {
             const auto operands = ggml_topk_attention_params::of(node);
             const bool moved = setting.at("nkvo") == "mapped" && !model.mtp && !ggml_backend_buffer_is_host(node->buffer) && operands.lists[0].picks;
-            // deepseek41's rows hold the indexer's keys too, and so stay on the card.
+            // deepseek41's rows hold the indexer's keys too, and so are not mapped.
             const bool in_place = model.architecture != "deepseek41" && strncmp(ggml_topk_operand(node, operands.lists[0].keys)->name, "cache_", 6) == 0;
             require(bool(operands.working_set) == moved || !in_place, "a mapped cache is read through its working set");
             if (ggml_topk_is(node, ggml_topk_node::gather)) return;

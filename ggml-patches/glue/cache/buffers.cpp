@@ -151,8 +151,10 @@ void cache_group::place(const std::vector<sparse_cache> & sparse, int sequences)
             (tensor->view_src ? views : kept).push_back(tensor);
         }
     }
-    on_device = size_in(buffer->buft, kept);
-    bind(ggml_backend_buft_alloc_buffer(buffer->buft, no_alloc ? 0 : on_device), kept);
+    const auto   type = sparse.empty() ? ggml_backend_cpu_buffer_type() : buffer->buft;
+    const size_t size = size_in(type, kept);
+    (sparse.empty() ? read_whole : on_device) += size;
+    bind(ggml_backend_buft_alloc_buffer(type, no_alloc ? 0 : size), kept);
     for (ggml_tensor * view : views) {
         view->buffer = no_alloc ? view->view_src->buffer : nullptr;
         if (!no_alloc) {

@@ -43,7 +43,8 @@ public:
     static ggml_backend_buffer_t defer(ggml_context * ctx, ggml_backend_buffer_type_t type, bool no_alloc, std::weak_ptr<cache_group> & group);
     static cache_group *         of(ggml_backend_buffer_t buffer);
 
-    // Puts those of `sparse` that are its own in host memory, and the rest on the device. Throws if memory runs out.
+    // Puts those of `sparse` that are its own in host memory, and the rest on the device. With no `sparse`, all are
+    // on the host. Throws if memory runs out.
     void place(const std::vector<sparse_cache> & sparse, int sequences);
 
     size_t on_device = 0, mapped = 0, unmappable = 0, read_whole = 0; // bytes

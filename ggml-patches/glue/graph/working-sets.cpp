@@ -121,8 +121,9 @@ void use_working_sets(graph_pass & pass) {
 std::vector<pinned_node> pin_readers(const graph_pass & pass) {
     std::vector<pinned_node> pinned;
     for (ggml_tensor * node : pass.nodes()) {
-        const auto must_stay = [&](const ggml_tensor * source) {
-            return mapped_cache(source) || (pass.batch.is_small() && is_cache(source) && ggml_backend_buffer_is_host(base_of(source)->buffer));
+        const auto must_stay = [&](ggml_tensor * source) {
+            const ggml_tensor * cache = source ? uncopied(base_of(source)) : nullptr;
+            return mapped_cache(source) || (pass.batch.is_small() && is_cache(cache) && ggml_backend_buffer_is_host(base_of(cache)->buffer));
         };
         ggml_tensor * const * source = node->view_src ? std::end(node->src) : std::find_if(std::begin(node->src), std::end(node->src), must_stay);
         if (source == std::end(node->src)) {

@@ -54,10 +54,17 @@ void llama_topk_place_caches(llama_context & context, const llama_memory_context
     const uint32_t        tokens  = std::min(cparams.n_ctx, cparams.n_ubatch);
     context.graph_reserve(tokens, cparams.n_seq_max, std::min(tokens, cparams.n_outputs_max), memory, true);
 
+    // If no layer's attention can be served, -nkvo must still free the card, as llama.cpp's does.
+    std::vector<topk::sparse_cache> sparse = sparse_caches(context);
+    if (std::all_of(sparse.begin(), sparse.end(), [](const topk::sparse_cache & cache) { return cache.kind == topk::sparse_cache::scored; })) {
+        sparse.clear();
+        const_cast<llama_cparams &>(cparams).offload_kqv = false;
+    }
+
     size_t on_device = 0, mapped = 0, unmappable = 0, read_whole = 0;
     for (const auto & each : groups) {
         topk::cache_group & group = *each.lock();
-        group.place(sparse_caches(context), cparams.n_seq_max);
+        group.place(sparse, cparams.n_seq_max);
         on_device += group.on_device, mapped += group.mapped, unmappable += group.unmappable, read_whole += group.read_whole;
     }
     if (context.get_model().no_alloc()) {
