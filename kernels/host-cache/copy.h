@@ -6,6 +6,12 @@
 namespace ggml_topk {
 namespace {
 
+// clang keeps a struct that is only ever copied whole in scratch memory.
+TOPK_DEVICE Vec128 in_registers(Vec128 unit) {
+    return {unit.word[0], unit.word[1], unit.word[2], unit.word[3]};
+}
+template <class Unit> TOPK_DEVICE Unit in_registers(Unit unit) { return unit; }
+
 // A load over the link takes microseconds, so a lane issues several before it waits for one.
 template <class Unit> TOPK_DEVICE void copy_units(u8* to, const u8* from, u32 bytes) {
     constexpr u32 BATCH = 5;
@@ -15,7 +21,7 @@ template <class Unit> TOPK_DEVICE void copy_units(u8* to, const u8* from, u32 by
         Unit units[BATCH] = {};
         TOPK_UNROLL
         for (u32 i = 0, at = first; i < BATCH; ++i, at += WARP)
-            if (at < count) units[i] = reinterpret_cast<const Unit*>(from)[at];
+            if (at < count) units[i] = in_registers(reinterpret_cast<const Unit*>(from)[at]);
         TOPK_UNROLL
         for (u32 i = 0, at = first; i < BATCH; ++i, at += WARP)
             if (at < count) reinterpret_cast<Unit*>(to)[at] = units[i];
