@@ -145,8 +145,9 @@ private:
     // The tokens that may follow a depth, before it is restored.
     int room_at(int depth) const { return std::max({ batch + 2, CHECKED_TOKENS, depth/100 }); }
 
-    session open(side which, int depth, int outputs = 0) const {
+    session open(side which, int depth, int outputs = 0, ggml_backend_sched_eval_callback watcher = nullptr) const {
         llama_context_params sized = users;
+        sized.cb_eval = watcher;
         sized.n_ctx   = (depth + room_at(depth))*(users.kv_unified ? 1 : users.n_seq_max);
         sized.n_batch = sized.n_ubatch = batch;
         sized.n_outputs_max         = std::max<uint32_t>(users.n_outputs_max, outputs);
@@ -204,8 +205,8 @@ private:
         const std::shared_ptr<void> restorer(nullptr, [&](void *) { set_setting("GGML_TOPK_ATTENTION", setting); });
 
         const int  most   = std::min(batch, 128);
-        session    run    = open(which, depth, most);
-        const auto logits = [&](int first_batch, int last_batch) {
+        const auto logits = [&](int first_batch, int last_batch, ggml_backend_sched_eval_callback watcher = nullptr) {
+            session run = open(which, depth, most, watcher);
             run.restore(state_at(depth), depth);
             return logits_of(run, std::min(most, first_batch), std::min(most, last_batch));
         };
@@ -213,7 +214,7 @@ private:
             our_logits[depth] = logits(most, 1);
         } else if (our_logits.count(depth)) {
             // Seven tokens take other kernels than either many or one.
-            found.logits.emplace(depth, logits_check(our_logits[depth], logits(most, 1), logits(7, 7)));
+            found.logits.emplace(depth, logits_check(our_logits[depth], logits(most, 1), logits(7, 7, round_attention)));
         }
     }
 

@@ -35,6 +35,20 @@ std::vector<float> logits_of(session & run, int batch, int last_batch) {
     return logits;
 }
 
+bool round_attention(ggml_tensor * node, bool ask, void *) {
+    if (ask) {
+        const bool attends = node->op == GGML_OP_FLASH_ATTN_EXT || (node->op == GGML_OP_MUL_MAT && node->src[1]->op == GGML_OP_SOFT_MAX);
+        return attends && node->type == GGML_TYPE_F32;
+    }
+    std::vector<float> numbers(ggml_nelements(node));
+    ggml_backend_tensor_get(node, numbers.data(), 0, ggml_nbytes(node));
+    for (float & number : numbers) {
+        number = ggml_bf16_to_fp32(ggml_fp32_to_bf16(number));
+    }
+    ggml_backend_tensor_set(node, numbers.data(), 0, ggml_nbytes(node));
+    return true;
+}
+
 distance::distance(const std::vector<float> & upstream, const std::vector<float> & other, int shift) : divergence(0), same_best(0) {
     const size_t size = upstream.size()/CHECKED_TOKENS;
     for (int token = 0; token < CHECKED_TOKENS; token++) {
@@ -47,8 +61,8 @@ distance::distance(const std::vector<float> & upstream, const std::vector<float>
     }
 }
 
-// Upstream often gives the same bits at both batch sizes, where rounding in another order would still turn a close pick
-// or expert. So a small share of the divergence between neighbouring tokens is allowed too.
+// Rounding may turn a close pick or expert in our run and none in the noise's. So a small share of the divergence between
+// neighbouring tokens is allowed too.
 logits_check::logits_check(const std::vector<float> & ours, const std::vector<float> & upstream, const std::vector<float> & upstream_again)
     : ours(upstream, ours), noise(upstream, upstream_again), allowed(4*noise.divergence + distance(upstream, upstream, 1).divergence/2000) {}
 

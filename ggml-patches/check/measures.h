@@ -11,6 +11,10 @@ constexpr int CHECKED_TOKENS = 160;
 // Their logits: most in batches of `batch`, and the last few in batches of `last_batch`.
 std::vector<float> logits_of(session & run, int batch, int last_batch);
 
+// A callback of ggml's scheduler that rounds each result of attention to 8 bits, which is about ggml's own error there.
+// A device may give the same bits at every batch size, which would hide how far rounding moves this model.
+bool round_attention(ggml_tensor * node, bool ask, void *);
+
 // Of one run's logits from upstream's, in the mean over the tokens.
 struct distance {
     double divergence; // Kullback-Leibler, in nats

@@ -59,7 +59,7 @@ std::string report::markdown() const {
     if (!sparse) {
         text += "\nThe model has no sparse attention, so the checks of logits and of speed do not apply.\n";
     } else {
-        text += "\n## Logits\n\nFrom upstream's, over " + std::to_string(CHECKED_TOKENS) + " tokens. The noise is upstream's own, at another batch size.\n\n"
+        text += "\n## Logits\n\nFrom upstream's, over " + std::to_string(CHECKED_TOKENS) + " tokens. The noise is upstream's own, at another batch size and with attention rounded to 8 bits.\n\n"
                 "| depth | KL divergence | noise | allowed | same best token | noise | |\n|--:|--:|--:|--:|--:|--:|---|\n";
         for (const auto & [depth, each] : logits) {
             text += string_format("| %d | %.1e | %.1e | %.1e | %.1f%% | %.1f%% | %s |\n", depth, each.ours.divergence, each.noise.divergence,
