@@ -161,7 +161,8 @@ fn assert_every_arm_is_exact(backend: Backend) {
     let reached = workload(backend, &None);
     let kernels =
         ["lanes", "resident", "rows", "split", "merge", "count", "write", "order", "interleave", "argsort"];
-    let arms = ARMS.into_iter().filter(|arm| !["packed_tile", "rescue", "wide_range"].contains(arm)); // other ops'
+    let arms =
+        ARMS.into_iter().filter(|arm| !["packed_tile", "rescue", "wide_range", "eviction"].contains(arm)); // other ops'
     assert_reached(&reached, &kernels.into_iter().chain(arms).collect::<Vec<_>>());
 }
 
