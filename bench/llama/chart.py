@@ -1,4 +1,4 @@
-"""chart.py CSV SVG: draws the README's chart of speed and memory against context, from bench/context's f16 rows."""
+"""chart.py CSV SVG: draws the benchmarks' chart of speed and memory against context, from bench/context's f16 rows."""
 
 import csv
 import sys

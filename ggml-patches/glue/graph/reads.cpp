@@ -8,6 +8,9 @@
 namespace topk {
 namespace {
 
+// Ours or ggml's.
+bool is_any_indexer(const ggml_tensor * node) { return ggml_topk_is(node, ggml_topk_node::indexer) || ggml_topk_is_indexer(node); }
+
 // Whether the cells of `view`, which lie along `axis`, are a cache's own rows from the start of a stream.
 bool has_own_cells(const ggml_tensor * view, int axis) {
     const ggml_tensor * cache = base_of(view);
@@ -60,8 +63,7 @@ std::set<ggml_tensor *> caches_behind(const tensors & operands) {
 
 // The keys of an indexer, or the scores of a model that makes them of products.
 tensors scoring_operands(const ggml_tensor * node) {
-    const bool is_indexer = ggml_topk_is(node, ggml_topk_node::indexer) || ggml_topk_is_indexer(node);
-    return { is_indexer ? node->src[1] : node->op == GGML_OP_TOP_K && node->src[0]->op == GGML_OP_ADD ? node->src[0] : nullptr };
+    return { is_any_indexer(node) ? node->src[1] : node->op == GGML_OP_TOP_K && node->src[0]->op == GGML_OP_ADD ? node->src[0] : nullptr };
 }
 
 // The keys and values of sparse attention, by whatever route.
@@ -81,8 +83,7 @@ tensors attention_operands(const ggml_tensor * node) {
 std::vector<picked_rows> find_picked_rows(const tensors & nodes) {
     std::vector<picked_rows> found;
     for (ggml_tensor * node : nodes) {
-        const bool scores = ggml_topk_is(node, ggml_topk_node::indexer) || ggml_topk_is_indexer(node);
-        const auto rows   = ggml_topk_reads_cells(node) ? attended_by(node) : scores ? scored_by(node) : std::nullopt;
+        const auto rows = ggml_topk_reads_cells(node) ? attended_by(node) : is_any_indexer(node) ? scored_by(node) : std::nullopt;
         // The slices of an indexer share their gather.
         if (rows && (found.empty() || found.back().node != rows->node)) {
             found.push_back(*rows);
