@@ -1,12 +1,14 @@
 # shellcheck shell=bash disable=SC2154  # scripts/test sets the folders
 # The glue in llama.cpp, on the CPU.
 
-# configure_llama VERSION: tests/llama, in the folder that it sets as `build`.
+# configure_llama VERSION: tests/llama, in the folder that it sets as `build`. It is not built for this CPU, because
+# GCC 12 warns in its own AVX-512 header where ggml uses VNNI.
 configure_llama() {
     patched "$1"
     build=llama-$1
     cmake -S tests/llama -B "$work/$build" -G Ninja --log-level=ERROR -DLLAMA_DIR="$work/$1" -DGGML_TOPK=ON \
-        -DCMAKE_BUILD_TYPE=None -DLLAMA_FATAL_WARNINGS=ON -DNEWEST="$([[ $1 != "$NEWEST" ]] || echo ON)" >/dev/null
+        -DCMAKE_BUILD_TYPE=None -DGGML_NATIVE=OFF -DLLAMA_FATAL_WARNINGS=ON \
+        -DNEWEST="$([[ $1 != "$NEWEST" ]] || echo ON)" >/dev/null
 }
 
 # run_llama VERSION ARCHITECTURE...: builds that tree, checks its samplers, and has it generate those sparse models.
