@@ -26,7 +26,7 @@ pub const GGML_TOPK_FLAG_NO_DEPENDENT_LAUNCH: u32 = 2;
 pub const GGML_TOPK_FLAG_PLAIN_ROUTE: u32 = 4;
 /// Never use Hopper's warpgroup products.
 pub const GGML_TOPK_FLAG_NO_WARPGROUPS: u32 = 8;
-/// Use at most 99 KB of shared memory a block, as a consumer card has.
+/// Use no more shared memory than a consumer card with the same MMA: 99 KB a block, 64 with Turing's and 48 with none.
 pub const GGML_TOPK_FLAG_SMALL_SHARED_MEMORY: u32 = 16;
 
 /// The alignment that scratch must have.

@@ -17,7 +17,7 @@ pub const GGML_TOPK_INDEXER_DROP_MASKED: u32 = 1;
 /// Selects nothing: `values` receives all `cols` scores of each row, with -inf where it sees no cell. It needs no
 /// scratch, and ignores `k`, `order` and `indices`.
 pub const GGML_TOPK_INDEXER_ALL_SCORES: u32 = 2;
-/// Uses no tensor cores, so nothing is rounded to half precision.
+/// Rounds nothing to half precision, and is far slower on a GPU.
 pub const GGML_TOPK_INDEXER_PORTABLE: u32 = 4;
 
 /// What to score and select. There is a row for each query of each stream, queries innermost.
@@ -196,18 +196,19 @@ pub unsafe extern "C" fn ggml_topk_indexer_desc_init(
 }
 
 /// Succeeds if `ggml_topk_indexer` serves these types, sizes and input strides on this device, and stores in
-/// `tensor_cores` whether it would use them. It needs no buffers, stream or scratch yet.
+/// `in_halves` whether it would multiply in half precision, as a GPU's quick kernels do. It needs no buffers, stream or
+/// scratch yet.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ggml_topk_indexer_support(
     desc: *const ggml_topk_indexer_desc,
     exec: *const ggml_topk_exec,
-    tensor_cores: *mut bool,
+    in_halves: *mut bool,
 ) -> ggml_topk_status {
     // SAFETY: the caller's promise.
     unsafe {
         descriptor::enter(desc, exec, |desc, exec| {
             let (shape, buffers) = desc.parse()?;
-            write("tensor_cores", tensor_cores, shape.support(&buffers.operands, exec)?)
+            write("in_halves", in_halves, shape.support(&buffers.operands, exec)?)
         })
     }
 }

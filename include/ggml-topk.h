@@ -92,7 +92,7 @@ ggml_topk_status ggml_topk_refuse(ggml_topk_status status, const char *cause);
 #define GGML_TOPK_FLAG_PLAIN_ROUTE 4
 // Never use Hopper's warpgroup products.
 #define GGML_TOPK_FLAG_NO_WARPGROUPS 8
-// Use at most 99 KB of shared memory a block, as a consumer card has.
+// Use no more shared memory than a consumer card with the same MMA: 99 KB a block, 64 with Turing's and 48 with none.
 #define GGML_TOPK_FLAG_SMALL_SHARED_MEMORY 16
 
 // The alignment that scratch must have.
@@ -426,7 +426,7 @@ ggml_topk_status ggml_topk_sample(const struct ggml_topk_sample_desc *desc, cons
 // Selects nothing: `values` receives all `cols` scores of each row, with -inf where it sees no cell. It needs no
 // scratch, and ignores `k`, `order` and `indices`.
 #define GGML_TOPK_INDEXER_ALL_SCORES 2
-// Uses no tensor cores, so nothing is rounded to half precision.
+// Rounds nothing to half precision, and is far slower on a GPU.
 #define GGML_TOPK_INDEXER_PORTABLE 4
 
 // What to score and select. There is a row for each query of each stream, queries innermost.
@@ -523,10 +523,11 @@ ggml_topk_status ggml_topk_indexer_desc_init(struct ggml_topk_indexer_desc *desc
                                              int64_t k);
 
 // Succeeds if `ggml_topk_indexer` serves these types, sizes and input strides on this device, and stores in
-// `tensor_cores` whether it would use them. It needs no buffers, stream or scratch yet.
+// `in_halves` whether it would multiply in half precision, as a GPU's quick kernels do. It needs no buffers, stream or
+// scratch yet.
 ggml_topk_status ggml_topk_indexer_support(const struct ggml_topk_indexer_desc *desc,
                                            const ggml_topk_exec *exec,
-                                           bool *tensor_cores);
+                                           bool *in_halves);
 
 // The scratch of `ggml_topk_indexer`: at most the cap.
 ggml_topk_status ggml_topk_indexer_scratch_size(const struct ggml_topk_indexer_desc *desc,
@@ -845,7 +846,22 @@ ggml_topk_status ggml_topk_fetch(const struct ggml_topk_fetch_desc *desc, const 
 ggml_topk_status ggml_topk_self_test(uint32_t op,
                                      const ggml_topk_exec *exec);
 
-// ==== The version, and what was built.
+// ==== The version, what was built, and for which instructions.
+
+// Packed dot products or plain FMA: the CPU, Pascal, Volta, Vega, RDNA2 and MUSA.
+#define GGML_TOPK_MMA_NONE 0
+// Turing's tensor cores.
+#define GGML_TOPK_MMA_TURING 1
+// Those of any NVIDIA card from sm_80.
+#define GGML_TOPK_MMA_AMPERE 2
+// The same, and Hopper's warpgroup MMA.
+#define GGML_TOPK_MMA_HOPPER 3
+// RDNA3's WMMA.
+#define GGML_TOPK_MMA_RDNA3 4
+// RDNA4's WMMA.
+#define GGML_TOPK_MMA_RDNA4 5
+// CDNA's MFMA.
+#define GGML_TOPK_MMA_CDNA 6
 
 // The library's version, as "major.minor.patch".
 const char *ggml_topk_version(void);
@@ -855,6 +871,9 @@ const char *ggml_topk_build_info(void);
 
 // Whether `algo` was compiled for `backend`. With `GGML_TOPK_ALGO_AUTO`, whether the backend was.
 bool ggml_topk_is_built(uint32_t backend, uint32_t algo);
+
+// Stores the `GGML_TOPK_MMA_*` with which the indexer and attention multiply on this device.
+ggml_topk_status ggml_topk_mma(const ggml_topk_exec *exec, uint32_t *mma);
 
 #ifdef __cplusplus
 }

@@ -60,13 +60,13 @@ constexpr static const uint32_t QUERY_BYTES = 48;
 /// Room for its `Bounds`.
 constexpr static const uint32_t BOUNDS_BYTES = 32;
 
-/// The candidates that a warp collects before it adds them to their rows' lists, and their bytes.
-constexpr static const uint32_t QUEUE_PLACES = 96;
+/// For each lane, the candidates that a warp collects before it adds them to their rows' lists, and their bytes.
+constexpr static const uint32_t QUEUE_LANE_PLACES = 3;
 
-constexpr static const uint32_t QUEUE_BYTES = (QUEUE_PLACES * 12);
+constexpr static const uint32_t QUEUE_LANE_BYTES = (QUEUE_LANE_PLACES * 12);
 
-/// The cells among which `score_many` looks for visible ones to pack into tiles: a word for each lane.
-constexpr static const uint32_t PACKED_SPAN = 1024;
+/// For each lane, the cells among which `score_many` looks for visible ones to pack into tiles: a word of bits.
+constexpr static const uint32_t PACKED_LANE_CELLS = 32;
 
 /// The runs of 32 cells that a warp of `score_decode` looks at in one go.
 constexpr static const uint32_t LOOKED_RUNS = 4;
@@ -193,6 +193,24 @@ enum class Format : uint32_t {
     bf16 = 2,
 };
 
+/// The matrix instructions of a card's code.
+enum class MmaKind : uint32_t {
+    /// Packed dot products or plain FMA: Pascal, Volta, Vega, RDNA2 and MUSA.
+    none,
+    /// NVIDIA's m16n8k8.
+    turing,
+    /// NVIDIA's m16n8k16, with cp.async: any card from sm_80.
+    ampere,
+    /// That, and wgmma.
+    hopper,
+    /// AMD's WMMA, whose operands are in both halves of a wave.
+    rdna3,
+    /// AMD's later WMMA.
+    rdna4,
+    /// AMD's MFMA, in waves of 64.
+    cdna,
+};
+
 /// A branch of a kernel that depends on the data. The emulator notes each, so tests can show that it ran.
 enum class Arm : uint32_t {
     whole_row,
@@ -281,9 +299,7 @@ struct Device {
     /// The most bytes of a launch's `streamed`: CUDA's largest access policy window.
     uint32_t max_streamed;
     bool dependent_launch;
-    bool tensor_cores;
-    /// Whether its code has Hopper's warpgroup products.
-    bool warpgroups;
+    MmaKind mma;
 };
 
 /// One buffer of the call that a launch belongs to.
@@ -298,6 +314,7 @@ struct Region {
 /// What one emulated launch is told, and what it reports.
 struct Emulation {
     uint64_t seed;
+    MmaKind mma;
     const Region *regions;
     uintptr_t region_count;
     /// A barrier to leave out: the end of its file's path, and its line.

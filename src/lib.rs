@@ -40,6 +40,7 @@ pub use cell::Cell;
 pub use error::{Error, Result, Status};
 pub use exec::SCRATCH_ALIGNMENT;
 pub use ffi::{Bias, Generator, Penalty, SampleParams};
+pub use gpu::abi::MmaKind;
 #[cfg(feature = "emu")]
 pub use gpu::emu;
 pub use half::{bf16, f16};

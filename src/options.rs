@@ -189,7 +189,7 @@ impl Flags {
     /// Never use Hopper's warpgroup products.
     pub const NO_WARPGROUPS: Self = Self(8);
 
-    /// Use at most 99 KB of shared memory a block, as a consumer card has.
+    /// Use no more shared memory than a consumer card with the same MMA: 99 KB a block, 64 with Turing's and 48 with none.
     pub const SMALL_SHARED_MEMORY: Self = Self(16);
 
     /// The number that the C API takes.

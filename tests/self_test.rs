@@ -1,8 +1,12 @@
 //! The known-answer test passes on an emulated card, and fails on one that is broken.
 #![cfg(all(feature = "emu", topk_radix))]
 
+#[path = "support/cards.rs"]
+mod cards;
+
 use ggml_topk::emu::Machine;
 use ggml_topk::ffi::*;
+use ggml_topk::{Backend, MmaKind};
 use std::ffi::{CStr, CString};
 
 fn self_test(op: u32, backend: u32, machine: &Machine, scratch_size: usize) -> (ggml_topk_status, String) {
@@ -27,20 +31,16 @@ const BYTES: usize = GGML_TOPK_SELF_TEST_BYTES as usize;
 
 #[test]
 fn every_op_passes_in_its_scratch() {
-    let cards = [
-        (GGML_TOPK_BACKEND_EMU32, card(132, 1024, 227)),
-        (GGML_TOPK_BACKEND_EMU32, card(28, 1024, 99)),
-        (GGML_TOPK_BACKEND_EMU64, card(60, 512, 63)),
-    ];
-    for (backend, machine) in cards {
+    let others = cards::OTHER_CARDS.map(|(mma, backend, shared_kb)| {
+        let mut machine = card(60, 512, shared_kb);
+        machine.mma = Some(mma);
+        (backend as u32, machine)
+    });
+    let from_sm_80 = [card(132, 1024, 227), card(28, 1024, 99)].map(|card| (GGML_TOPK_BACKEND_EMU32, card));
+    for (backend, machine) in from_sm_80.into_iter().chain(others) {
         for op in GGML_TOPK_OP_TOP_K..=GGML_TOPK_OP_HOST_CACHE {
             let (status, message) = self_test(op, backend, &machine, BYTES);
-            let absent = op == GGML_TOPK_OP_ATTEND && backend == GGML_TOPK_BACKEND_EMU64;
-            assert_eq!(
-                status,
-                if absent { GGML_TOPK_ERROR_UNSUPPORTED } else { GGML_TOPK_OK },
-                "op {op} on {machine:?}: {message}"
-            );
+            assert_eq!(status, GGML_TOPK_OK, "op {op} on {machine:?}: {message}");
         }
     }
 }
@@ -64,4 +64,26 @@ fn bad_arguments_are_refused() {
     assert_eq!(status(99, GGML_TOPK_BACKEND_EMU32, BYTES), GGML_TOPK_ERROR_INVALID_ARGUMENT);
     assert_eq!(status(0, GGML_TOPK_BACKEND_CPU, BYTES), GGML_TOPK_ERROR_INVALID_ARGUMENT);
     assert_eq!(status(0, GGML_TOPK_BACKEND_EMU32, BYTES - 16), GGML_TOPK_ERROR_SCRATCH_TOO_SMALL);
+}
+
+#[test]
+fn each_mma_has_its_constant() {
+    let kinds = [
+        (MmaKind::None, GGML_TOPK_MMA_NONE),
+        (MmaKind::Turing, GGML_TOPK_MMA_TURING),
+        (MmaKind::Ampere, GGML_TOPK_MMA_AMPERE),
+        (MmaKind::Hopper, GGML_TOPK_MMA_HOPPER),
+        (MmaKind::Rdna3, GGML_TOPK_MMA_RDNA3),
+        (MmaKind::Rdna4, GGML_TOPK_MMA_RDNA4),
+        (MmaKind::Cdna, GGML_TOPK_MMA_CDNA),
+    ];
+    for (kind, constant) in kinds {
+        let backend = if kind == MmaKind::Cdna { Backend::Emu64 } else { Backend::Emu32 };
+        let (exec, mut given) = (ggml_topk_exec { backend: backend as u32, ..Default::default() }, 99);
+        let mut machine = Machine::default();
+        machine.mma = Some(kind);
+        // SAFETY: two references.
+        machine.run(|| assert_eq!(unsafe { ggml_topk_mma(&exec, &mut given) }, GGML_TOPK_OK));
+        assert_eq!(given, constant);
+    }
 }

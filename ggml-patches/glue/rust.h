@@ -25,6 +25,12 @@ enum class Outcome {
     graph_full,
 };
 
+enum class Card {
+    timed,
+    counted,
+    fma,
+};
+
 template<typename T>
 struct Span {
     T *data;
@@ -93,6 +99,7 @@ struct PoolInputs {
 struct Route {
     Outcome outcome;
     int64_t step;
+    int64_t scratch;
 };
 
 struct Scoring {
@@ -105,6 +112,7 @@ struct Scoring {
 };
 
 struct Attention {
+    Card card;
     bool fuses;
     bool gathers;
     bool forced;
@@ -140,6 +148,8 @@ bool ggml_topk_glue_pack(Bits bits, Span<uint16_t> halves, Span<uint32_t> floats
 bool ggml_topk_glue_fill_pools(PooledBatch batch, PoolMemory last, PoolInputs to);
 
 Route ggml_topk_glue_route_scoring(Scoring scoring);
+
+Card ggml_topk_glue_card(uint32_t mma);
 
 Route ggml_topk_glue_route_attention(Attention attention);
 

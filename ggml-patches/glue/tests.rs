@@ -70,6 +70,7 @@ fn packing_keeps_each_cell_and_refuses_a_bias() {
 
 /// A prompt of DeepSeek V4 at 200K, on a card that gathers.
 const GATHERED: Attention = Attention {
+    card: Card::Timed,
     fuses: false,
     gathers: true,
     forced: false,
@@ -90,7 +91,7 @@ const GATHERED: Attention = Attention {
 #[test]
 fn attention_takes_the_best_route_that_the_device_has() {
     let outcome = |attention| ggml_topk_glue_route_attention(attention).outcome;
-    assert_eq!(ggml_topk_glue_route_attention(GATHERED), Route { outcome: Outcome::Gathered, step: 32 });
+    assert_eq!(ggml_topk_glue_route_attention(GATHERED), Route { step: 32, ..Outcome::Gathered.into() });
     assert_eq!(outcome(Attention { fuses: true, cells: 256, ..GATHERED }), Outcome::Fused);
     assert_eq!(outcome(Attention { gathers: false, ..GATHERED }), Outcome::NoLibrary);
     assert_eq!(outcome(Attention { cells: 3071, ..GATHERED }), Outcome::DenseIsBetter);
@@ -102,6 +103,22 @@ fn attention_takes_the_best_route_that_the_device_has() {
         outcome(Attention { fuses: true, on_cpu: true, heads_per_key: 4, ..GATHERED }),
         Outcome::FewHeads
     );
+}
+
+#[test]
+fn a_card_that_nobody_has_timed_fuses_only_where_the_count_says_so() {
+    let route = ggml_topk_glue_route_attention;
+    let counted = Attention { card: Card::Counted, fuses: true, ..GATHERED };
+    assert_eq!(route(counted), Route { scratch: 3072 * 512 * 6, ..Outcome::Fused.into() });
+    assert_eq!(route(Attention { cells: 3071, ..counted }), Outcome::DenseIsBetter.into());
+    assert_eq!(route(Attention { picked: false, ..counted }), Outcome::DenseIsBetter.into());
+    assert_eq!(route(Attention { cells: 256, over_link: true, ..counted }), Outcome::Fused.into());
+    assert_eq!(route(Attention { cells: 256, flash: false, ..counted }), Outcome::Fused.into());
+
+    let fma = Attention { card: Card::Fma, ..counted };
+    assert_eq!(route(fma).outcome, Outcome::Gathered);
+    assert_eq!(route(Attention { queries: 32, ..fma }).outcome, Outcome::Fused);
+    assert_eq!(route(Attention { forced: true, ..fma }).outcome, Outcome::Fused);
 }
 
 #[test]

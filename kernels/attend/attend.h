@@ -2,10 +2,7 @@
 // there.
 #pragma once
 
-#include "../platform/mma.h"
-#if defined(TOPK_HAS_MMA)
 #include "warps.h"
-#endif
 #if defined(TOPK_HAS_WGMMA)
 #include "hopper.h"
 #endif
@@ -22,17 +19,12 @@ TOPK_SIZED_KERNEL(HOPPER_THREADS, 1) attend_hopper([[maybe_unused]] const Attend
 // Keys of 256 and less leave room for more blocks on an SM, if each takes half the registers.
 template <u32 KEY, u32 VALUE, u32 SLICES>
 TOPK_SIZED_KERNEL(LOADER_THREADS, KEY <= 256 ? 2 : 1)
-attend_warps([[maybe_unused]] const AttendCall call) {
-#if defined(TOPK_HAS_MMA)
-    WarpAttention<KEY, VALUE, SLICES>(call).run();
-#endif
+attend_warps(const AttendCall call) {
+    if (!WarpAttention<KEY, VALUE, SLICES>::WIDE || has_cp_async())
+        WarpAttention<KEY, VALUE, SLICES>(call).run();
 }
 
-TOPK_ROOMY_KERNEL attend_combine([[maybe_unused]] const AttendCall call) {
-#if defined(TOPK_HAS_MMA)
-    combine_splits(call);
-#endif
-}
+TOPK_ROOMY_KERNEL attend_combine(const AttendCall call) { combine_splits(call); }
 
 } // namespace
 } // namespace ggml_topk

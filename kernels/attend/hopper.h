@@ -8,6 +8,7 @@
 // The 64 RoPE dimensions at the end of a key are not in V, so P reuses their shared memory.
 #pragma once
 
+#include "../platform/wgmma.h"
 #include "loader.h"
 #include "output.h"
 
@@ -69,11 +70,11 @@ private:
         await_previous_kernel();
         task.stage_q<KEY, VALUE, 2>(shared_at<char>(staged), first_head(), 8, first_head() + Mma::M);
         warp_sync(); // only a fence, as ldmatrix synchronises the lanes too
-        const u32 own = staged + Tile::for_a(lane_index(), first_head(), 0);
+        const TileView<KEY> heads = {shared_memory(), staged + Tile::offset(first_head(), 0), 0,
+                                     lane_index()};
         TOPK_UNROLL
         for (u32 step = 0; step < STEPS + ROPE_STEPS; ++step)
-            (step < STEPS ? q[step % STEPS] : rope[step % ROPE_STEPS]) =
-                load_a(shared_at<char>(Tile::moved(own, 0, 2 * step)));
+            (step < STEPS ? q[step % STEPS] : rope[step % ROPE_STEPS]) = load_a(heads, 2 * step);
         q_rope().store(rope);
         async_proxy_fence();
         TOPK_NO_UNROLL

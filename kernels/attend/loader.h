@@ -2,7 +2,7 @@
 //
 // Each warp owns a few rows of every tile. cp.async copies `f16` rows straight into a swizzled tile, and any
 // other row to a staging buffer. The same warp converts it, so a warp barrier suffices between copying and
-// converting.
+// converting. A card without cp.async fills a tile straight from the cache.
 #pragma once
 
 #include "roster.h"
@@ -41,8 +41,24 @@ public:
         });
     }
 
-    // The same for rows of another type. They are aligned to four bytes only, so each is copied from the
-    // start of its first vector of sixteen, and its last few words singly.
+    // The same without cp.async. All of a side's loads are in flight before the first is stored.
+    TOPK_DEVICE void copy_now(const char* located) const {
+        share_out(located, [&](u32 side, u32 row, u32 octet, const char* source) {
+            const u32 last = formats[side].size / 8 - COPIERS;
+            Vec128 halves[KEY / 8 / COPIERS];
+            TOPK_UNROLL
+            for (u32 i = 0; i < KEY / 8 / COPIERS; ++i)
+                halves[i] =
+                    load_global(source + 16 * (octet + (i * COPIERS < VALUE / 8 ? i * COPIERS : last)));
+            char* const to = tile_at(0, side) + Swizzled<KEY>::offset(row, octet);
+            TOPK_UNROLL
+            for (u32 i = 0; i < KEY / 8 / COPIERS; ++i)
+                *reinterpret_cast<Vec128*>(to + Swizzled<KEY>::offset(0, i * COPIERS)) = halves[i];
+        });
+    }
+
+    // Starts to copy rows of another type to the staging buffer. They are aligned to four bytes only, so each
+    // is copied from the start of its first vector of sixteen, and its last few words singly.
     TOPK_DEVICE void stage(u32 tile, const char* located) const {
         const u32 skew = uintptr_t(located) % 16, bytes = pipeline.staged_bytes[own_side()];
         share_out(located - skew, [&](u32 side, u32 row, u32 copier, const char* source) {
@@ -74,17 +90,25 @@ public:
         char* const to = tile_at(tile, own_side());
         with_key_type(format.kind, [&](auto type) {
             constexpr bool IS_F32 = std::is_same_v<decltype(type), Plain<F32>>;
-            const char* const from = IS_F32 ? located : staged;
+            const char* const from = IS_F32 || !has_cp_async() ? located : staged;
             TOPK_NO_UNROLL
             for (u32 block = sharer(); block < blocks; block += sharers()) {
                 const u32 first = Swizzled<KEY>::offset(row, 4 * block);
-                each_octet(type, from, block, [&](u32 octet, Vec128 halves) {
+                const auto put = [&](u32 octet, Vec128 halves) {
                     // A number that overflows becomes NaN, which `write_output` sees. A logit of -inf would
                     // pass unseen.
                     if constexpr (IS_F32 || std::is_same_v<decltype(type), Plain<Bf16>>)
                         for (u32& pair : halves.word) pair = fma_halves(pair, 0, pair);
                     *reinterpret_cast<Vec128*>(to + Swizzled<KEY>::moved(first, 0, octet)) = halves;
+                };
+                // A load from the cache would wait for the store before it.
+                Vec128 held[4];
+                each_octet(type, from, block, [&](u32 octet, Vec128 halves) {
+                    has_cp_async() ? put(octet, halves) : void(held[octet] = halves);
                 });
+                TOPK_UNROLL
+                for (u32 octet = 0; octet < 4; ++octet)
+                    if (!has_cp_async()) put(octet, held[octet]);
             }
         });
     }

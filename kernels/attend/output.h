@@ -37,7 +37,6 @@ template <u32 CELLS, u32 COUNT>
 TOPK_DEVICE void write_output(const AttendCall& call, u32 warp, u32 first_head, u32 first_number, u32 listed,
                               const Mma::C (&accumulators)[COUNT], const SoftmaxState (&softmax)[Mma::ROWS]) {
     constexpr u32 SIZE = Mma::N * COUNT, PITCH = SIZE + OUTPUT_PADDING, FOURS = SIZE / 4;
-    static_assert(Mma::ROW_GROUPS == 8, "the planner leaves room for eight rows a warp");
     const u32 lane = lane_index();
     float* const rows = shared_at<float>(0) + warp * Mma::ROW_GROUPS * PITCH;
     float* const own_row = rows + Mma::row_group(lane) * PITCH;
@@ -121,7 +120,7 @@ TOPK_DEVICE void combine_splits(const AttendCall& call) {
     const u32 size = call.cells.shape.formats[1].size,
               heads = call.cells.shape.batch.kv_heads * call.group_heads;
     const u32 block = call.first_block + block_index(), item = block / (size / 128),
-              number = block % (size / 128) * 128 + 4 * lane_index();
+              number = block % (size / 128) * 128 + lane_index() % 32 * 4;
     const u32 head = item % heads, row = item / heads, queries = call.cells.shape.batch.queries;
     u8* to = item_at(call.buffers.result, call.buffers.result_strides, head, row % queries, row / queries);
     const float* values = call.split_values + item * call.splits * size + number;
@@ -155,6 +154,7 @@ TOPK_DEVICE void combine_splits(const AttendCall& call) {
             for (u32 j = 0; j < 4; ++j) sums[j] = fmaf(factor, splits[i][j], sums[j]);
         }
     }
+    if (lane_index() >= 32) return;
     with_format(call.result_format, [&](auto type) {
         store_as(type, reinterpret_cast<typename decltype(type)::Cell*>(to) + number, sums);
     });

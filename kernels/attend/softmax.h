@@ -47,8 +47,10 @@ struct Softmax {
             for (u32 i = 0; i < 2 * COUNT; ++i) top = fmaxf(top, s[i / 2].at[row][i % 2]);
             top = peer_reduce(top, Max{});
             // The base moves only by long steps, so that the accumulators seldom need rescaling. Weights stay
-            // within 2^8.
-            const float base = top - head.base > 8 ? top : head.base;
+            // within 2^8. gfx90a's MFMA takes a subnormal half for 0, so on CDNA they are raised to within
+            // 2^15.
+            const float raised = mma_kind() == MmaKind::cdna ? top - 7 : top;
+            const float base = raised - head.base > 8 ? raised : head.base;
             factors[row] = quick_exp2(head.base - base);
             head = {base, head.sum * factors[row]};
             TOPK_UNROLL

@@ -48,9 +48,10 @@ struct Task {
     }
 
     // Copies heads to a swizzled tile, in halves. Eight lanes share a head, and each has AT_ONCE heads in
-    // flight, four apart.
+    // flight.
     template <u32 KEY, u32 VALUE, u32 AT_ONCE>
     TOPK_DEVICE void stage_q(char* tile, u32 first, u32 step, u32 end) const {
+        constexpr u32 APART = WARP / 8;
         const u32 octet = lane_index() % 8, last_chunk = call.cells.shape.formats[0].size / 64 - 1;
         with_format(call.q_format, [&](auto type) {
             using Type = Plain<decltype(type)>;
@@ -61,13 +62,13 @@ struct Task {
                 for (u32 i = 0; i < AT_ONCE * KEY / 64; ++i) {
                     const u32 chunk = i / AT_ONCE < VALUE / 64 ? i / AT_ONCE : last_chunk;
                     halves[i / AT_ONCE][i % AT_ONCE] =
-                        Type::halves(q(head + i % AT_ONCE * 4) + chunk * Type::CHUNK_BYTES, octet);
+                        Type::halves(q(head + i % AT_ONCE * APART) + chunk * Type::CHUNK_BYTES, octet);
                 }
                 TOPK_UNROLL
                 for (u32 i = 0; i < AT_ONCE * KEY / 64; ++i)
-                    *reinterpret_cast<Vec128*>(tile + Swizzled<KEY>::offset(head + i % AT_ONCE * 4, octet) +
-                                               Swizzled<KEY>::offset(0, i / AT_ONCE * 8)) =
-                        halves[i / AT_ONCE][i % AT_ONCE];
+                    *reinterpret_cast<Vec128*>(
+                        tile + Swizzled<KEY>::offset(head + i % AT_ONCE * APART, octet) +
+                        Swizzled<KEY>::offset(0, i / AT_ONCE * 8)) = halves[i / AT_ONCE][i % AT_ONCE];
             }
         });
     }

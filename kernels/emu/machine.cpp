@@ -55,6 +55,7 @@ public:
         width = warp_width;
         program = &given;
         emulation = &chosen;
+        mma = chosen.mma;
         voting = voted = false;
         failure.clear();
         random.seed(emulation->seed);

@@ -30,6 +30,8 @@ struct Position {
 
 // That of the running lane.
 inline thread_local Position position;
+// That of the running launch.
+inline thread_local MmaKind mma;
 
 // Meets the warp, and returns every lane's value.
 const u32* exchange(u32 value, Site site);

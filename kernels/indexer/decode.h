@@ -38,7 +38,7 @@ TOPK_DEVICE void score_rosters(const DecodeCall& call) {
     const auto any = [&](bool vote) {
         return heads.uses_wgmma() ? warpgroup_any(vote) : warp_ballot(vote) != 0;
     };
-    const u32 head_shift = call.panels.head_shift, each = PANEL_HEADS >> head_shift;
+    const u32 each = PANEL_HEADS >> call.panels.head_shift;
     LiveCell own = {};
     KeyTile keys;
     // While a tile's keys are on their way, a warp scores the tile before, or at first stores the heads.
@@ -54,10 +54,7 @@ TOPK_DEVICE void score_rosters(const DecodeCall& call) {
             for (u32 panel = 0; panel < heads.panels(); ++panel) {
                 if (heads.panels() > 1 && !any(own.live >> panel * each & ((1u << each) - 1))) continue;
                 HeadSums sums = {};
-                if (!heads.uses_wgmma() && !group.is_wide() && group.queries << head_shift == 4)
-                    heads.by_warp<false, 1>(keys, panel, sums);
-                else
-                    heads.multiply(keys, panel, sums);
+                heads.multiply(keys, panel, sums);
                 with_lane_sums(call.panels, [&](auto kind) TOPK_INLINE {
                     write_live(group, typename decltype(kind)::Type(sums, panel), own, keys.factor);
                 });

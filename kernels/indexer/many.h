@@ -1,4 +1,4 @@
-// Scores many queries on tensor cores. A block stores its group's heads in shared memory once, and has no
+// Scores any number of queries. A block stores its group's heads in shared memory once, and has no
 // barrier after that. Each warp loads a tile of keys straight into A fragments, multiplies it by one panel of
 // heads after another, and hands the scores to its epilogue.
 #pragma once
@@ -48,7 +48,8 @@ template <class Sums> struct LaneScores : Sums {
     }
 };
 
-// Nearly all tiles are plain, and get loops with no choice left in them.
+// Nearly all tiles are plain, and get loops with no choice left in them. Only NVIDIA's MMA is quick
+// enough for the choices to count.
 template <class Epilogue>
 TOPK_DEVICE void score_plain_tile(const ManyGroup& group, Epilogue& epilogue, const WarpTile& tile,
                                   const KeyTile& keys) {
@@ -102,7 +103,7 @@ template <class Epilogue> TOPK_DEVICE void score_tiles(const ManyCall& call) {
                 group.is_wide() ? warp_read(tile.cell, lane_of_peer(peer_index() % 2)) : tile.cell;
             keys.load(group, Place::of(group.pages(), group.stream, walk.readable(cell)));
             if (tile.contiguous && tile.first != NO_CELL) walk.prefetch_biases(tile.first + walk.stride());
-            const bool special = !tile.is_plain() || group.is_wide();
+            const bool special = !tile.is_plain() || group.is_wide() || !has_nvidia_mma();
             if (!(heads.uses_wgmma() ? warpgroup_any(special) : special))
                 return score_plain_tile(group, epilogue, tile, keys);
         }

@@ -87,18 +87,17 @@ public:
     // It leaves out all but the first FOURS of each lane's slots.
     template <bool WIDE, u32 FOURS = 4>
     TOPK_DEVICE void by_warp(const KeyTile& keys, u32 panel, HeadSums& sums) const {
-        const u32 own = PanelTile::for_b(lane_index(), 0, 0);
         const char* start = shared_memory() + panel * (PANEL_BYTES << WIDE);
+        const u32 lane = lane_index();
         TOPK_UNROLL
         for (u32 four = 0; four < FOURS; ++four) {
-            Mma::C dots[2][2] = {};
+            Mma::C dots[WIDE ? 1 : 2][2] = {};
             TOPK_UNROLL
-            for (u32 step = 0; step < KEY_STEPS << WIDE; ++step) {
-                const u32 half = step / KEY_STEPS, own_step = step % KEY_STEPS;
-                const TwoB heads =
-                    load_b(start + half * PANEL_BYTES + PanelTile::moved(own, 16 * four, 2 * own_step));
-                TOPK_UNROLL
-                for (u32 i = 0; i < (WIDE ? 1 : 2); ++i) mma_two(dots[i], keys.a[half + i][own_step], heads);
+            for (u32 half = 0; half <= WIDE; ++half) {
+                const TileView<8 * OCTETS> heads = {
+                    start + half * PANEL_BYTES + PanelTile::offset(16 * four, 0), 0, 0, lane};
+                Products::by_rows<KEY_STEPS, 1>(
+                    dots, [&](u32 i, u32 step) { return keys.a[half + i][step]; }, heads);
             }
             TOPK_UNROLL
             for (u32 i = 0; i < (WIDE ? 1 : 2); ++i)
@@ -106,10 +105,13 @@ public:
         }
     }
 
-    // For any keys.
+    // For any keys. `sums` starts at zero.
     TOPK_DEVICE void multiply(const KeyTile& keys, u32 panel, HeadSums& sums) const {
-        if (!uses_wgmma())
-            return group.is_wide() ? by_warp<true>(keys, panel, sums) : by_warp<false>(keys, panel, sums);
+        if (!uses_wgmma()) {
+            if (group.is_wide()) return by_warp<true>(keys, panel, sums);
+            const bool has_one_four = group.queries << layout.head_shift == 4;
+            return has_one_four ? by_warp<false, 1>(keys, panel, sums) : by_warp<false>(keys, panel, sums);
+        }
 #if defined(TOPK_HAS_WGMMA)
         panel = uniform(panel);
         if (!group.is_wide()) return by_warpgroup(keys, panel, shared_memory(), sums);
@@ -167,6 +169,8 @@ private:
         for (u32 i = 0; i < 8; ++i) {
             const u32 key = i % 2, slot = i / 2;
             sums[key] = fmaf(weights[slot], fmaxf(dots[slot / 2].at[key][slot % 2], 0), slot ? sums[key] : 0);
+            // Or clang puts the sum off until after the panel, and holds all the dot products meanwhile.
+            if (slot == 3 && !has_nvidia_mma()) sums[key] = float_from(opaque(bits_of(sums[key])));
         }
     }
 };

@@ -1,4 +1,4 @@
-// Scores without tensor cores. A thread keeps one key in registers for all the queries of a group; two
+// Scores in single precision. A thread keeps one key in registers for all the queries of a group; two
 // neighbours share a key of 256 values.
 #pragma once
 

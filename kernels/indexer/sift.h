@@ -60,14 +60,14 @@ struct SiftEpilogue {
 
     // A place in a list takes a round trip to L2, so the queue asks for all of its places at once.
     TOPK_DEVICE void end() {
-        u32 places[QUEUE_PLACES / WARP];
+        u32 places[QUEUE_LANE_PLACES];
         warp_sync();
         TOPK_UNROLL
-        for (u32 i = 0, item = lane_index(); i < QUEUE_PLACES / WARP; ++i, item += WARP)
+        for (u32 i = 0, item = lane_index(); i < QUEUE_LANE_PLACES; ++i, item += WARP)
             places[i] =
                 item < queued ? global_sum(group.list_count(queue().queries[item]), 1) : lists.capacity;
         TOPK_UNROLL
-        for (u32 i = 0, item = lane_index(); i < QUEUE_PLACES / WARP; ++i, item += WARP)
+        for (u32 i = 0, item = lane_index(); i < QUEUE_LANE_PLACES; ++i, item += WARP)
             if (places[i] < lists.capacity) list(queue().queries[item])[places[i]] = queue().ranks[item];
         warp_fence();
         queued = 0;
@@ -75,10 +75,10 @@ struct SiftEpilogue {
 
 private:
     struct Queue {
-        Rank ranks[QUEUE_PLACES];
-        u32 queries[QUEUE_PLACES];
+        Rank ranks[QUEUE_LANE_PLACES * WARP];
+        u32 queries[QUEUE_LANE_PLACES * WARP];
     };
-    static_assert(sizeof(Queue) == QUEUE_BYTES);
+    static_assert(sizeof(Queue) == QUEUE_LANE_BYTES * WARP);
 
     TOPK_DEVICE Queue& queue() const { return shared_at<Queue>(group.many.queues_offset)[warp_index()]; }
     TOPK_DEVICE Threshold& threshold(u32 query) const { return group.states()[query].threshold; }
@@ -100,7 +100,7 @@ private:
     TOPK_DEVICE void enqueue(bool passes, u32 query, Rank rank) {
         const u32 place = warp_append(passes, queued);
         if (passes) queue().ranks[place] = rank, queue().queries[place] = query;
-        if (queued > QUEUE_PLACES - WARP) end();
+        if (queued > (QUEUE_LANE_PLACES - 1) * WARP) end();
     }
 
     // Where a lane has many scores, one comparison drops most. The lanes then take their others one at a

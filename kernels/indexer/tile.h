@@ -1,4 +1,4 @@
-// A warp's 32 keys, as halves in its registers: the A fragments of two rows of MMAs.
+// A key for each lane of a warp, as halves in its registers: the A fragments of two rows of MMAs.
 //
 // Each lane names one key, and a row group holds all four that it named, a quarter of each in a lane. A dot
 // product does not care about the order of its terms, so a lane takes the quarter that is easiest to load,
@@ -6,7 +6,8 @@
 // of the keys of peers 0 and 1.
 #pragma once
 
-#include "../primitives/peers.h"
+#include "../platform/wgmma.h"
+#include "../primitives/products.h"
 #include "group.h"
 
 namespace ggml_topk {
@@ -39,7 +40,7 @@ TOPK_DEVICE bool is_blocked(KeyType type) {
 
 class KeyTile {
 public:
-    Mma::A a[2][KEY_STEPS];
+    Products::Operand a[2][KEY_STEPS];
     // What the weighted sums of this lane's key are multiplied by.
     float factor;
 
@@ -50,8 +51,7 @@ public:
         for (u32 key = 0; key < 4; ++key)
             keys[key] = group.keys() + i64(warp_read_wide(offset, lane_of_peer(key)));
         factor = group.key_scale(place);
-        with_key_type(group.call.form.keys.kind,
-                      [&](auto type) TOPK_INLINE { load<true>(group, keys, type); });
+        load<true>(group, keys);
     }
 
     // From shared memory, where `row(lane)` is the key that a lane names.
@@ -60,18 +60,43 @@ public:
         TOPK_UNROLL
         for (u32 key = 0; key < 4; ++key) keys[key] = row(lane_of_peer(key)) + half_offset(group, key);
         factor = scale;
-        with_key_type(group.call.form.keys.kind,
-                      [&](auto type) TOPK_INLINE { load<false>(group, keys, type); });
+        load<false>(group, keys);
     }
 
 private:
+    using Fragments = Mma::A[2][KEY_STEPS];
+
+    template <bool GLOBAL> TOPK_DEVICE void load(const Group& group, const char* const (&keys)[4]) {
+        const auto fill = [&](Fragments& to) TOPK_INLINE {
+            with_key_type(group.call.form.keys.kind,
+                          [&](auto type) TOPK_INLINE { load<GLOBAL>(to, group, keys, type); });
+        };
+        make_operands(a, fill);
+    }
+
+    // NVIDIA's operands are the fragments themselves.
+    template <class Fill> TOPK_DEVICE static void make_operands(Fragments& operands, Fill fill) {
+        fill(operands);
+    }
+    template <class Operand, class Fill>
+    TOPK_DEVICE static void make_operands(Operand (&operands)[2][KEY_STEPS], Fill fill) {
+        Fragments all = {};
+        fill(all);
+        TOPK_UNROLL
+        for (u32 i = 0; i < 2 * KEY_STEPS; ++i) operands[i % 2][i / 2] = Products::operand(all[i % 2][i / 2]);
+    }
+
     TOPK_DEVICE static u32 half_offset(const Group& group, u32 key) {
         return group.is_wide() && key >= 2 ? group.call.form.keys.bytes / 2 : 0;
     }
 
-    TOPK_DEVICE void set(u32 key, u32 octet, const Vec128& halves) {
+    TOPK_DEVICE static void set(Fragments& to, u32 key, u32 octet, const Vec128& halves) {
+        // MFMA takes them as they are. Unless they are opaque, clang makes vectors that overlap, and keeps
+        // them in memory.
         TOPK_UNROLL
-        for (u32 i = 0; i < 4; ++i) a[key / 2][2 * octet + i / 2].pairs[i % 2][key % 2] = halves.word[i];
+        for (u32 i = 0; i < 4; ++i)
+            to[key / 2][2 * octet + i / 2].pairs[i % 2][key % 2] =
+                mma_kind() == MmaKind::cdna ? opaque(halves.word[i]) : halves.word[i];
     }
 
     // A key of 64 values is padded with zeros.
@@ -83,17 +108,17 @@ private:
     }
 
     template <bool GLOBAL>
-    TOPK_DEVICE void load(const Group& group, const char* const (&keys)[4], Plain<F16>) {
+    TOPK_DEVICE void load(Fragments& to, const Group& group, const char* const (&keys)[4], Plain<F16>) {
         const auto load_octets = [&](u32 count) {
             TOPK_UNROLL
             for (u32 i = 0; i < 16; ++i) {
                 const Vec128* octet = reinterpret_cast<const Vec128*>(keys[i / 4]) + i % 4 * 4 + peer_index();
                 Vec128 halves = i % 4 >= count ? Vec128{} : GLOBAL ? load_once(octet) : *octet;
-                // An MMA wants the words in other registers than the load. Multiplying by one moves them
-                // now, and not before every MMA.
-                if (!HAS_WGMMA)
+                // NVIDIA's MMA wants the words in other registers than the load. Multiplying by one moves
+                // them now, and not before every MMA.
+                if (has_nvidia_mma() && !HAS_WGMMA)
                     for (u32& pair : halves.word) pair = fma_halves(pair, 0x3c00 * TWICE, MINUS_ZEROS);
-                set(i / 4, i % 4, halves);
+                set(to, i / 4, i % 4, halves);
             }
         };
         group.is_narrow() ? load_octets(2) : load_octets(4);
@@ -101,7 +126,7 @@ private:
 
     // These types have more range than a half. If a key turns out to need scaling, the tile is read again.
     template <bool GLOBAL, class Type>
-    TOPK_DEVICE void load(const Group& group, const char* const (&keys)[4], Plain<Type>) {
+    TOPK_DEVICE void load(Fragments& to, const Group& group, const char* const (&keys)[4], Plain<Type>) {
         constexpr u32 CELLS = Vector<Type>::CELLS, VECTORS = 8 / CELLS;
         Scaling own(1);
         TOPK_NO_UNROLL
@@ -121,7 +146,7 @@ private:
                         largest[key] = fmaxf(largest[key], fabsf(stored[i / CELLS][i % CELLS]));
                         scaled.value[i] = stored[i / CELLS][i % CELLS] * into_range;
                     }
-                    set(key, octet, scaled.halves());
+                    set(to, key, octet, scaled.halves());
                 }
             }
             if (measured) break;
@@ -133,7 +158,8 @@ private:
         factor *= own.back;
     }
 
-    template <bool GLOBAL> TOPK_DEVICE void load(const Group& group, const char* const (&keys)[4], F8E4m3) {
+    template <bool GLOBAL>
+    TOPK_DEVICE void load(Fragments& to, const Group& group, const char* const (&keys)[4], F8E4m3) {
         u64 stored[4][4];
         TOPK_UNROLL
         for (u32 i = 0; i < 16; ++i)
@@ -141,11 +167,11 @@ private:
                 is_padding(group) ? 0 : reinterpret_cast<const u64*>(keys[i / 4])[4 * peer_index() + i % 4];
         TOPK_UNROLL
         for (u32 i = 0; i < 16; ++i)
-            set(i / 4, i % 4, F8E4m3::halves(reinterpret_cast<const char*>(stored[i / 4]), i % 4));
+            set(to, i / 4, i % 4, F8E4m3::halves(reinterpret_cast<const char*>(stored[i / 4]), i % 4));
     }
 
     template <bool GLOBAL, u32 BITS, bool HAS_MINIMUM, bool UNEVEN>
-    TOPK_DEVICE void load(const Group& group, const char* const (&keys)[4],
+    TOPK_DEVICE void load(Fragments& to, const Group& group, const char* const (&keys)[4],
                           Quantised<BITS, HAS_MINIMUM, UNEVEN> type) {
         constexpr u32 BYTES = type.BYTES, WORDS = (BYTES + 2) / 4, NUMBERS = HAS_MINIMUM ? 2 : 1;
         u32 words[4][WORDS + 1] = {};
@@ -177,7 +203,7 @@ private:
         }
         TOPK_UNROLL
         for (u32 i = 0; i < 16; ++i)
-            set(i / 4, i % 4, type.halves(reinterpret_cast<const char*>(blocks[i / 4]), i % 4));
+            set(to, i / 4, i % 4, type.halves(reinterpret_cast<const char*>(blocks[i / 4]), i % 4));
     }
 
     TOPK_DEVICE static bool is_padding(const Group& group) { return peer_index() >= 2 && group.is_narrow(); }

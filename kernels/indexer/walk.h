@@ -87,7 +87,7 @@ public:
         const u32 side_by_side = least(warp_count(), 4u) * width(),
                   span = MAY_PACK ? call.grid.span : side_by_side;
         const u32 warpgroup = uniform(warp_index()) / 4, round = call.grid.parts * span;
-        const bool packs = MAY_PACK && span == PACKED_SPAN;
+        const bool packs = MAY_PACK && span == PACKED_LANE_CELLS * WARP;
         TOPK_NO_UNROLL
         for (u32 first = bounds().columns.start + (packs ? 0 : warpgroup * round),
                  turn = packs ? warpgroup : 0;
@@ -128,8 +128,9 @@ private:
 
     // Keys load best if neighbouring row groups have neighbouring cells.
     TOPK_DEVICE u32 own_place() const {
-        return group.many.writes_vectors ? lane_index()
-                                         : peer_index() * Mma::ROW_GROUPS + Mma::row_group(lane_index());
+        const u32 lane = lane_index();
+        return group.many.writes_vectors ? Mma::row_group(lane) * Mma::PEERS + Mma::peer(lane)
+                                         : Mma::peer(lane) * Mma::ROW_GROUPS + Mma::row_group(lane);
     }
 
     // Calls `use(load(query))` for every `step`-th query, perhaps more than once, with BATCH loads in flight.
@@ -168,7 +169,7 @@ private:
         const u32 before = warp_sum_below(count_bits(shown));
         u32 lane = 0, bit = 0;
         TOPK_UNROLL
-        for (u32 step = 16; step > 0; step /= 2) lane += warp_read(before, lane + step) <= n ? step : 0;
+        for (u32 step = WARP / 2; step > 0; step /= 2) lane += warp_read(before, lane + step) <= n ? step : 0;
         const u32 word = warp_read(shown, lane), within = n - warp_read(before, lane);
         TOPK_UNROLL
         for (u32 step = 16; step > 0; step /= 2)
@@ -187,11 +188,13 @@ private:
         tile.live = tile.same_bias = true;
         tile.bias = 0;
         if (group.from.visibility.visible) {
-            const u32 wanted = ~0u >> (32 - width()) << tile.first % 32;
+            constexpr u32 WORDS = WARP / 32;
+            const u32 wanted = ~0u >> (32 - least(width(), 32u)) << tile.first % 32,
+                      own = (tile.first + (lane_index() % WORDS * 32 & (width() - 1))) / 32;
             u32 shown = 0, hidden = 0;
             each_query<4>(
-                lane_index(), WARP,
-                [&](u32 query) { return group.states()[query].mask.bits[tile.first / 32]; },
+                lane_index() / WORDS, WARP / WORDS,
+                [&](u32 query) { return group.states()[query].mask.bits[own]; },
                 [&](u32 word) { shown |= word, hidden |= ~word; });
             tile.live = warp_ballot(shown & wanted);
             tile.same_bias = !tile.live || !warp_ballot(hidden & wanted);
@@ -201,7 +204,7 @@ private:
             const u32 cell = tile.first + (8 * lane_index() & (width() - 1));
             u32 live = 0, biases = 0;
             each_query<8>(
-                lane_index() / 4, WARP / 4,
+                lane_index() / (WARP / 8), 8,
                 [&](u32 query) {
                     return load_once(
                         reinterpret_cast<const Vec128*>(group.states()[query].mask.biases + cell));

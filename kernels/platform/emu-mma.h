@@ -1,5 +1,4 @@
-// The emulator's MMA instructions. They follow the layout in `fragments.h`, and only warps of its width have
-// them.
+// The emulator's MMA instructions.
 #pragma once
 
 #include <algorithm>
@@ -9,10 +8,38 @@
 namespace ggml_topk {
 namespace {
 
-#if TOPK_EMULATED_WARP == 32
-#define TOPK_HAS_MMA
-#define TOPK_HAS_WGMMA
+// sums += a x b, for a wave. Lane l has row l % 16 of A, that column of B, and that column of the sums. Each
+// 16 lanes have the next share of K, and the next rows of the sums. On RDNA3 both halves of the wave have all
+// of K, and take the rows in turn.
+template <u32 SHARES>
+TOPK_DEVICE void amd_mma(AmdSums& sums, const AmdOperand<SHARES>& a, const AmdOperand<SHARES>& b,
+                         emu::Site site = {}) {
+    constexpr u32 DEPTH = 4 * SHARES, COUNT = sizeof sums / sizeof(float);
+    static thread_local float all[MAX_THREADS][2][DEPTH];
+    const u32 thread = thread_index(), first = thread / WARP * WARP, part = thread % WARP / 16;
+    for (u32 i = 0; i < 2 * DEPTH; ++i) {
+        const u16 half = (i < DEPTH ? a : b).pairs[i % DEPTH / 2 / SHARES][i / 2 % SHARES] >> i % 2 * 16;
+        // As gfx90a does, CDNA here takes a subnormal half for 0.
+        all[thread][i / DEPTH][i % DEPTH] = SHARES == 1 && !(half & 0x7c00) ? 0 : float_from_half(half);
+    }
+    emu::exchange(0, site);
+    for (u32 i = 0; i < COUNT; ++i) {
+        const u32 row = SHARES == 4 ? 2 * i + part : part * COUNT + i;
+        for (u32 k = 0; k < 16; ++k) {
+            const u32 lanes = first + 16 * (SHARES == 4 ? part : k / DEPTH);
+            sums.at[i] += all[lanes + row][0][k % DEPTH] * all[lanes + thread % 16][1][k % DEPTH];
+        }
+    }
+    emu::exchange(0, site);
+}
 
+// Of two lanes that are eight apart, the lower one's `second` and the upper one's `first` change places.
+TOPK_DEVICE void trade_with_eighth(u32& first, u32& second, emu::Site site = {}) {
+    u32& traded = thread_index() & 8 ? first : second;
+    traded = warp_read(traded, thread_index() % WARP ^ 8, site);
+}
+
+#if defined(TOPK_HAS_NVIDIA_MMA)
 TOPK_DEVICE u32 shared_address(const char* pointer) { return u32(pointer - shared_memory()); }
 TOPK_DEVICE u16 shared_half(u32 address) { return *reinterpret_cast<const u16*>(shared_memory() + address); }
 

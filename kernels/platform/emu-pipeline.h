@@ -4,10 +4,9 @@
 namespace ggml_topk {
 namespace {
 
-#if defined(TOPK_HAS_MMA)
-// Starts an aligned copy, which this thread sees once it has waited for it.
+// Starts an aligned copy, which this thread sees once it has waited for it. Not every card can.
 template <u32 BYTES> TOPK_DEVICE void cp_async(void* shared, const void* global) {
-    emu::copy_later(shared, global, BYTES);
+    if (has_cp_async()) emu::copy_later(shared, global, BYTES);
 }
 // Makes a group of this thread's copies since the last call.
 TOPK_DEVICE void cp_async_commit() { emu::end_copy_group(); }
@@ -21,8 +20,9 @@ TOPK_DEVICE Vec128 load_now(const Vec128* shared) { return *shared; }
 TOPK_DEVICE void warp_sync(emu::Site site = {}) { emu::warp_barrier(site); }
 
 // One of 16 barriers, which lets `threads` through once that many have come, from anywhere in the kernel.
+// Without cp.async, they must be the whole block.
 TOPK_DEVICE void named_barrier(u32 barrier, u32 threads, emu::Site site = {}) {
-    emu::group_barrier(barrier, threads, site);
+    has_cp_async() ? emu::group_barrier(barrier, threads, site) : block_sync(site);
 }
 
 // The same for the block's first `threads` threads. It returns how many of them voted.
@@ -46,7 +46,6 @@ template <u32 COUNT> TOPK_DEVICE void set_registers() {}
 
 // Asks for at least 32 bytes in L2, at no cost to the caller's loads. It does nothing before Hopper.
 TOPK_DEVICE void prefetch_run(const char*, u32) {}
-#endif
 
 } // namespace
 } // namespace ggml_topk

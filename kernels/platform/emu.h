@@ -21,6 +21,15 @@ namespace {
 constexpr u32 WARP = TOPK_EMULATED_WARP;
 using LaneMask = std::conditional_t<WARP == 32, u32, u64>;
 
+// One build has the instructions of every card with such warps.
+#define TOPK_HAS_AMD_MMA
+#if TOPK_EMULATED_WARP == 32
+#define TOPK_HAS_NVIDIA_MMA
+#define TOPK_HAS_CP_ASYNC
+#define TOPK_HAS_WGMMA
+#endif
+TOPK_DEVICE MmaKind mma_kind() { return emu::mma; }
+
 TOPK_DEVICE u32 thread_index() { return emu::position.thread; }
 TOPK_DEVICE u32 block_size() { return emu::position.threads; }
 TOPK_DEVICE u32 block_index() { return emu::position.block; }
@@ -58,6 +67,8 @@ TOPK_DEVICE LaneMask warp_ballot(bool vote, emu::Site site = {}) {
 TOPK_DEVICE u32 warp_read(u32 value, u32 lane, emu::Site site = {}) {
     return emu::exchange(value, site)[lane];
 }
+
+TOPK_DEVICE u32 warp_read_first(u32 value, emu::Site site = {}) { return warp_read(value, 0, site); }
 
 TOPK_DEVICE float warp_read_xor(float value, u32 bits, emu::Site site = {}) {
     return __builtin_bit_cast(float,
@@ -100,6 +111,7 @@ TOPK_DEVICE void set_if_at_least(u32& bits, u32 bit, float value, float threshol
 TOPK_DEVICE float quick_exp2(float power) { return exp2f(power); }
 TOPK_DEVICE float quick_log2(float value) { return log2f(value); }
 TOPK_DEVICE Vec128 load_once(const Vec128* address) { return *address; }
+TOPK_DEVICE Vec128 load_global(const char* address) { return *reinterpret_cast<const Vec128*>(address); }
 TOPK_DEVICE void prefetch(const void*) {}
 TOPK_DEVICE void release_next_kernel() {}
 TOPK_DEVICE void await_previous_kernel(emu::Site site = {}) { emu::await_previous_kernel(site); }
@@ -107,6 +119,7 @@ template <class T> TOPK_DEVICE T load_early(const T* address) {
     return *static_cast<const T*>(emu::early(address));
 }
 TOPK_DEVICE u32 opaque(u32 value) { return value; }
+TOPK_DEVICE void schedule_barrier() {}
 TOPK_DEVICE void note(Arm arm) { emu::note(arm); }
 
 } // namespace

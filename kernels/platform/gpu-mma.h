@@ -1,12 +1,10 @@
-// NVIDIA's MMA instructions, from sm_80. `emu-mma.h` says what each function does.
+// Each vendor's MMA instructions. `emu-mma.h` says what each function does.
 #pragma once
 
 namespace ggml_topk {
 namespace {
 
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
-#define TOPK_HAS_MMA
-
+#if defined(TOPK_HAS_NVIDIA_MMA)
 TOPK_DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 // The operands of an instruction.
@@ -15,11 +13,20 @@ TOPK_DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_
 #define TOPK_A(a) "r"(a.pairs[0][0]), "r"(a.pairs[0][1]), "r"(a.pairs[1][0]), "r"(a.pairs[1][1])
 #define TOPK_C(kind, c) kind(c.at[0][0]), kind(c.at[0][1]), kind(c.at[1][0]), kind(c.at[1][1])
 
-TOPK_DEVICE void mma(M16N8K16::C& c, const M16N8K16::A& a, const M16N8K16::B& b) {
+TOPK_DEVICE void mma(Mma::C& c, const Mma::A& a, const Mma::B& b) {
+#if __CUDA_ARCH__ >= 800
     asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
         "{%0, %1, %2, %3};"
         : TOPK_C("+f", c)
         : TOPK_A(a), "r"(b.pairs[0]), "r"(b.pairs[1]));
+#else
+    TOPK_UNROLL
+    for (u32 i = 0; i < Mma::PAIRS; ++i)
+        asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, "
+            "{%0, %1, %2, %3};"
+            : TOPK_C("+f", c)
+            : "r"(a.pairs[i][0]), "r"(a.pairs[i][1]), "r"(b.pairs[i]));
+#endif
 }
 
 template <bool TRANSPOSED> TOPK_DEVICE Vec128 ldmatrix(const char* row) {
@@ -36,10 +43,33 @@ template <bool TRANSPOSED> TOPK_DEVICE Vec128 ldmatrix(const char* row) {
 }
 #endif
 
-// Only code that was compiled for sm_90a has wgmma.
-#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
-#define TOPK_HAS_WGMMA
+#if defined(TOPK_HAS_AMD_MMA)
+template <u32 SHARES>
+TOPK_DEVICE void amd_mma(AmdSums& sums, const AmdOperand<SHARES>& a, const AmdOperand<SHARES>& b) {
+    using Halves = _Float16 __attribute__((ext_vector_type(4 * SHARES)));
+    using Floats = float __attribute__((ext_vector_type(sizeof(AmdSums) / 4)));
+    const Halves left = __builtin_bit_cast(Halves, a), right = __builtin_bit_cast(Halves, b);
+    Floats all = __builtin_bit_cast(Floats, sums);
+#if TOPK_HAS_AMD_MMA == 4
+    all = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(left, right, all);
+#elif TOPK_HAS_AMD_MMA == 2
+    all = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(left, right, all);
+#else
+    all = __builtin_amdgcn_mfma_f32_16x16x16f16(left, right, all, 0, 0, 0);
+#endif
+    sums = __builtin_bit_cast(AmdSums, all);
+}
 
+// DPP rotates each 16 lanes by eight, and writes only to some of their four banks.
+TOPK_DEVICE void trade_with_eighth(u32& first, u32& second) {
+    constexpr int ROW_ROR_8 = 0x128;
+    const u32 given = first;
+    first = __builtin_amdgcn_update_dpp(first, second, ROW_ROR_8, 0b1111, 0b1100, false);
+    second = __builtin_amdgcn_update_dpp(second, given, ROW_ROR_8, 0b1111, 0b0011, false);
+}
+#endif
+
+#if defined(TOPK_HAS_WGMMA)
 // Keeps the compiler from moving any use of the accumulators across the instruction beside this.
 template <bool KEEPS, u32 COUNT> TOPK_DEVICE void pin(Mma::C (&c)[COUNT]) {
     TOPK_UNROLL

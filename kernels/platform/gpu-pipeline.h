@@ -1,11 +1,20 @@
-// What feeds NVIDIA's tensor cores: cp.async and named barriers. `emu-pipeline.h` says what each function
-// does.
+// What feeds the MMAs: cp.async and named barriers. `emu-pipeline.h` says what each function does.
 #pragma once
 
 namespace ggml_topk {
 namespace {
 
-#if defined(TOPK_HAS_MMA)
+TOPK_DEVICE void warp_sync() {
+#if defined(TOPK_HIP)
+    // A wave's lanes run in step, so only the compiler needs telling.
+    __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "wavefront");
+    __builtin_amdgcn_wave_barrier();
+#else
+    __syncwarp();
+#endif
+}
+
+#if defined(TOPK_HAS_CP_ASYNC)
 // Only whole vectors can bypass L1. It takes no cache hint: some versions of ptxas turn a cp.async that has
 // one into an illegal instruction.
 template <u32 BYTES> TOPK_DEVICE void cp_async(void* shared, const void* global) {
@@ -34,8 +43,6 @@ TOPK_DEVICE Vec128 load_now(const Vec128* shared) {
     return vector;
 }
 
-TOPK_DEVICE void warp_sync() { __syncwarp(); }
-
 TOPK_DEVICE void named_barrier(u32 barrier, u32 threads) {
     asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
@@ -57,6 +64,15 @@ TOPK_DEVICE bool warpgroup_any(bool vote) {
         : "r"(u32(vote)), "r"(1 + threadIdx.x / 128));
     return warp_ballot(any); // tells the compiler that the lanes agree
 }
+#else
+// No kernel that runs here copies this way, or has a barrier for only part of its block.
+template <u32 BYTES> TOPK_DEVICE void cp_async(void*, const void*) {}
+TOPK_DEVICE void cp_async_commit() {}
+TOPK_DEVICE void cp_async_wait(u32) {}
+TOPK_DEVICE void named_barrier(u32, u32) { block_sync(); }
+
+TOPK_DEVICE Vec128 load_now(const Vec128* shared) { return *shared; }
+TOPK_DEVICE bool warpgroup_any(bool vote) { return warp_ballot(vote); }
 #endif
 
 #if defined(TOPK_HAS_WGMMA)

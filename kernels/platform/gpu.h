@@ -7,13 +7,36 @@
 #define TOPK_KERNEL __global__ __launch_bounds__(BLOCK_LIMIT, 1) void
 // Its blocks are small enough for a thread to have every register that it can name.
 #define TOPK_ROOMY_KERNEL __global__ __launch_bounds__(256, 1) void
-// Its registers let that many blocks of that many threads share an SM.
-#define TOPK_SIZED_KERNEL(threads, blocks) __global__ __launch_bounds__(threads, blocks) void
 #define TOPK_UNROLL _Pragma("unroll")
 #define TOPK_NO_UNROLL _Pragma("unroll 1")
 
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
 #define TOPK_HAS_WARP_REDUCE
+#define TOPK_HAS_CP_ASYNC
+// Its registers let that many blocks of that many threads share an SM.
+#define TOPK_SIZED_KERNEL(threads, blocks) __global__ __launch_bounds__(threads, blocks) void
+#else
+// Other cards' operands take more registers.
+#define TOPK_SIZED_KERNEL(threads, blocks) TOPK_ROOMY_KERNEL
+#endif
+
+// The MMA that this code is compiled for. TOPK_HAS_AMD_MMA is the SHARES of its operands.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 750
+#define TOPK_HAS_NVIDIA_MMA
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
+#define TOPK_HAS_WGMMA
+#endif
+#elif defined(__HIP_DEVICE_COMPILE__)
+#if defined(__gfx1200__) || defined(__gfx1201__) || defined(__gfx12_generic__)
+#define TOPK_HAS_AMD_MMA 2
+#elif defined(__GFX11__) && __has_builtin(__builtin_amdgcn_wmma_f32_16x16x16_f16_w32)
+#define TOPK_HAS_AMD_MMA 4
+#elif __has_builtin(__builtin_amdgcn_mfma_f32_16x16x16f16)
+#define TOPK_HAS_AMD_MMA 1
+#endif
+#if __has_builtin(__builtin_amdgcn_fdot2)
+#define TOPK_HAS_DOT2
+#endif
 #endif
 
 namespace ggml_topk {
@@ -36,6 +59,20 @@ using LaneMask = u32;
 [[maybe_unused]] constexpr u32 BLOCK_LIMIT = 1024, WIDEST_WARP = 32;
 #endif
 
+TOPK_DEVICE constexpr MmaKind mma_kind() {
+#if defined(TOPK_HAS_WGMMA)
+    return MmaKind::hopper;
+#elif defined(TOPK_HAS_CP_ASYNC)
+    return MmaKind::ampere;
+#elif defined(TOPK_HAS_NVIDIA_MMA)
+    return MmaKind::turing;
+#elif defined(TOPK_HAS_AMD_MMA)
+    return TOPK_HAS_AMD_MMA == 4 ? MmaKind::rdna3 : TOPK_HAS_AMD_MMA == 2 ? MmaKind::rdna4 : MmaKind::cdna;
+#else
+    return MmaKind::none;
+#endif
+}
+
 TOPK_DEVICE u32 block_size() { return blockDim.x; }
 TOPK_DEVICE u32 block_index() { return blockIdx.x; }
 
@@ -48,6 +85,14 @@ TOPK_DEVICE u32 opaque(u32 value) {
     asm volatile("" : "+v"(value));
 #endif
     return value;
+}
+
+// Keeps clang from moving instructions across this point. It would load a whole product's operands ahead, and
+// then run out of registers.
+TOPK_DEVICE void schedule_barrier() {
+#if defined(TOPK_HIP)
+    __builtin_amdgcn_sched_barrier(0);
+#endif
 }
 
 // Opaque, or every address that a rare arm derives from it would be hoisted into the usual path.
@@ -131,11 +176,13 @@ TOPK_DEVICE bool sees_all_arrive(const volatile u32* arrived, u32 all) {
 #if defined(TOPK_HIP)
 TOPK_DEVICE LaneMask warp_ballot(bool vote) { return LaneMask(__ballot(vote)); }
 TOPK_DEVICE u32 warp_read(u32 value, u32 lane) { return __shfl(value, lane, WARP); }
+TOPK_DEVICE u32 warp_read_first(u32 value) { return __builtin_amdgcn_readfirstlane(value); }
 TOPK_DEVICE float warp_read_xor(float value, u32 bits) { return __shfl_xor(value, bits, WARP); }
 TOPK_DEVICE u32 warp_read_below(u32 value, u32 distance) { return __shfl_up(value, distance, WARP); }
 #else
 TOPK_DEVICE LaneMask warp_ballot(bool vote) { return __ballot_sync(ALL_LANES, vote); }
 TOPK_DEVICE u32 warp_read(u32 value, u32 lane) { return __shfl_sync(ALL_LANES, value, lane); }
+TOPK_DEVICE u32 warp_read_first(u32 value) { return warp_read(value, 0); }
 TOPK_DEVICE float warp_read_xor(float value, u32 bits) { return __shfl_xor_sync(ALL_LANES, value, bits); }
 // Lanes with nobody `distance` below them get their own value.
 TOPK_DEVICE u32 warp_read_below(u32 value, u32 distance) {
@@ -161,7 +208,7 @@ TOPK_DEVICE float quick_log2(float value) { return __log2f(value); }
 TOPK_DEVICE float float_from_half(u16 bits) { return __half2float(__ushort_as_half(bits)); }
 
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
-#define TOPK_HAS_HALF_PAIRS
+#define TOPK_HAS_PACK_BFLOATS
 TOPK_DEVICE u32 pack_halves(float low, float high) {
     u32 pair;
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -173,14 +220,31 @@ TOPK_DEVICE u32 pack_bfloats(float low, float high) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
 }
+#else
+TOPK_DEVICE u32 pack_halves(float low, float high) {
+    return __half_as_ushort(__float2half(low)) | u32(__half_as_ushort(__float2half(high))) << 16;
+}
+#endif
 
+// Most Pascal cards do this at a 64th of the rate of floats.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 700
+#define TOPK_HAS_FMA_HALVES
 TOPK_DEVICE u32 fma_halves(u32 a, u32 b, u32 c) {
     asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
     return a;
 }
-#else
-TOPK_DEVICE u32 pack_halves(float low, float high) {
-    return __half_as_ushort(__float2half(low)) | u32(__half_as_ushort(__float2half(high))) << 16;
+#elif defined(TOPK_HIP)
+#define TOPK_HAS_FMA_HALVES
+using Half2 = _Float16 __attribute__((ext_vector_type(2)));
+TOPK_DEVICE Half2 as_half2(u32 pair) { return __builtin_bit_cast(Half2, pair); }
+TOPK_DEVICE u32 fma_halves(u32 a, u32 b, u32 c) {
+    return __builtin_bit_cast(u32, __builtin_elementwise_fma(as_half2(a), as_half2(b), as_half2(c)));
+}
+#endif
+
+#if defined(TOPK_HAS_DOT2)
+TOPK_DEVICE float dot2(u32 a, u32 b, float sum) {
+    return __builtin_amdgcn_fdot2(as_half2(a), as_half2(b), sum, false);
 }
 #endif
 
@@ -219,6 +283,18 @@ TOPK_DEVICE float quick_exp2(float power) { return exp2f(power); }
 TOPK_DEVICE Vec128 load_once(const Vec128* address) { return *address; }
 TOPK_DEVICE void prefetch(const void*) {}
 #endif
+
+// For an address that has come through a shuffle. clang cannot tell that it is not the LDS's, and would use
+// flat loads, for which the LDS's reads wait too.
+TOPK_DEVICE Vec128 load_global(const char* address) {
+#if defined(TOPK_HIP)
+    using Words = u32 __attribute__((ext_vector_type(4)));
+    const Words words = *(const __attribute__((address_space(1))) Words*)address;
+    return {words.x, words.y, words.z, words.w};
+#else
+    return *reinterpret_cast<const Vec128*>(address);
+#endif
+}
 
 // Lets the stream's next kernel start, if that is a dependent launch.
 TOPK_DEVICE void release_next_kernel() {

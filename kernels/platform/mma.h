@@ -1,8 +1,12 @@
-// Tensor cores: MMAs, and the layouts of shared memory that feed them. A machine that has them defines
-// TOPK_HAS_MMA, and TOPK_HAS_WGMMA too if four warps can multiply as one warpgroup.
+// Each vendor's MMA as a type, which multiplies 16 columns at a time:
+//  - `operand` turns a fragment of A into what the instruction takes;
+//  - `load_b` reads 16 x 16 halves of a tile, whose rows are B's columns, or if TRANSPOSED its rows;
+//  - `rearrange` turns two fragments of C into the instruction's accumulators, and back;
+//  - `multiply` adds to those.
 #pragma once
 
 #include "fragments.h"
+#include "swizzle.h"
 
 #if defined(TOPK_EMULATED_WARP)
 #include "emu-mma.h"
@@ -12,123 +16,131 @@
 #include "gpu-pipeline.h"
 #endif
 
-#include <utility>
-
 namespace ggml_topk {
 namespace {
-
-#if defined(TOPK_HAS_MMA)
-static_assert(Mma::LANES == WARP && WARP == 32, "loaders and rosters count on warps of 32 lanes");
-constexpr u32 WARPGROUP = 4 * WARP;
 
 // Orders a warp's memory accesses where a vote or shuffle already synchronises its lanes. The emulator cannot
 // miss it.
 TOPK_DEVICE void warp_fence() { warp_sync(); }
 
-// A tile in shared memory, with rows of SIZE halves in the 128-byte swizzle that wgmma reads. Eight octets of
-// a row, or one octet of eight rows, cover the banks. It is aligned to 1,024 bytes.
-template <u32 SIZE> struct Swizzled {
-    static_assert(SIZE % 64 == 0, "a row is whole runs of 128 bytes");
+// A fragment of A, from the rows of a tile.
+template <u32 SIZE> TOPK_DEVICE Mma::A load_a(TileView<SIZE> tile, u32 octets) {
+#if defined(TOPK_HAS_NVIDIA_MMA)
+    if (has_nvidia_mma()) {
+        const auto [word] = ldmatrix<false>(tile.at(tile.lane % 16, tile.lane / 16, 0, octets));
+        return {{{word[0], word[1]}, {word[2], word[3]}}};
+    }
+#endif
+    Mma::A a;
+    TOPK_UNROLL
+    for (u32 i = 0; i < Mma::PAIRS * Mma::ROWS; ++i) {
+        const char* octet = tile.at(Mma::row(tile.lane, i % Mma::ROWS), i / Mma::ROWS, 0, octets);
+        a.pairs[i / Mma::ROWS][i % Mma::ROWS] = reinterpret_cast<const u32*>(octet)[Mma::peer(tile.lane)];
+    }
+    return a;
+}
 
-    TOPK_DEVICE static u32 offset(u32 row, u32 octet) {
-        return row / 8 * 16 * SIZE + octet / 8 * 1024 + row % 8 * 128 + (row ^ octet) % 8 * 16;
+#if defined(TOPK_HAS_NVIDIA_MMA)
+struct NvidiaMma {
+    using Operand = Mma::A;
+
+    TOPK_DEVICE static Operand operand(const Mma::A& a) { return a; }
+    TOPK_DEVICE static void rearrange(Mma::C*) {}
+
+    template <bool TRANSPOSED, u32 SIZE>
+    TOPK_DEVICE static Vec128 load_b(TileView<SIZE> tile, u32 rows, u32 octets) {
+        const u32 lane = tile.lane;
+        return ldmatrix<TRANSPOSED>(TRANSPOSED
+                                        ? tile.at(lane % 16, lane / 16, rows, octets)
+                                        : tile.at(lane / 16 * 8 + lane % 8, lane / 8 % 2, rows, octets));
     }
 
-    // The offset that lies a multiple of eight rows and some octets further on. Adding those octets must not
-    // carry within the lowest three bits.
-    TOPK_DEVICE static u32 moved(u32 from, u32 rows, u32 octets) {
-        return (from ^ octets % 8 * 16) + offset(rows, octets / 8 * 8);
-    }
-
-    // The offset that a lane gives ldmatrix for the 16 x 16 halves from that row and octet on: for `load_a`
-    // or a transposed `load_b`, and for any other `load_b`.
-    TOPK_DEVICE static u32 for_a(u32 lane, u32 row, u32 octet) {
-        return offset(row + lane % 16, octet + lane / 16);
-    }
-    TOPK_DEVICE static u32 for_b(u32 lane, u32 row, u32 octet) {
-        return offset(row + lane / 16 * 8 + lane % 8, octet + lane / 8 % 2);
-    }
-
-    TOPK_DEVICE static MatrixDescriptor descriptor(const char* tile) {
-        return MatrixDescriptor::of(shared_address(tile), offset(0, 8), offset(8, 0), true);
+    TOPK_DEVICE static void multiply(Mma::C* c, const Operand& a, const Vec128& b) {
+        mma(c[0], a, {b.word[0], b.word[1]});
+        mma(c[1], a, {b.word[2], b.word[3]});
     }
 };
-
-// A's rows are the tile's.
-TOPK_DEVICE Mma::A load_a(const char* own) {
-    const auto [word] = ldmatrix<false>(own);
-    return {{{word[0], word[1]}, {word[2], word[3]}}};
-}
-
-// B's columns are the tile's rows, or if TRANSPOSED its columns.
-template <bool TRANSPOSED = false> TOPK_DEVICE TwoB load_b(const char* own) {
-    const auto [word] = ldmatrix<TRANSPOSED>(own);
-    return {{{word[0], word[1]}, {word[2], word[3]}}};
-}
-
-TOPK_DEVICE void mma_two(Mma::C* c, const Mma::A& a, const TwoB& two) {
-    mma(c[0], a, two.b[0]);
-    mma(c[1], a, two.b[1]);
-}
 #endif
 
-#if defined(TOPK_HAS_WGMMA)
-constexpr bool HAS_WGMMA = true;
+#if defined(TOPK_HAS_AMD_MMA)
+// RDNA's WMMA and CDNA's MFMA give a lane one column of their result. So they work out the transpose, and
+// that column is a row of C. On CDNA each of a lane's two rows takes an instruction. On RDNA, peers that are
+// eight lanes apart trade halves, so that each has twice as much of one row.
+template <u32 SHARES> struct AmdMma {
+    static constexpr bool IS_RDNA = SHARES > 1;
+    static_assert(WARP == (IS_RDNA ? 32 : 64));
 
-// A warpgroup's A operand in shared memory, unswizzled. Each eight columns of its 64 rows are packed, and
-// PITCH bytes from the next eight.
-template <u32 PITCH> struct SharedA {
-    char* start;
+    struct Operand {
+        AmdOperand<SHARES> rows[IS_RDNA ? 1 : Mma::ROWS];
+    };
 
-    template <u32 STEPS> TOPK_DEVICE void store(const Mma::A (&steps)[STEPS]) const {
-        char* const own = start + thread_index() % WARPGROUP / WARP * 256 + thread_index() % WARP * 4;
+    TOPK_DEVICE static Operand operand(const Mma::A& a) {
+        Operand result;
         TOPK_UNROLL
-        for (u32 i = 0; i < 4 * STEPS; ++i)
-            *reinterpret_cast<u32*>(own + i / 2 * PITCH + i % 2 * 128) = steps[i / 4].pairs[i / 2 % 2][i % 2];
+        for (u32 i = 0; i < Mma::PAIRS; ++i) {
+            u32 first = a.pairs[i][0], second = a.pairs[i][1];
+            if constexpr (IS_RDNA) trade_with_eighth(first, second);
+            TOPK_UNROLL
+            for (u32 j = 0; j < (SHARES == 4 ? 4 : 2); ++j) {
+                const u32 pair = j % 2 ? second : first;
+                result.rows[j / SHARES].pairs[i][j % SHARES] =
+                    SHARES == 4 ? warp_read(pair, thread_index() % 16 + j / 2 * 16) : pair;
+            }
+        }
+        return result;
     }
 
-    TOPK_DEVICE MatrixDescriptor descriptor(u32 step) const {
-        return MatrixDescriptor::of(shared_address(start), PITCH, 128, false).after(2 * step * PITCH);
+    TOPK_DEVICE static void rearrange(Mma::C* c) {
+        if constexpr (IS_RDNA) {
+            TOPK_UNROLL
+            for (u32 i = 0; i < 4; ++i) {
+                u32 first = bits_of(c[i / 2].at[0][i % 2]), second = bits_of(c[i / 2].at[1][i % 2]);
+                trade_with_eighth(first, second);
+                c[i / 2].at[0][i % 2] = float_from(first), c[i / 2].at[1][i % 2] = float_from(second);
+            }
+        }
+    }
+
+    template <bool TRANSPOSED, u32 SIZE>
+    TOPK_DEVICE static AmdOperand<SHARES> load_b(TileView<SIZE> tile, u32 rows, u32 octets) {
+        // The lane supplies one row of the result. Each peer receives four, but RDNA3 deals them to the two
+        // halves of a wave in turn.
+        const u32 row = tile.lane % 16, place = SHARES == 4 ? row % 2 * 8 + row / 2 : row;
+        const u32 col = place / 2 % 2 * Mma::N + place / 4 * Mma::COLS + place % 2;
+        const u32 first_peer = Mma::peer(tile.lane) / SHARES * SHARES;
+        AmdOperand<SHARES> b;
+        TOPK_UNROLL
+        for (u32 i = 0; i < Mma::PAIRS; ++i) {
+            if constexpr (TRANSPOSED) {
+                const auto half = [&](u32 k) -> u32 {
+                    return reinterpret_cast<const u16*>(tile.at(k, col / 8, rows + 8 * i, octets))[col % 8];
+                };
+                TOPK_UNROLL
+                for (u32 j = 0, k = 2 * first_peer; j < SHARES; ++j, k += 2)
+                    b.pairs[i][j] = half(k) | half(k + 1) << 16;
+            } else {
+                const char* const octet = tile.at(col, i, rows, octets);
+                __builtin_memcpy(b.pairs[i], __builtin_assume_aligned(octet + 4 * first_peer, 4 * SHARES),
+                                 4 * SHARES);
+            }
+        }
+        return b;
+    }
+
+    TOPK_DEVICE static void multiply(Mma::C* c, const Operand& a, const AmdOperand<SHARES>& b) {
+        constexpr u32 COUNT = sizeof(AmdSums) / sizeof(float);
+        const auto number = [&](u32 i) -> float& { return c[i / 2 % 2].at[i / 4][i % 2]; };
+        TOPK_UNROLL
+        for (u32 row = 0; row < 8 / COUNT; ++row) {
+            AmdSums sums;
+            TOPK_UNROLL
+            for (u32 i = 0; i < COUNT; ++i) sums.at[i] = number(row * COUNT + i);
+            amd_mma(sums, b, a.rows[row]);
+            TOPK_UNROLL
+            for (u32 i = 0; i < COUNT; ++i) number(row * COUNT + i) = sums.at[i];
+        }
     }
 };
-
-template <class Issue, u32... STEP>
-TOPK_DEVICE void each_step(Issue issue, std::integer_sequence<u32, STEP...>) {
-    (issue(std::integral_constant<u32, STEP>{}), ...);
-}
-
-// Calls `issue(step)` for STEPS steps along K, as one group of wgmmas that runs until `wgmma_wait`. Unless
-// the first ADDS, the accumulators' values are dropped. The compiler will not unroll a loop of wgmmas.
-template <u32 STEPS, bool ADDS, u32 COUNT, class Issue>
-TOPK_DEVICE void wgmma_start(Mma::C (&accumulators)[COUNT], Issue issue) {
-    wgmma_fence<ADDS>(accumulators);
-    each_step(issue, std::make_integer_sequence<u32, STEPS>{});
-    wgmma_commit();
-}
-
-// Starts to multiply A's steps, which are in registers, by the rows of a tile.
-template <u32 SIZE, bool ADDS = false, u32 COUNT, u32 STEPS>
-TOPK_DEVICE void wgmma_rows(Mma::C (&accumulators)[COUNT], const Mma::A (&a)[STEPS], const char* tile) {
-    const MatrixDescriptor b = Swizzled<SIZE>::descriptor(tile);
-    wgmma_start<STEPS, ADDS>(accumulators, [&](auto step) TOPK_INLINE {
-        wgmma<(ADDS || step.value > 0)>(accumulators, a[step.value],
-                                        b.after(Swizzled<SIZE>::offset(0, 2 * step.value)));
-    });
-}
-
-// Starts to add the product of STEPS steps of a stored A with the rows of a tile, or if TRANSPOSED its
-// columns.
-template <bool TRANSPOSED, u32 SIZE, u32 STEPS, u32 COUNT, u32 PITCH>
-TOPK_DEVICE void wgmma_stored(Mma::C (&accumulators)[COUNT], SharedA<PITCH> a, const char* tile) {
-    const MatrixDescriptor b = Swizzled<SIZE>::descriptor(tile);
-    wgmma_start<STEPS, true>(accumulators, [&](auto step) TOPK_INLINE {
-        const u32 offset = TRANSPOSED ? Swizzled<SIZE>::offset(16 * step.value, 0)
-                                      : Swizzled<SIZE>::offset(0, 2 * step.value);
-        wgmma_shared<TRANSPOSED>(accumulators, a.descriptor(step.value), b.after(offset));
-    });
-}
-#else
-[[maybe_unused]] constexpr bool HAS_WGMMA = false;
 #endif
 
 } // namespace

@@ -84,14 +84,16 @@ TOPK_DEVICE u32 select_bytes(u32 low, u32 high, u32 places) {
 #endif
 }
 
-#if !defined(TOPK_HAS_HALF_PAIRS)
+#if !defined(TOPK_HAS_PACK_BFLOATS)
 TOPK_DEVICE u32 pack_bfloats(float low, float high) {
     const auto round = [](float value) {
         return value != value ? 0x7fff : (bits_of(value) + 0x7fff + (bits_of(value) >> 16 & 1)) >> 16;
     };
     return round(low) | round(high) << 16;
 }
+#endif
 
+#if !defined(TOPK_HAS_FMA_HALVES)
 // a x b + c, for each half of a word.
 TOPK_DEVICE u32 fma_halves(u32 a, u32 b, u32 c) {
     const auto half = [&](u32 shift) {

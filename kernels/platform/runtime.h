@@ -4,6 +4,7 @@
 #include "platform.h"
 
 #include <algorithm>
+#include <string_view>
 
 namespace ggml_topk {
 namespace {
@@ -12,12 +13,22 @@ namespace {
 // largest block can tell sm_90a from sm_90. It votes, because HIP's votes take static shared memory, which no
 // kernel has otherwise.
 constexpr int WARPGROUP_PROBE = 256;
-#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
+#if defined(TOPK_HAS_WGMMA)
 #define TOPK_PROBE_THREADS WARPGROUP_PROBE
 #else
 #define TOPK_PROBE_THREADS (WARPGROUP_PROBE / 2)
 #endif
 __global__ __launch_bounds__(TOPK_PROBE_THREADS) void topk_probe() { opaque(block_any(thread_index())); }
+
+#if defined(TOPK_HIP)
+// HIP has no portable code, so a card's own target is what runs.
+MmaKind mma_of(std::string_view target) {
+    const auto is = [&](std::string_view start) { return target.substr(0, start.size()) == start; };
+    if (is("gfx110") || is("gfx115")) return MmaKind::rdna3;
+    if (is("gfx120")) return MmaKind::rdna4;
+    return is("gfx908") || is("gfx90a") || is("gfx94") || is("gfx95") ? MmaKind::cdna : MmaKind::none;
+}
+#endif
 
 GpuError describe_limits(const GpuProperties& card, Device& device) {
     GPU(FuncAttributes) code;
@@ -28,12 +39,15 @@ GpuError describe_limits(const GpuProperties& card, Device& device) {
     device.max_streamed = u32(card.accessPolicyMaxWindowSize);
     // The code decides, not the card: older PTX runs on a new card, but does not wait.
     device.dependent_launch = code.ptxVersion >= 90;
-    device.tensor_cores = code.ptxVersion >= 80;
-    device.warpgroups = code.maxThreadsPerBlock == WARPGROUP_PROBE;
+    device.mma = code.maxThreadsPerBlock == WARPGROUP_PROBE ? MmaKind::hopper
+                 : code.ptxVersion >= 80                    ? MmaKind::ampere
+                 : code.ptxVersion >= 75                    ? MmaKind::turing
+                                                            : MmaKind::none;
 #else
     device.shared_per_block = u32(card.sharedMemPerBlock - code.sharedSizeBytes);
 #endif
 #if defined(TOPK_HIP)
+    device.mma = mma_of(card.gcnArchName);
     // HIP counts a grid's threads, not its blocks, in 32 bits.
     device.max_blocks = std::min(device.max_blocks, UINT32_MAX / device.max_threads);
 #endif

@@ -1,7 +1,7 @@
 // Shuffles among peers: the lanes that hold the same rows of an MMA's fragments.
 #pragma once
 
-#include "../platform/mma.h"
+#include "../platform/fragments.h"
 #include "warp.h"
 
 namespace ggml_topk {
@@ -9,9 +9,7 @@ namespace {
 
 TOPK_DEVICE u32 peer_index() { return Mma::peer(lane_index()); }
 TOPK_DEVICE u32 lane_of_peer(u32 peer) { return Mma::lane_of(Mma::row_group(lane_index()), peer); }
-TOPK_DEVICE float peer_read_xor(float value, u32 bits) {
-    return warp_read_xor(value, bits * Mma::PEER_STRIDE);
-}
+TOPK_DEVICE float peer_read_xor(float value, u32 bits) { return warp_read_xor(value, Mma::lane_of(0, bits)); }
 
 struct Add {
     TOPK_DEVICE float operator()(float a, float b) const { return a + b; }

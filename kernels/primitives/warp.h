@@ -13,7 +13,7 @@ TOPK_DEVICE LaneMask lanes_below() { return (LaneMask(1) << lane_index()) - 1; }
 
 // What is read from one lane, the compiler knows to be the same in all. It must know that of every branch
 // round a shuffle, or it slows all later shuffles and wgmmas.
-TOPK_DEVICE u32 uniform(u32 value) { return warp_read(value, 0); }
+TOPK_DEVICE u32 uniform(u32 value) { return warp_read_first(value); }
 
 TOPK_DEVICE u64 warp_read_wide(u64 value, u32 lane) {
     return warp_read(u32(value), lane) | u64(warp_read(u32(value >> 32), lane)) << 32;

@@ -65,7 +65,7 @@ like() {
 }
 
 cards() { like gfx906; }
-other_cards() { like gfx90a gfx942 gfx1100 gfx1151 gfx1201 musa; }
+other_cards() { like gfx90a gfx942 gfx1030 gfx1100 gfx1151 gfx1201 sm61 sm75 musa; }
 
 c_api() {
     unoptimised

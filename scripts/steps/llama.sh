@@ -102,6 +102,10 @@ llama_operations() {
             topk-operations StandIn0 "$models/$name-moe.gguf" $((seed++)) 1 nkvo="${setting%:*}" stand-in="${setting#*:}" place=layers mtp=0
         done
     done
+    # On cards that nobody has timed, the reserved graph has another route than these shallow ones.
+    for card in rdna3 fma; do
+        topk-operations StandIn0 "$models/deepseek32-moe.gguf" $((seed++)) 1 stand-in=$card context=8192 place=device route=auto flash=1 nkvo=0
+    done
     # Images of more tokens than a window has cells, fused and gathered.
     for name in deepseek4 deepseek41; do
         for route in fuses gathers; do

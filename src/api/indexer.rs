@@ -102,7 +102,7 @@ impl Indexer {
         mask_streams: usize,
         /// Whether a pick whose score is -inf gets the index -1.
         drop_masked: bool,
-        /// Whether to do without tensor cores, and their rounding.
+        /// Whether to round nothing to half precision, which is far slower on a GPU.
         portable: bool,
         /// The most bytes of scratch. The default is 32 MB.
         scratch_cap: usize,

@@ -64,6 +64,33 @@ pub struct Launch {
     pub streamed: [usize; 2],
 }
 
+/// The matrix instructions of a card's code.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(u32)]
+pub enum MmaKind {
+    /// Packed dot products or plain FMA: Pascal, Volta, Vega, RDNA2 and MUSA.
+    #[default]
+    None,
+    /// NVIDIA's m16n8k8.
+    Turing,
+    /// NVIDIA's m16n8k16, with cp.async: any card from sm_80.
+    Ampere,
+    /// That, and wgmma.
+    Hopper,
+    /// AMD's WMMA, whose operands are in both halves of a wave.
+    Rdna3,
+    /// AMD's later WMMA.
+    Rdna4,
+    /// AMD's MFMA, in waves of 64.
+    Cdna,
+}
+
+impl MmaKind {
+    pub(crate) fn has_cp_async(self) -> bool {
+        matches!(self, Self::Ampere | Self::Hopper)
+    }
+}
+
 /// What the planners know of a device.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
@@ -77,7 +104,5 @@ pub struct Device {
     /// The most bytes of a launch's `streamed`: CUDA's largest access policy window.
     pub max_streamed: u32,
     pub dependent_launch: bool,
-    pub tensor_cores: bool,
-    /// Whether its code has Hopper's warpgroup products.
-    pub warpgroups: bool,
+    pub mma: MmaKind,
 }

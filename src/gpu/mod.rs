@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 use crate::exec::Exec;
 use crate::tuning::Tuning;
 use crate::{Algo, Backend, Flags, Format, built};
-use abi::{Device, Kernel, Launch};
+use abi::{Device, Kernel, Launch, MmaKind};
 use libc::c_void;
 
 /// What runs kernels.
@@ -62,9 +62,18 @@ impl Gpu {
         built::resolve(backend, Algo::Auto)?;
         let mut device = target(backend).device()?;
         if flags.contains(Flags::SMALL_SHARED_MEMORY) {
-            device.shared_per_block = device.shared_per_block.min(99 << 10);
+            let kilobytes = match device.mma {
+                MmaKind::None => 48,
+                MmaKind::Turing => 64,
+                _ => 99,
+            };
+            device.shared_per_block = device.shared_per_block.min(kilobytes << 10);
         }
         Ok(Self { backend, device, flags, tuning: Tuning::current() })
+    }
+
+    pub fn has_wgmma(&self) -> bool {
+        self.device.mma == MmaKind::Hopper && !self.flags.contains(Flags::NO_WARPGROUPS)
     }
 
     /// Every op but top-k is compiled only with the radix kernels.

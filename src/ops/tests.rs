@@ -7,7 +7,7 @@ use super::draft::{DraftShape, plan::DraftPlan};
 use super::sample::{SampleShape, plan::SamplePlan};
 use super::topk::{Shape, plan::GpuPlan};
 use crate::gpu::Gpu;
-use crate::gpu::abi::{Device, Kernel};
+use crate::gpu::abi::{Device, Kernel, MmaKind};
 use crate::random::{Random, seeds};
 use crate::tuning::Tuning;
 use crate::{Algo, Backend, Flags, Format, KeyType, MAX_COLS, Normalize, Order, SamplePath};
@@ -149,20 +149,28 @@ fn attention(
     [keys, values]: [i128; 2],
     [queries, heads, k]: [i128; 3],
 ) -> AttendPlan {
-    let device =
-        Device { tensor_cores: true, warpgroups: gpu.device.shared_per_block > 200 << 10, ..gpu.device };
     let lists = [k, 0].map(|k| ListShape::new([k, 1 << 20, 1, 0], false).unwrap());
     let cells =
         CellsShape::new((kind, (values < 512).then_some(kind)), [keys, values, 1, queries, 1, 0], lists);
     let shape = AttendShape::new(cells.unwrap(), heads, [Format::F32; 2], 1.0).unwrap();
-    AttendPlan::new(&shape, Gpu { device, ..gpu }).unwrap()
+    AttendPlan::new(&shape, gpu).unwrap()
 }
 
 #[test]
-fn every_real_attention_fits_every_card_with_tensor_cores() {
+fn every_real_attention_fits_every_card() {
     for seed in seeds(20_000) {
         let random = &mut Random::new(seed);
-        let device = card(32, size(random, 200) as u32, random.pick(&[99, 163, 227]));
+        let (mma, warp, shared_kb) = random.pick(&[
+            (MmaKind::None, 32, 48),
+            (MmaKind::None, 64, 63),
+            (MmaKind::Turing, 32, 64),
+            (MmaKind::Ampere, 32, 99),
+            (MmaKind::Ampere, 32, 163),
+            (MmaKind::Hopper, 32, 227),
+            (MmaKind::Rdna3, 32, 63),
+            (MmaKind::Cdna, 64, 63),
+        ]);
+        let device = Device { mma, ..card(warp, size(random, 200) as u32, shared_kb) };
         let (kind, sizes) =
             (random.pick(KeyType::ALL), random.pick(&[[576, 512], [512, 512], [256; 2], [128; 2]]));
         let plan = attention(
@@ -189,8 +197,13 @@ fn each_regime_of_attention_gets_its_kernel() {
         (99, KeyType::F16, [512, 16], "attend512(heads=16,splits=1,"),
     ];
     for (shared_kb, kind, [queries, heads], right) in regimes {
-        let plan =
-            attention(gpu(card(32, 132, shared_kb), Flags::NONE), kind, [576, 512], [queries, heads, 2048]);
+        let mma = if shared_kb == 227 { MmaKind::Hopper } else { MmaKind::Ampere };
+        let plan = attention(
+            gpu(Device { mma, ..card(32, 132, shared_kb) }, Flags::NONE),
+            kind,
+            [576, 512],
+            [queries, heads, 2048],
+        );
         assert!(plan.to_string().starts_with(right), "{queries} x {heads}: {plan}");
     }
 }

@@ -1,5 +1,6 @@
 //! The kernels, on machines of many sizes.
 
+use crate::cards::OTHER_CARDS;
 use crate::machines::{Skipped, assert_every_barrier_is_needed, assert_reached, machine};
 use crate::random::{Random, seeds};
 use crate::range::assert_range_is_kept;
@@ -50,6 +51,24 @@ fn every_kernel_keeps_the_range_of_large_operands() {
     let names =
         ["attendhopper", "attendwide", "attend512", "attend256", "attend128", "combine", "wide_range"];
     assert_reached(&reached.into_iter().flatten().collect(), &names);
+}
+
+#[test]
+fn every_card_without_cp_async_attends_and_keeps_the_range() {
+    for (card, (mma, backend, shared_kb)) in (0..).zip(OTHER_CARDS) {
+        let on = |sms, calls: &dyn Fn()| {
+            let mut machine = machine(card, sms, 256, shared_kb);
+            machine.mma = Some(mma);
+            machine.run(calls)
+        };
+        let random_call = |seed| {
+            let problem = random_problem(&mut Random::new(100 * card + seed));
+            on([1, 3, 80][seed as usize % 3], &|| problem.assert_attends(problem.attention(backend)))
+        };
+        let large = on(2, &|| assert_range_is_kept(|problem| problem.attend(problem.attention(backend))));
+        let names = ["attend512", "attend256", "attend128", "combine", "wide_range"];
+        assert_reached(&seeds(12).flat_map(random_call).chain(large).collect(), &names);
+    }
 }
 
 #[test]

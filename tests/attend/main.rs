@@ -1,5 +1,8 @@
 //! Attention and gather through the safe API. `ggml-topk check` adds padded strides, every type and real GPUs.
 
+#[cfg(all(feature = "emu", topk_radix))]
+#[path = "../support/cards.rs"]
+mod cards;
 #[cfg(topk_cuda)]
 mod cuda;
 #[cfg(all(feature = "emu", topk_radix))]

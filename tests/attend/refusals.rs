@@ -127,9 +127,12 @@ fn short_slices_are_named() {
 
 #[test]
 #[cfg(all(feature = "emu", topk_radix))]
-fn a_gpu_without_tensor_cores_says_to_gather() {
+fn a_gpu_with_too_little_shared_memory_says_to_gather() {
     let (problem, mut result) = (problem(), vec![0.0f32; 2 * 4 * 512]);
     let heads = Heads::<f32>::new(&problem.q, 4, 1.0);
-    let error = problem.attention(Backend::Emu64).attend(&[problem.list()], &heads, &mut result).unwrap_err();
-    assert!(error.status() == Unsupported && error.to_string().contains("gather instead"), "{error}");
+    crate::machines::machine(0, 8, 256, 28).run(|| {
+        let error =
+            problem.attention(Backend::Emu32).attend(&[problem.list()], &heads, &mut result).unwrap_err();
+        assert!(error.status() == Unsupported && error.to_string().contains("gather instead"), "{error}");
+    });
 }

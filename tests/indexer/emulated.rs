@@ -1,24 +1,27 @@
 //! The kernels, on machines of many sizes.
 
+use crate::cards::OTHER_CARDS;
 use crate::machines::{Skipped, assert_every_barrier_is_needed, assert_reached, machine};
 use crate::random::{Random, seeds};
 use crate::{Problem, call_with, random_call, unscored_call};
-use ggml_topk::{Backend, Order, f16};
+use ggml_topk::{Backend, MmaKind, Order, f16};
 use std::collections::BTreeSet;
 
 /// Just enough to be sifted, where the largest block has 256 threads.
 const SIFTED_COLS: usize = 12_300;
 
+const HOPPER: (MmaKind, Backend, u32) = (MmaKind::Hopper, Backend::Emu32, 227);
+
 /// A matrix that is over the cap, in rows that are long beside k.
-fn sifted_call(random: &mut Random) {
+fn sifted_call(random: &mut Random, backend: Backend) {
     let (heads, queries) = random.pick(&[(4, 14), (3, 2), (16, 3), (32, 2), (64, 2)]);
     let head_size = random.pick(&[64, 128, 256]);
     let (cols, k) = (SIFTED_COLS + 4 * random.below(100), random.pick(&[1, 20, 70]));
-    call_with(random, Backend::Emu32, [heads, queries, 1, cols], head_size, k, 3 * queries * cols);
+    call_with(random, backend, [heads, queries, 1, cols], head_size, k, 3 * queries * cols);
 }
 
 /// The sample of one query has nothing but winners, and that of another only losers.
-fn misleading_call() {
+fn misleading_call(backend: Backend) {
     let (cols, k) = (SIFTED_COLS, 40);
     let mut problem = Problem::with_head_size(5, [2, 3, 1, cols], 64);
     let is_sampled = |col: u32| {
@@ -29,7 +32,7 @@ fn misleading_call() {
         |term: f32| (0..cols as u32).map(move |col| f16::from_f32(if is_sampled(col) { term } else { 0.0 }));
     problem.mask = Some([4096.0, -4096.0, 0.0].into_iter().flat_map(terms).collect());
     let mut indices = vec![-7; 3 * k];
-    let indexer = problem.indexer(k, Order::Index, Backend::Emu32).scratch_cap(70_000);
+    let indexer = problem.indexer(k, Order::Index, backend).scratch_cap(70_000);
     indexer.select(&problem.inputs(), &mut indices, None).unwrap();
     assert_eq!(indices, problem.answer(k, Order::Index, false).0);
 }
@@ -43,22 +46,23 @@ fn chunked_call(backend: Backend) {
     assert_eq!(indices, problem.answer(k, Order::Index, false).0);
 }
 
-fn workload(backend: Backend, skipped_barrier: &Skipped) -> BTreeSet<String> {
+fn workload((mma, backend, most_kb): (MmaKind, Backend, u32), skipped_barrier: &Skipped) -> BTreeSet<String> {
     let seeded_call = |seed| {
         let random = &mut Random::new(seed);
-        let shared_kb = random.pick(&[28, 64, 99, 227, 227]);
+        let shared_kb = random.pick(&[28, 64, 99, 227, 227]).min(most_kb);
         let mut machine =
             machine(seed, random.pick(&[1, 2, 5, 40]), random.pick(&[256, 256, 256, 512]), shared_kb);
         machine.max_blocks = random.pick(&[machine.max_blocks, 65_535]);
         machine.skipped_barrier.clone_from(skipped_barrier);
-        let sifts = backend == Backend::Emu32 && shared_kb > 28 && machine.max_threads == 256;
+        machine.mma = Some(mma);
+        let sifts = shared_kb > 28 && machine.max_threads == 256;
         machine.run(|| match seed % 30 {
-            1 | 2 if sifts => misleading_call(),
+            1 | 2 if sifts => misleading_call(backend),
             4 | 5 => call_with(random, backend, [64, 5, 1, 400], 128, 20, 1 << 20),
             7 | 8 => call_with(random, backend, [32, 9, 1, 300], 128, 20, 1 << 20),
             10 => call_with(random, backend, [4, 2, 1, 3000], 64, 20, 1 << 20),
             29 => chunked_call(backend),
-            turn if sifts && turn % 3 == 0 => sifted_call(random),
+            turn if sifts && turn % 3 == 0 => sifted_call(random, backend),
             _ => random_call(random, backend),
         })
     };
@@ -70,29 +74,32 @@ fn workload(backend: Backend, skipped_barrier: &Skipped) -> BTreeSet<String> {
     seeds(75).flat_map(seeded_call).chain(seeds(12).flat_map(seeded_unscored_call)).collect()
 }
 
+/// What every card must reach.
+const NAMES: [&str; 9] = [
+    "scoremany",
+    "siftmany",
+    "scoreportable",
+    "carry",
+    "shift",
+    "picklisted",
+    "pickseen",
+    "packed_tile",
+    "rescue",
+];
+
 #[test]
-fn random_calls_are_exact_at_width_32() {
-    let names = [
-        "scoredecode",
-        "scoremany",
-        "siftmany",
-        "scoreportable",
-        "carry",
-        "shift",
-        "picklisted",
-        "pickseen",
-        "packed_tile",
-        "rescue",
-    ];
-    assert_reached(&workload(Backend::Emu32, &None), &names);
+fn random_calls_are_exact_on_hopper() {
+    assert_reached(&workload(HOPPER, &None), &[&NAMES[..], &["scoredecode"]].concat());
 }
 
 #[test]
-fn random_calls_are_exact_at_width_64() {
-    assert_reached(&workload(Backend::Emu64, &None), &["scoreportable", "carry", "pickseen", "shift"]);
+fn random_calls_are_exact_on_every_card_without_cp_async() {
+    for card in OTHER_CARDS {
+        assert_reached(&workload(card, &None), &NAMES);
+    }
 }
 
 #[test]
 fn removing_any_barrier_is_caught() {
-    assert_every_barrier_is_needed(&["indexer"], 8, |skipped| drop(workload(Backend::Emu32, skipped)));
+    assert_every_barrier_is_needed(&["indexer"], 8, |skipped| drop(workload(HOPPER, skipped)));
 }

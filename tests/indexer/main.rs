@@ -1,6 +1,9 @@
 //! The indexer, on small integers: no backend rounds them, so a plain loop gives the exact answer.
 //! `ggml-topk check` adds ordinary numbers, padded strides, quantised keys and real GPUs.
 
+#[cfg(all(feature = "emu", topk_radix))]
+#[path = "../support/cards.rs"]
+mod cards;
 #[cfg(topk_cuda)]
 mod cuda;
 #[cfg(all(feature = "emu", topk_radix))]

@@ -219,7 +219,7 @@ fn scratch_stays_under_the_cap_at_any_size() {
 }
 
 #[test]
-fn support_says_whether_tensor_cores_are_used() {
+fn support_says_whether_halves_are_multiplied() {
     for (backend, options) in
         backends().flat_map(|backend| [(backend, 0), (backend, ffi::GGML_TOPK_INDEXER_PORTABLE)])
     {
@@ -228,7 +228,7 @@ fn support_says_whether_tensor_cores_are_used() {
             ..ggml_topk_indexer_desc::packed(KeyType::Q8_0, 32, 9, 999, 9)
         };
         let exec = ggml_topk_exec { backend: backend as u32, ..Default::default() };
-        let expected = backend == Backend::Emu32 && options == 0;
+        let expected = backend != Backend::Cpu && options == 0;
         let mut used = !expected;
         // SAFETY: three references.
         assert_eq!(unsafe { ffi::ggml_topk_indexer_support(&desc, &exec, &mut used) }, ffi::GGML_TOPK_OK);

@@ -30,13 +30,14 @@ static std::pair<Setting, Script> draw(uint64_t seed) {
         {"batch", {"40", "64"}},
         {"cache", {"f16", "f16", "q8_0", "q4_0", "q5_1", "bf16", "f32"}},
         {"compare", {"0", "1"}},
+        {"context", {"512", "512", "8192"}},
         {"flash", {"1", "1", "0"}},
         {"mtp", {"0", "0", "0", "1"}},
         {"nkvo", {"0", "0", "0", "mapped", "mapped", "pageable"}},
         {"place", {"device", "device", "cpu", "partial", "no-offload", "experts", "layers"}},
         {"route", {"auto", "always", "always", "gather"}},
         {"sequences", {"1", "2", "3"}},
-        {"stand-in", {"fuses", "fuses", "gathers"}},
+        {"stand-in", {"fuses", "fuses", "gathers", "rdna3", "fma"}},
         {"swa-full", {"0", "0", "1"}},
         {"unified", {"0", "1"}},
     };
@@ -118,7 +119,7 @@ static llama_context_params params_for(const Setting & setting, const Model & mo
     llama_context_params params = context_params;
     // Upstream's own graph for several overruns an input there.
     params.n_seq_max = model.mtp && model.architecture == "qwen4exp" ? 1 : stoi(setting.at("sequences"));
-    params.n_ctx = 512 * params.n_seq_max;
+    params.n_ctx = stoi(setting.at("context")) * params.n_seq_max;
     params.n_batch = 2 * (params.n_ubatch = stoi(setting.at("batch")));
     params.kv_unified = setting.at("unified") == "1";
     params.swa_full = setting.at("swa-full") == "1";
@@ -171,7 +172,8 @@ static void check(const Setting & setting, const Script & script) {
     set_setting("GGML_TOPK_COMPARE", setting.at("compare").c_str());
     // So little that a prompt evicts its own rows.
     set_setting("GGML_TOPK_STAGING_MB", "1");
-    stand_in::fuses = setting.at("stand-in") == "fuses";
+    stand_in::fuses = setting.at("stand-in") != "gathers";
+    stand_in::mma = setting.at("stand-in") == "rdna3" ? GGML_TOPK_MMA_RDNA3 : setting.at("stand-in") == "fma" ? GGML_TOPK_MMA_NONE : GGML_TOPK_MMA_AMPERE;
     stand_in::maps = setting.at("nkvo") != "pageable";
     stand_in::maps ? unsetenv("GGML_CUDA_NO_PINNED") : setenv("GGML_CUDA_NO_PINNED", "1", 1);
     const Model model(setting);

@@ -13,8 +13,9 @@
 
 namespace stand_in {
 
-// Without the fused indexer and attention they are as AMD's cards.
+// Whether they take the fused indexer and attention, and which card's instructions they claim.
 inline bool fuses = true;
+inline uint32_t mma = GGML_TOPK_MMA_AMPERE;
 // Whether they can map host memory.
 inline bool maps = true;
 // The batch from which they take over the work of a layer on the CPU.
@@ -128,7 +129,9 @@ inline void add_devices() {
     registry.iface.get_name = [](auto) { return "StandIn"; };
     registry.iface.get_device_count = [](auto) { return std::size(devices); };
     registry.iface.get_device = [](auto, size_t i) { return &devices[i]; };
-    registry.iface.get_proc_address = [](auto, const char * name) { return ggml_topk_proc_address(name, runs_node, map); };
+    registry.iface.get_proc_address = [](auto, const char * name) {
+        return ggml_topk_proc_address(name, runs_node, map, [](auto) { return mma; });
+    };
     for (int i : {0, 1}) {
         types[i].device = &devices[i];
         types[i].iface.get_name = [](auto type) { return ggml_backend_dev_name(type->device); };

@@ -63,12 +63,12 @@ static bool ggml_topk_preferred(const Desc &, const ggml_topk_exec &) {
 }
 
 static inline bool ggml_topk_preferred(const ggml_topk_indexer_desc & desc, const ggml_topk_exec & exec) {
-    // GGML_TOPK_INDEXER=always also takes the GPUs that would get the portable kernel
+    // GGML_TOPK_INDEXER=always also takes a GPU that has room only for the slow kernel
     const int when = ggml_topk_setting_indexer.get();
 
-    bool tensor_cores = false;
-    return when != GGML_TOPK_SCORE_NEVER && ggml_topk_indexer_support(&desc, &exec, &tensor_cores) == GGML_TOPK_OK &&
-           (tensor_cores || exec.backend == GGML_TOPK_BACKEND_CPU || when == GGML_TOPK_SCORE_ALWAYS);
+    bool in_halves = false;
+    return when != GGML_TOPK_SCORE_NEVER && ggml_topk_indexer_support(&desc, &exec, &in_halves) == GGML_TOPK_OK &&
+           (in_halves || exec.backend == GGML_TOPK_BACKEND_CPU || when == GGML_TOPK_SCORE_ALWAYS);
 }
 
 static inline bool ggml_topk_preferred(const ggml_topk_attend_desc & desc, const ggml_topk_exec & exec) {

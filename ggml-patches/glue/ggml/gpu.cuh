@@ -103,6 +103,19 @@ static ggml_topk_mapping ggml_topk_gpu_map([[maybe_unused]] ggml_backend_dev_t d
     return {};
 }
 
+template <typename DeviceContext>
+static uint32_t ggml_topk_gpu_mma(ggml_backend_dev_t device) {
+    ggml_cuda_set_device(((const DeviceContext *) device->context)->device);
+    const ggml_topk_exec exec = ggml_topk_gpu_exec();
+    uint32_t             mma;
+    return ggml_topk_mma(&exec, &mma) == GGML_TOPK_OK ? mma : GGML_TOPK_MMA_NONE;
+}
+
+template <typename DeviceContext>
+static void * ggml_topk_gpu_proc_address(const char * name, ggml_topk_runs_node_t supports_op) {
+    return ggml_topk_proc_address(name, supports_op, ggml_topk_gpu_map<DeviceContext>, ggml_topk_gpu_mma<DeviceContext>);
+}
+
 template <typename Desc, typename Query, typename Entry>
 static bool ggml_topk_gpu_queue(
         ggml_backend_cuda_context & ctx, const Desc & desc, Query scratch_size, Entry entry, const ggml_tensor * node) {

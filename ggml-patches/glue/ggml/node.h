@@ -139,12 +139,19 @@ struct ggml_topk_mapping {
     void (*free)(void * host);
 };
 
-// A GPU backend's other answer: new memory of that kind, or nulls.
+// A GPU backend also gives new memory of that kind, or nulls.
 #define GGML_TOPK_MAP_PROC "ggml_backend_topk_map"
 using ggml_topk_map_t = ggml_topk_mapping (*)(ggml_backend_dev_t device, size_t size);
 
-static inline void * ggml_topk_proc_address(const char * name, ggml_topk_runs_node_t runs_node, ggml_topk_map_t map = nullptr) {
-    return strcmp(name, GGML_TOPK_NODE_PROC) == 0 ? (void *) runs_node : strcmp(name, GGML_TOPK_MAP_PROC) == 0 ? (void *) map : nullptr;
+// And its GGML_TOPK_MMA_*.
+#define GGML_TOPK_MMA_PROC "ggml_backend_topk_mma"
+using ggml_topk_mma_t = uint32_t (*)(ggml_backend_dev_t device);
+
+static inline void * ggml_topk_proc_address(
+        const char * name, ggml_topk_runs_node_t runs_node, ggml_topk_map_t map = nullptr, ggml_topk_mma_t mma = nullptr) {
+    return strcmp(name, GGML_TOPK_NODE_PROC) == 0 ? (void *) runs_node :
+           strcmp(name, GGML_TOPK_MAP_PROC)  == 0 ? (void *) map :
+           strcmp(name, GGML_TOPK_MMA_PROC)  == 0 ? (void *) mma : nullptr;
 }
 
 // Null unless the backend of `device` is patched.

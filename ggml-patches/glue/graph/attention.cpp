@@ -155,9 +155,10 @@ Outcome rewrite(graph_pass & pass, ggml_tensor * node) {
     const bool         by_cpu  = on_host && !mapped && pass.batch.is_small() && picked.picks;
 
     Attention facts = {};
+    facts.card          = devices.card();
     facts.over_link     = mapped || by_cpu;
     facts.fuses         = setting != GGML_TOPK_ATTEND_GATHER && !by_cpu && devices.take(result, node);
-    facts.gathers       = !facts.fuses && devices.take(new_gather(pass, found, 0, 1), node);
+    facts.gathers       = (!facts.fuses || facts.card != Card::timed) && devices.take(new_gather(pass, found, 0, 1), node);
     facts.forced        = setting != GGML_TOPK_ATTEND_AUTO;
     facts.on_cpu        = devices.is_cpu;
     facts.flash         = found.flash;
@@ -179,7 +180,7 @@ Outcome rewrite(graph_pass & pass, ggml_tensor * node) {
             params.lists[1].picks = 0;
             params.store_in(result);
         }
-        pass.lend_scratch(result, GGML_TOPK_SCRATCH_BYTES);
+        pass.lend_scratch(result, std::max<size_t>(GGML_TOPK_SCRATCH_BYTES, route.scratch));
     } else if (route.outcome == Outcome::gathered) {
         if (more) {
             list_window(pass, devices, window, seen + more);

@@ -28,7 +28,7 @@ const char * words_for(Outcome outcome) {
         case Outcome::scores_read:       return "left alone (the model reads the scores)";
         case Outcome::few_heads:         return "left alone (too few heads share a key)";
         case Outcome::no_library:        return "left alone (the device does not run the library)";
-        case Outcome::dense_is_better:   return "left alone (gathering would not pay)";
+        case Outcome::dense_is_better:   return "left alone (reading only the picks would not pay)";
         case Outcome::graph_full:        return "left alone (the graph is full)";
     }
     return "";
@@ -135,6 +135,18 @@ bool layer_devices::take(const ggml_tensor * ours, const ggml_tensor * theirs) c
     return ggml_topk_runs_on(own, ours) && std::all_of(helpers.begin(), helpers.end(), [&](ggml_backend_dev_t helper) {
         return ggml_topk_runs_on(helper, ours) || !ggml_backend_dev_supports_op(helper, theirs);
     });
+}
+
+Card layer_devices::card() const {
+    const auto card_of = [](ggml_backend_dev_t device) {
+        const auto mma = (ggml_topk_mma_t) ggml_topk_proc_of(device, GGML_TOPK_MMA_PROC);
+        return mma ? ggml_topk_glue_card(mma(device)) : Card::timed;
+    };
+    Card least_known = card_of(own);
+    for (ggml_backend_dev_t helper : helpers) {
+        least_known = std::max(least_known, card_of(helper));
+    }
+    return least_known;
 }
 
 // As ggml's scheduler does, this follows the last product with weights. One with a hint rotates a cache, whose matrix

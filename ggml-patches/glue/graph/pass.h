@@ -83,6 +83,9 @@ struct layer_devices {
 
     // Whether the library's node `ours` may stand in for `theirs`. It must not keep a batch from a helper.
     bool take(const ggml_tensor * ours, const ggml_tensor * theirs) const;
+
+    // That of the least known GPU among them.
+    Card card() const;
 };
 
 class graph_pass : public graph_editor {

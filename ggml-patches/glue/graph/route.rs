@@ -1,5 +1,7 @@
 //! Chooses the route of each pattern that the pass has matched.
 
+use crate::ffi::{GGML_TOPK_MMA_AMPERE, GGML_TOPK_MMA_HOPPER, GGML_TOPK_MMA_NONE};
+
 /// A batch is cut into at most this many slices, each of at least this many queries.
 const MAX_SLICES: i64 = 32;
 pub const MIN_SLICE_QUERIES: i64 = 32;
@@ -8,8 +10,10 @@ const MAX_POOL_SLICES: i64 = 16;
 /// ggml's flash attention wants a multiple of this many cells.
 pub const CELL_PADDING: i64 = 256;
 /// Gathering writes each pick and reads it again for each query, where dense attention shares its reads.
-/// It pays once the cache has this many cells for each slot.
+/// It pays once the cache has this many cells for each slot. So does fusing on a card that nobody has timed.
 const GATHER_SPARSITY: i64 = 4;
+/// Until then, attention has up to three masks in `f16`.
+const DENSE_CELL_BYTES: i64 = 6;
 /// With fewer heads to a key, ggml's attention is quicker on the CPU.
 const MIN_CPU_HEADS: i64 = 8;
 
@@ -37,11 +41,13 @@ pub struct Route {
     pub outcome: Outcome,
     /// The rows of a slice, if the route has slices.
     pub step: i64,
+    /// The least scratch of a fused node: what the graph needs in its place while the cache is shallow.
+    pub scratch: i64,
 }
 
 impl From<Outcome> for Route {
     fn from(outcome: Outcome) -> Self {
-        Self { outcome, step: 0 }
+        Self { outcome, step: 0, scratch: 0 }
     }
 }
 
@@ -75,12 +81,34 @@ pub extern "C" fn ggml_topk_glue_route_scoring(scoring: Scoring) -> Route {
     let least = if scoring.rows_are_queries { MIN_SLICE_QUERIES } else { 1 };
     let step =
         (scoring.budget / scoring.row_bytes.max(1)).max(least).max(divide_up(scoring.rows, MAX_SLICES));
-    Route { outcome: Outcome::Sliced, step }
+    Route { step, ..Outcome::Sliced.into() }
+}
+
+/// What is known of the speed of a device's fused attention.
+#[repr(C)]
+#[derive(Clone, Copy, PartialEq)]
+pub enum Card {
+    /// Its kernels have been timed: the CPU's, and NVIDIA's from sm_80.
+    Timed,
+    /// By count, they issue the MMAs of the gathered route and move a third of its bytes.
+    Counted,
+    /// With no MMA that holds too, but a prompt is bound by arithmetic, which ggml does in packed halves.
+    Fma,
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ggml_topk_glue_card(mma: u32) -> Card {
+    match mma {
+        GGML_TOPK_MMA_AMPERE | GGML_TOPK_MMA_HOPPER => Card::Timed,
+        GGML_TOPK_MMA_NONE => Card::Fma,
+        _ => Card::Counted,
+    }
 }
 
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Attention {
+    pub card: Card,
     /// Whether the layer's devices take the library's attention; and its gather.
     pub fuses: bool,
     pub gathers: bool,
@@ -123,26 +151,38 @@ impl Attention {
         ((reserved - longer_lists) / query_bytes(self.slots + self.more_slots)).max(1)
     }
 
-    /// Without flash attention, a large batch is never gathered: in a shallow cache it would be dense, and
-    /// need more memory than gathering had reserved.
-    fn gathering_pays(&self) -> bool {
-        self.cells >= GATHER_SPARSITY * divide_up(self.slots, CELL_PADDING) * CELL_PADDING
-            && (self.flash || self.queries * self.streams <= MIN_SLICE_QUERIES)
+    fn is_small(&self) -> bool {
+        self.queries * self.streams <= MIN_SLICE_QUERIES
+    }
+
+    /// The depth from which reading only the picks wins by a wide margin.
+    fn sparse_cells(&self) -> i64 {
+        GATHER_SPARSITY * divide_up(self.slots, CELL_PADDING) * CELL_PADDING
     }
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn ggml_topk_glue_route_attention(attention: Attention) -> Route {
-    if attention.on_cpu && attention.heads_per_key < MIN_CPU_HEADS && !attention.forced {
+    let Attention { card, forced, flash, picked, over_link, .. } = attention;
+    let deep = attention.cells >= attention.sparse_cells();
+    // Without flash attention, a large batch is never gathered: in a shallow cache it would be dense, and need more
+    // memory than gathering had reserved. For that reason too, it is fused at any depth.
+    let gathers =
+        attention.gathers && picked && (forced || over_link || deep && (flash || attention.is_small()));
+    let fuses_always = card == Card::Timed || forced || picked && !flash;
+    let fuses_here = gathers && (card == Card::Counted || attention.is_small());
+
+    if attention.on_cpu && attention.heads_per_key < MIN_CPU_HEADS && !forced {
         Outcome::FewHeads.into()
-    } else if attention.fuses {
-        Outcome::Fused.into()
-    } else if !attention.gathers {
-        Outcome::NoLibrary.into()
-    } else if attention.picked && (attention.forced || attention.over_link || attention.gathering_pays()) {
-        Route { outcome: Outcome::Gathered, step: attention.step() }
-    } else {
+    } else if attention.fuses && (fuses_always || fuses_here) {
+        let dense = attention.sparse_cells() * attention.most_tokens * DENSE_CELL_BYTES;
+        Route { scratch: if fuses_always || over_link { 0 } else { dense }, ..Outcome::Fused.into() }
+    } else if gathers {
+        Route { step: attention.step(), ..Outcome::Gathered.into() }
+    } else if attention.gathers {
         Outcome::DenseIsBetter.into()
+    } else {
+        Outcome::NoLibrary.into()
     }
 }
 

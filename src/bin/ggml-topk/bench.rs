@@ -46,7 +46,7 @@ pub struct Args {
     /// Use no clusters, dependent launch or warpgroup products
     #[arg(long)]
     portable: bool,
-    /// Use at most 99 KB of shared memory, as a consumer card has
+    /// Use no more shared memory than a consumer card has
     #[arg(long)]
     small_shared_memory: bool,
     /// Run the code for the capacity, however short the length is

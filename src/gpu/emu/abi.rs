@@ -1,5 +1,7 @@
 //! What the emulator shares with its C++ side.
 
+use crate::gpu::abi::MmaKind;
+
 /// A branch of a kernel that depends on the data. The emulator notes each, so tests can show that it ran.
 #[derive(Clone, Copy)]
 #[repr(u32)]
@@ -37,6 +39,7 @@ pub struct Region {
 #[repr(C)]
 pub struct Emulation {
     pub seed: u64,
+    pub mma: MmaKind,
     pub regions: *const Region,
     pub region_count: usize,
     /// A barrier to leave out: the end of its file's path, and its line.

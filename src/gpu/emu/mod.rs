@@ -4,7 +4,7 @@ mod abi;
 mod sandbox;
 
 use super::Target;
-use super::abi::{Device, Launch, MAX_THREADS};
+use super::abi::{Device, Launch, MAX_THREADS, MmaKind};
 use crate::Backend;
 use crate::error::{Error, Result, Status, ensure};
 use crate::exec::Exec;
@@ -51,6 +51,8 @@ pub struct Machine {
     pub max_blocks: u32,
     /// A block's shared memory: at least 16 KB.
     pub shared_bytes: u32,
+    /// Its matrix instructions. `None` gives those of Hopper to `emu32`, and of CDNA to `emu64`.
+    pub mma: Option<MmaKind>,
     /// A barrier to leave out: the end of its file's path, and its line. The kernels may then write anywhere, so
     /// each call runs in a child process, and only its outputs come back.
     pub skipped_barrier: Option<(CString, u32)>,
@@ -65,6 +67,7 @@ impl Default for Machine {
             max_threads: 256,
             max_blocks,
             shared_bytes,
+            mma: None,
             skipped_barrier: None,
         }
     }
@@ -129,13 +132,24 @@ pub(super) struct Width {
 pub(super) static WIDTH_32: Width = Width { warp: 32, launch: ggml_topk_emu32_launch };
 pub(super) static WIDTH_64: Width = Width { warp: 64, launch: ggml_topk_emu64_launch };
 
+impl Width {
+    fn mma(&self, machine: &Machine) -> MmaKind {
+        machine.mma.unwrap_or(if self.warp == 32 { MmaKind::Hopper } else { MmaKind::Cdna })
+    }
+}
+
 impl Target for Width {
     fn device(&self) -> Result<Device> {
-        let Machine { multiprocessors, max_threads, max_blocks, shared_bytes, .. } =
-            STATE.with_borrow(|state| state.machine.clone());
+        let machine = STATE.with_borrow(|state| state.machine.clone());
+        let (Machine { multiprocessors, max_threads, max_blocks, shared_bytes, .. }, mma) =
+            (machine.clone(), self.mma(&machine));
+        let lanes = mma == MmaKind::None || (mma == MmaKind::Cdna) == (self.warp == 64);
         let blocks = max_threads.is_power_of_two() && (64..=MAX_THREADS).contains(&max_threads);
-        let valid =
-            blocks && shared_bytes >= 16 << 10 && multiprocessors >= 1 && max_blocks >= 4 * multiprocessors;
+        let valid = lanes
+            && blocks
+            && shared_bytes >= 16 << 10
+            && multiprocessors >= 1
+            && max_blocks >= 4 * multiprocessors;
         ensure!(valid, Unsupported, "no GPU is like the emulated machine");
         Ok(Device {
             warp: self.warp,
@@ -145,8 +159,7 @@ impl Target for Width {
             shared_per_block: shared_bytes,
             max_streamed: 0,
             dependent_launch: false,
-            tensor_cores: self.warp == 32,
-            warpgroups: self.warp == 32,
+            mma,
         })
     }
 
@@ -169,6 +182,7 @@ impl Target for Width {
             let (seed, region_count) = (machine.seed, regions.len());
             let mut emulation = Emulation {
                 seed,
+                mma: self.mma(machine),
                 regions: regions.as_ptr(),
                 region_count,
                 skipped_file,

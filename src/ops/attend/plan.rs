@@ -4,13 +4,13 @@
 use super::abi::*;
 use super::cells::QUANTISED_LOAD_BYTES;
 use super::{AttendBuffers, AttendShape, SCRATCH_CAP};
-use crate::error::{Error, Result, Status, ensure};
+use crate::KeyType;
+use crate::error::{Error, Result, Status};
 use crate::exec::Exec;
 use crate::gpu::abi::Kernel;
 use crate::gpu::{self, Gpu, SharedMemory};
 use crate::ops::Plan;
 use crate::ops::cache::abi::RowFormat;
-use crate::{Flags, KeyType};
 use std::fmt;
 use std::iter::successors;
 
@@ -23,7 +23,7 @@ struct Variant {
     value_size: u32,
     /// The heads of a block.
     heads: u32,
-    /// The warps that share the values of sixteen heads.
+    /// The warps that share the values of one head.
     slices: u32,
 }
 
@@ -76,20 +76,18 @@ impl AttendPlan {
     /// The quickest of all variants and splits, by the costs in `Tuning`.
     pub fn new(shape: &AttendShape, gpu: Gpu) -> Result<Self> {
         let (device, [keys, values]) = (gpu.device, shape.cells.formats);
-        ensure!(
-            device.tensor_cores,
-            Unsupported,
-            "attention needs the tensor cores of sm_80 or later: gather instead"
-        );
-        let hopper = device.warpgroups && !gpu.flags.contains(Flags::NO_WARPGROUPS);
         let variants = VARIANTS.into_iter().filter(|variant| {
             ([variant.key_size, values.size].contains(&keys.size) && values.size == variant.value_size)
                 // Long rows fill shared memory, so their values must be in their keys.
                 && (shape.cells.sides == 1 || variant.key_size == variant.value_size)
-                && (hopper || !variant.is_hopper())
+                && (gpu.has_wgmma() || !variant.is_hopper())
+                && (device.mma.has_cp_async() || variant.kernel != Kernel::AttendWide)
                 && variant.threads() <= device.max_threads
         });
-        let plans = variants.map(|variant| Self { shape: *shape, gpu, variant, splits: 1 });
+        // A warp multiplies a head for every two of its lanes.
+        let plans = variants
+            .map(|variant| Variant { heads: variant.heads.max(device.warp / 2), ..variant })
+            .map(|variant| Self { shape: *shape, gpu, variant, splits: 1 });
         let fastest_split = |plan: Self| {
             // More splits help only while they get shorter, and while SMs are left over.
             let tiles = shape.cells.slots().div_ceil(plan.variant.tile_cells());
@@ -173,6 +171,7 @@ impl AttendPlan {
         let depths = match (self.variant.is_hopper(), self.converts()) {
             (true, true) => 1..=1,
             (true, false) => 2..=2,
+            _ if !self.gpu.device.mma.has_cp_async() => 1..=1,
             _ => 1..=self.gpu.tuning.attend_tiles_ahead.min(MOST_AHEAD),
         };
         (1..=self.blocks_per_sm()).rev().find_map(|blocks| {
@@ -182,11 +181,12 @@ impl AttendPlan {
 
     fn lay_out(&self, ahead: u32, has_bias: bool, room: u32) -> Option<(Pipeline, u32)> {
         let (cells, variant, tile_cells) = (&self.shape.cells, &self.variant, self.variant.tile_cells());
-        let converts = self.converts();
+        let (converts, is_async) = (self.converts(), self.gpu.device.mma.has_cp_async());
         // Single precision is too large to stage, and is converted straight from the cache. Any other row keeps
         // its place within 16 bytes. An odd number of vectors spreads a warp's rows over the banks.
-        let staged = [0, 1]
-            .map(|side| cells.sides().get(side).filter(|format| converts && format.kind != KeyType::F32));
+        let staged = [0, 1].map(|side| {
+            cells.sides().get(side).filter(|format| converts && is_async && format.kind != KeyType::F32)
+        });
         let pitch = |format: &RowFormat| {
             (format.bytes + 16 - format.alignment(QUANTISED_LOAD_BYTES)).next_multiple_of(16) | 16
         };
@@ -195,15 +195,15 @@ impl AttendPlan {
         let (in_use, tile_bytes) =
             (if variant.is_hopper() { 2 } else { 1 }, tile_cells * 2 * variant.key_size);
         let mut memory = SharedMemory::default();
-        let tiles = if converts { 2 * in_use - 1 } else { in_use + ahead };
+        let tiles = if converts || !is_async { 2 * in_use - 1 } else { in_use + ahead };
         let tiles = Ring::new(&mut memory, tiles, [tile_bytes, tile_bytes * (cells.sides - 1)]);
         let staging = Ring::new(&mut memory, ahead, staged_pitches.map(|pitch| pitch * tile_cells));
         // At the start, the heads pass through.
         memory.bytes = memory.bytes.max(variant.heads * 2 * variant.key_size);
-        let warps = variant.heads / 16 * variant.slices;
+        let slices = variant.heads * variant.slices;
         let (rope, exchange) = match variant.is_hopper() {
             true => (variant.heads * 2 * (variant.key_size - variant.value_size), 2 * 4 * variant.heads),
-            false => (0, warps * 16 * 4 * tile_cells),
+            false => (0, slices * 4 * tile_cells),
         };
         let [rope_offset, exchange_offset, state_offset] =
             [rope, exchange, LIST_STATE_BYTES].map(|bytes| memory.add(bytes));
@@ -229,8 +229,8 @@ impl AttendPlan {
             state_offset,
             rope_offset,
         };
-        // At the end, each warp's accumulators pass through, eight heads at a time.
-        let bytes = memory.bytes.max(warps * 8 * 4 * (variant.value_size / variant.slices + OUTPUT_PADDING));
+        // At the end, the accumulators pass through, half of the heads at a time.
+        let bytes = memory.bytes.max(slices / 2 * 4 * (variant.value_size / variant.slices + OUTPUT_PADDING));
         (bytes <= room).then_some((pipeline, bytes))
     }
 }
@@ -264,7 +264,7 @@ impl Plan<AttendBuffers> for AttendPlan {
             pipeline: Pipeline { has_pages, ..pipeline },
         };
         let attend = self.gpu.launch_of(self.variant.kernel, 0, self.variant.threads(), shared_bytes);
-        let combine = self.gpu.launch_of(Kernel::Combine, 0, 32, 0);
+        let combine = self.gpu.launch_of(Kernel::Combine, 0, self.gpu.device.warp, 0);
         let combined = self.combined_heads() * u64::from(self.variant.value_size / 128);
         // SAFETY: the caller's promise, and both kernels take this argument.
         unsafe {

@@ -13,11 +13,11 @@ pub const PANEL_BYTES: u32 = PANEL_HEADS * 256;
 pub const QUERY_BYTES: u32 = 48;
 /// Room for its `Bounds`.
 pub const BOUNDS_BYTES: u32 = 32;
-/// The candidates that a warp collects before it adds them to their rows' lists, and their bytes.
-pub const QUEUE_PLACES: u32 = 96;
-pub const QUEUE_BYTES: u32 = QUEUE_PLACES * 12;
-/// The cells among which `score_many` looks for visible ones to pack into tiles: a word for each lane.
-pub const PACKED_SPAN: u32 = 1024;
+/// For each lane, the candidates that a warp collects before it adds them to their rows' lists, and their bytes.
+pub const QUEUE_LANE_PLACES: u32 = 3;
+pub const QUEUE_LANE_BYTES: u32 = QUEUE_LANE_PLACES * 12;
+/// For each lane, the cells among which `score_many` looks for visible ones to pack into tiles: a word of bits.
+pub const PACKED_LANE_CELLS: u32 = 32;
 /// The runs of 32 cells that a warp of `score_decode` looks at in one go.
 pub const LOOKED_RUNS: u32 = 4;
 /// Room for that warp's roster: those runs and what is left of the last, at 16 bytes a cell.

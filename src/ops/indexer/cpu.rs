@@ -20,7 +20,7 @@ pub(super) struct Cpu {
 }
 
 impl Steps for Cpu {
-    fn uses_tensor_cores(&self) -> bool {
+    fn rounds(&self) -> bool {
         false
     }
 

@@ -14,8 +14,8 @@ use crate::ops::{Op, Plan};
 use std::ops::Range;
 
 impl Steps for Planner {
-    fn uses_tensor_cores(&self) -> bool {
-        self.tensor_cores
+    fn rounds(&self) -> bool {
+        self.rounds
     }
 
     fn row_limits(&self) -> RowLimits {
@@ -34,7 +34,7 @@ impl Steps for Planner {
     unsafe fn score(&self, scoring: &Scoring, exec: &Exec) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe {
-            if !self.tensor_cores {
+            if !self.rounds {
                 self.portable(scoring).run(exec)
             } else if let Some(decode) = self.decode(scoring) {
                 decode.run(exec)

@@ -59,11 +59,11 @@ impl Op for IndexerShape {
 }
 
 impl IndexerShape {
-    /// Whether the call would use tensor cores, or why it cannot run.
+    /// Whether the call would round to halves, or why it cannot run.
     pub fn support(&self, operands: &Operands, exec: &Exec) -> Result<bool> {
         operands.anywhere().spans(&self.form, exec.backend)?;
         self.scratch_size(exec)?;
-        Ok(exec.backend != Backend::Cpu && plan::Planner::new(Gpu::open(exec)?, self.portable)?.tensor_cores)
+        Ok(exec.backend != Backend::Cpu && plan::Planner::new(Gpu::open(exec)?, self.portable)?.rounds)
     }
 }
 

@@ -9,14 +9,16 @@ use crate::gpu::abi::{Kernel, Launch};
 use crate::gpu::{self, Gpu, SharedMemory};
 use crate::{Flags, KeyType};
 
-/// The least with which the scorers on tensor cores are planned.
-const LEAST_SHARED_BYTES: u32 = 56 << 10;
-const WARPGROUP_THREADS: u32 = 128;
+/// The least with which the scorers of halves are planned: one panel of wide heads fits, and the queues.
+const LEAST_SHARED_BYTES: u32 = 48 << 10;
+/// Their block without cp.async, where operands take more registers.
+const LEAST_THREADS: u32 = 256;
 
 #[derive(Clone, Copy)]
 pub(super) struct Planner {
     pub gpu: Gpu,
-    pub tensor_cores: bool,
+    /// Whether heads and keys are rounded to halves, as all scorers but `score_portable` do.
+    pub rounds: bool,
 }
 
 /// What `score_many` does with its scores.
@@ -58,9 +60,8 @@ impl Planner {
     pub fn new(gpu: Gpu, portable: bool) -> Result<Self> {
         gpu.ensure_radix("the indexer")?;
         let device = gpu.device;
-        let roomy =
-            device.max_threads >= 2 * WARPGROUP_THREADS && device.shared_per_block >= LEAST_SHARED_BYTES;
-        Ok(Self { gpu, tensor_cores: device.tensor_cores && roomy && !portable })
+        let roomy = device.max_threads >= LEAST_THREADS && device.shared_per_block >= LEAST_SHARED_BYTES;
+        Ok(Self { gpu, rounds: roomy && !portable })
     }
 
     fn launch(&self, kernel: Kernel, call: &Scoring, threads: u32, memory: SharedMemory) -> Launch {
@@ -76,11 +77,11 @@ impl Planner {
     fn lay_out_panels(&self, form: &Form, panels: u32, wgmma: bool) -> (SharedMemory, PanelLayout) {
         let mut memory = SharedMemory { bytes: panels * form.halves() * PANEL_BYTES };
         let weights_offset = memory.add(4 * panels * PANEL_HEADS);
-        let wgmma = wgmma && !self.gpu.flags.contains(Flags::NO_WARPGROUPS);
+        let wgmma = wgmma && self.gpu.has_wgmma();
         (memory, PanelLayout { head_shift: form.padded_heads().ilog2(), weights_offset, wgmma })
     }
 
-    /// `None` if the queries are too many, or a warpgroup's keys do not fit shared memory.
+    /// `None` without cp.async, if the queries are too many, or a warpgroup's keys do not fit shared memory.
     pub fn decode(&self, call: &Scoring) -> Option<Planned<DecodeCall>> {
         let Gpu { device, tuning, flags, .. } = self.gpu;
         let Scoring { form, operands: Operands { cache, visibility, .. }, .. } = call;
@@ -92,7 +93,10 @@ impl Planner {
             tuning.indexer_decode_panels
         };
         let slots = queries.saturating_mul(form.padded_heads());
-        if queries > tuning.indexer_decode_queries || slots > most_panels * PANEL_HEADS {
+        if !device.mma.has_cp_async()
+            || queries > tuning.indexer_decode_queries
+            || slots > most_panels * PANEL_HEADS
+        {
             return None;
         }
         // Neighbouring keys must not start in the same banks.
@@ -138,10 +142,11 @@ impl Planner {
         let (Gpu { device, tuning, .. }, form) = (self.gpu, &call.form);
         let (stores, rescues) = (epilogue == Epilogue::Store, epilogue == Epilogue::Rescue);
         let kernel = if stores { Kernel::ScoreMany } else { Kernel::SiftMany };
-        let threads = if rescues { device.warp } else { MANY_THREADS.min(device.max_threads) };
+        let most_threads = if device.mma.has_cp_async() { MANY_THREADS } else { LEAST_THREADS };
+        let threads = if rescues { device.warp } else { most_threads.min(device.max_threads) };
         let (panel_queries, has_bits) =
             (PANEL_HEADS / form.padded_heads(), !call.operands.visibility.visible.is_null());
-        let side_by_side = threads.min(WARPGROUP_THREADS) / form.halves();
+        let side_by_side = threads.min(4 * device.warp) / form.halves();
         let aligned = (call.scores.addr() | call.scores_stride as usize).is_multiple_of(16);
         let has_vectors = form.padded_heads() <= 16 && form.halves() == 1 && call.slice.queries > 4;
 
@@ -149,7 +154,7 @@ impl Planner {
             let queries = panels * panel_queries;
             // Looking for the visible cells reads a word of each query's, so it pays only for a small group.
             let packs = epilogue == Epilogue::Sift && has_bits && queries <= tuning.indexer_packed_queries;
-            let span = if packs { PACKED_SPAN } else { side_by_side };
+            let span = if packs { PACKED_LANE_CELLS * device.warp } else { side_by_side };
             let start_cost =
                 tuning.indexer_start_cycles + tuning.indexer_panel_start_cycles * panels * form.halves();
             let span_cost =
@@ -165,7 +170,7 @@ impl Planner {
                 lists,
                 queries_offset: memory.add(queries * QUERY_BYTES),
                 bounds_offset: memory.add(BOUNDS_BYTES),
-                queues_offset: memory.add(if stores { 0 } else { threads / device.warp * QUEUE_BYTES }),
+                queues_offset: memory.add(if stores { 0 } else { threads * QUEUE_LANE_BYTES }),
                 writes_vectors: stores && aligned && has_vectors,
                 rescues,
             };

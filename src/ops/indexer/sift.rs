@@ -1,4 +1,4 @@
-//! On tensor cores, a large matrix of scores is never written, not even in pieces:
+//! On a GPU, a large matrix of scores is never written, not even in pieces:
 //!
 //! 1. Score a sample: one cell, at a scrambled place, of each 64.
 //! 2. Select from it a threshold for each row, which about 2k of the row's cells will pass.
@@ -41,7 +41,7 @@ impl<'a> SiftingPlan<'a> {
         let large = rows.saturating_mul(cols.into()) > most_stored
             && cols >= tuning.indexer_sifted_cells * device.max_threads;
         // One query's scores are little beside its keys, which `score_decode` reads faster.
-        if !planner.tensor_cores || shape.all_scores || !large || shape.form.batch.queries == 1 {
+        if !planner.rounds || shape.all_scores || !large || shape.form.batch.queries == 1 {
             return None;
         }
 

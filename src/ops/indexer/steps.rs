@@ -24,7 +24,8 @@ use std::ptr::{null, null_mut};
 /// # Safety
 /// Each step's memory is the backend's, and holds what the step names.
 pub(super) trait Steps {
-    fn uses_tensor_cores(&self) -> bool;
+    /// Whether heads and keys are rounded to halves.
+    fn rounds(&self) -> bool;
     fn row_limits(&self) -> RowLimits;
     fn selection_bytes(&self, shape: &Shape) -> Result<usize>;
     /// Columns outside which no row sees a cell, as far as the host can know.
@@ -182,7 +183,7 @@ impl<S: Steps> fmt::Display for PiecewisePlan<'_, S> {
         let (Form { heads, keys: RowFormat { kind, .. }, .. }, Pieces { slice, chunk, .. }) =
             (self.shape.form, self.pieces);
         let op = if self.shape.all_scores { "scores" } else { "indexer" };
-        let name = if self.steps.uses_tensor_cores() { "tensor" } else { "portable" };
+        let name = if self.steps.rounds() { "tensor" } else { "portable" };
         let (rows, scratch) = (slice.rows(), self.scratch_size());
         write!(f, "{op}({name},heads={heads},keys={kind},piece={rows}x{chunk}) scratch={scratch}")
     }

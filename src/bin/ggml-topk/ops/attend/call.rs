@@ -74,9 +74,9 @@ impl<'a> Heads<'a> {
         let group_heads = heads / spec.kv_heads;
         let products = spec.rows() * heads * spec.slots() * (key_size + value_size);
         let step = products.div_ceil(VERIFIED_PRODUCTS).clamp(1, group_heads);
-        // Tensor cores take q and the cache in half precision.
-        let tensor_cores = call.buffers.device.backend != Backend::Cpu;
-        let rounded = |number: f32| if tensor_cores { f16::from_f32(number).into() } else { number };
+        // A GPU takes q and the cache in half precision.
+        let in_halves = call.buffers.device.backend != Backend::Cpu;
+        let rounded = |number: f32| if in_halves { f16::from_f32(number).into() } else { number };
 
         let groups = bytes.par_chunks(group_heads * value_size * formats[1].size()).enumerate();
         groups.try_for_each(|(group, bytes)| {
@@ -103,7 +103,7 @@ impl<'a> Heads<'a> {
                     let q = &self.q[(group * group_heads + head) * key_size * formats[0].size()..];
                     let q = (0..key_size).map(|at| rounded(decode(formats[0], q, at))).collect_vec();
                     let sink = *self.sinks.get(kv_head * group_heads + head).unwrap_or(&f32::NEG_INFINITY);
-                    self.hold(&q, &attended, sink, &given, tensor_cores).with_context(place)?;
+                    self.hold(&q, &attended, sink, &given, in_halves).with_context(place)?;
                 }
             }
             Ok(())
@@ -111,19 +111,12 @@ impl<'a> Heads<'a> {
     }
 
     /// Holds a head's result to the bound of docs/attention.md.
-    fn hold(
-        &self,
-        q: &[f32],
-        cells: &[Attended],
-        sink: f32,
-        given: &[f32],
-        tensor_cores: bool,
-    ) -> Result<()> {
+    fn hold(&self, q: &[f32], cells: &[Attended], sink: f32, given: &[f32], in_halves: bool) -> Result<()> {
         let exact = reference::attend(q, cells, given.len(), self.scale, sink);
         let magnitude = |cell: &Attended| izip!(q, cell.key).map(|(q, key)| (q * key).abs()).sum::<f32>();
         let logit = self.scale * cells.iter().map(magnitude).fold(0.0, f32::max);
         let value = cells.iter().flat_map(|cell| cell.value).fold(0.0, |most, value| value.abs().max(most));
-        let weights = if tensor_cores { 5e-4 } else { 2e-5 };
+        let weights = if in_halves { 5e-4 } else { 2e-5 };
         let last_place = match self.spec.formats[1] {
             Format::F16 => 2f64.powi(-11),
             Format::Bf16 => 2f64.powi(-8),

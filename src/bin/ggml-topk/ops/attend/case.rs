@@ -4,11 +4,11 @@ use super::call::{Heads, HeadsSpec, gather, verify_gathered};
 use super::cells::{Cells, CellsSpec, ListSpec};
 use super::model::{Model, specs};
 use crate::call::Settings;
-use crate::device::{Device, emulating};
+use crate::device::{Device, Limits, emulating};
 use crate::op::{Case, Scope, pick, size, turn};
 use clap::ValueEnum;
 use ggml_topk::ffi::{self, ggml_topk_attend_desc, ggml_topk_cells, ggml_topk_exec};
-use ggml_topk::{Backend, Flags, Format, KeyType};
+use ggml_topk::{Backend, Flags, Format, KeyType, MmaKind};
 use itertools::iproduct;
 use rand::Rng;
 use rand::rngs::SmallRng;
@@ -25,13 +25,13 @@ const SHAPES: [([usize; 2], usize, usize); 7] = [
     ([256, 256], 1, 8),
 ];
 
-pub fn table(Scope { quick, full_size, .. }: Scope, attends: bool) -> Vec<Case> {
+pub fn table(Scope { quick, full_size, limits, .. }: Scope, attends: bool) -> Vec<Case> {
     let (mixtures, most_slots) = match (quick, full_size) {
         (true, _) => (30, 300),
         (_, true) => (600, 3000),
         _ => (50, 200),
     };
-    let mixtures = (0..mixtures).map(|seed| random(seed, most_slots, attends));
+    let mixtures = (0..mixtures).map(|seed| random(seed, most_slots, attends, limits));
     let sizes = [(1, 204_800), (5, 30_000), (if attends { 150 } else { 9 }, 4096)];
     let models = iproduct!(Model::value_variants(), sizes, [KeyType::F16, KeyType::Q8_0])
         .filter(|_| full_size && !quick);
@@ -39,11 +39,11 @@ pub fn table(Scope { quick, full_size, .. }: Scope, attends: bool) -> Vec<Case> 
         let (mut cells, heads) = specs(*model, key_type, queries, cols, 2048);
         (cells.lists[0].page_size, cells.working_set) =
             (turn(&[0, 0, 0, 0, 64], seed), turn(&[0, 0, 0, 0, 0, 4, 4], seed));
-        case(cells, attends.then_some(heads), turn(&FLAGS, seed / 2 % 4), seed as u64)
+        case(cells, attends.then_some(heads), turn(&FLAGS, seed / 2 % 4), seed as u64, limits)
     });
     let own = (0..12).filter_map(|seed| {
         if attends {
-            (seed < 6).then(|| short_prompt(seed))
+            (seed < 6).then(|| short_prompt(seed, limits))
         } else {
             Some(super::store::case(seed as u64, 4 * most_slots))
         }
@@ -52,14 +52,14 @@ pub fn table(Scope { quick, full_size, .. }: Scope, attends: bool) -> Vec<Case> 
 }
 
 /// So many queries in so short a quantised cache that a GPU converts it whole.
-fn short_prompt(seed: usize) -> Case {
+fn short_prompt(seed: usize, card: Option<Limits>) -> Case {
     let model = turn(&[Model::Qwen4, Model::Qwen4, Model::Deepseek32], seed);
     let (mut cells, heads) = specs(model, turn(&[KeyType::Q8_0, KeyType::Q4_0], seed), 26, 50, 32);
     (cells.guarded, cells.streams) = (seed >= 3, 1 + seed % 2);
     cells.working_set = turn(&[0, 0, 0, 0, 9], seed + 4);
     cells.lists[1].cols = cells.lists[1].cols.min(50 - seed % 3);
     cells.lists[0] = ListSpec { page_size: 16 * (seed / 4), visible: true, holes: true, ..cells.lists[0] };
-    case(cells, Some(HeadsSpec { heads: 8, ..heads }), Flags::NONE, 1000 + seed as u64)
+    case(cells, Some(HeadsSpec { heads: 8, ..heads }), Flags::NONE, 1000 + seed as u64, card)
 }
 
 fn random_list(rng: &mut SmallRng, most_slots: usize) -> ListSpec {
@@ -85,7 +85,7 @@ fn random_list(rng: &mut SmallRng, most_slots: usize) -> ListSpec {
 }
 
 /// Consecutive seeds go through every type and shape.
-pub fn random(seed: u64, most_slots: usize, attends: bool) -> Case {
+pub fn random(seed: u64, most_slots: usize, attends: bool, card: Option<Limits>) -> Case {
     let rng = &mut crate::input::rng(seed);
     let (sizes, kv_heads, most_heads) = turn(&SHAPES, seed as usize);
     let key_type = if seed.is_multiple_of(3) { KeyType::F16 } else { turn(KeyType::ALL, seed as usize) };
@@ -113,11 +113,11 @@ pub fn random(seed: u64, most_slots: usize, attends: bool) -> Case {
         sinks: rng.random(),
         spread: pick(rng, &[1.0, 1.0, 4.0, 60.0]),
     };
-    case(cells, attends.then_some(heads), pick(rng, &FLAGS), seed)
+    case(cells, attends.then_some(heads), pick(rng, &FLAGS), seed, card)
 }
 
-/// Without heads, it gathers.
-fn case(spec: CellsSpec, heads: Option<HeadsSpec>, flags: Flags, seed: u64) -> Case {
+/// Without heads, it gathers. An emulator stands in for `card`, or else for an H100 or a CDNA card.
+fn case(spec: CellsSpec, heads: Option<HeadsSpec>, flags: Flags, seed: u64, card: Option<Limits>) -> Case {
     let CellsSpec { key_type, sizes: [keys, values], kv_heads, queries, streams, lists, .. } = spec;
     let op = heads.map_or("gather".into(), |spec| format!("attend heads={}", spec.heads));
     let op = if spec.working_set > 0 { op + " host" } else { op };
@@ -128,9 +128,13 @@ fn case(spec: CellsSpec, heads: Option<HeadsSpec>, flags: Flags, seed: u64) -> C
     Case::new(name, 1 + usize::from(heads.is_some()), move |device| {
         let settings = Settings { flags, threads: 2, gap: 16 * (seed as usize % 2), ..Settings::default() };
         let cells = Cells::new(spec, seed);
-        // Attention's tiles need an H100's blocks. One SM leads to the kernels of prefill, and many to split lists.
-        let limits = [turn(&[1, 1, 1, 64, 132], seed as usize), 1024, 65_535, 227 << 10];
-        emulating(heads.filter(|_| device.backend == Backend::Emu32).and(Some(limits)), || {
+        let (mma, [_, threads, blocks, shared]) = card.unwrap_or(match device.backend {
+            Backend::Emu64 => (MmaKind::Cdna, [0, 512, 65_535, 64 << 10]),
+            _ => (MmaKind::Hopper, [0, 1024, 65_535, 227 << 10]),
+        });
+        // One SM leads to the kernels of prefill, and many to split lists.
+        let limits = (mma, [turn(&[1, 1, 1, 64, 132], seed as usize), threads, blocks, shared]);
+        emulating(heads.and(Some(limits)), || {
             // A device without the kernels must say so, and gather in their place.
             let Some(heads) = heads.filter(|_| attends_on(device)).map(|spec| Heads::new(&cells, spec))
             else {
@@ -144,10 +148,10 @@ fn case(spec: CellsSpec, heads: Option<HeadsSpec>, flags: Flags, seed: u64) -> C
     })
 }
 
-/// Whether the device has attention's kernels at all.
+/// Whether the device has room for attention's largest tiles.
 fn attends_on(device: &Device) -> bool {
     let desc =
-        ggml_topk_attend_desc::packed(ggml_topk_cells::packed(KeyType::F16, [128; 2], 1, 1, 1, 1), 1, 1.0);
+        ggml_topk_attend_desc::packed(ggml_topk_cells::packed(KeyType::F16, [576, 512], 1, 1, 1, 1), 1, 1.0);
     let exec = ggml_topk_exec { backend: device.backend as u32, ..Default::default() };
     // SAFETY: both pointers come from references.
     unsafe { ffi::ggml_topk_attend_support(&desc, &exec) == ffi::GGML_TOPK_OK }

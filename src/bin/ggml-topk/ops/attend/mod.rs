@@ -21,7 +21,7 @@ use model::Model;
 pub const ATTEND: Op = Op {
     name: "attend",
     cases: |scope| case::table(scope, true),
-    random_case: |seed| case::random(seed, 300, true),
+    random_case: |seed| case::random(seed, 300, true, None),
     shapes: "512x204800x2048,4x204800x2048,1x204800x2048",
     least_k: 1,
     columns: "rows cols k us model heads keys page q_type scratch link_bytes link_share",
@@ -32,7 +32,7 @@ pub const ATTEND: Op = Op {
 pub const GATHER: Op = Op {
     name: "gather",
     cases: |scope| case::table(scope, false),
-    random_case: |seed| case::random(seed, 300, false),
+    random_case: |seed| case::random(seed, 300, false, None),
     shapes: "8x204800x2048,1x204800x2048",
     bench: |sweep, table| bench(sweep, table, false),
     ..ATTEND

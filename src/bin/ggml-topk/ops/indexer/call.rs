@@ -74,15 +74,15 @@ impl Workload<'_> {
 
     /// Waits for a call that gives all scores, and compares them with the reference.
     pub fn verified_scores(&self, call: &Call) -> Result<Vec<f32>> {
-        let (inputs, scores, mut tensor_cores) = (self.inputs, call.results::<f32>()?.remove(1), false);
+        let (inputs, scores, mut in_halves) = (self.inputs, call.results::<f32>()?.remove(1), false);
         // SAFETY: all three pointers come from references.
         succeed(unsafe {
-            ffi::ggml_topk_indexer_support(&self.describe(), &call.buffers.exec, &mut tensor_cores)
+            ffi::ggml_topk_indexer_support(&self.describe(), &call.buffers.exec, &mut in_halves)
         })?;
         // Tiles are powers of two wide, so an odd step visits every position in a tile.
         let step = (scores.len() * inputs.spec.heads / VERIFIED_DOTS) | 1;
         scores.par_iter().enumerate().step_by(step).try_for_each(|(cell, &score)| {
-            inputs.verify(cell / inputs.spec.cols, cell % inputs.spec.cols, score, tensor_cores)
+            inputs.verify(cell / inputs.spec.cols, cell % inputs.spec.cols, score, in_halves)
         })?;
         Ok(scores)
     }

@@ -57,10 +57,9 @@ pub fn table(Scope { backend, quick, full_size, .. }: Scope) -> Vec<Case> {
     let large = LARGE.iter().filter(|_| !quick && full_size);
     let others =
         SMALL.iter().chain(large).flat_map(|sizes| [(sizes, &KeyType::F16), (sizes, &KeyType::Q8_0)]);
-    // A GPU's last round is without tensor cores. On the host, `emu64` covers that code.
     let rounds = if quick || on_host(backend) { 1 } else { 3 };
     let all = iproduct!(0..rounds, iproduct!(&TYPED, KeyType::ALL).chain(others)).enumerate();
-    all.map(|(variant, (round, (&sizes, &key_type)))| case(sizes, key_type, variant, round == 2)).collect()
+    all.map(|(variant, (_, (&sizes, &key_type)))| case(sizes, key_type, variant, variant % 7 == 6)).collect()
 }
 
 pub fn random(seed: u64) -> Case {

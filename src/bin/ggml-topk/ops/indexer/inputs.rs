@@ -165,7 +165,7 @@ impl Inputs {
     }
 
     /// Compares a cell's score with one in double precision, by the bound of `docs/indexer.md`.
-    pub fn verify(&self, row: usize, col: usize, given: f32, tensor_cores: bool) -> Result<()> {
+    pub fn verify(&self, row: usize, col: usize, given: f32, in_halves: bool) -> Result<()> {
         let Spec { key_type, heads, head_size, queries, mask_streams, .. } = self.spec;
         let [head_pitch, key_pitch, weights_pitch, mask_pitch] = self.spec.pitches();
         let term = self.mask.get(row % (queries * mask_streams) * mask_pitch + col);
@@ -192,7 +192,7 @@ impl Inputs {
                 magnitude += scale * f64::from(weight.abs()) * sizes;
             }
         }
-        let bound = match (self.spec.integers, tensor_cores) {
+        let bound = match (self.spec.integers, in_halves) {
             (true, _) => 0.0,
             (_, true) => magnitude / 1000.0 + 1e-40,
             _ => magnitude / 100_000.0 + 1e-40,

@@ -75,7 +75,7 @@ struct Options {
     /// The most scratch
     #[arg(long, value_name = "BYTES", default_value_t = 32_000_000, value_parser = clap::value_parser!(u64).range(1..))]
     scratch_cap: u64,
-    /// Score as a card without tensor cores does
+    /// Score in single precision
     #[arg(long)]
     no_tensor_cores: bool,
 }
