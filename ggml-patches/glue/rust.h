@@ -105,8 +105,8 @@ struct Route {
 struct Scoring {
     bool fuses;
     bool selects;
-    bool rows_are_queries;
     int64_t rows;
+    int64_t least_rows;
     int64_t row_bytes;
     int64_t budget;
 };
@@ -144,6 +144,8 @@ bool ggml_topk_glue_fill_prefixes(Bits bits, Span<int32_t> visible, size_t cells
 bool ggml_topk_glue_fill_causal(Bits bits, Span<uint64_t> cells, Span<uint32_t> recent, Span<CausalToken> tokens);
 
 bool ggml_topk_glue_pack(Bits bits, Span<uint16_t> halves, Span<uint32_t> floats);
+
+bool ggml_topk_glue_find_terms(Span<uint32_t> dense, Span<int32_t> places, Span<uint32_t> terms);
 
 bool ggml_topk_glue_fill_pools(PooledBatch batch, PoolMemory last, PoolInputs to);
 

@@ -68,6 +68,19 @@ fn packing_keeps_each_cell_and_refuses_a_bias() {
     assert!(!pack(&mut words, &mut mask));
 }
 
+#[test]
+fn a_row_has_one_term_or_is_refused() {
+    let (mut dense, mut places, mut terms) = ([0u32; 3 * 100], [-1; 3], [9; 3]);
+    (dense[70], dense[299]) = (5, 6);
+    // SAFETY: the spans are of live arrays.
+    let mut find = |dense: &mut [u32]| unsafe {
+        ggml_topk_glue_find_terms(span(dense), span(&mut places), span(&mut terms)).then_some((places, terms))
+    };
+    assert_eq!(find(&mut dense), Some(([70, 0, 99], [5, 0, 6])));
+    dense[200] = 1;
+    assert_eq!(find(&mut dense), None);
+}
+
 /// A prompt of DeepSeek V4 at 200K, on a card that gathers.
 const GATHERED: Attention = Attention {
     card: Card::Timed,
@@ -140,14 +153,8 @@ fn a_non_causal_slice_fits_where_a_causal_one_was_reserved() {
 #[test]
 fn slices_of_scores_fit_their_budget_and_their_number() {
     let step = |rows, row_bytes| {
-        let scoring = Scoring {
-            fuses: false,
-            selects: true,
-            rows_are_queries: true,
-            rows,
-            row_bytes,
-            budget: 32_000_000,
-        };
+        let scoring =
+            Scoring { fuses: false, selects: true, least_rows: 32, rows, row_bytes, budget: 32_000_000 };
         ggml_topk_glue_route_scoring(scoring).step
     };
     assert_eq!([step(512, 800_000), step(512, 4_000_000), step(4096, 800_000)], [40, 32, 128]);

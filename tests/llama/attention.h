@@ -13,10 +13,11 @@ public:
 
     static bool wants(const ggml_tensor * node) {
         const bool is_dense = node->op == GGML_OP_FLASH_ATTN_EXT ? !reads_gathered(node) : node->op == GGML_OP_MUL_MAT && strncmp(node->name, "kqv-", 4) == 0;
-        return is_dense || is_slices(node) || is_attend(node);
+        return is_dense || is_slices(node) || is_attend(node) || is_rotation(node);
     }
 
     void keep(const ggml_tensor * node) {
+        if (is_rotation(node)) return void(results.back() = download<float>(node));
         // It joins the last two.
         if (node->op == GGML_OP_CONCAT) results.resize(results.size() - 2);
         const auto numbers = download<float>(node);
@@ -46,6 +47,8 @@ private:
     size_t used = 0;
 
     static bool is_attend(const ggml_tensor * node) { return ggml_topk_is(node, ggml_topk_node::attend); }
+
+    static bool is_rotation(const ggml_tensor * node) { return strcmp(node->name, "rotated attention") == 0; }
 
     // A source on another device is a copy, which keeps only its name.
     static bool reads_gathered(const ggml_tensor * node) {

@@ -109,7 +109,8 @@ inline ggml_backend_t start(ggml_backend_dev_t device, const char *) {
 }
 
 inline bool runs_node(ggml_backend_dev_t, const ggml_tensor * node) {
-    const bool is_fused = ggml_topk_is(node, ggml_topk_node::indexer) || ggml_topk_is(node, ggml_topk_node::attend);
+    const bool is_fused = ggml_topk_is(node, ggml_topk_node::indexer) || ggml_topk_is(node, ggml_topk_node::scores) ||
+                          ggml_topk_is(node, ggml_topk_node::attend);
     return (fuses || !is_fused) && ggml_topk_runs_on(ggml_backend_dev_by_name("CPU"), node);
 }
 

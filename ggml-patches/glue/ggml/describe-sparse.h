@@ -3,7 +3,7 @@
 
 #include "glue/ggml/node.h"
 
-#include <numeric>
+#include <algorithm>
 #include <optional>
 
 // Descriptors are also made before the tensors have data, for the scratch queries.
@@ -30,7 +30,7 @@ static void ggml_topk_describe_mask(Desc & desc, const ggml_tensor * mask, int64
     }
 }
 
-// The picks of a fused node, or all scores of a GGML_OP_LIGHTNING_INDEXER.
+// The picks of an indexer node, or all scores of a scores node or a GGML_OP_LIGHTNING_INDEXER.
 static inline std::optional<ggml_topk_indexer_desc> ggml_topk_describe_indexer(const ggml_tensor * node) {
     const ggml_tensor * q       = node->src[0];
     const ggml_tensor * keys    = node->src[1];
@@ -41,10 +41,8 @@ static inline std::optional<ggml_topk_indexer_desc> ggml_topk_describe_indexer(c
             return {};
         }
     }
-    // The support query sees strides, but no addresses. Keys may start wherever a packed row would.
-    const bool aligned = q->view_offs % 16 == 0 && keys->view_offs % std::gcd<size_t>(16, ggml_row_size(keys->type, keys->ne[0])) == 0;
-    const bool bits    = node->op == GGML_OP_CUSTOM && mask->type == GGML_TYPE_I32;
-    if (!aligned || (mask->type != GGML_TYPE_F16 && !bits) || !ggml_is_contiguous(node)) {
+    const bool bits = node->op == GGML_OP_CUSTOM && mask->type == GGML_TYPE_I32;
+    if (q->view_offs % 16 != 0 || (mask->type != GGML_TYPE_F16 && !bits) || !ggml_is_contiguous(node)) {
         return {};
     }
 
@@ -56,22 +54,22 @@ static inline std::optional<ggml_topk_indexer_desc> ggml_topk_describe_indexer(c
     desc.heads        = q->ne[1];
     desc.queries      = q->ne[2];
     desc.streams      = q->ne[3];
-    desc.mask_streams = mask->ne[3];
+    desc.mask_streams = std::min(mask->ne[3], q->ne[3]);
     desc.q            = ggml_topk_data<float>(q);
-    desc.keys         = keys->data;
+    desc.keys         = ggml_topk_data<void>(keys, keys->data ? 0 : keys->view_offs); // even then, its alignment counts
     desc.weights      = ggml_topk_data<float>(weights);
 
     ggml_topk_strides(desc.q_strides,      q,       { 1, 2, 3 });
     ggml_topk_strides(desc.key_strides,    keys,    { 2, 3 });
     ggml_topk_strides(desc.weight_strides, weights, { 1, 3 });
-    ggml_topk_describe_mask(desc, mask, 0);
+    ggml_topk_describe_mask(desc, mask, node->op == GGML_OP_CUSTOM ? node->op_params[GGML_TOPK_NODE_FIRST_ROW] : 0);
 
     if (node->op == GGML_OP_CUSTOM && node->op_params[GGML_TOPK_NODE_BY_ROW]) {
         desc.page_count = keys->ne[2];
         desc.pages      = ggml_topk_data<int32_t>(node->src[4]);
     }
 
-    if (node->op == GGML_OP_CUSTOM) {
+    if (ggml_topk_is(node, ggml_topk_node::indexer)) {
         desc.options        = (uint32_t) node->op_params[GGML_TOPK_NODE_OPTIONS];
         desc.scratch_cap    = ggml_topk_indexer_bytes();
         desc.order          = GGML_TOPK_ORDER_INDEX;

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <numeric>
 #include <optional>
 
 // The top dst->ne[0] of each row of `src`. Empty if the library should not get the call.
@@ -66,9 +67,12 @@ static inline bool ggml_topk_preferred(const ggml_topk_indexer_desc & desc, cons
     // GGML_TOPK_INDEXER=always also takes a GPU that has room only for the slow kernel
     const int when = ggml_topk_setting_indexer.get();
 
+    // The support query sees strides, but no addresses. On a GPU, keys may start wherever a packed row would.
+    const bool aligned = (uintptr_t) desc.keys % std::gcd<size_t>(16, ggml_row_size((ggml_type) desc.key_type, desc.head_size)) == 0;
+
     bool in_halves = false;
     return when != GGML_TOPK_SCORE_NEVER && ggml_topk_indexer_support(&desc, &exec, &in_halves) == GGML_TOPK_OK &&
-           (in_halves || exec.backend == GGML_TOPK_BACKEND_CPU || when == GGML_TOPK_SCORE_ALWAYS);
+           (exec.backend == GGML_TOPK_BACKEND_CPU || (aligned && (in_halves || when == GGML_TOPK_SCORE_ALWAYS)));
 }
 
 static inline bool ggml_topk_preferred(const ggml_topk_attend_desc & desc, const ggml_topk_exec & exec) {
@@ -98,6 +102,7 @@ static bool ggml_topk_visit(const ggml_tensor * node, Use use) {
             case ggml_topk_node::draft:
                 return use(ggml_topk_describe_draft(node), ggml_topk_draft_scratch_size, ggml_topk_draft);
             case ggml_topk_node::indexer:
+            case ggml_topk_node::scores:
                 return indexer();
             case ggml_topk_node::attend:
                 return use(ggml_topk_describe_attend(node), ggml_topk_attend_scratch_size, ggml_topk_attend);
@@ -119,7 +124,8 @@ static inline uint32_t ggml_topk_op_of(const ggml_tensor * node) {
     switch (node->op == GGML_OP_CUSTOM ? (ggml_topk_node) node->op_params[GGML_TOPK_NODE_TAG] : ggml_topk_node::scratch) {
         case ggml_topk_node::sample:  return GGML_TOPK_OP_SAMPLE;
         case ggml_topk_node::draft:   return GGML_TOPK_OP_DRAFT;
-        case ggml_topk_node::indexer: return GGML_TOPK_OP_INDEXER;
+        case ggml_topk_node::indexer:
+        case ggml_topk_node::scores:  return GGML_TOPK_OP_INDEXER;
         case ggml_topk_node::attend:  return GGML_TOPK_OP_ATTEND;
         case ggml_topk_node::gather:  return GGML_TOPK_OP_GATHER;
         case ggml_topk_node::fetch:

@@ -18,6 +18,9 @@ enum class ggml_topk_node : int32_t {
     // src[4]  if GGML_TOPK_NODE_BY_ROW is set, the row of k that holds each cell's key, as for GGML_OP_GET_ROWS
     // result  the top k of its scores, as for GGML_OP_TOP_K
     indexer,
+    // src     the same, but the mask has a whole batch, of which this reads the rows from GGML_TOPK_NODE_FIRST_ROW on
+    // result  as for GGML_OP_LIGHTNING_INDEXER
+    scores,
     // src     as its ggml_topk_attention_params say
     // result  [value size, heads, queries, streams], as for GGML_OP_FLASH_ATTN_EXT
     attend,
@@ -36,7 +39,7 @@ enum class ggml_topk_node : int32_t {
 };
 
 // A node's op_params, past those of GGML_OP_CUSTOM.
-enum { GGML_TOPK_NODE_TAG = 8, GGML_TOPK_NODE_BIASES, GGML_TOPK_NODE_PENALTIES, GGML_TOPK_NODE_OPTIONS, GGML_TOPK_NODE_BY_ROW };
+enum { GGML_TOPK_NODE_TAG = 8, GGML_TOPK_NODE_BIASES, GGML_TOPK_NODE_PENALTIES, GGML_TOPK_NODE_OPTIONS, GGML_TOPK_NODE_BY_ROW, GGML_TOPK_NODE_FIRST_ROW };
 enum { GGML_TOPK_NODE_CAPACITY = GGML_MAX_OP_PARAMS/sizeof(int32_t) - 1 }; // of its working set
 static_assert(sizeof(ggml_custom_op_params) <= GGML_TOPK_NODE_TAG*sizeof(int32_t), "the op_params overlap");
 

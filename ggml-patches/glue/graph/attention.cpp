@@ -1,6 +1,6 @@
 // Replaces attention over a mask of picks: by the library's attend, or else by its gather and ggml's attention.
 
-#include "glue/graph/match.h"
+#include "glue/graph/rotation.h"
 
 #include <algorithm>
 #include <utility>
@@ -132,6 +132,10 @@ Outcome rewrite(graph_pass & pass, ggml_tensor * node) {
     pass.need_room();
     const layer_devices devices = pass.devices();
     const int64_t       queries = found.q->ne[2];
+    const auto          rotated = rotation::of(found);
+    if (rotated) {
+        rotated->undo(pass.ctx, found);
+    }
 
     // A query of a non-causal batch sees all of that batch, beyond its window.
     auto & [picked, window] = found.lists;
@@ -191,6 +195,7 @@ Outcome rewrite(graph_pass & pass, ggml_tensor * node) {
     } else {
         return route.outcome;
     }
+    result = rotated ? rotated->apply(pass.ctx, result, "rotated attention") : result;
     pass.replace(node, found.flash ? result : ggml_cont(pass.ctx, ggml_permute(pass.ctx, result, 0, 2, 1, 3)));
     return route.outcome;
 }

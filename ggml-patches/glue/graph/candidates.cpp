@@ -4,6 +4,7 @@
 
 #include "glue/graph/region.h"
 
+#include <string_view>
 #include <utility>
 
 namespace topk {
@@ -11,6 +12,8 @@ namespace {
 
 // The matrices that a slice may hold at once.
 constexpr int64_t MATRICES = 3;
+// With 64 heads each, so many queries still share each read of a key widely.
+constexpr int64_t LEAST_QUERIES = 16;
 
 bool is_rowwise(const ggml_tensor * node) {
     switch (node->op) {
@@ -44,6 +47,40 @@ bool match(region & found, ggml_tensor * node, ggml_tensor *& scores) {
     return true;
 }
 
+// The library's node for `scores`, which can read its mask as bits. That mask is `whole`, from `first_row` on.
+ggml_tensor * new_scores(graph_pass & pass, const ggml_tensor * scores, ggml_tensor * keys, ggml_tensor * whole, int64_t first_row) {
+    ggml_tensor * sources[] = { scores->src[0], keys, scores->src[2], whole };
+    ggml_tensor * ours      = ggml_topk_new_node(pass.ctx, ggml_topk_node::scores, scores->ne, sources, 4, GGML_TYPE_F32);
+    ours->op_params[GGML_TOPK_NODE_FIRST_ROW] = (int32_t) first_row;
+    return ours;
+}
+
+// Whether `node` adds the input that makes each query keep its newest block. That has a number for every block.
+bool adds_pins(const ggml_tensor * node) {
+    const ggml_tensor * pins = node->op == GGML_OP_ADD ? base_of(node->src[1]) : nullptr;
+    return pins && is_input(pins) && pins->name == std::string_view("cand_pin") && pins->type == GGML_TYPE_F32 &&
+           ggml_are_same_shape(pins, node) && ggml_is_contiguous(node->src[1]);
+}
+
+// Makes the rows of `pins` from `first_row` on, in the shape of `like`, from one place and one term a row.
+ggml_tensor * expand_pins(graph_pass & pass, ggml_tensor * pins, ggml_tensor * like, int64_t first_row) {
+    ggml_context * ctx  = pass.ctx;
+    const int64_t  rows = ggml_nrows(like);
+    if (pass.sparse_inputs.empty() || pass.sparse_inputs.back().dense != pins) {
+        pass.sparse_inputs.push_back({ pins, ggml_new_tensor_2d(ctx, GGML_TYPE_I32, 1, ggml_nrows(pins)), ggml_new_tensor_2d(ctx, GGML_TYPE_F32, 1, ggml_nrows(pins)) });
+        ggml_set_input(pass.sparse_inputs.back().places);
+        ggml_set_input(pass.sparse_inputs.back().terms);
+        pass.release(pins);
+    }
+    // Each view of an input would be uploaded on its own, and a view of a copy is not.
+    const auto slice = [&](ggml_tensor * input) {
+        return pass.slice(pass.shared(input, "copy", 0, [&] { return ggml_cont(ctx, input); }), 1, first_row, rows);
+    };
+    const sparse_input & input = pass.sparse_inputs.back();
+    ggml_tensor * zeros = ggml_reshape_3d(ctx, ggml_fill(ctx, like, 0.0f), 1, like->ne[0], rows);
+    return ggml_reshape(ctx, ggml_set_rows(ctx, zeros, ggml_reshape_3d(ctx, slice(input.terms), 1, 1, rows), slice(input.places)), like);
+}
+
 } // namespace
 
 step_result rewrite_candidates(graph_pass & pass, ggml_tensor * top_k) {
@@ -62,27 +99,52 @@ step_result rewrite_candidates(graph_pass & pass, ggml_tensor * top_k) {
     const layer_devices devices = pass.devices();
 
     Scoring scoring = {};
-    scoring.selects          = devices.take(top_k, scores) && ggml_backend_dev_supports_op(devices.own, scores);
-    scoring.rows_are_queries = axis == 1;
-    scoring.rows             = found.rows;
-    scoring.row_bytes        = MATRICES*ggml_nbytes(scores)/found.rows;
-    scoring.budget           = ggml_topk_indexer_bytes();
+    scoring.selects    = devices.take(top_k, scores) && ggml_backend_dev_supports_op(devices.own, scores);
+    scoring.least_rows = axis == 1 ? LEAST_QUERIES : 1;
+    scoring.rows       = found.rows;
+    scoring.row_bytes  = MATRICES*ggml_nbytes(scores)/found.rows;
+    scoring.budget     = ggml_topk_indexer_bytes();
     const Route route = ggml_topk_glue_route_scoring(scoring);
-    if (route.outcome != Outcome::sliced || route.step >= found.rows) {
+    if (route.outcome != Outcome::sliced) {
         return route.outcome;
     }
-    ggml_tensor * in_place = pass.copy_of(scores);
-    in_place->src[1]       = uncopied(scores->src[1]);
-    ggml_tensor * keys     = (ggml_topk_runs_on(devices.own, in_place) && devices.helpers.empty() ? in_place : scores)->src[1];
+    pass.need_room();
+    ggml_tensor * mask    = scores->src[3];
+    ggml_tensor * ours    = new_scores(pass, scores, uncopied(scores->src[1]), mask, 0);
+    const bool    is_ours = ggml_is_contiguous(mask) && devices.take(ours, scores);
+    ggml_tensor * keys    = (is_ours ? ours : scores)->src[1];
+    if (route.step >= found.rows) {
+        // llama.cpp would convert all of a quantised cache's keys, even for one token.
+        if (keys != scores->src[1]) {
+            pass.replace(scores, ours);
+        }
+        return route.outcome;
+    }
 
     pass.replace(top_k, pass.join_slices(axis, 0, found.rows, route.step, [&](int64_t first, int64_t count) {
-        return found.copy(pass, count, [&](const ggml_tensor * node, int i) {
+        const int64_t first_row = first*ggml_nrows(scores)/found.rows;
+        const auto    outside   = [&](const ggml_tensor * node, int i) {
             ggml_tensor * source = node == scores && i == 1 ? keys : node->src[i];
             const int     outer  = ggml_n_dims(source) - 1;
             const int64_t each   = source->ne[outer]/found.rows;
             return source == keys && axis == 1 ? keys : pass.shared(source, "slice", first*found.rows + count, [&] {
                 return pass.slice(source, outer, first*each, count*each);
             });
+        };
+        ggml_tensor * own_scores = nullptr;
+        return found.copy(pass, count, outside, [&](const ggml_tensor * node, ggml_tensor * copy) {
+            if (node == scores) {
+                return own_scores = is_ours ? new_scores(pass, copy, copy->src[1], mask, first_row) : copy;
+            }
+            if (adds_pins(node)) {
+                copy->src[1] = expand_pins(pass, base_of(node->src[1]), copy->src[0], first_row);
+            }
+            // A fill takes only its shape from its source. A leaf would hold memory from the start of the graph.
+            if (node->op == GGML_OP_FILL && node->src[0]->op == GGML_OP_NONE && !node->view_src && node->type == GGML_TYPE_F32 && own_scores &&
+                ggml_nelements(copy) <= ggml_nelements(own_scores)) {
+                copy->src[0] = ggml_reshape(pass.ctx, ggml_view_1d(pass.ctx, own_scores, ggml_nelements(copy), 0), copy);
+            }
+            return copy;
         });
     }));
     pass.copied_readers[scores]++;

@@ -84,12 +84,12 @@ step_result rewrite_indexer(graph_pass & pass, ggml_tensor * top_k) {
     ggml_tensor *       picks   = fuse(pass, devices, scores, k, !masks->empty());
 
     Scoring scoring = {};
-    scoring.fuses            = picks != nullptr;
-    scoring.selects          = !picks && devices.take(top_k, scores) && ggml_backend_dev_supports_op(devices.own, scores);
-    scoring.rows_are_queries = true;
-    scoring.rows             = queries;
-    scoring.row_bytes        = ggml_nbytes(scores)/queries;
-    scoring.budget           = ggml_topk_indexer_bytes();
+    scoring.fuses      = picks != nullptr;
+    scoring.selects    = !picks && devices.take(top_k, scores) && ggml_backend_dev_supports_op(devices.own, scores);
+    scoring.least_rows = MIN_SLICE_QUERIES;
+    scoring.rows       = queries;
+    scoring.row_bytes  = ggml_nbytes(scores)/queries;
+    scoring.budget     = ggml_topk_indexer_bytes();
     const Route route = ggml_topk_glue_route_scoring(scoring);
     if (route.outcome == Outcome::sliced && route.step < queries) {
         picks = slice(pass, scores, k, !masks->empty(), route.step);

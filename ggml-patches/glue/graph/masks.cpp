@@ -96,6 +96,8 @@ std::vector<packed_mask> pack_masks(graph_pass & pass) {
                 if (ggml_tensor * indexer = pack(node, 3, pass.batch.pool_size > 0)) {
                     skip_unused_queries(pass, indexer);
                 }
+            } else if (ggml_topk_is(node, ggml_topk_node::scores)) {
+                pack(node, 3, false);
             } else if (const uint8_t place = ggml_topk_reads_cells(node) ? ggml_topk_attention_params::of(node).lists[0].mask : 0) {
                 pack(node, place - 1, false); // the second list is a window, or shares this mask
             }

@@ -85,6 +85,9 @@ rewriting rewrite(ggml_context * ctx, ggml_cgraph * graph, const batch & batch) 
     if (!pass.commit()) {
         return { "sparse attention: left alone (its replacement was not valid)", true };
     }
+    std::copy_if(pass.sparse_inputs.begin(), pass.sparse_inputs.end(), std::back_inserter(done.sparse_inputs), [&](const sparse_input & input) {
+        return pass.contains(input.places);
+    });
     if (batch.tokens >= batch.most_tokens) {
         done.caches = find_sparse_caches(pass.nodes());
     }

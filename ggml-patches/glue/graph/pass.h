@@ -35,6 +35,12 @@ struct packed_mask {
     bool          in_graph;     // some node still reads the mask
 };
 
+// An input with at most one term in each row that is not 0, and the inputs that the graph reads in its place.
+struct sparse_input {
+    ggml_tensor * dense;
+    ggml_tensor * places, * terms; // I32 and F32 [1, rows]
+};
+
 struct pinned_node {
     ggml_tensor *      node;
     ggml_backend_dev_t device;
@@ -45,6 +51,7 @@ struct rewriting {
     bool                      fell_short      = false; // for want of room, or since a replacement was not valid
     bool                      pools_in_slices = false;
     std::vector<packed_mask>  masks           = {};
+    std::vector<sparse_input> sparse_inputs   = {};
     std::vector<pinned_node>  pinned          = {};
     std::vector<sparse_cache> caches          = {};    // only for a whole batch
 };
@@ -98,6 +105,7 @@ public:
     std::map<const ggml_tensor *, int>      copied_readers; // of an indexer: those that will read a copy of it
     std::unordered_set<const ggml_tensor *> live_picks;     // the top-k that will give -1 for a score of -inf
     std::map<const ggml_tensor *, int64_t>  windows;        // by their masks: the most cells that a causal query sees
+    std::vector<sparse_input>               sparse_inputs;
 
     // Of the layer at `place`.
     layer_devices devices() const;

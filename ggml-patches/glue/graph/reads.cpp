@@ -9,7 +9,9 @@ namespace topk {
 namespace {
 
 // Ours or ggml's.
-bool is_any_indexer(const ggml_tensor * node) { return ggml_topk_is(node, ggml_topk_node::indexer) || ggml_topk_is_indexer(node); }
+bool is_any_indexer(const ggml_tensor * node) {
+    return ggml_topk_is(node, ggml_topk_node::indexer) || ggml_topk_is(node, ggml_topk_node::scores) || ggml_topk_is_indexer(node);
+}
 
 // Whether the cells of `view`, which lie along `axis`, are a cache's own rows from the start of a stream.
 bool has_own_cells(const ggml_tensor * view, int axis) {

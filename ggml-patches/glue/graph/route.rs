@@ -62,8 +62,8 @@ pub struct Scoring {
     pub fuses: bool,
     pub selects: bool,
     /// A row is a query, or else a whole stream.
-    pub rows_are_queries: bool,
     pub rows: i64,
+    pub least_rows: i64,
     /// What a slice holds for each row, and may hold in all.
     pub row_bytes: i64,
     pub budget: i64,
@@ -78,9 +78,9 @@ pub extern "C" fn ggml_topk_glue_route_scoring(scoring: Scoring) -> Route {
     if !scoring.selects {
         return Outcome::NoLibrary.into();
     }
-    let least = if scoring.rows_are_queries { MIN_SLICE_QUERIES } else { 1 };
-    let step =
-        (scoring.budget / scoring.row_bytes.max(1)).max(least).max(divide_up(scoring.rows, MAX_SLICES));
+    let step = (scoring.budget / scoring.row_bytes.max(1))
+        .max(scoring.least_rows)
+        .max(divide_up(scoring.rows, MAX_SLICES));
     Route { step, ..Outcome::Sliced.into() }
 }
 

@@ -124,3 +124,27 @@ pub unsafe extern "C" fn ggml_topk_glue_pack(bits: Bits, halves: Span<u16>, floa
         assert!(packed, "a mask holds a bias");
     })
 }
+
+/// Lists the place and the bits of each row's one number that is not 0, or of its first. False if a row has several.
+///
+/// # Safety
+/// The spans are valid, and apart.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ggml_topk_glue_find_terms(
+    dense: Span<u32>,
+    places: Span<i32>,
+    terms: Span<u32>,
+) -> bool {
+    completes(|| {
+        // SAFETY: the caller's promise.
+        let (dense, places, terms) = unsafe { (dense.items(), places.items_mut(), terms.items_mut()) };
+        for ((row, place), term) in dense.chunks_exact(dense.len() / places.len()).zip(places).zip(terms) {
+            // Vectors skip the runs of zeros.
+            let runs = row.chunks(64).zip((0..).step_by(64));
+            let runs = runs.filter(|(run, _)| run.iter().fold(0, |any, bits| any | bits) != 0);
+            let mut found = runs.flat_map(|(run, first)| (first..).zip(run)).filter(|(_, bits)| **bits != 0);
+            (*place, *term) = found.next().map_or((0, 0), |(place, &bits)| (place, bits));
+            assert!(found.next().is_none(), "a row has several terms");
+        }
+    })
+}

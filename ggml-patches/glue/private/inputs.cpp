@@ -16,24 +16,35 @@ Bits bits_of(const packed_mask & pair) { return { span_of<uint32_t>(pair.bits), 
 
 std::string bytes_of(const ggml_tensor * tensor) { return { (const char *) tensor->data, ggml_nbytes(tensor) }; }
 
+void cannot_follow(const char * what, const ggml_tensor * input) {
+    GGML_ABORT("this llama.cpp puts %s of '%s', which ggml-topk cannot follow: update it, or set GGML_TOPK_DISABLE=1", what, input->name);
+}
+
 void pack(const packed_mask & pair) {
     const bool halves = pair.mask->type == GGML_TYPE_F16;
     if (!ggml_topk_glue_pack(bits_of(pair), halves ? span_of<uint16_t>(pair.mask) : Span<uint16_t>(), halves ? Span<uint32_t>() : span_of<uint32_t>(pair.mask))) {
-        GGML_ABORT("this llama.cpp puts biases in '%s', which ggml-topk cannot follow: update it, or set GGML_TOPK_DISABLE=1", pair.mask->name);
+        cannot_follow("biases in the cells", pair.mask);
     }
 }
 
 } // namespace
 
+void graph_inputs::give_memory(ggml_tensor * input) {
+    if (!input->buffer) {
+        const auto & buffer = buffers.emplace_back(ggml_backend_buft_alloc_buffer(ggml_backend_cpu_buffer_type(), ggml_nbytes(input)));
+        if (!buffer) {
+            throw std::bad_alloc();
+        }
+        ggml_backend_tensor_alloc(buffer.get(), input, ggml_backend_buffer_get_base(buffer.get()));
+    }
+}
+
 void graph_inputs::set_input(const llama_ubatch * batch) {
     for (const packed_mask & pair : done.masks) {
-        if (!pair.mask->buffer) {
-            const auto & buffer = buffers.emplace_back(ggml_backend_buft_alloc_buffer(ggml_backend_cpu_buffer_type(), ggml_nbytes(pair.mask)));
-            if (!buffer) {
-                throw std::bad_alloc();
-            }
-            ggml_backend_tensor_alloc(buffer.get(), pair.mask, ggml_backend_buffer_get_base(buffer.get()));
-        }
+        give_memory(pair.mask);
+    }
+    for (const sparse_input & input : done.sparse_inputs) {
+        give_memory(input.dense);
     }
     ubatch = batch;
     filled_bits.clear();
@@ -48,6 +59,11 @@ void graph_inputs::set_input(const llama_ubatch * batch) {
     for (const packed_mask & pair : done.masks) {
         if (!std::count(filled_bits.begin(), filled_bits.end(), pair.bits)) {
             pack(pair);
+        }
+    }
+    for (const auto & [dense, places, terms] : done.sparse_inputs) {
+        if (!ggml_topk_glue_find_terms(span_of<uint32_t>(dense), span_of<int32_t>(places), span_of<uint32_t>(terms))) {
+            cannot_follow("several terms in a row", dense);
         }
     }
     for (const claim & each : claims) {

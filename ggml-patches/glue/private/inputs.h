@@ -51,6 +51,9 @@ private:
         std::string         bytes;
     };
 
+    // For an input that has left the graph, and that llama.cpp fills all the same.
+    void give_memory(ggml_tensor * input);
+
     std::vector<llm_graph_input_ptr>     upstream;
     std::vector<ggml_backend_buffer_ptr> buffers;
 
