@@ -63,7 +63,7 @@ impl Gpu {
         let mut device = target(backend).device()?;
         if flags.contains(Flags::SMALL_SHARED_MEMORY) {
             let kilobytes = match device.mma {
-                MmaKind::None => 48,
+                MmaKind::None if device.warp == 32 => 48,
                 MmaKind::Turing => 64,
                 _ => 99,
             };
