@@ -26,7 +26,7 @@
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
 #define TOPK_HAS_WGMMA
 #endif
-#elif defined(__HIP_DEVICE_COMPILE__)
+#elif defined(TOPK_HIP) && defined(__HIP_DEVICE_COMPILE__)
 #if defined(__gfx1200__) || defined(__gfx1201__) || defined(__gfx12_generic__)
 #define TOPK_HAS_AMD_MMA 2
 #elif defined(__GFX11__) && __has_builtin(__builtin_amdgcn_wmma_f32_16x16x16_f16_w32)

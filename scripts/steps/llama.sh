@@ -65,7 +65,7 @@ llama() {
     # That model has eight heads to a key, which is enough for the CPU to fuse unasked.
     GGML_TOPK_ATTENTION=auto topk-sparse CPU "$models/qwen4exp-8-4.gguf" qwen4exp 8 100 attention
     GGML_TOPK_INDEXER_MB=1 CONTEXT=300 sparse_check deepseek41 attention sliced
-    GGML_TOPK_INDEXER_MB=1 CONTEXT=300 sparse_check deepseek41 attention sliced q8_0
+    GGML_TOPK_INDEXER_MB=1 CONTEXT=700 sparse_check deepseek41 attention sliced streams q8_0
     for name in f16 q8_0; do CONTEXT=200000 sparse_check deepseek41 buffer small $name; done
     # Deep enough for the layers without an indexer to see their compressed cache.
     CONTEXT=300 sparse_check deepseek4 attention

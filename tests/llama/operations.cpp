@@ -208,8 +208,8 @@ static void check(const Setting & setting, const Script & script) {
 
     require(ours.statuses == upstream.statuses && replay.used == made.size(), "every call ends as upstream's does");
     const double error = ours.logits.empty() ? 0 : distance(upstream.logits, ours.logits);
-    printf("worst miss %.1e, attention off by %.1e, logits by %.1e; buffers grew by %.2f MB, upstream's by %.2f\n", replay.miss,
-           attention.error, error, ours.growth, upstream.growth);
+    printf("worst miss %.1e, attention off by %.1e, logits by %.1e; %.1f MB of buffers grew by %.2f, upstream's %.1f by %.2f\n",
+           replay.miss, attention.error, error, ours.reserved, ours.growth, upstream.reserved, upstream.growth);
     require(replay.miss <= 2 * ROUNDING, "upstream's scores and masks agree with our picks");
     // ggml rounds q to the type of the keys, or to 8 bits, and sums the values in f16. What a card fuses follows the graph.
     const bool coarse = ggml_is_quantized(params.type_k) || params.type_k == GGML_TYPE_BF16, on_card = !stands_in && strcmp(device_name, "CPU") != 0;
@@ -217,7 +217,9 @@ static void check(const Setting & setting, const Script & script) {
     require(error <= (on_card ? 1e-2 : 1e-4), "the logits are upstream's");
     // Where a graph has another form than the reserved one, ggml leaves other gaps between its tensors. deepseek41 has many forms.
     const double gaps = 1 + (model.architecture == "deepseek41" ? ours.reserved / 4 : 0);
-    require(ours.growth <= upstream.growth + gaps, "the graphs stay within the memory that was reserved");
+    // llama.cpp reserves nothing for the shift of a quantised cache, which takes both buffers to one size.
+    const double head_start = upstream.growth > gaps ? std::max(upstream.reserved - ours.reserved, 0.0) : 0;
+    require(ours.growth <= upstream.growth + head_start + gaps, "the graphs stay within the memory that was reserved");
 }
 
 // In a process of its own, since a failure may be a crash.
