@@ -54,11 +54,14 @@ public:
                 }
                 cp_async_commit();
             };
+            // If WIDE, all warps multiply. Testing that keeps ptxas from hoisting addresses, which would
+            // spill.
+            const bool attends = tile >= 0 && (multiplies || !WIDE);
             // Two warps that multiply share a scheduler. One loads later, so that they take turns at its
             // tensor core.
-            const bool loads_late = WIDE && tile >= 0 && warp() >= 4;
+            const bool loads_late = WIDE && attends && warp() >= 4;
             if (!loads_late) load_next();
-            if (tile >= 0)
+            if (attends)
                 attend_to(tile, WIDE || multiplies, [&] {
                     if (loads_late) load_next();
                 });
@@ -132,13 +135,13 @@ private:
     // The slices take the steps in turn, so a shorter key shortens each alike.
     TOPK_DEVICE void multiply_qk(u32 keys, Mma::C (&s)[1][LOGITS]) const {
         constexpr u32 VALUE_STEPS = VALUE / Mma::K / SLICES;
-        Products::by_rows<VALUE_STEPS, SLICES>(
-            s, [&](u32, u32 step) { return q[step]; }, view(keys, 2 * slice()));
+        TileView<KEY> rows = view(keys, 2 * slice());
+        Products::by_rows<VALUE_STEPS, SLICES>(s, [&](u32, u32 step) { return q[step]; }, rows);
         if constexpr (KEY > VALUE) {
             if (call.cells.shape.formats[0].size == VALUE) return;
+            rows.memory += Tile::offset(0, VALUE / 8);
             Products::by_rows<STEPS - VALUE_STEPS, SLICES>(
-                s, [&](u32, u32 step) { return q[VALUE_STEPS + step]; },
-                view(keys + Tile::offset(0, VALUE / 8), 2 * slice()));
+                s, [&](u32, u32 step) { return q[VALUE_STEPS + step]; }, rows);
         }
     }
 

@@ -54,7 +54,7 @@ TOPK_DEVICE void score_rosters(const DecodeCall& call) {
             for (u32 panel = 0; panel < heads.panels(); ++panel) {
                 if (heads.panels() > 1 && !any(own.live >> panel * each & ((1u << each) - 1))) continue;
                 HeadSums sums = {};
-                heads.multiply(keys, panel, sums);
+                heads.multiply(keys, panel, sums, true);
                 with_lane_sums(call.panels, [&](auto kind) TOPK_INLINE {
                     write_live(group, typename decltype(kind)::Type(sums, panel), own, keys.factor);
                 });

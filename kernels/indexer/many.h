@@ -110,7 +110,7 @@ template <class Epilogue> TOPK_DEVICE void score_tiles(const ManyCall& call) {
         TOPK_NO_UNROLL
         for (u32 panel = 0; panel < heads.panels(); ++panel) {
             HeadSums sums = {};
-            if (live) heads.multiply(keys, panel, sums);
+            if (live) heads.multiply(keys, panel, sums, !has_cp_async());
             with_lane_sums(group.many.panels, [&](auto kind) TOPK_INLINE {
                 using Scores = LaneScores<typename decltype(kind)::Type>;
                 epilogue.template begin_panel<Scores>(panel);

@@ -105,11 +105,11 @@ public:
         }
     }
 
-    // For any keys. `sums` starts at zero.
-    TOPK_DEVICE void multiply(const KeyTile& keys, u32 panel, HeadSums& sums) const {
+    // For any keys. `sums` starts at zero. Only a scorer that `decodes` has code for one query of four heads.
+    TOPK_DEVICE void multiply(const KeyTile& keys, u32 panel, HeadSums& sums, bool decodes) const {
         if (!uses_wgmma()) {
             if (group.is_wide()) return by_warp<true>(keys, panel, sums);
-            const bool has_one_four = group.queries << layout.head_shift == 4;
+            const bool has_one_four = decodes && group.queries << layout.head_shift == 4;
             return has_one_four ? by_warp<false, 1>(keys, panel, sums) : by_warp<false>(keys, panel, sums);
         }
 #if defined(TOPK_HAS_WGMMA)
