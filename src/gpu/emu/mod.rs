@@ -141,8 +141,8 @@ impl Width {
 impl Target for Width {
     fn device(&self) -> Result<Device> {
         let machine = STATE.with_borrow(|state| state.machine.clone());
-        let (Machine { multiprocessors, max_threads, max_blocks, shared_bytes, .. }, mma) =
-            (machine.clone(), self.mma(&machine));
+        let mma = self.mma(&machine);
+        let Machine { multiprocessors, max_threads, max_blocks, shared_bytes, .. } = machine;
         let lanes = mma == MmaKind::None || (mma == MmaKind::Cdna) == (self.warp == 64);
         let blocks = max_threads.is_power_of_two() && (64..=MAX_THREADS).contains(&max_threads);
         let valid = lanes

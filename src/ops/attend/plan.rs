@@ -200,10 +200,10 @@ impl AttendPlan {
         let staging = Ring::new(&mut memory, ahead, staged_pitches.map(|pitch| pitch * tile_cells));
         // At the start, the heads pass through.
         memory.bytes = memory.bytes.max(variant.heads * 2 * variant.key_size);
-        let slices = variant.heads * variant.slices;
+        let head_slices = variant.heads * variant.slices;
         let (rope, exchange) = match variant.is_hopper() {
             true => (variant.heads * 2 * (variant.key_size - variant.value_size), 2 * 4 * variant.heads),
-            false => (0, slices * 4 * tile_cells),
+            false => (0, head_slices * 4 * tile_cells),
         };
         let [rope_offset, exchange_offset, state_offset] =
             [rope, exchange, LIST_STATE_BYTES].map(|bytes| memory.add(bytes));
@@ -230,7 +230,8 @@ impl AttendPlan {
             rope_offset,
         };
         // At the end, the accumulators pass through, half of the heads at a time.
-        let bytes = memory.bytes.max(slices / 2 * 4 * (variant.value_size / variant.slices + OUTPUT_PADDING));
+        let bytes =
+            memory.bytes.max(head_slices / 2 * 4 * (variant.value_size / variant.slices + OUTPUT_PADDING));
         (bytes <= room).then_some((pipeline, bytes))
     }
 }
