@@ -14,8 +14,8 @@ use libc::{c_void, size_t};
 
 /// A pick whose score is -inf gets the index -1, in the slot where it stands.
 pub const GGML_TOPK_INDEXER_DROP_MASKED: u32 = 1;
-/// Selects nothing: `values` receives all `cols` scores of each row, with -inf where it sees no cell. It needs no
-/// scratch, and ignores `k`, `order` and `indices`.
+/// Selects nothing: `values` receives all `cols` scores of each row, with -inf where it sees no cell. It ignores
+/// `k`, `order` and `indices`, and needs scratch only with a `block_size`.
 pub const GGML_TOPK_INDEXER_ALL_SCORES: u32 = 2;
 /// Rounds nothing to half precision, and is far slower on a GPU.
 pub const GGML_TOPK_INDEXER_PORTABLE: u32 = 4;
@@ -104,6 +104,9 @@ pub struct ggml_topk_indexer_desc {
     pub key_scales: *const f32,
     /// Between cells, streams and pages. The last may be 0, as `page_stride` may.
     pub key_scale_strides: [i64; 3],
+    /// With `GGML_TOPK_INDEXER_ALL_SCORES`, `values` receives only the best score of each block of this many cells: a
+    /// power of two from 4 to 128. The last block may be shorter, and NaN counts as -inf. 0 means no blocks.
+    pub block_size: i64,
 }
 
 impl ggml_topk_indexer_desc {
@@ -149,12 +152,20 @@ unsafe impl Descriptor for ggml_topk_indexer_desc {
         let (key_type, sizes) = (parse_key_type(self.key_type)?, [self.heads, self.head_size, self.cols]);
         let mut shape =
             IndexerShape::new(key_type, batch, sizes.map(i128::from), has(GGML_TOPK_INDEXER_PORTABLE))?;
-        if !has(GGML_TOPK_INDEXER_ALL_SCORES) {
+        let scratch_cap = if self.scratch_cap == 0 { DEFAULT_SCRATCH_CAP } else { self.scratch_cap };
+        if self.block_size != 0 {
+            shape = shape.in_blocks(self.block_size, scratch_cap)?;
+            ensure!(
+                has(GGML_TOPK_INDEXER_ALL_SCORES),
+                InvalidArgument,
+                "block_size is set, but the call picks"
+            );
+        } else if !has(GGML_TOPK_INDEXER_ALL_SCORES) {
             shape = shape.picking(Picks {
                 k: self.k.into(),
                 order: self.order.try_into()?,
                 drop_masked: has(GGML_TOPK_INDEXER_DROP_MASKED),
-                scratch_cap: if self.scratch_cap == 0 { DEFAULT_SCRATCH_CAP } else { self.scratch_cap },
+                scratch_cap,
             })?;
         }
 

@@ -423,8 +423,8 @@ ggml_topk_status ggml_topk_sample(const struct ggml_topk_sample_desc *desc, cons
 
 // A pick whose score is -inf gets the index -1, in the slot where it stands.
 #define GGML_TOPK_INDEXER_DROP_MASKED 1
-// Selects nothing: `values` receives all `cols` scores of each row, with -inf where it sees no cell. It needs no
-// scratch, and ignores `k`, `order` and `indices`.
+// Selects nothing: `values` receives all `cols` scores of each row, with -inf where it sees no cell. It ignores
+// `k`, `order` and `indices`, and needs scratch only with a `block_size`.
 #define GGML_TOPK_INDEXER_ALL_SCORES 2
 // Rounds nothing to half precision, and is far slower on a GPU.
 #define GGML_TOPK_INDEXER_PORTABLE 4
@@ -511,6 +511,9 @@ typedef struct ggml_topk_indexer_desc {
     const float *key_scales;
     // Between cells, streams and pages. The last may be 0, as `page_stride` may.
     int64_t key_scale_strides[3];
+    // With `GGML_TOPK_INDEXER_ALL_SCORES`, `values` receives only the best score of each block of this many cells: a
+    // power of two from 4 to 128. The last block may be shorter, and NaN counts as -inf. 0 means no blocks.
+    int64_t block_size;
 } ggml_topk_indexer_desc;
 
 // Describes one stream with heads of 128, whose picks may come in any order.

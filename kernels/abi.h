@@ -80,6 +80,11 @@ constexpr static const uint32_t SAMPLE_SHIFT = 6;
 /// The words from one list's count to the next. With a line of cache each, additions do not queue.
 constexpr static const uint32_t COUNT_PITCH = 32;
 
+/// The cells of a block whose best score is asked for.
+constexpr static const uint32_t LEAST_BLOCK_CELLS = 4;
+
+constexpr static const uint32_t MOST_BLOCK_CELLS = 128;
+
 /// Room for the kernels' `Notes` and `Stages`.
 constexpr static const uint32_t NOTES_BYTES = 1488;
 
@@ -170,6 +175,7 @@ enum class Kernel : uint32_t {
     carry,
     pick_listed,
     pick_seen,
+    block_maxima,
     attend_hopper,
     attend_wide,
     attend512,
@@ -789,6 +795,20 @@ struct SeenCall {
     /// It has no scores.
     Scoring scoring;
     Outputs to;
+};
+
+/// Writes the best of each 2^`shift` scores of a piece.
+struct MaximaCall {
+    const float *scores;
+    float *maxima;
+    int64_t maxima_stride;
+    uint32_t rows;
+    /// From one row of scores to the next, in vectors of `LEAST_BLOCK_CELLS`.
+    uint32_t row_vectors;
+    uint32_t cols;
+    uint32_t shift;
+    /// Of the whole launch.
+    uint32_t threads;
 };
 
 /// Passes on what was selected from the columns before `next_col`. Lists have k slots a row.

@@ -12,6 +12,7 @@
 #include "host-cache/store.h"
 #include "indexer/carry.h"
 #include "indexer/listed.h"
+#include "indexer/maxima.h"
 #include "indexer/portable.h"
 #include "indexer/scorers.h"
 #include "indexer/seen.h"
@@ -80,6 +81,7 @@ template <class Type, class Use> const char* with_kernel(Kernel kernel, [[maybe_
     case Kernel::carry: TOPK_IF_RADIX(carry_picks);
     case Kernel::pick_listed: TOPK_IF_RADIX(pick_listed);
     case Kernel::pick_seen: TOPK_IF_RADIX(pick_seen);
+    case Kernel::block_maxima: TOPK_IF_RADIX(block_maxima);
 
     case Kernel::attend_hopper: TOPK_IF_RADIX(attend_hopper);
     case Kernel::attend_wide: TOPK_IF_RADIX(attend_warps<576, 512, 2>);

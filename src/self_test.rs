@@ -154,6 +154,12 @@ fn indexer(arrays: &mut Arrays, kind: KeyType, [heads, queries, cols]: [i64; 3])
     }
 }
 
+fn block_maxima(arrays: &mut Arrays) -> ggml_topk_indexer_desc {
+    let picking = indexer(arrays, KeyType::F16, [2, 4, 1024]);
+    let (options, values) = (GGML_TOPK_INDEXER_ALL_SCORES, arrays.output(4 * 8, 0.0));
+    ggml_topk_indexer_desc { options, values, block_size: 128, ..picking }
+}
+
 /// Two queries, with about 100 picks each.
 fn cells(arrays: &mut Arrays, kind: KeyType, sizes @ [key_size, value_size]: [i64; 2]) -> ggml_topk_cells {
     const COLS: i64 = 256;
@@ -236,7 +242,8 @@ pub(crate) unsafe fn run(op: u32, exec: &Exec) -> Result<()> {
                 (kinds[1], [64, 6, 1024]),
             ]
             .iter()
-            .try_for_each(|&(kind, sizes)| trial(exec, |all| indexer(all, kind, sizes))),
+            .try_for_each(|&(kind, sizes)| trial(exec, |all| indexer(all, kind, sizes)))
+            .and_then(|()| trial(exec, block_maxima)),
             GGML_TOPK_OP_ATTEND => kinds.iter().try_for_each(|&kind| {
                 let shapes = [([576, 512], 64), ([256, 256], 12), ([128, 128], 16)];
                 shapes

@@ -183,9 +183,15 @@ impl Op for ggml_topk_indexer_desc {
         let packed = Self::packed(key_type, random.pick(&[1, 2, 3]), rows, cols, k.min(cols));
         let (page_size, page_count, sequence_count) =
             (random.pick(&[0, 4]), random.pick(&[0, 0, 5]), random.pick(&[0, 0, 2]));
+        let options = random.below(8) as u32;
         Self {
             order: random.below(3) as u32,
-            options: random.below(8) as u32,
+            options,
+            block_size: if options & GGML_TOPK_INDEXER_ALL_SCORES == 0 {
+                0
+            } else {
+                random.pick(&[0, 4, 128])
+            },
             page_size,
             page_count,
             sequence_count,
@@ -205,7 +211,8 @@ impl Op for ggml_topk_indexer_desc {
         let (shared, bits) = (self.sequence_count > 0, self.visible_strides);
         let bit_axes = [(if shared { self.sequence_count } else { queries }, bits[0]), (masks, bits[1])];
         let (rows, picks) = (queries * streams, self.options & GGML_TOPK_INDEXER_ALL_SCORES == 0);
-        let values = buffer!(values, if picks { self.k } else { cols }, 4, [(rows, self.values_stride)]);
+        let scores = (cols - 1) / self.block_size.max(1) + 1;
+        let values = buffer!(values, if picks { self.k } else { scores }, 4, [(rows, self.values_stride)]);
         vec![
             buffer!(q, self.head_size, 4, [(heads, q[0]), (queries, q[1]), (streams, q[2])]),
             buffer!(keys, key_bytes, 1, cache(key_bytes, [key[0], key[1], self.page_stride])),

@@ -49,7 +49,7 @@ public:
         }
         Bounds own = {{warp_min(any.start), warp_max(any.end)},
                       {warp_max(all.start), warp_min(all.end)},
-                      {0, call.end_col},
+                      {call.first_col, call.end_col},
                       warp_max(masked_end)};
         if (call.columns == Columns::sampled)
             own.columns.end >>= SAMPLE_SHIFT;

@@ -177,9 +177,10 @@ impl Sampler {
 }
 
 impl Indexer {
-    /// The bytes of scratch that [`select_cuda`](Self::select_cuda) needs on the stream's device.
+    /// The bytes of scratch that [`select_cuda`](Self::select_cuda) needs on the stream's device, or with a block size
+    /// [`maxima_cuda`](Self::maxima_cuda).
     pub fn cuda_scratch_size(&self, stream: &CudaStream) -> Result<usize> {
-        self.describe(true)?.scratch_size(&self.top.cuda_exec(stream)?)
+        self.describe(self.block_size == 0)?.scratch_size(&self.top.cuda_exec(stream)?)
     }
 
     /// Queues [`select`](Self::select) on `stream`, without waiting, so it may be captured in a graph.
@@ -206,6 +207,18 @@ impl Indexer {
     ) -> Result<()> {
         // SAFETY: `locate` checks the sizes.
         unsafe { self.top.queue(stream, None, |uses| self.locate(inputs, None, Some(scores), uses)) }
+    }
+
+    /// The same with a [`block_size`](Self::block_size), which does need scratch.
+    pub fn maxima_cuda(
+        &self,
+        stream: &CudaStream,
+        inputs: &IndexerInputs<Cuda>,
+        maxima: &mut CudaSlice<f32>,
+        scratch: &mut CudaSlice<u8>,
+    ) -> Result<()> {
+        // SAFETY: `locate` checks the sizes.
+        unsafe { self.top.queue(stream, Some(scratch), |uses| self.locate(inputs, None, Some(maxima), uses)) }
     }
 }
 

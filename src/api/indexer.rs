@@ -31,6 +31,7 @@ pub struct Indexer {
     sequences: usize,
     page_size: usize,
     page_count: usize,
+    pub(super) block_size: usize,
     drop_masked: bool,
     portable: bool,
     scratch_cap: usize,
@@ -83,6 +84,7 @@ impl TopK {
             sequences: 0,
             page_size: 1,
             page_count: 0,
+            block_size: 0,
             drop_masked: false,
             portable: false,
             scratch_cap: DEFAULT_SCRATCH_CAP as usize,
@@ -100,6 +102,8 @@ impl Indexer {
         streams: usize,
         /// Stream s uses the mask of stream s modulo this. By default each has its own.
         mask_streams: usize,
+        /// [`scores`](Self::scores) gives only the best of each block of this many cells: a power of two from 4 to 128.
+        block_size: usize,
         /// Whether a pick whose score is -inf gets the index -1.
         drop_masked: bool,
         /// Whether to round nothing to half precision, which is far slower on a GPU.
@@ -148,6 +152,7 @@ impl Indexer {
             sequence_count: wide(self.sequences),
             page_size: wide(self.page_size),
             page_count: wide(self.page_count),
+            block_size: wide(self.block_size),
             ..ggml_topk_indexer_desc::packed(self.key_type, heads, queries, cols, k)
         })
     }

@@ -36,6 +36,7 @@ pub enum Kernel {
     Carry,
     PickListed,
     PickSeen,
+    BlockMaxima,
     AttendHopper,
     AttendWide,
     Attend512,

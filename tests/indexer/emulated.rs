@@ -3,7 +3,7 @@
 use crate::cards::OTHER_CARDS;
 use crate::machines::{Skipped, assert_every_barrier_is_needed, assert_reached, machine};
 use crate::random::{Random, seeds};
-use crate::{Problem, call_with, random_call, unscored_call};
+use crate::{Problem, call_with, maxima_call, random_call, unscored_call};
 use ggml_topk::{Backend, MmaKind, Order, f16};
 use std::collections::BTreeSet;
 
@@ -66,16 +66,17 @@ fn workload((mma, backend, most_kb): (MmaKind, Backend, u32), skipped_barrier: &
             _ => random_call(random, backend),
         })
     };
-    let seeded_unscored_call = |seed| {
+    let seeded_call_without_top_k = |seed| {
         let mut machine = machine(seed, 2, 256, 64);
         machine.skipped_barrier.clone_from(skipped_barrier);
-        machine.run(|| unscored_call(&mut Random::new(seed), backend))
+        let call = if seed % 2 == 0 { unscored_call } else { maxima_call };
+        machine.run(|| call(&mut Random::new(seed), backend))
     };
-    seeds(75).flat_map(seeded_call).chain(seeds(12).flat_map(seeded_unscored_call)).collect()
+    seeds(75).flat_map(seeded_call).chain(seeds(24).flat_map(seeded_call_without_top_k)).collect()
 }
 
 /// What every card must reach.
-const NAMES: [&str; 9] = [
+const NAMES: [&str; 10] = [
     "scoremany",
     "siftmany",
     "scoreportable",
@@ -83,6 +84,7 @@ const NAMES: [&str; 9] = [
     "shift",
     "picklisted",
     "pickseen",
+    "blockmaxima",
     "packed_tile",
     "rescue",
 ];

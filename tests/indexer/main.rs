@@ -278,8 +278,29 @@ fn unscored_call(random: &mut Random, backend: Backend) {
     assert_eq!(indices, problem.answer(cols, Order::Index, false).0, "seed {}", random.seed);
 }
 
+/// With a block size, each score is the best of its block's.
+fn maxima_call(random: &mut Random, backend: Backend) {
+    let (cols, block_size) = (random.pick(&[1, 130, 1024, 1301]), random.pick(&[4, 8, 32, 128]));
+    let mut problem =
+        Problem::new(random.seed as usize, [2, random.pick(&[1, 9]), random.pick(&[1, 2]), cols]);
+    problem.vary(random);
+    problem.mask.iter_mut().flatten().step_by(7).for_each(|term| *term = f16::NAN);
+    let blocks = cols.div_ceil(block_size);
+    let (mut given, mut right) =
+        (vec![7.0; problem.rows() * blocks], vec![f32::NEG_INFINITY; problem.rows() * blocks]);
+    for (row, maxima) in right.chunks_mut(blocks).enumerate() {
+        for (col, score) in problem.seen(row).into_iter().zip(problem.scores(row)) {
+            maxima[col / block_size] = score.max(maxima[col / block_size]);
+        }
+    }
+    let indexer = problem.indexer(1, Order::Any, backend).block_size(block_size);
+    indexer.scratch_cap(random.pick(&[1024, 20_000, 1 << 20])).scores(&problem.inputs(), &mut given).unwrap();
+    assert_eq!(given, right, "seed {}", random.seed);
+}
+
 #[test]
 fn random_calls_are_exact_on_the_cpu() {
     seeds(150).for_each(|seed| random_call(&mut Random::new(seed), Backend::Cpu));
     seeds(30).for_each(|seed| unscored_call(&mut Random::new(seed), Backend::Cpu));
+    seeds(40).for_each(|seed| maxima_call(&mut Random::new(seed), Backend::Cpu));
 }

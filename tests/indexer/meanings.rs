@@ -169,24 +169,31 @@ fn workers_share_a_call_with_or_without_a_barrier() {
         let problem = Problem::new(2, [2, queries, 1, cols]);
         for (workers, meets) in [(3, true), (4, true), (3, false)] {
             let (barrier, mut indices) = (Barrier::new(workers as usize), vec![0; queries * 100]);
-            let desc = ggml_topk_indexer_desc { scratch_cap, ..problem.desc(100, &mut indices) };
-            let barrier_argument = (&raw const barrier).cast_mut().cast();
-            let mut exec = ggml_topk_exec {
-                workers,
-                barrier: meets.then_some(wait),
-                barrier_argument,
-                ..Default::default()
-            };
-            let _scratch = provide(&desc, &mut exec);
-            let shared = &Shared(desc, exec);
-            let work = |worker| {
-                let Shared(desc, exec) = shared;
-                // SAFETY: the problem, the indices and the scratch outlive the workers.
-                assert_eq!(unsafe { ffi::ggml_topk_indexer(desc, &ggml_topk_exec { worker, ..*exec }) }, 0);
-            };
-            std::thread::scope(|scope| {
-                (0..workers).for_each(|worker| drop(scope.spawn(move || work(worker))))
-            });
+            let picking = ggml_topk_indexer_desc { scratch_cap, ..problem.desc(100, &mut indices) };
+            let mut maxima = vec![0.0; queries * cols / 4];
+            let (options, values) = (ffi::GGML_TOPK_INDEXER_ALL_SCORES, maxima.as_mut_ptr());
+            for desc in [picking, ggml_topk_indexer_desc { options, values, block_size: 4, ..picking }] {
+                let barrier_argument = (&raw const barrier).cast_mut().cast();
+                let mut exec = ggml_topk_exec {
+                    workers,
+                    barrier: meets.then_some(wait),
+                    barrier_argument,
+                    ..Default::default()
+                };
+                let _scratch = provide(&desc, &mut exec);
+                let shared = &Shared(desc, exec);
+                let work = |worker| {
+                    let Shared(desc, exec) = shared;
+                    // SAFETY: the problem, the outputs and the scratch outlive the workers.
+                    let status = unsafe { ffi::ggml_topk_indexer(desc, &ggml_topk_exec { worker, ..*exec }) };
+                    assert_eq!(status, 0);
+                };
+                std::thread::scope(|scope| {
+                    (0..workers).for_each(|worker| drop(scope.spawn(move || work(worker))))
+                });
+            }
+            let scores: Vec<f32> = (0..queries).flat_map(|row| problem.scores(row)).collect();
+            assert!(scores.chunks(4).map(|block| block.iter().copied().reduce(f32::max).unwrap()).eq(maxima));
             assert_eq!(
                 indices,
                 problem.answer(100, Order::Index, false).0,

@@ -10,10 +10,16 @@ use std::ptr::{null, null_mut};
 type Spoil = fn(&mut ggml_topk_indexer_desc, &mut ggml_topk_exec);
 
 /// The support query sees these too.
-const DECLINED: [(Status, &str, Spoil); 19] = [
+const DECLINED: [(Status, &str, Spoil); 23] = [
     (Unsupported, "unknown key type 12", |desc, _| desc.key_type = 12),
     (Unsupported, "head_size is 96", |desc, _| desc.head_size = 96),
     (Unsupported, "page_size is 48", |desc, _| desc.page_size = 48),
+    (Unsupported, "block_size is 12", |desc, _| desc.block_size = 12),
+    (Unsupported, "block_size is 256", |desc, _| desc.block_size = 256),
+    (InvalidArgument, "block_size is set, but the call picks", |desc, _| desc.block_size = 8),
+    (Unsupported, "cap of 1000 bytes is too small", |desc, _| {
+        (desc.options, desc.block_size, desc.scratch_cap) = (ffi::GGML_TOPK_INDEXER_ALL_SCORES, 8, 1000)
+    }),
     (InvalidArgument, "page_count is -1", |desc, _| desc.page_count = -1),
     (InvalidArgument, "sequence_count is -1", |desc, _| desc.sequence_count = -1),
     (Misaligned, "the stride of visible", |desc, _| {

@@ -26,6 +26,9 @@ pub const ROSTER_BYTES: u32 = (LOOKED_RUNS + 1) * 32 * 16;
 pub const SAMPLE_SHIFT: u32 = 6;
 /// The words from one list's count to the next. With a line of cache each, additions do not queue.
 pub const COUNT_PITCH: u32 = 32;
+/// The cells of a block whose best score is asked for.
+pub const LEAST_BLOCK_CELLS: u32 = 4;
+pub const MOST_BLOCK_CELLS: u32 = 128;
 
 /// What is read. `ggml_topk_indexer_desc` explains the fields.
 #[derive(Clone, Copy, Debug)]
@@ -181,6 +184,22 @@ pub struct SeenCall {
     /// It has no scores.
     pub scoring: Scoring,
     pub to: Outputs,
+}
+
+/// Writes the best of each 2^`shift` scores of a piece.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct MaximaCall {
+    pub scores: *const f32,
+    pub maxima: *mut f32,
+    pub maxima_stride: i64,
+    pub rows: u32,
+    /// From one row of scores to the next, in vectors of `LEAST_BLOCK_CELLS`.
+    pub row_vectors: u32,
+    pub cols: u32,
+    pub shift: u32,
+    /// Of the whole launch.
+    pub threads: u32,
 }
 
 /// Passes on what was selected from the columns before `next_col`. Lists have k slots a row.

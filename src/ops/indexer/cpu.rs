@@ -1,6 +1,6 @@
 //! The indexer's steps on the CPU. Workers share the columns of a piece, so one query keeps them all busy.
 
-use super::abi::{Carry, Scoring, SeenCall};
+use super::abi::{Carry, LEAST_BLOCK_CELLS, MaximaCall, Scoring, SeenCall};
 use super::pieces::RowLimits;
 use super::scorer::{MOST_QUERIES, Scorer, TILE};
 use super::steps::Steps;
@@ -11,6 +11,7 @@ use crate::ops::{Op, Plan};
 use crate::span::advance;
 use crate::workers::{Threads, Workers};
 use std::ops::Range;
+use std::slice::from_raw_parts;
 
 /// The products of a head and a key that pay for starting a thread.
 const DOTS_PER_THREAD: u64 = 1 << 16;
@@ -75,6 +76,27 @@ impl Steps for Cpu {
                 let mut seen = mask.cells.clone().filter(|&cell| mask.bias(cell).is_some());
                 for slot in 0..scoring.form.cols as usize {
                     *to.after(row).indices.add(slot) = seen.next().map_or(-1, |cell| cell as i32);
+                }
+            })
+        }
+    }
+
+    unsafe fn block_maxima(&self, call: &MaximaCall, exec: &Exec) -> Result<()> {
+        const LANES: usize = LEAST_BLOCK_CELLS as usize;
+        let best = |so_far: f32, score: f32| if score > so_far { score } else { so_far };
+        // SAFETY: the caller's promise, and each row has one worker.
+        unsafe {
+            share_rows(call.rows, exec, |row| {
+                let scores = call.scores.add(row as usize * call.row_vectors as usize * LANES);
+                let maxima = advance(call.maxima, row, call.maxima_stride).cast_mut();
+                for (i, block) in
+                    from_raw_parts(scores, call.cols as usize).chunks(1 << call.shift).enumerate()
+                {
+                    let (vectors, rest) = block.as_chunks::<LANES>();
+                    let lanes = vectors.iter().fold([f32::NEG_INFINITY; LANES], |so_far, scores| {
+                        std::array::from_fn(|lane| best(so_far[lane], scores[lane]))
+                    });
+                    *maxima.add(i) = lanes.iter().chain(rest).copied().fold(f32::NEG_INFINITY, best);
                 }
             })
         }

@@ -1,12 +1,12 @@
 //! The indexer's steps on a GPU: launches, which the stream keeps in order.
 
-use super::abi::{Carry, Grid, Scoring, SeenCall};
+use super::abi::{Carry, Grid, MaximaCall, Scoring, SeenCall};
 use super::pieces::RowLimits;
 use super::plan::{Epilogue, Planner};
 use super::steps::Steps;
 use crate::error::Result;
 use crate::exec::Exec;
-use crate::gpu::abi::{Kernel, Launch};
+use crate::gpu::abi::{Device, Kernel, Launch};
 use crate::gpu::{self, Gpu};
 use crate::ops::topk::abi::CONTROL_BYTES;
 use crate::ops::topk::{Buffers, Shape};
@@ -61,6 +61,14 @@ impl Steps for Planner {
         unsafe {
             gpu::launch(&block_per_row(self.gpu, Kernel::PickSeen, slice.rows(), form.cols), &call, exec)
         }
+    }
+
+    unsafe fn block_maxima(&self, call: &MaximaCall, exec: &Exec) -> Result<()> {
+        let Device { sms, max_threads: threads, .. } = self.gpu.device;
+        let blocks = (call.rows * call.row_vectors).div_ceil(threads).min(4 * sms);
+        let launch = self.gpu.launch_of(Kernel::BlockMaxima, blocks, threads, 0);
+        // SAFETY: the caller's promise.
+        unsafe { gpu::launch(&launch, &MaximaCall { threads: blocks * threads, ..*call }, exec) }
     }
 }
 

@@ -3,7 +3,7 @@
 use super::abi::RowSlice;
 use super::problem::IndexerShape;
 use crate::Order;
-use crate::error::{Error, Result, Status};
+use crate::error::{Error, Result, Status, ensure};
 use crate::ops::topk::Shape;
 use std::ops::Range;
 
@@ -40,6 +40,9 @@ impl Pieces {
         selection_bytes: impl Fn(&Shape) -> Result<usize>,
     ) -> Result<Self> {
         let IndexerShape { top: Shape { rows, cols, k, .. }, scratch_cap: cap, .. } = *shape;
+        if shape.block_shift > 0 && rows > 0 {
+            return Self::for_maxima(shape, limits);
+        }
         if shape.all_scores || rows == 0 {
             let whole = Self::of(shape, shape.slice_of(limits.most), cols);
             return Ok(Self { scratch_size: 0, ..whole });
@@ -55,6 +58,17 @@ impl Pieces {
             room = pieces.selection_offset.saturating_sub((pieces.scratch_size - cap).min(room / 8).max(1));
         }
         Err(Error::new(Status::Unsupported, format!("a scratch cap of {cap} bytes is too small for k = {k}")))
+    }
+
+    /// Nothing is carried or selected, so the scratch holds only scores. The kernel counts them in 32 bits.
+    fn for_maxima(shape: &IndexerShape, limits: &RowLimits) -> Result<Self> {
+        let (cap, all) = (shape.scratch_cap, shape.top.cols.div_ceil(GRAIN));
+        let grains = ((cap / 4).min(1 << 28) as u32) / GRAIN;
+        ensure!(grains > 0, Unsupported, "a scratch cap of {cap} bytes is too small for {GRAIN} scores");
+        let slice = shape.slice_of((grains / all).max(limits.busy.min(grains)).min(limits.most));
+        let chunk = all.div_ceil(all.div_ceil(grains / slice.rows())) * GRAIN;
+        let bytes = 4 * u64::from(slice.rows() * chunk);
+        Ok(Self { slice, chunk, front: 0, pitch: chunk.into(), selection_offset: bytes, scratch_size: bytes })
     }
 
     /// Whole rows if enough of them fit. Otherwise chunks, which are long beside what they carry if possible.

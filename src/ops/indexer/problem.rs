@@ -1,6 +1,6 @@
 //! One indexer call: its shape, which is all that planning needs, and its buffers.
 
-use super::abi::{Columns, Form, Grid, Operands, RowSlice, Scoring};
+use super::abi::{Columns, Form, Grid, LEAST_BLOCK_CELLS, MOST_BLOCK_CELLS, Operands, RowSlice, Scoring};
 use crate::error::{Result, ensure};
 use crate::ops::cache::abi::{Batch, RowFormat};
 use crate::ops::topk::{Outputs, Shape};
@@ -25,6 +25,8 @@ pub(crate) struct IndexerShape {
     pub portable: bool,
     /// Whether the matrix itself is the result.
     pub all_scores: bool,
+    /// If not 0, that result has only the best of each 2^this cells.
+    pub block_shift: u32,
     pub drop_masked: bool,
     pub scratch_cap: u64,
 }
@@ -52,7 +54,16 @@ impl IndexerShape {
         let top = Shape::new(Format::F32, extents, cols, cols, Order::Index, Algo::Auto)?;
         let keys = RowFormat::new("head_size", key_type, head_size)?;
         let form = Form { batch, keys, heads: heads as u32, cols: top.cols };
-        Ok(Self { top, form, portable, all_scores: true, drop_masked: false, scratch_cap: 0 })
+        Ok(Self { top, form, portable, all_scores: true, block_shift: 0, drop_masked: false, scratch_cap: 0 })
+    }
+
+    /// A call for the best score of each block of cells.
+    pub fn in_blocks(self, block_size: i64, scratch_cap: u64) -> Result<Self> {
+        let (least, most) = (LEAST_BLOCK_CELLS, MOST_BLOCK_CELLS);
+        let served = (least.into()..=most.into()).contains(&block_size) && block_size.count_ones() == 1;
+        ensure!(served, Unsupported, "block_size is {block_size}: use a power of two from {least} to {most}");
+        let top = Shape { k: self.top.cols.div_ceil(block_size as u32), ..self.top };
+        Ok(Self { top, block_shift: block_size.ilog2(), scratch_cap, ..self })
     }
 
     pub fn picking(self, Picks { k, order, drop_masked, scratch_cap }: Picks) -> Result<Self> {

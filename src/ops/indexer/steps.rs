@@ -3,8 +3,10 @@
 //! 1. Score a chunk of columns into scratch, behind the scores of the picks so far.
 //! 2. Select the top k of both, with the backend's own top-k.
 //! 3. Turn the picks' positions into indices, and carry them to the next chunk or to the caller.
+//!
+//! A call for the best score of each block reduces the chunk to those, in place of the last two steps.
 
-use super::abi::{Carry, Columns, Form, Scoring, SeenCall};
+use super::abi::{Carry, Columns, Form, LEAST_BLOCK_CELLS, MaximaCall, Scoring, SeenCall};
 use super::pieces::{Pieces, RowLimits};
 use super::{IndexerBuffers, IndexerShape};
 use crate::error::Result;
@@ -34,6 +36,7 @@ pub(super) trait Steps {
     unsafe fn select(&self, shape: &Shape, buffers: &Buffers, exec: &Exec) -> Result<()>;
     unsafe fn carry(&self, carry: &Carry, exec: &Exec) -> Result<()>;
     unsafe fn pick_seen(&self, call: &SeenCall, exec: &Exec) -> Result<()>;
+    unsafe fn block_maxima(&self, call: &MaximaCall, exec: &Exec) -> Result<()>;
 }
 
 pub(super) struct PiecewisePlan<'a, S> {
@@ -49,7 +52,7 @@ impl<S: Steps> Plan<IndexerBuffers> for PiecewisePlan<'_, S> {
 
     unsafe fn run(&self, IndexerBuffers { operands, outputs }: &IndexerBuffers, exec: &Exec) -> Result<()> {
         // Workers that cannot wait for each other leave the steps to the first.
-        let alone = exec.backend == Backend::Cpu && !exec.threads.can_wait() && !self.shape.all_scores;
+        let alone = exec.backend == Backend::Cpu && !exec.threads.can_wait() && self.scratch_size() > 0;
         if alone && !exec.threads.leads() {
             return Ok(());
         }
@@ -58,7 +61,9 @@ impl<S: Steps> Plan<IndexerBuffers> for PiecewisePlan<'_, S> {
             let outputs = outputs.after(slice.first_row);
             // SAFETY: the caller's promise; a slice's rows are among the call's.
             unsafe {
-                if self.shape.all_scores {
+                if self.shape.block_shift > 0 {
+                    self.reduce(&self.shape.scoring(operands, slice, Columns::All), &outputs, exec)?;
+                } else if self.shape.all_scores {
                     let scoring = self.shape.scoring(operands, slice, Columns::All);
                     let (scores, scores_stride) = (outputs.values, outputs.values_stride);
                     self.steps.score(&Scoring { scores, scores_stride, ..scoring }, exec)?;
@@ -75,6 +80,28 @@ impl<'a, S: Steps> PiecewisePlan<'a, S> {
     pub fn new(shape: &'a IndexerShape, steps: S) -> Result<Self> {
         let pieces = Pieces::new(shape, &steps.row_limits(), |top| steps.selection_bytes(top))?;
         Ok(Self { shape, steps, pieces })
+    }
+
+    /// # Safety
+    /// As for `pick`.
+    unsafe fn reduce(&self, whole: &Scoring, outputs: &Outputs, exec: &Exec) -> Result<()> {
+        let (chunk, shift, scores) = (self.pieces.chunk, self.shape.block_shift, exec.scratch.cast::<f32>());
+        (0..whole.end_col).step_by(chunk as usize).try_for_each(|first_col| {
+            let (cols, scores_stride) = (chunk.min(whole.end_col - first_col), 4 * i64::from(chunk));
+            let scoring = Scoring { scores, scores_stride, first_col, end_col: first_col + cols, ..*whole };
+            let call = MaximaCall {
+                scores,
+                maxima: outputs.values.wrapping_add((first_col >> shift) as usize),
+                maxima_stride: outputs.values_stride,
+                rows: whole.slice.rows(),
+                row_vectors: chunk / LEAST_BLOCK_CELLS,
+                cols,
+                shift,
+                threads: 0,
+            };
+            // SAFETY: the caller's promise, and the scratch holds a piece.
+            unsafe { self.steps.score(&scoring, exec).and_then(|()| self.steps.block_maxima(&call, exec)) }
+        })
     }
 
     /// # Safety

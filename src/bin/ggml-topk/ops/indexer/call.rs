@@ -4,7 +4,7 @@ use super::inputs::Inputs;
 use crate::call::{Buffers, Call, Settings, succeed};
 use crate::device::Buffer;
 use crate::ops::topk::answer::{Answer, compare_values};
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use ggml_topk::ffi::{self, ggml_topk_indexer_desc};
 use itertools::Itertools;
 use rayon::prelude::*;
@@ -18,6 +18,16 @@ pub struct Request {
     pub k: usize,
     pub options: u32,
     pub scratch_cap: u64,
+}
+
+/// What a call gives.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Output {
+    Picks,
+    /// All those that the request selects from.
+    Scores,
+    /// The best of them in each block of so many cells.
+    Maxima(usize),
 }
 
 /// A request, with its keys on a device.
@@ -44,9 +54,15 @@ impl Workload<'_> {
         ggml_topk_indexer_desc { options, scratch_cap, ..desc }
     }
 
-    /// Unless it `picks`, it gives all the scores that the request selects from.
-    pub fn call(&self, picks: bool, settings: Settings) -> Result<Call<'_>> {
+    pub fn call(&self, output: Output, settings: Settings) -> Result<Call<'_>> {
         let (Self { inputs, keys, request, .. }, mut desc) = (self, self.describe());
+        let (picks, cols) = (output == Output::Picks, inputs.spec.cols);
+        let (slots, block_size) = match output {
+            Output::Picks => (request.k, 0),
+            Output::Scores => (cols, 0),
+            Output::Maxima(size) => (cols.div_ceil(size), size),
+        };
+        desc.block_size = block_size as i64;
         desc.order = settings.order as u32;
         desc.options |= if picks { 0 } else { ffi::GGML_TOPK_INDEXER_ALL_SCORES };
         let settings = Settings { values: settings.values || !picks, ..settings };
@@ -63,8 +79,7 @@ impl Workload<'_> {
         desc.sequences = buffers.input("sequences", &inputs.sequences)?;
         desc.starts = buffers.input("starts", &inputs.starts)?;
         desc.lengths = buffers.input("lengths", &inputs.lengths)?;
-        let [indices, values] =
-            buffers.winners(inputs.spec.rows(), if picks { request.k } else { inputs.spec.cols })?;
+        let [indices, values] = buffers.winners(inputs.spec.rows(), slots)?;
         (desc.indices, desc.indices_stride) = (indices.start(0), indices.stride);
         (desc.values, desc.values_stride) = (values.start(0), values.stride);
         let describe = move |turn| ggml_topk_indexer_desc { keys: keys.start(turn).cast(), ..desc };
@@ -87,8 +102,14 @@ impl Workload<'_> {
         Ok(scores)
     }
 
-    /// The picks must be exactly the top k of the verified `scores`.
-    pub fn verify(&self, call: &Call, scores: &[f32]) -> Result<()> {
+    /// The picks must be exactly the top k of the verified `scores`, and the maxima exactly the best of their blocks.
+    pub fn verify(&self, output: Output, call: &Call, scores: &[f32]) -> Result<()> {
+        if let Output::Maxima(size) = output {
+            let blocks = scores.chunks(self.inputs.spec.cols).flat_map(|row| row.chunks(size));
+            let right = blocks.map(|block| block.iter().copied().fold(f32::NEG_INFINITY, f32::max));
+            let wrong = right.zip(&call.results::<f32>()?[1]).position(|(right, &given)| right != given);
+            return wrong.map_or(Ok(()), |block| bail!("block {block} does not have its best score"));
+        }
         let (Request { k, options, .. }, results) = (self.request, call.results::<i32>()?);
         let (order, drops) = (call.buffers.settings.order, options & ffi::GGML_TOPK_INDEXER_DROP_MASKED != 0);
         let inputs = self.inputs;

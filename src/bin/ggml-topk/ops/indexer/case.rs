@@ -1,6 +1,6 @@
 //! The indexer's cases. Each is captured once, and replayed: first with other lengths, if it has any.
 
-use super::call::{Request, Workload};
+use super::call::{Output, Request, Workload};
 use super::inputs::{Inputs, Operand, Spec};
 use super::sight::{Apart, Mask, Sequences};
 use crate::call::Settings;
@@ -12,6 +12,7 @@ use ggml_topk::ffi::{GGML_TOPK_INDEXER_DROP_MASKED, GGML_TOPK_INDEXER_PORTABLE};
 use ggml_topk::{Flags, KeyType, Order};
 use itertools::iproduct;
 use rand::Rng;
+use std::iter::repeat_n;
 
 /// A scratch cap that seldom forces the scores into chunks.
 const ROOMY: u64 = 32_000_000;
@@ -58,8 +59,8 @@ pub fn table(Scope { backend, quick, full_size, .. }: Scope) -> Vec<Case> {
     let others =
         SMALL.iter().chain(large).flat_map(|sizes| [(sizes, &KeyType::F16), (sizes, &KeyType::Q8_0)]);
     let rounds = if quick || on_host(backend) { 1 } else { 3 };
-    let all = iproduct!(0..rounds, iproduct!(&TYPED, KeyType::ALL).chain(others)).enumerate();
-    all.map(|(variant, (_, (&sizes, &key_type)))| case(sizes, key_type, variant, variant % 7 == 6)).collect()
+    let all = repeat_n(iproduct!(&TYPED, KeyType::ALL).chain(others), rounds).flatten().enumerate();
+    all.map(|(variant, (&sizes, &key_type))| case(sizes, key_type, variant, variant % 7 == 6)).collect()
 }
 
 pub fn random(seed: u64) -> Case {
@@ -124,15 +125,22 @@ fn run(device: &Device, spec: Spec, request: Request, variant: usize) -> Result<
     let settings = Settings { order, values, gap: spec.padding, threads: 2, ..Settings::default() };
     // One of the two calls does without warpgroups, which must change no bit of a score.
     let flags = [Flags::NONE, Flags::NO_WARPGROUPS];
-    let scoring = workload.call(false, Settings { flags: flags[variant / 3 % 2], ..settings })?;
+    let scoring = workload.call(Output::Scores, Settings { flags: flags[variant / 3 % 2], ..settings })?;
     let scores = scoring.launch(0).and_then(|()| workload.verified_scores(&scoring)).context("all scores")?;
+    if variant % 4 == 1 {
+        let blocks = Output::Maxima(4 << (variant / 4 % 6));
+        let call = workload.call(blocks, settings)?;
+        call.launch(0).and_then(|()| workload.verify(blocks, &call, &scores)).context("block maxima")?;
+    }
 
-    let call = workload.call(true, Settings { flags: flags[1 - variant / 3 % 2], ..settings })?;
+    let call = workload.call(Output::Picks, Settings { flags: flags[1 - variant / 3 % 2], ..settings })?;
     let replay = call.capture(1, 1)?;
     if !inputs.lengths.is_empty() {
         call.buffers.write("lengths", &vec![cols / 3; spec.rows()])?;
         replay()?;
         call.buffers.write("lengths", &inputs.lengths).and_then(|()| call.poison())?;
     }
-    replay().and_then(|_| workload.verify(&call, &scores)).with_context(|| format!("{order} order"))
+    replay()
+        .and_then(|_| workload.verify(Output::Picks, &call, &scores))
+        .with_context(|| format!("{order} order"))
 }

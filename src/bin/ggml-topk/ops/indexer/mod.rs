@@ -11,7 +11,7 @@ use crate::op::timing::{self, ROTATED_BYTES};
 use crate::op::{Op, Sweep, Table};
 use crate::output::word;
 use anyhow::{Context, Result, ensure};
-use call::{Request, Workload};
+use call::{Output, Request, Workload};
 use clap::builder::TypedValueParser;
 use clap::{Args, FromArgMatches};
 use ggml_topk::KeyType;
@@ -72,6 +72,9 @@ struct Options {
     /// The operand that --scale applies to
     #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "keys")]
     scaled: Vec<Operand>,
+    /// Time the best score of each block of this many cells, in place of the picks
+    #[arg(long, value_name = "CELLS")]
+    block_size: Option<NonZero<usize>>,
     /// The most scratch
     #[arg(long, value_name = "BYTES", default_value_t = 32_000_000, value_parser = clap::value_parser!(u64).range(1..))]
     scratch_cap: u64,
@@ -84,10 +87,11 @@ struct Options {
 fn bench(sweep: &Sweep, table: &mut Table) -> Result<()> {
     let options = Options::from_arg_matches(sweep.matches)?;
     let portable = if options.no_tensor_cores { GGML_TOPK_INDEXER_PORTABLE } else { 0 };
+    let output = options.block_size.map_or(Output::Picks, |size| Output::Maxima(size.get()));
     for (&(rows, cols, k), &length) in iproduct!(&sweep.shapes, &sweep.lengths) {
         let request = Request { k, options: portable, scratch_cap: options.scratch_cap };
         for spec in options.specs(rows, cols)? {
-            time(spec, length, request, sweep, table)?;
+            time(spec, length, request, output, sweep, table)?;
         }
     }
     Ok(())
@@ -125,7 +129,14 @@ impl Options {
     }
 }
 
-fn time(spec: Spec, length: Option<u32>, request: Request, sweep: &Sweep, table: &mut Table) -> Result<()> {
+fn time(
+    spec: Spec,
+    length: Option<u32>,
+    request: Request,
+    output: Output,
+    sweep: &Sweep,
+    table: &mut Table,
+) -> Result<()> {
     let Spec { key_type, heads, head_size, cols, mask, sequences, page_size, scaled, .. } = spec;
     let (rows, k, mask, sequences) = (spec.rows(), request.k, word(mask), sequences.name());
     sweep.ensure_room((4 * rows + spec.key_bytes() * spec.streams) * cols + 4 * head_size * heads * rows)?;
@@ -140,16 +151,16 @@ fn time(spec: Spec, length: Option<u32>, request: Request, sweep: &Sweep, table:
     let scale =
         if scaled.1 == 1.0 { "1".into() } else { format!("{:?}*{:e}", scaled.0, scaled.1).to_lowercase() };
 
-    let scoring = workload.call(false, sweep.settings)?;
+    let scoring = workload.call(Output::Scores, sweep.settings)?;
     let scores_us = format!("{:.1}", timing::on_device(&scoring, copies)?);
     let Some(scores) = table.unless_failed(workload.verified_scores(&scoring).with_context(name)) else {
         return Ok(());
     };
     drop(scoring);
     for &order in sweep.orders {
-        let call = workload.call(true, Settings { order, ..sweep.settings })?;
+        let call = workload.call(output, Settings { order, ..sweep.settings })?;
         let us = format!("{:.1}", timing::on_device(&call, copies)?);
-        let Some(()) = table.unless_failed(workload.verify(&call, &scores).with_context(name)) else {
+        let Some(()) = table.unless_failed(workload.verify(output, &call, &scores).with_context(name)) else {
             continue;
         };
         let (length, scratch) = (length.iter().join(""), call.buffers.exec.scratch_size);
