@@ -50,6 +50,16 @@ const std::map<std::string, Metadata> MODELS = {
       {{"expert_weights_scale", 1.5f}, {"swiglu_clamp_exp", 10}, {"hyper_connection.epsilon", 1e-6f},
        {"attention.compress_rope_freq_base", 160000}},
       {{"attention.compress_ratios", {4, 128, 4, 128}}}}},
+    {"minimax-m3",
+     {"minimax-m3",
+      {{"embedding_length", 6144}, {"feed_forward_length", 15360}},
+      {{"attention.head_count", 64}, {"attention.head_count_kv", 4}, {"attention.key_length", 128},
+       {"attention.value_length", 128}, {"attention.indexer.head_count", 4}, {"attention.indexer.top_k", 16},
+       {"attention.indexer.block_size", 128}, {"attention.indexer.local_blocks", 1}, {"leading_dense_block_count", 1000},
+       {"expert_feed_forward_length", 3072}, {"expert_count", 128}, {"expert_used_count", 4}, {"expert_shared_count", 1},
+       {"expert_gating_func", 2}},
+      {},
+      {{"attention.indexer.types", {0, 1, 1, 1}}}}},
     {"qwen4exp",
      {"qwen4exp",
       {{"embedding_length", 2048}, {"expert_feed_forward_length", 512}, {"expert_shared_feed_forward_length", 512},
@@ -79,8 +89,9 @@ gguf_context_ptr describe(Metadata all, uint32_t narrowing, uint32_t layers) {
     all.sizes.insert({"vocab_size", 32000});
     all.counts.insert({{"block_count", layers}, {"context_length", 1 << 20}, {"rope.dimension_count", 64}, {"attention.indexer.key_length", 128}});
     all.reals.insert({"attention.layer_norm_rms_epsilon", 1e-6f});
-    if (const auto ratios = all.arrays.find("attention.compress_ratios"); ratios != all.arrays.end()) {
-        for (uint32_t layer = PERIOD; layer < layers; layer++) ratios->second.push_back(ratios->second[layer % PERIOD]);
+    for (auto & [name, array] : all.arrays) {
+        const bool by_layer = name.rfind("attention.", 0) == 0;
+        for (uint32_t layer = PERIOD; by_layer && layer < layers; layer++) array.push_back(array[layer % PERIOD]);
     }
 
     gguf_context_ptr file(gguf_init_empty());
@@ -176,7 +187,7 @@ bool write_model(const Metadata & model, int narrowing, int layers, const char *
 
 int main(int argc, char ** argv) {
     if (argc != 5 || !MODELS.count(argv[1]) || atoi(argv[2]) < 1 || atoi(argv[3]) < 1) {
-        fputs("usage: model deepseek32|deepseek4|qwen4exp|qwen3.8 NARROWING LAYERS PATH\n", stderr);
+        fputs("usage: model deepseek32|deepseek4|minimax-m3|qwen4exp|qwen3.8 NARROWING LAYERS PATH\n", stderr);
         return 2;
     }
     llama_log_set([](ggml_log_level level, const char * text, void *) { fputs(level == GGML_LOG_LEVEL_ERROR ? text : "", stderr); }, nullptr);

@@ -120,6 +120,7 @@ struct Attention {
     bool over_link;
     bool flash;
     bool picked;
+    bool by_head;
     int64_t heads_per_key;
     int64_t queries;
     int64_t streams;
@@ -128,6 +129,7 @@ struct Attention {
     int64_t more_slots;
     int64_t slot_bytes;
     int64_t most_tokens;
+    int64_t stream_tokens;
 };
 
 struct Cuts {

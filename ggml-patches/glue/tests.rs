@@ -91,6 +91,7 @@ const GATHERED: Attention = Attention {
     over_link: false,
     flash: true,
     picked: true,
+    by_head: false,
     heads_per_key: 64,
     queries: 512,
     streams: 1,
@@ -99,6 +100,7 @@ const GATHERED: Attention = Attention {
     more_slots: 0,
     slot_bytes: 1026,
     most_tokens: 512,
+    stream_tokens: 0,
 };
 
 #[test]
@@ -123,6 +125,7 @@ fn a_card_that_nobody_has_timed_fuses_only_where_the_count_says_so() {
     let route = ggml_topk_glue_route_attention;
     let counted = Attention { card: Card::Counted, fuses: true, ..GATHERED };
     assert_eq!(route(counted), Route { scratch: 3072 * 512 * 6, ..Outcome::Fused.into() });
+    assert_eq!(route(Attention { cells: 256, by_head: true, ..counted }), Outcome::Fused.into());
     assert_eq!(route(Attention { cells: 3071, ..counted }), Outcome::DenseIsBetter.into());
     assert_eq!(route(Attention { picked: false, ..counted }), Outcome::DenseIsBetter.into());
     assert_eq!(route(Attention { cells: 256, over_link: true, ..counted }), Outcome::Fused.into());
@@ -132,6 +135,18 @@ fn a_card_that_nobody_has_timed_fuses_only_where_the_count_says_so() {
     assert_eq!(route(fma).outcome, Outcome::Gathered);
     assert_eq!(route(Attention { queries: 32, ..fma }).outcome, Outcome::Fused);
     assert_eq!(route(Attention { forced: true, ..fma }).outcome, Outcome::Fused);
+}
+
+#[test]
+fn a_lone_stream_of_blocks_is_sliced_as_the_reserved_ones_were() {
+    for (most_tokens, streams, step) in [(512, 4, 32), (2048, 4, 64), (512, 32, 16)] {
+        let stream_tokens = most_tokens / streams;
+        for (queries, streams) in [(stream_tokens, streams), (most_tokens, 1)] {
+            let blocks =
+                Attention { by_head: true, queries, streams, most_tokens, stream_tokens, ..GATHERED };
+            assert_eq!(ggml_topk_glue_route_attention(blocks).step, step);
+        }
+    }
 }
 
 #[test]

@@ -6,6 +6,7 @@ CHANGES=(
     'src/llama-kv-cache.cpp|s/if (p0 > p1) {/if (p0 > p1 + 1) {/|~quick-masks'
     'src/llama-graph.cpp|s/j < n_visible ?/j < n_visible - 1 ?/|~quick-masks'
     'src/llama-memory-hybrid-idx.cpp|s/rep = sq.cells.j + kpool - 1./rep = sq.cells[j]/|~pools'
+    'src/llama-kv-cache-msa.cpp|s/if (p0 > p1) {/if (p0 > p1 + 1) {/|~blocks'
     'src/llama-sampler.cpp|s/float(count) \* ctx->penalty_freq/float(count*count) * ctx->penalty_freq/|~sampler -backend-sampler'
     'common/sampling.cpp|/apply reasoning budget first/a for (size_t i = 1; i < cur_p.size; i += 2) { cur_p.data[i].logit = -INFINITY; }|~tools-sampler'
 )
@@ -41,7 +42,7 @@ applies_to_releases() {
     for version in "${!TREES[@]}"; do
         need_tree "$version"
         ggml-patches/apply --check "$tree" >"$work/table"
-        ! grep -v -E ' in$|^  (scores|sparse-attention|slices|graph-log) .* older than 0.16|^  (quick-masks|pools|host-cache|grammar-prefixes|check) .* older than|^  (n-probs|bench-log|check) .* no tools/' "$work/table" ||
+        ! grep -v -E ' in$|^  (scores|sparse-attention|slices|graph-log) .* older than 0.16|^  (quick-masks|pools|blocks|host-cache|grammar-prefixes|check) .* older than|^  (n-probs|bench-log|check) .* no tools/' "$work/table" ||
             fail "$version lacks a feature"
     done
     ggml-patches/apply --check "$LLAMA" | { ! grep -v ' in$'; } || fail "the newest release lacks a feature"

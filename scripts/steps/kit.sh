@@ -65,6 +65,7 @@ sparse() {
         GGML_TOPK_ATTENTION=gather GGML_TOPK_INDEXER=never \
             limited topk-sparse "$device" "$(generated "$name")" "$name" 32 600 attention gathered slots || status=1
     done
+    limited topk-sparse "$device" "$(generated minimax-m3)" minimax-m3 32 600 attention fused gathered streams || status=1
     for name in deepseek32 glm5-next qwen4exp; do
         limited topk-sparse "$device" "$(generated "$name")" "$name" 256 200 attention slots spared || status=1
     done
@@ -77,7 +78,7 @@ sparse() {
 # Random operations in random settings. MODELS replaces the generated ones, and SEEDS sets the scripts of each.
 operations() {
     local name seed=1 count=${SEEDS:-6} status=0 paths=()
-    for name in deepseek32 deepseek4 deepseek41 glm5-next mistral-large4 qwen4exp; do paths+=("$(generated "$name")"); done
+    for name in deepseek32 deepseek4 deepseek41 glm5-next minimax-m3 mistral-large4 qwen4exp; do paths+=("$(generated "$name")"); done
     [[ ! ${MODELS:-} ]] || read -r -a paths <<<"$MODELS"
     for name in "${paths[@]}"; do
         GGML_CUDA_DEVICES=2 limited topk-operations "$device" "$name" $seed "$count" || status=1

@@ -34,7 +34,7 @@ run_llama() {
 sparse_check() { topk-sparse CPU "$models/$1-moe.gguf" "$1" "${TOP_K:-8}" "${CONTEXT:-56}" "${@:2}"; }
 
 llama() {
-    local name architectures=(deepseek32 deepseek4 deepseek41 dots3note glm-dsa glm5-next hy_v4 kimi-k31 mistral-large4 qwen4exp)
+    local name architectures=(deepseek32 deepseek4 deepseek41 dots3note glm-dsa glm5-next hy_v4 kimi-k31 minimax-m3 mistral-large4 qwen4exp)
     run_llama "$NEWEST" "${architectures[@]}"
     topk-pass
     topk-grammar "$models/tiny.gguf" "$LLAMA/grammars" same
@@ -66,7 +66,11 @@ llama() {
     GGML_TOPK_ATTENTION=auto topk-sparse CPU "$models/qwen4exp-8-4.gguf" qwen4exp 8 100 attention
     GGML_TOPK_INDEXER_MB=1 CONTEXT=300 sparse_check deepseek41 attention sliced
     GGML_TOPK_INDEXER_MB=1 CONTEXT=700 sparse_check deepseek41 attention sliced streams q8_0
-    for name in f16 q8_0; do CONTEXT=200000 sparse_check deepseek41 buffer small $name; done
+    GGML_TOPK_INDEXER_MB=1 CONTEXT=1100 sparse_check minimax-m3 attention sliced
+    CONTEXT=300 sparse_check minimax-m3 attention streams q8_0
+    for name in deepseek41 minimax-m3; do
+        for type in f16 q8_0; do CONTEXT=200000 sparse_check $name buffer small $type; done
+    done
     # Deep enough for the layers without an indexer to see their compressed cache.
     CONTEXT=300 sparse_check deepseek4 attention
     sparse_check kimi-k31 attention plain
@@ -94,7 +98,7 @@ llama_operations() {
     use_llama_build
     ninja -C "$work/$build" --quiet
     local name seed=1 count=${GGML_TOPK_TEST_CALLS:-4}
-    for name in deepseek32 deepseek4 deepseek41 dots3note glm-dsa glm5-next hy_v4 kimi-k31 mistral-large4 qwen4exp qwen4exp; do
+    for name in deepseek32 deepseek4 deepseek41 dots3note glm-dsa glm5-next hy_v4 kimi-k31 minimax-m3 mistral-large4 qwen4exp qwen4exp; do
         topk-operations StandIn0 "$models/$name-moe.gguf" $seed "$count"
         ((seed += count))
     done
@@ -103,6 +107,10 @@ llama_operations() {
         for setting in mapped:fuses mapped:gathers pageable:fuses; do
             topk-operations StandIn0 "$models/$name-moe.gguf" $((seed++)) 1 nkvo="${setting%:*}" stand-in="${setting#*:}" place=layers mtp=0
         done
+    done
+    # MiniMax M3 is sparse only with flash attention, and with a cache for each sequence.
+    for setting in 0:fuses 0:gathers mapped:fuses pageable:fuses; do
+        topk-operations StandIn0 "$models/minimax-m3-moe.gguf" $((seed++)) 1 nkvo="${setting%:*}" stand-in="${setting#*:}" flash=1 unified=0 route=always
     done
     # On cards that nobody has timed, the reserved graph has another route than these shallow ones.
     for card in rdna3 fma; do
@@ -134,7 +142,6 @@ llama_check() {
     check_says 0 "of KV cache are mapped from host memory" -nkvo -ctk q8_0 -ctv q8_0 --api-key a-secret --port 1
     ! grep a-secret "$work/report.md" || fail "the report holds the key"
     # Neither has a cache that only picks read: with four slots, MiniMax M3 attends densely.
-    test-llama-archs -a '^minimax-m3$' -s 1 -o "$models" &>"$models/log"
     for name in deepseek41 minimax-m3; do
         check_says 0 "and 0 MiB stay on the GPU" -m "$models/$name-moe.gguf" -nkvo -c 65536 --override-kv "$name.attention.indexer.top_k=int:8"
     done
@@ -166,14 +173,14 @@ gives_way() {
 # A tree whose functions have changed their meaning gives that tree's results.
 llama_changed() {
     use_llama_build
-    local each file script setting=(changed=1 compare=0 cache=f16 flash=1 mtp=0 route=always)
+    local each file script setting=(changed=1 compare=0 cache=f16 flash=1 mtp=0 route=always unified=0)
     for each in "${CHANGES[@]}"; do
         IFS='|' read -r file script _ <<<"$each"
         change "$file" "$script"
     done
     ggml-patches/apply "$work/$NEWEST"
     ninja -C "$work/$build" --quiet
-    for each in deepseek32:quick-masks deepseek4:quick-masks qwen4exp:pools; do
+    for each in deepseek32:quick-masks deepseek4:quick-masks qwen4exp:pools minimax-m3:blocks; do
         gives_way "${each#*:}" topk-operations StandIn0 "$models/${each%:*}-moe.gguf" 1 1 "${setting[@]}"
     done
     gives_way tools-sampler topk-sampling CPU "$models/tiny.gguf" follows
@@ -215,10 +222,11 @@ llama_hooks() {
         features=$work/$version/ggml/src/ggml-topk/features.cmake
         ! grep -q sparse-attention "$features" ||
             hooks+=({llama-model,private/graph}.cpp:llama_topk_rewrite_graph llama-context.cpp:llama_topk_add_nodes
-                graph/{pass,candidates,indexer,attention,pooling,masks,working-sets}.cpp:graph_pass {graph/reads,cache/buffers}.cpp:sparse_cache graph/match.cpp:match_attention
+                graph/{pass,candidates,indexer,blocks,attention,dense,pooling,masks,working-sets}.cpp:graph_pass {graph/reads,cache/buffers}.cpp:sparse_cache graph/match.cpp:match_attention
                 graph/editor.cpp:graph_editor graph/example.cpp:example_agrees private/inputs.cpp:llama_topk_next_turn)
         ! grep -q quick-masks "$features" || hooks+=({llama-kv-cache,llama-graph,private/masks}.cpp:llama_topk_fill_)
         ! grep -q pools "$features" || hooks+=(llama-memory-hybrid-idx.cpp:llama_topk_fill_pools llama-context.cpp:llama_topk_restore_plan)
+        ! grep -q blocks "$features" || hooks+=({llama-kv-cache-msa,private/blocks}.cpp:llama_topk_fill_position_mask)
         ! grep -q grammar-prefixes "$features" || hooks+=({llama-model,private/prefixes}.cpp:llama_topk_forget_vocabulary)
         ! grep -q host-cache "$features" || hooks+=({llama-memory,private/nkvo}.cpp:llama_topk_deferred_buffer)
         ! grep -q bench-log "$features" || hooks+=(llama-bench.cpp:llama_topk_print_report)

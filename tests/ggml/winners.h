@@ -59,7 +59,8 @@ inline double worst_miss(const std::vector<int32_t> & picks, const std::vector<f
         for (int64_t cell = 0; cell < cols; cell++) {
             if (std::isnan(cells[cell])) return INFINITY;
             if (!won[cell] && cells[cell] > left_out) left_out = cells[cell];
-            if (cells[cell] != -INFINITY && std::abs(cells[cell]) > size) size = std::abs(cells[cell]);
+            // Scores from 1e30 up keep a block, and those as far down hide one.
+            if (std::abs(cells[cell]) < 1e29f) size = std::max(size, std::abs(cells[cell]));
         }
         if (left_out > lowest) worst = std::max(worst, (double(left_out) - lowest) / size);
     }

@@ -60,12 +60,14 @@ private:
         return node->op == GGML_OP_CONCAT ? strstr(node->src[0]->name, "slice of attention") != nullptr : node->op == GGML_OP_RESHAPE && reads_gathered(node->src[0]);
     }
 
-    // Without flash attention, ggml has the heads and the queries the other way round.
+    // Without flash attention, ggml has the heads and the queries the other way round. MiniMax M3 has the KV heads last.
     template <typename Visit> static void for_rows(const ggml_tensor * node, Visit visit) {
         const int64_t * ne = node->ne;
+        const bool by_head = strncmp(node->name, "msa_fattn", 9) == 0;
         for (int64_t row = 0; row < ggml_nrows(node); row++) {
-            const int64_t swapped = (row / (ne[1] * ne[2]) * ne[1] + row % ne[1]) * ne[2] + row / ne[1] % ne[2];
-            visit(row * ne[0], (node->op == GGML_OP_MUL_MAT ? swapped : row) * ne[0]);
+            const int64_t i1 = row % ne[1], i2 = row / ne[1] % ne[2], i3 = row / (ne[1] * ne[2]);
+            const int64_t kept = node->op == GGML_OP_MUL_MAT ? (i3 * ne[1] + i1) * ne[2] + i2 : by_head ? (i2 * ne[3] + i3) * ne[1] + i1 : row;
+            visit(row * ne[0], kept * ne[0]);
         }
     }
 };

@@ -84,10 +84,17 @@ struct Model {
         params.load_mtp = mtp;
         if (place == "experts") params.tensor_buft_overrides = experts;
         if (place == "partial" || place == "no-offload") params.n_gpu_layers = 2;
+        if (architecture == "minimax-m3") share_keys();
         if (mtp) gguf_set_val_u32(file.get(), (architecture + ".nextn_predict_layers").c_str(), 1);
         model.reset(llama_model_init_from_user(file.get(), randomise, nullptr, params));
         require(model != nullptr, "the model loads");
         load_lora();
+    }
+
+    // The generated model has a KV head for each head.
+    void share_keys() {
+        const std::string key = architecture + ".attention.head_count";
+        gguf_set_val_u32(file.get(), key.c_str(), 2 * gguf_get_val_u32(file.get(), gguf_find_key(file.get(), key.c_str())));
     }
 
     // An adapter of every query's weights, the indexers' too.
@@ -179,7 +186,9 @@ static void check(const Setting & setting, const Script & script) {
     const Model model(setting);
     const llama_context_params params = params_for(setting, model);
 
-    reads_whole = model.architecture == "deepseek41" || (model.architecture == "qwen4exp" && params.flash_attn_type == LLAMA_FLASH_ATTN_TYPE_DISABLED);
+    const bool plain = params.flash_attn_type == LLAMA_FLASH_ATTN_TYPE_DISABLED;
+    reads_whole = model.architecture == "deepseek41" || (model.architecture == "qwen4exp" && plain) ||
+                  (model.architecture == "minimax-m3" && (plain || (params.kv_unified && params.n_seq_max > 1)));
 
     Picks made;
     AttentionResults attention;
@@ -189,7 +198,7 @@ static void check(const Setting & setting, const Script & script) {
             const bool moved = setting.at("nkvo") == "mapped" && !model.mtp && !ggml_backend_buffer_is_host(node->buffer) && operands.lists[0].picks;
             // deepseek41's rows hold the indexer's keys too, and so are not mapped.
             const bool in_place = model.architecture != "deepseek41" && strncmp(ggml_topk_operand(node, operands.lists[0].keys)->name, "cache_", 6) == 0;
-            require(bool(operands.working_set) == moved || !in_place, "a mapped cache is read through its working set");
+            require(bool(operands.working_set) == moved || !in_place || operands.by_head, "a mapped cache is read through its working set");
             if (ggml_topk_is(node, ggml_topk_node::gather)) return;
         }
         if (!picks_cells(node)) return attention.keep(node);

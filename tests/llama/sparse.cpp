@@ -35,7 +35,7 @@ static std::set<std::string> words;
 
 struct Run {
     std::vector<float> logits;
-    int attended = 0, gathered = 0, spared = 0;
+    int attended = 0, gathered = 0, spared = 0, pooled = 0;
 };
 
 // Runs the workload, and shows `watch` each node that picks.
@@ -56,6 +56,7 @@ static Run run(llama_model * model, llama_context_params params, Watcher watch) 
             observer.run.gathered += ggml_topk_is(node, ggml_topk_node::gather);
             observer.run.spared += picks_cells(node) && !(node->src[0]->flags & GGML_TENSOR_FLAG_COMPUTE);
         }
+        observer.run.pooled += node->op == GGML_OP_POOL_2D;
         if (node->op == GGML_OP_MUL_MAT && strstr(node->src[0]->name, "indexer") && node->src[1]->op != GGML_OP_NONE) {
             require(node->src[1]->flags & GGML_TENSOR_FLAG_COMPUTE, "llama-imatrix can read what the indexer's weights multiply");
         }
@@ -147,7 +148,7 @@ static bool attention(llama_model * model, const llama_context_params & params) 
     };
     llama_context_params exact = params;
     exact.type_k = exact.type_v = GGML_TYPE_F32;
-    exact.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
+    if (!words.count("blocks")) exact.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
     // Split tensors need flash attention. Their graph is upstream's, so it must give upstream's logits.
     const auto reference = replay(words.count("tensors") ? params : exact), upstream = replay(params);
 
@@ -158,6 +159,7 @@ static bool attention(llama_model * model, const llama_context_params & params) 
     const std::string route = ours.attended ? "fused" : ours.gathered ? "gathered" : "dense";
     require(words.count(route) || (route == "fused" && !words.count("gathered") && !words.count("dense")), "attention takes its route");
     require((nodes > upstream_nodes) == (words.count("sliced") > 0), "the scores are sliced if they should be");
+    require(ours.pooled == 0 || getenv("GGML_TOPK_INDEXER"), "the library finds the maxima of blocks");
     require(ours.spared > 0 || !words.count("spared"), "a shallow cache is not scored");
     const double allowed = SLACK * theirs + NOISE;
     require(other > allowed, "other picks would fail this check");
@@ -228,6 +230,7 @@ int main(int argc, char ** argv) {
     llama_model_params params = llama_model_default_params();
     params.kv_overrides = top_k;
     words = {argv + 7, argv + argc};
+    if (strcmp(argv[3], "minimax-m3") == 0) words.insert("blocks");
     const llama_model_tensor_buft_override experts[2] = {{"_exps", ggml_backend_cpu_buffer_type()}, {}};
     if (words.count("experts")) params.tensor_buft_overrides = experts;
     if (words.count("partial")) params.n_gpu_layers = 2; // the output counts as one
@@ -244,7 +247,7 @@ int main(int argc, char ** argv) {
     context.n_ctx = atoi(argv[5]);
     if (check != "buffer") context.n_batch = context.n_ctx;
     // Without flash attention, deepseek41 scores with matrix products.
-    if (check == "buffer" || strcmp(argv[3], "deepseek41") == 0) context.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED;
+    if (check == "buffer" || strcmp(argv[3], "deepseek41") == 0 || words.count("blocks")) context.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED;
     if (words.count("plain")) context.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
     if (words.count("q8_0")) context.type_k = context.type_v = GGML_TYPE_Q8_0;
     if (words.count("slots") || words.count("streams")) {

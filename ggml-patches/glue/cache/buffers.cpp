@@ -66,7 +66,7 @@ void free_group(ggml_backend_buffer_t buffer) { delete static_cast<std::shared_p
 
 // Real models find 93% of their picks among their last four lists' worth. Every pooled key is scored for every token.
 int32_t sparse_cache::capacity(int sequences) const {
-    return (int32_t) std::min(ggml_nrows(keys), slots*(kind == scored ? 1 : 3 + std::min(sequences, 5)));
+    return (int32_t) std::clamp<int64_t>(slots*(kind == scored ? 1 : 3 + std::min(sequences, 5)), 1, ggml_nrows(keys));
 }
 
 host_cache * host_cache::of(const ggml_tensor * tensor) {

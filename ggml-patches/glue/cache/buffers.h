@@ -15,7 +15,7 @@ struct sparse_cache {
 
     ggml_tensor *  keys, * values; // whole caches. `values` may be null
     ggml_topk_line line;
-    int64_t        slots;          // the most cells that a query names
+    int64_t        slots;          // the most cells that a query names, or 0 if none are to be kept
 
     size_t  bytes() const { return ggml_nbytes(keys) + (values ? ggml_nbytes(values) : 0); }
     // Of its working set, in a context of that many sequences.

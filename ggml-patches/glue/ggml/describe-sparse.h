@@ -55,6 +55,7 @@ static inline std::optional<ggml_topk_indexer_desc> ggml_topk_describe_indexer(c
     desc.queries      = q->ne[2];
     desc.streams      = q->ne[3];
     desc.mask_streams = std::min(mask->ne[3], q->ne[3]);
+    desc.scratch_cap  = ggml_topk_indexer_bytes();
     desc.q            = ggml_topk_data<float>(q);
     desc.keys         = ggml_topk_data<void>(keys, keys->data ? 0 : keys->view_offs); // even then, its alignment counts
     desc.weights      = ggml_topk_data<float>(weights);
@@ -65,13 +66,18 @@ static inline std::optional<ggml_topk_indexer_desc> ggml_topk_describe_indexer(c
     ggml_topk_describe_mask(desc, mask, node->op == GGML_OP_CUSTOM ? node->op_params[GGML_TOPK_NODE_FIRST_ROW] : 0);
 
     if (node->op == GGML_OP_CUSTOM && node->op_params[GGML_TOPK_NODE_BY_ROW]) {
-        desc.page_count = keys->ne[2];
-        desc.pages      = ggml_topk_data<int32_t>(node->src[4]);
+        desc.page_count   = keys->ne[2];
+        desc.pages        = ggml_topk_data<int32_t>(node->src[4]);
+        desc.pages_stride = (int64_t) node->src[4]->nb[1];
+    }
+    if (node->op == GGML_OP_CUSTOM && node->op_params[GGML_TOPK_NODE_BLOCK_SIZE]) {
+        desc.block_size     = node->op_params[GGML_TOPK_NODE_BLOCK_SIZE];
+        desc.sequences      = ggml_topk_data<int32_t>(node->src[5]);
+        desc.sequence_count = mask->ne[1];
     }
 
     if (ggml_topk_is(node, ggml_topk_node::indexer)) {
         desc.options        = (uint32_t) node->op_params[GGML_TOPK_NODE_OPTIONS];
-        desc.scratch_cap    = ggml_topk_indexer_bytes();
         desc.order          = GGML_TOPK_ORDER_INDEX;
         desc.k              = node->ne[0];
         desc.indices        = ggml_topk_data<int32_t>(node);
@@ -85,7 +91,7 @@ static inline std::optional<ggml_topk_indexer_desc> ggml_topk_describe_indexer(c
 }
 
 static inline ggml_topk_list ggml_topk_describe_list(
-        const ggml_tensor * node, const ggml_topk_list_of<uint8_t> & places, int64_t first_query) {
+        const ggml_tensor * node, const ggml_topk_list_of<uint8_t> & places, int64_t first_query, bool by_head) {
     const ggml_tensor * keys = ggml_topk_operand(node, places.keys);
 
     ggml_topk_list list = {};
@@ -101,9 +107,10 @@ static inline ggml_topk_list ggml_topk_describe_list(
     }
     if (const ggml_tensor * picks = ggml_topk_operand(node, places.picks)) {
         list.k               = picks->ne[0];
-        list.picks           = ggml_topk_data<int32_t>(picks, first_query*picks->nb[1]);
-        list.pick_strides[1] = (int64_t) picks->nb[1];
+        list.pick_strides[0] = by_head ? (int64_t) picks->nb[1] : 0;
+        list.pick_strides[1] = (int64_t) picks->nb[by_head ? 2 : 1];
         list.pick_strides[2] = (int64_t) ggml_nbytes(picks)/node->ne[3];
+        list.picks           = ggml_topk_data<int32_t>(picks, first_query*list.pick_strides[1]);
     } else {
         list.k       = list.cols;
         list.options = GGML_TOPK_LIST_EVERY_CELL;
@@ -155,7 +162,7 @@ static inline ggml_topk_cells ggml_topk_describe_cells(const ggml_tensor * node)
     cells.queries    = node->ne[2];
     cells.streams    = node->ne[3];
     for (int i = 0; i < 2; i++) {
-        cells.lists[i] = ggml_topk_describe_list(node, params.lists[i], params.first_query);
+        cells.lists[i] = ggml_topk_describe_list(node, params.lists[i], params.first_query, params.by_head && i == 0);
         cells.lists[i].options |= params.working_set && params.lists[i].keys == params.lists[0].keys ? GGML_TOPK_LIST_ON_HOST : 0;
     }
     if (const ggml_tensor * memory = ggml_topk_operand(node, params.working_set)) {

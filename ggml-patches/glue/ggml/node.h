@@ -19,7 +19,8 @@ enum class ggml_topk_node : int32_t {
     // result  the top k of its scores, as for GGML_OP_TOP_K
     indexer,
     // src     the same, but the mask has a whole batch, of which this reads the rows from GGML_TOPK_NODE_FIRST_ROW on
-    // result  as for GGML_OP_LIGHTNING_INDEXER
+    // src[5]  with a GGML_TOPK_NODE_BLOCK_SIZE, the row of the mask that each query reads
+    // result  as for GGML_OP_LIGHTNING_INDEXER, or the best of each block
     scores,
     // src     as its ggml_topk_attention_params say
     // result  [value size, heads, queries, streams], as for GGML_OP_FLASH_ATTN_EXT
@@ -39,7 +40,8 @@ enum class ggml_topk_node : int32_t {
 };
 
 // A node's op_params, past those of GGML_OP_CUSTOM.
-enum { GGML_TOPK_NODE_TAG = 8, GGML_TOPK_NODE_BIASES, GGML_TOPK_NODE_PENALTIES, GGML_TOPK_NODE_OPTIONS, GGML_TOPK_NODE_BY_ROW, GGML_TOPK_NODE_FIRST_ROW };
+enum { GGML_TOPK_NODE_TAG = 8, GGML_TOPK_NODE_BIASES, GGML_TOPK_NODE_PENALTIES };
+enum { GGML_TOPK_NODE_OPTIONS = GGML_TOPK_NODE_TAG + 1, GGML_TOPK_NODE_BY_ROW, GGML_TOPK_NODE_FIRST_ROW, GGML_TOPK_NODE_BLOCK_SIZE };
 enum { GGML_TOPK_NODE_CAPACITY = GGML_MAX_OP_PARAMS/sizeof(int32_t) - 1 }; // of its working set
 static_assert(sizeof(ggml_custom_op_params) <= GGML_TOPK_NODE_TAG*sizeof(int32_t), "the op_params overlap");
 
@@ -71,7 +73,8 @@ struct ggml_topk_attention_params {
     uint8_t                    sinks;
     ggml_topk_list_of<uint8_t> lists[2];
     uint8_t                    working_set; // if the first list's cache is mapped: a tensor that ends with its working set
-    bool                       forget;
+    bool                       forget  : 1;
+    bool                       by_head : 1; // the first list has a row of picks for each KV head of each query
 
     static ggml_topk_attention_params of(const ggml_tensor * node) {
         ggml_topk_attention_params params;

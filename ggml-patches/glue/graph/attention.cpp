@@ -14,7 +14,7 @@ void prepare_lists(graph_pass & pass, sparse_attention & found) {
         if (list.scores && !pass.live_picks.count(list.picks)) {
             list.picks = pass.shared(list.picks, "live", 0, [&] { return pass.drop_masked(list.picks, list.scores); });
         }
-        if (list.mask && list.mask->type != GGML_TYPE_F16) {
+        if (list.mask && list.mask->type == GGML_TYPE_F32) {
             list.mask = pass.shared(list.mask, "f16", 0, [&] { return ggml_cast(pass.ctx, list.mask, GGML_TYPE_F16); });
         }
     }
@@ -57,6 +57,7 @@ ggml_tensor * new_node(graph_pass & pass, ggml_topk_node kind, const int64_t (&n
     params.scale       = found.scale;
     params.value_size  = (uint16_t) found.value_size;
     params.first_query = (int32_t) first_query;
+    params.by_head     = found.lists[0].by_head;
     params.q           = place(attends ? found.q : nullptr);
     // The scheduler would place the node by its weights, and so move a cache to follow the sinks. A view hides them.
     params.sinks       = place(attends && found.sinks ? ggml_view_1d(pass.ctx, found.sinks, found.sinks->ne[0], 0) : nullptr);
@@ -74,13 +75,14 @@ ggml_tensor * new_gather(graph_pass & pass, const sparse_attention & found, int6
     return new_node(pass, ggml_topk_node::gather, { slots, gathered_numbers(found), count, found.q->ne[3] }, found, first);
 }
 
-// ggml's attention over the gathered cells of `count` queries of each stream. To ggml, each query is a stream.
+// ggml's attention over the gathered cells of `count` queries of each stream. To ggml, each list of picks is a stream.
 ggml_tensor * attend_to_gathered(graph_pass & pass, const ggml_tensor * original, const sparse_attention & found, int64_t first, int64_t count) {
     ggml_context * ctx      = pass.ctx;
     ggml_tensor *  gathered = ggml_set_name(new_gather(pass, found, first, count), "gathered");
 
-    const int64_t key_size = found.q->ne[0], heads = found.q->ne[1], streams = found.q->ne[3], rows = count*streams;
-    const int64_t slots = gathered->ne[0], kv_heads = found.lists[0].keys->ne[1], group = heads/kv_heads;
+    const int64_t lists = found.lists[0].per_query();
+    const int64_t key_size = found.q->ne[0], heads = found.q->ne[1]/lists, streams = found.q->ne[3], rows = count*streams*lists;
+    const int64_t slots = gathered->ne[0], kv_heads = found.lists[0].keys->ne[1]/lists, group = heads/kv_heads;
     const auto    array = [&](int64_t size, int64_t pitch, size_t offset) {
         const size_t row = pitch*ggml_element_size(gathered);
         return ggml_view_4d(ctx, gathered, size, slots, kv_heads, rows, row, row*slots, row*slots*kv_heads, offset);
@@ -100,7 +102,7 @@ ggml_tensor * attend_to_gathered(graph_pass & pass, const ggml_tensor * original
 
     ggml_tensor * result;
     if (found.flash) {
-        q      = ggml_view_4d(ctx, q, key_size, 1, heads, rows, q->nb[2], q->nb[1], q->nb[2], 0);
+        q      = ggml_view_4d(ctx, q, key_size, 1, heads, rows, q->nb[2]/lists, q->nb[1], q->nb[2]/lists, 0);
         result = ggml_flash_attn_ext(ctx, q, keys, values, mask, found.scale, 0.0f, 0.0f);
         ggml_flash_attn_ext_add_sinks(result, found.sinks);
         constexpr int PRECISION = 3;
@@ -113,7 +115,7 @@ ggml_tensor * attend_to_gathered(graph_pass & pass, const ggml_tensor * original
         ggml_soft_max_add_sinks(weights, found.sinks);
         result = ggml_mul_mat(ctx, ggml_cont(ctx, ggml_transpose(ctx, values)), ggml_reshape(ctx, weights, logits));
     }
-    return ggml_set_name(ggml_reshape_4d(ctx, result, found.value_size, heads, count, streams), "slice of attention");
+    return ggml_set_name(ggml_reshape_4d(ctx, result, found.value_size, found.q->ne[1], count, streams), "slice of attention");
 }
 
 ggml_tensor * new_attend(graph_pass & pass, const sparse_attention & found) {
@@ -126,7 +128,7 @@ Outcome rewrite(graph_pass & pass, ggml_tensor * node) {
         return Outcome::turned_off;
     }
     sparse_attention found;
-    if (const step_result why_not = match_attention(node, found)) {
+    if (const step_result why_not = match_blocks(pass, node, found) ? step_result() : match_attention(node, found)) {
         return *why_not;
     }
     pass.need_room();
@@ -167,14 +169,16 @@ Outcome rewrite(graph_pass & pass, ggml_tensor * node) {
     facts.on_cpu        = devices.is_cpu;
     facts.flash         = found.flash;
     facts.picked        = picked.picks != nullptr;
+    facts.by_head       = picked.by_head;
     facts.heads_per_key = found.q->ne[1]/picked.keys->ne[1];
     facts.queries       = queries;
-    facts.streams       = found.q->ne[3];
+    facts.streams       = picked.by_head ? pass.batch.tokens/queries : found.q->ne[3];
     facts.cells         = picked.keys->ne[2];
     facts.slots         = picked.slots() + window.slots();
     facts.more_slots    = more;
     facts.slot_bytes    = gathered_numbers(found)*ggml_type_size(gathered_type(found));
     facts.most_tokens   = pass.batch.most_tokens;
+    facts.stream_tokens = pass.batch.stream_tokens;
     const Route route = ggml_topk_glue_route_attention(facts);
 
     if (route.outcome == Outcome::fused) {
@@ -196,7 +200,9 @@ Outcome rewrite(graph_pass & pass, ggml_tensor * node) {
         return route.outcome;
     }
     result = rotated ? rotated->apply(pass.ctx, result, "rotated attention") : result;
-    pass.replace(node, found.flash ? result : ggml_cont(pass.ctx, ggml_permute(pass.ctx, result, 0, 2, 1, 3)));
+    result = found.flash ? result : ggml_cont(pass.ctx, ggml_permute(pass.ctx, result, 0, 2, 1, 3));
+    pass.replace(found.result, picked.by_head ? ggml_reshape(pass.ctx, result, found.result) : result);
+    pass.blocks.used |= picked.by_head;
     return route.outcome;
 }
 

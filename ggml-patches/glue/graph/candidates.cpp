@@ -62,25 +62,6 @@ bool adds_pins(const ggml_tensor * node) {
            ggml_are_same_shape(pins, node) && ggml_is_contiguous(node->src[1]);
 }
 
-// Makes the rows of `pins` from `first_row` on, in the shape of `like`, from one place and one term a row.
-ggml_tensor * expand_pins(graph_pass & pass, ggml_tensor * pins, ggml_tensor * like, int64_t first_row) {
-    ggml_context * ctx  = pass.ctx;
-    const int64_t  rows = ggml_nrows(like);
-    if (pass.sparse_inputs.empty() || pass.sparse_inputs.back().dense != pins) {
-        pass.sparse_inputs.push_back({ pins, ggml_new_tensor_2d(ctx, GGML_TYPE_I32, 1, ggml_nrows(pins)), ggml_new_tensor_2d(ctx, GGML_TYPE_F32, 1, ggml_nrows(pins)) });
-        ggml_set_input(pass.sparse_inputs.back().places);
-        ggml_set_input(pass.sparse_inputs.back().terms);
-        pass.release(pins);
-    }
-    // Each view of an input would be uploaded on its own, and a view of a copy is not.
-    const auto slice = [&](ggml_tensor * input) {
-        return pass.slice(pass.shared(input, "copy", 0, [&] { return ggml_cont(ctx, input); }), 1, first_row, rows);
-    };
-    const sparse_input & input = pass.sparse_inputs.back();
-    ggml_tensor * zeros = ggml_reshape_3d(ctx, ggml_fill(ctx, like, 0.0f), 1, like->ne[0], rows);
-    return ggml_reshape(ctx, ggml_set_rows(ctx, zeros, ggml_reshape_3d(ctx, slice(input.terms), 1, 1, rows), slice(input.places)), like);
-}
-
 } // namespace
 
 step_result rewrite_candidates(graph_pass & pass, ggml_tensor * top_k) {
@@ -137,7 +118,7 @@ step_result rewrite_candidates(graph_pass & pass, ggml_tensor * top_k) {
                 return own_scores = is_ours ? new_scores(pass, copy, copy->src[1], mask, first_row) : copy;
             }
             if (adds_pins(node)) {
-                copy->src[1] = expand_pins(pass, base_of(node->src[1]), copy->src[0], first_row);
+                copy->src[1] = pass.expand(base_of(node->src[1]), copy->src[0], first_row);
             }
             // A fill takes only its shape from its source. A leaf would hold memory from the start of the graph.
             if (node->op == GGML_OP_FILL && node->src[0]->op == GGML_OP_NONE && !node->view_src && node->type == GGML_TYPE_F32 && own_scores &&

@@ -14,12 +14,8 @@ constexpr int64_t ROW_PADDING = 128;
 // The input that `mask` is, or is a cast of, if that is known to hold only 0 and -inf. The mask of pools has no name.
 ggml_tensor * plain_input(ggml_tensor * mask, bool of_pools) {
     ggml_tensor * input = is(mask, GGML_OP_CPY) ? mask->src[0] : mask;
-    for (const std::string_view name : { "attn_inp_kq_mask", "dsv4_csa_kq_mask", "dsv4_hca_kq_mask", "dsv4_lid_kq_mask" }) {
-        if ((of_pools || input->name == name) && is_input(input) && ggml_are_same_shape(input, mask) && input->ne[2] == 1) {
-            return input;
-        }
-    }
-    return nullptr;
+    const bool    plain = of_pools ? is_input(input) && input->ne[2] == 1 : is_plain_mask(input);
+    return plain && ggml_are_same_shape(input, mask) ? input : nullptr;
 }
 
 // The indexer whose picks `tensor` is, or is a view or a copy of. Null if there is none.
@@ -66,8 +62,22 @@ void keep_lists(const ggml_tensor * node) {
 
 } // namespace
 
-std::vector<packed_mask> pack_masks(graph_pass & pass) {
-    std::vector<packed_mask> packed;
+bool is_plain_mask(const ggml_tensor * input) {
+    constexpr std::string_view NAMES[] = { "attn_inp_kq_mask", "dsv4_csa_kq_mask", "dsv4_hca_kq_mask", "dsv4_lid_kq_mask" };
+    return is_input(input) && input->ne[2] == 1 && std::count(std::begin(NAMES), std::end(NAMES), input->name);
+}
+
+ggml_tensor * graph_pass::bits_of(ggml_tensor * mask) {
+    return shared(mask, "bits", 0, [&] {
+        ggml_tensor * bits = ggml_new_tensor_4d(ctx, GGML_TYPE_I32, GGML_PAD(mask->ne[0], ROW_PADDING)/32, mask->ne[1], 1, mask->ne[3]);
+        ggml_set_input(ggml_format_name(bits, "%s (bits)", mask->name));
+        release(mask);
+        masks.push_back({ mask, bits, true });
+        return bits;
+    });
+}
+
+void pack_masks(graph_pass & pass) {
     // Replaces `node` by a copy that reads bits, and returns that. Null if its mask is not known.
     const auto pack = [&](ggml_tensor * node, int place, bool of_pools) -> ggml_tensor * {
         ggml_tensor * input = plain_input(node->src[place], of_pools);
@@ -75,13 +85,7 @@ std::vector<packed_mask> pack_masks(graph_pass & pass) {
             return nullptr;
         }
         ggml_tensor * copy = pass.copy_of(node);
-        copy->src[place]   = pass.shared(input, "bits", 0, [&] {
-            ggml_tensor * bits = ggml_new_tensor_4d(pass.ctx, GGML_TYPE_I32, GGML_PAD(input->ne[0], ROW_PADDING)/32, input->ne[1], 1, input->ne[3]);
-            ggml_set_input(ggml_format_name(bits, "%s (bits)", input->name));
-            pass.release(input);
-            packed.push_back({ input, bits, true });
-            return bits;
-        });
+        copy->src[place]   = pass.bits_of(input);
         pass.replace(node, copy);
         return copy;
     };
@@ -105,13 +109,7 @@ std::vector<packed_mask> pack_masks(graph_pass & pass) {
     } catch (const graph_full &) {
         // The remaining nodes keep llama.cpp's masks.
     }
-    if (!pass.commit()) {
-        return {};
-    }
-    for (packed_mask & each : packed) {
-        each.in_graph = pass.contains(each.mask);
-    }
-    return packed;
+    pass.commit();
 }
 
 } // namespace topk

@@ -38,15 +38,6 @@ bool is_filled_with(const ggml_tensor * tensor, float value) {
     return is(tensor, GGML_OP_FILL) && ggml_get_op_params_f32(tensor, 0) == value;
 }
 
-// llama.cpp swaps the heads and the cells of each operand of attention. Returns the operand before that, or null.
-ggml_tensor * unswapped(ggml_tensor * tensor) {
-    constexpr int32_t SWAP[] = { 0, 2, 1, 3 };
-    while (is_copy(tensor)) {
-        tensor = tensor->src[0];
-    }
-    return tensor->op == GGML_OP_PERMUTE && memcmp(tensor->op_params, SWAP, sizeof(SWAP)) == 0 ? tensor->src[0] : nullptr;
-}
-
 bool is_concat(const ggml_tensor * tensor, int axis) {
     return is(tensor, GGML_OP_CONCAT) && ggml_get_op_params_i32(tensor, 0) == axis;
 }
@@ -81,11 +72,6 @@ bool match_picks(ggml_tensor * mask, cell_list & list, ggml_tensor *& extra) {
         list.picks = scattered_picks(made);
     }
     return list.picks != nullptr;
-}
-
-// Whether the library can read `tensor` in place. Its support queries see strides, but no addresses.
-bool is_readable(const ggml_tensor * tensor) {
-    return tensor->nb[0] == ggml_type_size(tensor->type) && tensor->view_offs % 16 == 0;
 }
 
 // Whether a list's tensors have the shapes that ggml_topk_list_of states. Steps over their needless copies.
@@ -134,6 +120,13 @@ bool match_lists(ggml_tensor * keys, ggml_tensor * values, ggml_tensor * mask, s
 
 } // namespace
 
+ggml_tensor * unswapped(ggml_tensor * tensor) {
+    while (is_copy(tensor)) {
+        tensor = tensor->src[0];
+    }
+    return unpermuted(tensor, { 0, 2, 1, 3 });
+}
+
 bool is_sparse_attention(const ggml_tensor * node) {
     return ends_attention(node) && depends_on_top_k(node->op == GGML_OP_MUL_MAT ? node->src[1]->src[1] : node->src[3], MASK_DEPTH);
 }
@@ -144,8 +137,9 @@ const ggml_tensor * first_of_two_masks(const ggml_tensor * node) {
 }
 
 step_result match_attention(ggml_tensor * node, sparse_attention & found) {
-    found       = {};
-    found.flash = node->op == GGML_OP_FLASH_ATTN_EXT;
+    found        = {};
+    found.result = node;
+    found.flash  = node->op == GGML_OP_FLASH_ATTN_EXT;
     const ggml_tensor * softmax = found.flash ? node : node->src[1];
     const bool          alibi   = ggml_get_op_params_f32(softmax, 1) != 0.0f;
     ggml_tensor *q, *keys, *values, *mask;

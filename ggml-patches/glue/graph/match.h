@@ -6,20 +6,36 @@
 namespace topk {
 
 struct cell_list : ggml_topk_list_of<ggml_tensor *> {
-    ggml_tensor * scores; // if set, the picks whose score is -inf do not count
+    ggml_tensor * scores;          // if set, the picks whose score is -inf do not count
+    bool          by_head = false; // each KV head has its own picks
 
     int64_t slots() const { return !keys ? 0 : !picks ? keys->ne[2] : picks->ne[0]*(blocks ? blocks->ne[0] : 1); }
+    int64_t per_query() const { return by_head ? keys->ne[1] : 1; }
 };
 
 struct sparse_attention {
     bool          flash;
-    ggml_tensor * q; // [key size, heads, queries, streams]
+    ggml_tensor * result; // the node to replace
+    ggml_tensor * q;      // [key size, heads, queries, streams]
     ggml_tensor * sinks;
     float         scale;
     int64_t       value_size;
     int64_t       most_visible; // a bound on the cells that a query sees in all lists, or 0. It holds only for a causal batch
     cell_list     lists[2];
 };
+
+// The tensor that `tensor` is that permutation of. Else null.
+inline ggml_tensor * unpermuted(ggml_tensor * tensor, const int32_t (&axes)[4]) {
+    return tensor && tensor->op == GGML_OP_PERMUTE && memcmp(tensor->op_params, axes, sizeof(axes)) == 0 ? tensor->src[0] : nullptr;
+}
+
+// llama.cpp swaps the heads and the cells of each operand of attention. Returns the operand before that, or null.
+ggml_tensor * unswapped(ggml_tensor * tensor);
+
+// Whether the library can read `tensor` in place. Its support queries see strides, but no addresses.
+inline bool is_readable(const ggml_tensor * tensor) {
+    return tensor->nb[0] == ggml_type_size(tensor->type) && tensor->view_offs % 16 == 0;
+}
 
 // Whether `node` is flash attention, or a softmax's product with the values.
 inline bool ends_attention(const ggml_tensor * node) {
@@ -34,5 +50,8 @@ const ggml_tensor * first_of_two_masks(const ggml_tensor * node);
 
 // Fills `found` for either kind of node. If the pattern is not exactly known, returns why.
 step_result match_attention(ggml_tensor * node, sparse_attention & found);
+
+// The same for MiniMax M3's batches, and false for any other pattern. For one token it gathers the cells by itself.
+bool match_blocks(graph_pass & pass, ggml_tensor * node, sparse_attention & found);
 
 } // namespace topk

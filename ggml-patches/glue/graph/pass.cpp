@@ -12,8 +12,10 @@ const struct {
 } STEPS[] = {
     { "candidate blocks",                rewrite_candidates },
     { "indexers",                        rewrite_indexer },
+    { "indexers of blocks",              rewrite_block_scores },
     { "sparse attention",                rewrite_attention },
     { "attention to a compressed cache", rewrite_compressed_attention },
+    { "dense attention",                 rewrite_dense_attention },
     { "pooling",                         rewrite_pooling },
 };
 
@@ -57,11 +59,12 @@ std::vector<size_t> find_subjects(const ggml_cgraph * graph) {
 
 rewriting rewrite(ggml_context * ctx, ggml_cgraph * graph, const batch & batch) {
     const auto subjects = find_subjects(graph);
-    if (subjects.empty()) {
-        return {};
-    }
     graph_pass pass(ctx, graph, batch);
     rewriting  done;
+    if (subjects.empty()) {
+        done.pinned = pin_readers(pass);
+        return done;
+    }
     for (const auto & step : STEPS) {
         std::map<Outcome, int> counts;
         for (const size_t place : subjects) {
@@ -88,6 +91,7 @@ rewriting rewrite(ggml_context * ctx, ggml_cgraph * graph, const batch & batch) 
     std::copy_if(pass.sparse_inputs.begin(), pass.sparse_inputs.end(), std::back_inserter(done.sparse_inputs), [&](const sparse_input & input) {
         return pass.contains(input.places);
     });
+    done.blocks = pass.blocks;
     if (batch.tokens >= batch.most_tokens) {
         done.caches = find_sparse_caches(pass.nodes());
     }
@@ -96,10 +100,17 @@ rewriting rewrite(ggml_context * ctx, ggml_cgraph * graph, const batch & batch) 
             use_working_sets(pass);
             done.fell_short |= !pass.commit();
         }
-        done.masks = batch.biased ? done.masks : pack_masks(pass);
+        if (!batch.biased) {
+            pack_masks(pass);
+        }
         pass.guard_unread_inputs();
     } catch (const graph_full &) {
         done.fell_short = true;
+    }
+    for (const packed_mask & each : pass.masks) {
+        if (pass.contains(each.bits)) {
+            done.masks.push_back({ each.mask, each.bits, pass.contains(each.mask) });
+        }
     }
     done.pinned = pin_readers(pass);
     return done;
@@ -107,7 +118,7 @@ rewriting rewrite(ggml_context * ctx, ggml_cgraph * graph, const batch & batch) 
 
 bool is_known(const ggml_tensor * node) {
     switch (node->op) {
-        case GGML_OP_NONE: case GGML_OP_RESHAPE: case GGML_OP_VIEW: case GGML_OP_PERMUTE:
+        case GGML_OP_NONE: case GGML_OP_RESHAPE: case GGML_OP_VIEW: case GGML_OP_PERMUTE: case GGML_OP_TRANSPOSE:
             return true; // their strides say all
         case GGML_OP_CONT: case GGML_OP_REPEAT: case GGML_OP_SUM_ROWS: case GGML_OP_TOP_K:
             return ggml_topk_has_only(node, 1, 0);
@@ -117,6 +128,7 @@ bool is_known(const ggml_tensor * node) {
         case GGML_OP_CONCAT: case GGML_OP_MUL_MAT: return ggml_topk_has_only(node, 2, 1);
         case GGML_OP_SCALE:                        return ggml_topk_has_only(node, 1, 2);
         case GGML_OP_POOL_1D:                      return ggml_topk_has_only(node, 1, 4);
+        case GGML_OP_POOL_2D:                      return ggml_topk_has_only(node, 1, 7);
         case GGML_OP_SET_ROWS:                     return ggml_topk_has_only(node, 3, 0);
         case GGML_OP_SOFT_MAX:                     return ggml_topk_has_only(node, 3, 2);
         case GGML_OP_ROPE:                         return ggml_topk_has_only(node, 3, 16);
@@ -155,9 +167,8 @@ Card layer_devices::card() const {
 // As ggml's scheduler does, this follows the last product with weights. One with a hint rotates a cache, whose matrix
 // lies with that cache.
 layer_devices graph_pass::devices() const {
-    constexpr int HINT    = 1;
-    const auto    product = std::find_if(nodes().rend() - place, nodes().rend(), [](const ggml_tensor * node) {
-        return node->op == GGML_OP_MUL_MAT && node->op_params[HINT] == 0 && is_persistent(node->src[0]) &&
+    const auto product = std::find_if(nodes().rend() - place, nodes().rend(), [](const ggml_tensor * node) {
+        return node->op == GGML_OP_MUL_MAT && node->op_params[PRODUCT_HINT] == 0 && is_persistent(node->src[0]) &&
                ggml_backend_buffer_get_usage(base_of(node->src[0])->buffer) == GGML_BACKEND_BUFFER_USAGE_WEIGHTS;
     });
     ggml_backend_dev_t cpu = batch.devices.back();
@@ -190,6 +201,23 @@ ggml_tensor * graph_pass::slice(ggml_tensor * tensor, int axis, int64_t first, i
     int64_t ne[] = { tensor->ne[0], tensor->ne[1], tensor->ne[2], tensor->ne[3] };
     ne[axis]     = count;
     return ggml_view_4d(ctx, tensor, ne[0], ne[1], ne[2], ne[3], tensor->nb[1], tensor->nb[2], tensor->nb[3], first*tensor->nb[axis]);
+}
+
+ggml_tensor * graph_pass::expand(ggml_tensor * dense, ggml_tensor * like, int64_t first_row) {
+    const int64_t rows = ggml_nrows(like);
+    if (sparse_inputs.empty() || sparse_inputs.back().dense != dense) {
+        sparse_inputs.push_back({ dense, ggml_new_tensor_2d(ctx, GGML_TYPE_I32, 1, ggml_nrows(dense)), ggml_new_tensor_2d(ctx, GGML_TYPE_F32, 1, ggml_nrows(dense)) });
+        ggml_set_input(sparse_inputs.back().places);
+        ggml_set_input(sparse_inputs.back().terms);
+        release(dense);
+    }
+    // Each view of an input would be uploaded on its own, and a view of a copy is not.
+    const auto own_rows = [&](ggml_tensor * input) {
+        return slice(shared(input, "copy", 0, [&] { return ggml_cont(ctx, input); }), 1, first_row, rows);
+    };
+    const sparse_input & input = sparse_inputs.back();
+    ggml_tensor * zeros = ggml_reshape_3d(ctx, ggml_fill(ctx, like, 0.0f), 1, like->ne[0], rows);
+    return ggml_reshape(ctx, ggml_set_rows(ctx, zeros, ggml_reshape_3d(ctx, own_rows(input.terms), 1, 1, rows), own_rows(input.places)), like);
 }
 
 // Indices are exact in f32 up to 2^24.

@@ -25,6 +25,11 @@ struct batch {
     bool    new_masks   = false; // llama.cpp fills them by rules that we do not know
     bool    biased      = false; // masks hold more than 0 and -inf
 
+    int     block_size      = 0;     // if the indexers pick blocks of positions
+    int64_t block_slots     = 0;     // the most cells that a block has
+    int64_t stream_tokens   = 0;     // each stream has nodes of its own, and memory was reserved for this many tokens of each
+    bool    keeps_one_block = false; // a query's bias favours no more
+
     // Generation is, with its drafts and slots.
     bool is_small() const { return tokens <= MIN_SLICE_QUERIES; }
 };
@@ -41,6 +46,14 @@ struct sparse_input {
     ggml_tensor * places, * terms; // I32 and F32 [1, rows]
 };
 
+// The cells of each block of positions, which attention reads in place of a mask for each KV head.
+struct block_table {
+    ggml_tensor * block_of_cell = nullptr; // llama.cpp's input: I32 [cells, streams]
+    ggml_tensor * cells         = nullptr; // I32 [slots, blocks, streams], padded with -1
+    ggml_tensor * mask          = nullptr; // the input that says which cells a query sees
+    bool          used          = false;   // some layer has taken it
+};
+
 struct pinned_node {
     ggml_tensor *      node;
     ggml_backend_dev_t device;
@@ -52,6 +65,7 @@ struct rewriting {
     bool                      pools_in_slices = false;
     std::vector<packed_mask>  masks           = {};
     std::vector<sparse_input> sparse_inputs   = {};
+    block_table               blocks          = {};
     std::vector<pinned_node>  pinned          = {};
     std::vector<sparse_cache> caches          = {};    // only for a whole batch
 };
@@ -62,6 +76,9 @@ rewriting rewrite(ggml_context * ctx, ggml_cgraph * graph, const batch & batch);
 
 // The sources of GGML_OP_TOP_K_MASK, which older releases lack.
 enum { MASK_BASE, MASK_PICKS, MASK_SCORES, MASK_BLOCKS, MASK_EXTRA };
+
+// The parameter of GGML_OP_MUL_MAT that says what its matrix is.
+constexpr int PRODUCT_HINT = 1;
 
 // Whether `node` has only the sources and parameters that its op had in the trees that we know. A step leaves any other alone.
 bool is_known(const ggml_tensor * node);
@@ -78,6 +95,9 @@ inline bool is_top_k_mask(const ggml_tensor * node) { return is(node, top_k_mask
 inline bool is_copy(const ggml_tensor * node) {
     return (is(node, GGML_OP_CONT) || is(node, GGML_OP_CPY)) && ggml_are_same_shape(node, node->src[0]);
 }
+
+// Whether `input` is one of llama.cpp's masks that hold only 0 and -inf.
+bool is_plain_mask(const ggml_tensor * input);
 
 // The cache that `tensor` is a copy of, in whatever type, or else `tensor`.
 ggml_tensor * uncopied(ggml_tensor * tensor);
@@ -105,7 +125,9 @@ public:
     std::map<const ggml_tensor *, int>      copied_readers; // of an indexer: those that will read a copy of it
     std::unordered_set<const ggml_tensor *> live_picks;     // the top-k that will give -1 for a score of -inf
     std::map<const ggml_tensor *, int64_t>  windows;        // by their masks: the most cells that a causal query sees
+    std::vector<packed_mask>                masks;          // these three may name inputs that no step took
     std::vector<sparse_input>               sparse_inputs;
+    block_table                             blocks;
 
     // Of the layer at `place`.
     layer_devices devices() const;
@@ -138,6 +160,12 @@ public:
         return ggml_set_name(ggml_concat(ctx, low, join_slices(axis, first + half, count - half, step, make), axis), low->name);
     }
 
+    // The input that has a bit for each cell of the input `mask`.
+    ggml_tensor * bits_of(ggml_tensor * mask);
+
+    // Makes the rows of the input `dense` from `first_row` on, in the shape of `like`, from one place and one term a row.
+    ggml_tensor * expand(ggml_tensor * dense, ggml_tensor * like, int64_t first_row);
+
     // `picks`, with -1 in place of those whose score is -inf.
     ggml_tensor * drop_masked(ggml_tensor * picks, ggml_tensor * scores);
 
@@ -149,13 +177,15 @@ private:
 using step_result = std::optional<Outcome>;
 step_result rewrite_candidates(graph_pass & pass, ggml_tensor * node);
 step_result rewrite_indexer(graph_pass & pass, ggml_tensor * node);
+step_result rewrite_block_scores(graph_pass & pass, ggml_tensor * node);
 step_result rewrite_attention(graph_pass & pass, ggml_tensor * node);
 step_result rewrite_compressed_attention(graph_pass & pass, ggml_tensor * node);
+step_result rewrite_dense_attention(graph_pass & pass, ggml_tensor * node);
 step_result rewrite_pooling(graph_pass & pass, ggml_tensor * node);
 
 // These follow their commit, in this order.
 void                     use_working_sets(graph_pass & pass);
-std::vector<packed_mask> pack_masks(graph_pass & pass);
+void                     pack_masks(graph_pass & pass);
 std::vector<pinned_node> pin_readers(const graph_pass & pass);
 
 } // namespace topk

@@ -25,18 +25,19 @@ std::optional<picked_rows> attended_by(ggml_tensor * node) {
     const auto list   = [&](int i) {
         const auto [keys, values, picks, blocks, mask] = params.lists[i];
         const auto operand = [&](uint8_t place) { return ggml_topk_operand(node, place); };
-        return cell_list{ { operand(keys), operand(values), operand(picks), operand(blocks), operand(mask) }, nullptr };
+        return cell_list{ { operand(keys), operand(values), operand(picks), operand(blocks), operand(mask) }, nullptr, params.by_head };
     };
     const cell_list first = list(0), second = list(1);
     if (!first.picks || !has_own_cells(first.keys, 2) || (first.values && !has_own_cells(first.values, 2))) {
         return {};
     }
-    return picked_rows{ node, first.keys, first.values, nullptr, first.slots() + (second.keys == first.keys ? second.slots() : 0) };
+    return picked_rows{ node, first.keys, first.values, nullptr, first.per_query()*first.slots() + (second.keys == first.keys ? second.slots() : 0), first.by_head };
 }
 
 std::optional<picked_rows> scored_by(ggml_tensor * indexer) {
     ggml_tensor * keys = indexer->src[1];
-    if (indexer->op == GGML_OP_CUSTOM && indexer->op_params[GGML_TOPK_NODE_BY_ROW] && has_own_cells(keys, 2)) {
+    // Blocks are scored by all their rows.
+    if (indexer->op == GGML_OP_CUSTOM && !indexer->op_params[GGML_TOPK_NODE_BLOCK_SIZE] && indexer->op_params[GGML_TOPK_NODE_BY_ROW] && has_own_cells(keys, 2)) {
         return picked_rows{ indexer, keys, nullptr, indexer->src[4], indexer->src[4]->ne[0] };
     }
     ggml_tensor * gather = base_of(keys);
@@ -116,7 +117,7 @@ std::vector<sparse_cache> find_sparse_caches(const tensors & nodes) {
         ggml_tensor * keys = base_of(rows.keys), * values = rows.values ? base_of(rows.values) : nullptr;
         if (!read_whole.count(keys) && !read_whole.count(values) && !listed.count(keys) && keys != values) {
             listed.insert({ keys, values });
-            found.push_back({ rows.scored ? sparse_cache::scored : sparse_cache::attended, keys, values, line_of(rows), rows.slots });
+            found.push_back({ rows.scored ? sparse_cache::scored : sparse_cache::attended, keys, values, line_of(rows), rows.by_head ? 0 : rows.slots });
         }
     }
     // Every token scores these, so they stay on the card even if attention's rows lie beside them, as in deepseek41.

@@ -15,6 +15,7 @@ struct picked_rows {
     ggml_tensor * keys, * values; // views of the caches. `values` may be null
     ggml_tensor * scored;         // the list of those rows, or null
     int64_t       slots;          // the most cells that a query names
+    bool          by_head = false; // a line holds every KV head's row, so a working set would hold several times what is read
 };
 
 // In the order of their nodes.

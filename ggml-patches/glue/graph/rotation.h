@@ -46,10 +46,10 @@ private:
 
     // The product, if `rotated` is what llama_mul_mat_hadamard returned for a contiguous tensor.
     static const ggml_tensor * product_in(const ggml_tensor * rotated) {
-        constexpr int HINT = 1, HADAMARD = 1;
+        constexpr int HADAMARD = 1;
 
         const ggml_tensor * product = rotated->op == GGML_OP_RESHAPE ? rotated->src[0] : nullptr;
-        return product && product->op == GGML_OP_MUL_MAT && ggml_topk_has_only(product, 2, 2) && product->op_params[HINT] == HADAMARD &&
+        return product && product->op == GGML_OP_MUL_MAT && ggml_topk_has_only(product, 2, 2) && product->op_params[PRODUCT_HINT] == HADAMARD &&
                product->src[1]->op == GGML_OP_RESHAPE ? product : nullptr;
     }
 

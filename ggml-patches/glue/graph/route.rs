@@ -120,6 +120,8 @@ pub struct Attention {
     pub flash: bool,
     /// False if every query reads its whole cache.
     pub picked: bool,
+    /// Each KV head has picks of its own.
+    pub by_head: bool,
     pub heads_per_key: i64,
     /// Of a stream.
     pub queries: i64,
@@ -130,8 +132,9 @@ pub struct Attention {
     pub more_slots: i64,
     /// Of one gathered cell.
     pub slot_bytes: i64,
-    /// Of the batch for which llama.cpp reserved memory.
+    /// Of the batch for which llama.cpp reserved memory; and of one of its streams, if each has nodes of its own.
     pub most_tokens: i64,
+    pub stream_tokens: i64,
 }
 
 impl Attention {
@@ -139,9 +142,12 @@ impl Attention {
         divide_up(MIN_SLICE_QUERIES, self.streams).max(divide_up(queries, MAX_SLICES))
     }
 
-    /// A non-causal batch has longer lists. They and a slice must fit where a causal slice was reserved.
+    /// A slice must fit where one was reserved, though a stream be alone in its batch, or a non-causal batch have
+    /// longer lists.
     fn step(&self) -> i64 {
-        if self.more_slots == 0 {
+        if self.by_head {
+            return MIN_SLICE_QUERIES.max(divide_up(self.most_tokens, MAX_SLICES)).min(self.stream_tokens);
+        } else if self.more_slots == 0 {
             return self.causal_step(self.queries);
         }
         let query_bytes = |slots| divide_up(slots, CELL_PADDING) * CELL_PADDING * self.slot_bytes;
@@ -163,12 +169,14 @@ impl Attention {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn ggml_topk_glue_route_attention(attention: Attention) -> Route {
-    let Attention { card, forced, flash, picked, over_link, .. } = attention;
+    let Attention { card, forced, flash, picked, by_head, over_link, .. } = attention;
+    // A mask for each KV head is made through two in `f32`, and would outgrow the reserved memory even in a shallow cache.
+    let any_depth = over_link || by_head;
     let deep = attention.cells >= attention.sparse_cells();
     // Without flash attention, a large batch is never gathered: in a shallow cache it would be dense, and need more
     // memory than gathering had reserved. For that reason too, it is fused at any depth.
     let gathers =
-        attention.gathers && picked && (forced || over_link || deep && (flash || attention.is_small()));
+        attention.gathers && picked && (forced || any_depth || deep && (flash || attention.is_small()));
     let fuses_always = card == Card::Timed || forced || picked && !flash;
     let fuses_here = gathers && (card == Card::Counted || attention.is_small());
 
@@ -176,7 +184,7 @@ pub extern "C" fn ggml_topk_glue_route_attention(attention: Attention) -> Route 
         Outcome::FewHeads.into()
     } else if attention.fuses && (fuses_always || fuses_here) {
         let dense = attention.sparse_cells() * attention.most_tokens * DENSE_CELL_BYTES;
-        Route { scratch: if fuses_always || over_link { 0 } else { dense }, ..Outcome::Fused.into() }
+        Route { scratch: if fuses_always || any_depth { 0 } else { dense }, ..Outcome::Fused.into() }
     } else if gathers {
         Route { step: attention.step(), ..Outcome::Gathered.into() }
     } else if attention.gathers {

@@ -21,6 +21,8 @@ uint8_t place_of(ggml_tensor * node, ggml_tensor * source) {
     return (uint8_t) (place - node->src + 1);
 }
 
+bool fit(const picked_rows & rows, int64_t lines) { return std::min(rows.slots, ggml_nrows(base_of(rows.keys))) <= lines; }
+
 bool can_store(const ggml_tensor * node) {
     const ggml_tensor * cache = base_of(node);
     return is(node, GGML_OP_SET_ROWS) && node->src[1]->type == GGML_TYPE_I64 && ggml_is_vector(node->src[1]) && ggml_is_contiguous(node->src[1]) &&
@@ -65,8 +67,12 @@ ggml_tensor * score_lines(graph_pass & pass, const picked_rows & rows, const hos
 ggml_tensor * attend_to_lines(graph_pass & pass, const picked_rows & rows, const host_cache & cache) {
     ggml_tensor * heir   = pass.copy_of(rows.node);
     auto          params = ggml_topk_attention_params::of(heir);
-    params.working_set   = place_of(heir, cache.working_set);
-    heir->op_params[GGML_TOPK_NODE_CAPACITY] = cache.capacity;
+    const auto    use    = [&](ggml_tensor * working_set, int64_t lines) {
+        const uint8_t place = place_of(heir, working_set);
+        params.working_set  = fit(rows, lines) ? place : 0;
+        heir->op_params[GGML_TOPK_NODE_CAPACITY] = (int32_t) lines;
+    };
+    use(cache.working_set, cache.capacity);
 
     const int64_t cells    = ggml_nrows(base_of(rows.keys));
     const int64_t capacity = std::min<int64_t>(cells, ggml_topk_staging_bytes()/(cache.line.key_bytes + cache.line.value_bytes));
@@ -80,9 +86,8 @@ ggml_tensor * attend_to_lines(graph_pass & pass, const picked_rows & rows, const
         });
         *scratch = staging;
         if (!pass.batch.is_small()) {
-            params.working_set = place_of(heir, staging);
-            params.forget      = is_new;
-            heir->op_params[GGML_TOPK_NODE_CAPACITY] = (int32_t) capacity;
+            use(staging, capacity);
+            params.forget = is_new;
         }
     }
     params.store_in(heir);
@@ -109,7 +114,7 @@ void use_working_sets(graph_pass & pass) {
     for (const picked_rows & rows : find_picked_rows(pass.nodes())) {
         const host_cache * cache = mapped_cache(rows.keys);
         if (!untracked.count(cache) && (!rows.values || mapped_cache(rows.values) == cache) && line_of(rows) == cache->line &&
-            std::min(rows.slots, ggml_nrows(base_of(rows.keys))) <= cache->capacity) {
+            (!rows.scored || fit(rows, cache->capacity))) {
             pass.need_room();
             pass.replace(rows.node, rows.scored ? score_lines(pass, rows, *cache) : attend_to_lines(pass, rows, *cache));
         }

@@ -17,7 +17,7 @@ struct {
     const char *                 name;
     std::atomic<bool>            differs = false;
     std::map<uint64_t, uint64_t> calls   = {}; // by kind
-} features[] = { { "sparse-attention" }, { "quick-masks" }, { "pools" }, { "sampler" }, { "tools-sampler" }, { "grammar-prefixes" }, { "n-probs" } };
+} features[] = { { "sparse-attention" }, { "quick-masks" }, { "pools" }, { "blocks" }, { "sampler" }, { "tools-sampler" }, { "grammar-prefixes" }, { "n-probs" } };
 
 std::mutex mutex;
 

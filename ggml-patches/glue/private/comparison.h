@@ -4,7 +4,7 @@
 
 #include "llama.h"
 
-enum class llama_topk_feature { sparse_attention, quick_masks, pools, sampler, tools_sampler, grammar_prefixes, n_probs };
+enum class llama_topk_feature { sparse_attention, quick_masks, pools, blocks, sampler, tools_sampler, grammar_prefixes, n_probs };
 
 // Whose code runs. With both, llama.cpp's result is the one that counts.
 enum class llama_topk_turn { ours, both, upstream };

@@ -2,6 +2,7 @@
 
 #include "ggml-topk-features.h"
 #include "glue/graph/example.h"
+#include "glue/private/blocks.h"
 #include "glue/private/inputs.h"
 #include "glue/report.h"
 #include "llama-context.h"
@@ -49,6 +50,9 @@ void llama_topk_rewrite_graph(const llama_model & model, const llm_graph_params 
 #ifdef GGML_TOPK_POOLS
     batch.pool_size   = (int) model.hparams.indexer_kpool;
 #endif
+#ifdef GGML_TOPK_BLOCKS
+    llama_topk_describe_blocks(model, params, batch);
+#endif
 
     llm_graph_result & graph = *params.res;
     topk::rewriting    done  = topk::rewrite(graph.get_ctx(), graph.get_gf(), batch);
@@ -69,6 +73,11 @@ void llama_topk_rewrite_graph(const llama_model & model, const llm_graph_params 
     graph.fused_nodes.erase(std::remove_if(graph.fused_nodes.begin(), graph.fused_nodes.end(), is_gone), graph.fused_nodes.end());
 
     graph.add_input(std::make_unique<topk::graph_inputs>(std::exchange(graph.inputs, {}), std::move(done)));
+#ifdef GGML_TOPK_BLOCKS
+    if (const topk::block_table & table = topk::graph_inputs::of(graph)->done.blocks; table.used) {
+        graph.add_input(llama_topk_block_lister(params, table, batch.block_size));
+    }
+#endif
 }
 
 void llama_topk_report_graph(const llama_context & context, const llm_graph_result & graph, uint32_t n_tokens, bool only_tried) {

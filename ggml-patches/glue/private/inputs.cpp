@@ -16,10 +16,6 @@ Bits bits_of(const packed_mask & pair) { return { span_of<uint32_t>(pair.bits), 
 
 std::string bytes_of(const ggml_tensor * tensor) { return { (const char *) tensor->data, ggml_nbytes(tensor) }; }
 
-void cannot_follow(const char * what, const ggml_tensor * input) {
-    GGML_ABORT("this llama.cpp puts %s of '%s', which ggml-topk cannot follow: update it, or set GGML_TOPK_DISABLE=1", what, input->name);
-}
-
 void pack(const packed_mask & pair) {
     const bool halves = pair.mask->type == GGML_TYPE_F16;
     if (!ggml_topk_glue_pack(bits_of(pair), halves ? span_of<uint16_t>(pair.mask) : Span<uint16_t>(), halves ? Span<uint32_t>() : span_of<uint32_t>(pair.mask))) {
@@ -28,6 +24,10 @@ void pack(const packed_mask & pair) {
 }
 
 } // namespace
+
+void cannot_follow(const char * what, const ggml_tensor * input) {
+    GGML_ABORT("this llama.cpp puts %s of '%s', which ggml-topk cannot follow: update it, or set GGML_TOPK_DISABLE=1", what, input->name);
+}
 
 void graph_inputs::give_memory(ggml_tensor * input) {
     if (!input->buffer) {

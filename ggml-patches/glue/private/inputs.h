@@ -16,6 +16,9 @@ Span<T> span_of(const std::vector<T> & items) { return { const_cast<T *>(items.d
 template <typename T>
 Span<T> span_of(const ggml_tensor * tensor) { return { (T *) tensor->data, (size_t) ggml_nelements(tensor) }; }
 
+// Ends the program, since the graph has been built for what `input` used to hold.
+[[noreturn]] void cannot_follow(const char * what, const ggml_tensor * input);
+
 // Stands around llama.cpp's own inputs. llama.cpp fills a mask as ever, and this packs it into bits, unless a hook has
 // filled the bits itself. A mask that has left the graph lies in pageable memory, which such a hook never touches.
 class graph_inputs : public llm_graph_input_i {
