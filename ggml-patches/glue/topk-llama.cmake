@@ -32,6 +32,7 @@ file(GLOB topk_pass RELATIVE "${topk_glue}" CONFIGURE_DEPENDS "${topk_glue}/grap
 ggml_topk_llama_feature(llama            llama          GLUE report.cpp private/comparison.cpp sampling/probs.cpp)
 ggml_topk_llama_feature(sparse-attention llama          HOOKED src/llama-model.cpp GLUE ${topk_pass} cache/buffers.cpp private/graph.cpp private/inputs.cpp)
 ggml_topk_llama_feature(slices           llama          HOOKED src/llama-context.cpp)
+ggml_topk_llama_feature(shift            llama          HOOKED src/llama-kv-cache.cpp)
 ggml_topk_llama_feature(graph-log        llama          HOOKED src/llama-context.cpp)
 ggml_topk_llama_feature(quick-masks      llama          HOOKED src/llama-kv-cache.cpp src/llama-graph.cpp GLUE private/masks.cpp)
 ggml_topk_llama_feature(pools            llama          HOOKED src/llama-memory-hybrid-idx.cpp src/llama-context.cpp)

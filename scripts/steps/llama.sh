@@ -112,6 +112,8 @@ llama_operations() {
     for setting in 0:fuses 0:gathers mapped:fuses pageable:fuses; do
         topk-operations StandIn0 "$models/minimax-m3-moe.gguf" $((seed++)) 1 nkvo="${setting%:*}" stand-in="${setting#*:}" flash=1 unified=0 route=always
     done
+    # A shift of quantised keys, whose whole graph would be several times as large as ours.
+    topk-operations StandIn0 "$models/minimax-m3-moe.gguf" 565 1 flash=1 unified=0 nkvo=mapped
     # On cards that nobody has timed, the reserved graph has another route than these shallow ones.
     for card in rdna3 fma; do
         topk-operations StandIn0 "$models/deepseek32-moe.gguf" $((seed++)) 1 stand-in=$card context=8192 place=device route=auto flash=1 nkvo=0
@@ -226,6 +228,7 @@ llama_hooks() {
                 graph/editor.cpp:graph_editor graph/example.cpp:example_agrees private/inputs.cpp:llama_topk_next_turn)
         ! grep -q quick-masks "$features" || hooks+=({llama-kv-cache,llama-graph,private/masks}.cpp:llama_topk_fill_)
         ! grep -q pools "$features" || hooks+=(llama-memory-hybrid-idx.cpp:llama_topk_fill_pools llama-context.cpp:llama_topk_restore_plan)
+        ! grep -q shift "$features" || hooks+=(llama-kv-cache.cpp:llama_topk_shift_in_slices)
         ! grep -q blocks "$features" || hooks+=({llama-kv-cache-msa,private/blocks}.cpp:llama_topk_fill_position_mask)
         ! grep -q grammar-prefixes "$features" || hooks+=({llama-model,private/prefixes}.cpp:llama_topk_forget_vocabulary)
         ! grep -q host-cache "$features" || hooks+=({llama-memory,private/nkvo}.cpp:llama_topk_deferred_buffer)

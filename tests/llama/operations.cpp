@@ -226,12 +226,7 @@ static void check(const Setting & setting, const Script & script) {
     require(error <= (on_card ? 1e-2 : 1e-4), "the logits are upstream's");
     // Where a graph has another form than the reserved one, ggml leaves other gaps between its tensors. deepseek41 has many forms.
     const double gaps = 1 + (model.architecture == "deepseek41" ? ours.reserved / 4 : 0);
-    // llama.cpp reserves nothing for a shift, whose graph follows the size of the cache. Its larger buffer may hide that.
-    const bool shifts_many = setting.at("context") != "512" && std::any_of(script.begin(), script.end(), [](const Operation & each) {
-        return each.kind == Operation::SHIFT || each.kind == Operation::DIVIDE;
-    });
-    const double head_start = shifts_many ? std::max(upstream.reserved - ours.reserved, 0.0) : 0;
-    require(ours.growth <= upstream.growth + head_start + gaps, "the graphs stay within the memory that was reserved");
+    require(ours.growth <= upstream.growth + gaps, "the graphs stay within the memory that was reserved");
 }
 
 // In a process of its own, since a failure may be a crash.

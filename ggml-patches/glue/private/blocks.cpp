@@ -1,5 +1,6 @@
 #include "glue/private/blocks.h"
 
+#include "glue/private/graph.h"
 #include "glue/private/inputs.h"
 #include "llama-batch.h"
 #include "llama-kv-cache-msa.h"
@@ -117,7 +118,7 @@ std::optional<uint32_t> llama_topk_reserved_positions(const llama_kv_cache_msa &
         return {};
     }
     for (const auto & [type, bytes] : cache.memory_breakdown()) {
-        if (!ggml_backend_buft_is_host(type) && !ggml_topk_proc_of(ggml_backend_buft_get_device(type), GGML_TOPK_NODE_PROC)) {
+        if (!llama_topk_runs_in(type)) {
             return {};
         }
     }

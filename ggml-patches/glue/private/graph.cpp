@@ -32,6 +32,10 @@ bool ops_agree() {
 
 bool llama_topk_rewrites(const llama_model & model) { return model.hparams.indexer_top_k > 0 && ggml_topk_enabled() && ops_agree(); }
 
+bool llama_topk_runs_in(ggml_backend_buffer_type_t type) {
+    return ggml_backend_buft_is_host(type) || ggml_topk_proc_of(ggml_backend_buft_get_device(type), GGML_TOPK_NODE_PROC);
+}
+
 void llama_topk_rewrite_graph(const llama_model & model, const llm_graph_params & params) {
     // With auto_fa, llama.cpp builds the graph only to see whether the devices have ggml's flash attention.
     if (params.cparams.auto_fa || !llama_topk_rewrites(model)) {
@@ -105,7 +109,8 @@ void llama_topk_reserve_small_batch(llama_context & context, uint32_t n_tokens, 
 }
 
 void llama_topk_add_nodes(uint32_t & n_nodes, const llama_model & model, uint32_t n_ubatch) {
-    // An allowance for a slice of a layer's scores and one of its attention. The editor stops a step that would overrun it.
+    // An allowance for a slice of a layer's scores and one of its attention, or for two of a shift. The editor stops a
+    // step that would overrun it.
     constexpr int64_t SLICE_NODES = 32;
     if (model.hparams.indexer_top_k > 0 && ggml_topk_enabled()) {
         // Each node enlarges the tables that ggml clears for every graph, so recurrent layers get none.

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+struct ggml_backend_buffer_type;
 struct llama_context;
 struct llama_memory_context_i;
 struct llama_model;
@@ -11,6 +12,9 @@ class llm_graph_result;
 
 // Whether the pass runs over this model's graphs.
 bool llama_topk_rewrites(const llama_model & model);
+
+// Whether the device of that memory runs the library.
+bool llama_topk_runs_in(ggml_backend_buffer_type * type);
 
 // Replaces what the library serves in a model's graph, which is built but not yet allocated.
 void llama_topk_rewrite_graph(const llama_model & model, const llm_graph_params & params);
