@@ -114,6 +114,8 @@ llama_operations() {
     done
     # A shift of quantised keys, whose whole graph would be several times as large as ours.
     topk-operations StandIn0 "$models/minimax-m3-moe.gguf" 565 1 flash=1 unified=0 nkvo=mapped
+    # Its last layer reads the cache of the one before, which lies on the other GPU.
+    topk-operations StandIn0 "$models/mistral-large4-moe.gguf" 1002 1 place=layers nkvo=0
     # On cards that nobody has timed, the reserved graph has another route than these shallow ones.
     for card in rdna3 fma; do
         topk-operations StandIn0 "$models/deepseek32-moe.gguf" $((seed++)) 1 stand-in=$card context=8192 place=device route=auto flash=1 nkvo=0

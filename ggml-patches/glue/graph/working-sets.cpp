@@ -13,6 +13,8 @@ host_cache * mapped_cache(const ggml_tensor * tensor) {
     return cache && cache->working_set ? cache : nullptr;
 }
 
+bool on_host(const ggml_tensor * cache) { return ggml_backend_buffer_is_host(base_of(cache)->buffer); }
+
 // Adds `source` to those of `node` unless it is there, and returns its place.
 uint8_t place_of(ggml_tensor * node, ggml_tensor * source) {
     ggml_tensor ** place = std::find_if(std::begin(node->src), std::end(node->src), [&](ggml_tensor * each) { return !each || each == source; });
@@ -122,22 +124,21 @@ void use_working_sets(graph_pass & pass) {
 }
 
 // The scheduler would otherwise feel free to run such a node elsewhere, on a copy of the whole cache. That is right only
-// for a large batch and a cache that no GPU can reach.
+// for a large batch and a cache that no GPU can reach. A layer may also share the cache of one on another GPU.
 std::vector<pinned_node> pin_readers(const graph_pass & pass) {
+    const bool               several_gpus = pass.batch.devices.size() > 2;
     std::vector<pinned_node> pinned;
     for (ggml_tensor * node : pass.nodes()) {
         const auto must_stay = [&](ggml_tensor * source) {
             const ggml_tensor * cache = source ? uncopied(base_of(source)) : nullptr;
-            return mapped_cache(source) || (pass.batch.is_small() && is_cache(cache) && ggml_backend_buffer_is_host(base_of(cache)->buffer));
+            return mapped_cache(source) || (pass.batch.is_small() && is_cache(cache) && (several_gpus || on_host(cache)));
         };
         ggml_tensor * const * source = node->view_src ? std::end(node->src) : std::find_if(std::begin(node->src), std::end(node->src), must_stay);
         if (source == std::end(node->src)) {
             continue;
         }
-        ggml_backend_dev_t device = pass.batch.devices.back();
-        if (mapped_cache(*source)) {
-            device = ggml_backend_buft_get_device(ggml_backend_buffer_get_type(base_of(*source)->buffer));
-        }
+        const ggml_tensor * cache  = base_of(uncopied(base_of(*source)));
+        ggml_backend_dev_t  device = on_host(cache) ? pass.batch.devices.back() : ggml_backend_buft_get_device(ggml_backend_buffer_get_type(cache->buffer));
         if (pass.batch.devices.size() > 1 && ggml_backend_dev_supports_op(device, node)) {
             pinned.push_back({ node, device });
             if (const ggml_tensor * scratch = ggml_topk_lent_scratch(node, 0)) {
