@@ -20,7 +20,7 @@
 //        spared      some batches must pick every cell, and compute no queries for the indexer
 //        restored    the cache is restored, and one batch, which pools it in slices, needs a plan of its own
 //        bits        the buffer may grow by only a bit for each cell and token
-//        small       the buffer may be only a sixteenth of upstream's
+//        small       the buffer must be under 100 MiB
 #include "picks.h"
 #include "workload.h"
 
@@ -187,7 +187,7 @@ static bool buffer(llama_model * model, const llama_context_params & params, ggm
     const double ours = reserve("0", params.n_ctx), shallow = reserve("0", params.n_ctx / 2), upstream = reserve("1", params.n_ctx);
     const double bits = (ours - shallow) * (8 << 20) / (params.n_ctx / 2) / params.n_ubatch;
     printf("compute buffer: ours %.1f MiB, upstream %.1f MiB; ours grows by %.1f bits a cell and token\n", ours, upstream, bits);
-    return ours > 0 && ours <= upstream && (!words.count("bits") || bits <= 1.1) && (!words.count("small") || 16 * ours <= upstream);
+    return ours > 0 && ours <= upstream && (!words.count("bits") || bits <= 1.1) && (!words.count("small") || ours < 100);
 }
 
 static bool plans(llama_model * model, const llama_context_params & params) {

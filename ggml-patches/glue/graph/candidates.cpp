@@ -32,7 +32,7 @@ bool match(region & found, ggml_tensor * node, ggml_tensor *& scores) {
     if (!node || found.has(node)) {
         return true;
     }
-    if (ggml_is_vector(node) || !found.fits(node)) {
+    if ((ggml_is_vector(node) && found.rows > 1) || !found.fits(node)) {
         return false;
     }
     if (node->type == GGML_TYPE_I32 || is_input(base_of(node))) {
