@@ -150,3 +150,19 @@ fn the_cpu_equals_the_reference() {
     seeds(1000).for_each(|seed| long_nucleus(&mut Random::new(seed), Backend::Cpu));
     (0..6).for_each(|seed| call(&mut Random::new(seed), Backend::Cpu, 7, 262_145));
 }
+
+/// There a token's mass is less than the rounding of all the others' to integers.
+#[test]
+fn a_nucleus_that_ends_among_the_lightest_tokens_is_exact() {
+    for seed in seeds(1000).step_by(25) {
+        let random = &mut Random::new(seed);
+        let (cols, spread) = (random.pick(&[50_257, 262_143]), random.pick(&[3.0, 4.0, 6.0]));
+        let step = random.pick(&[1e-6, 1e-6, 0.125]);
+        let mut row: Vec<f32> = (0..cols).map(|_| (spread * random.bell() / step).round() * step).collect();
+        row[random.below(cols)] = spread * random.pick(&[3.0, 6.0, 8.0]);
+        let params = params(|p| p.top_p = 1.0 - random.pick(&[1e-3, 1e-4, 1e-5, 1e-6, 1e-7]));
+        let request = Request { params, uniform: random.unit(), ..Request::default() };
+        let found = sample(Sampler::new(1, cols), &row, std::slice::from_ref(&request), 0);
+        assert_eq!(found, [request.expected(&row, 0)], "seed {seed}");
+    }
+}

@@ -83,20 +83,31 @@ impl Target {
         let error = (ROUNDINGS + 2.0) / f64::from(1 << 24) * 2.01 * before * (1.0 - before);
         Self {
             need: total * before,
-            margin: total * error + tokens * (total + tokens / 512.0) / 2f64.powi(51),
+            margin: total * error + tokens * (total + tokens / 2048.0) / 2f64.powi(51),
         }
     }
 
-    /// The place of the mass that reaches it, if there is no doubt. `need` becomes what is wanted from that one.
-    #[inline(always)]
-    pub fn reach(&mut self, masses: impl Iterator<Item = f64>) -> Option<usize> {
-        for (place, mass) in masses.enumerate() {
-            if mass >= self.need {
-                return (self.need > self.margin && mass - self.need > self.margin).then_some(place);
-            }
-            self.need -= mass;
+    /// The same for exact masses, from a token on: `tail` is the exact mass from there to the row's end. The error of
+    /// `total` then counts only as much as the share that is dropped.
+    pub fn in_tail(tail: u64, total: f64, fraction: f64, tokens: usize) -> Self {
+        let error = total / f64::from(1 << 20) + tokens as f64;
+        Self {
+            need: tail as f64 - total * (1.0 - fraction),
+            margin: error * (1.0 - fraction) + total / 2f64.powi(40) + 2.0,
         }
-        None
+    }
+
+    /// The place of the mass that reaches it, and that mass. `need` becomes what is wanted from that one.
+    #[inline(always)]
+    pub fn find(&mut self, masses: impl Iterator<Item = f64>) -> Option<(usize, f64)> {
+        masses.enumerate().find(|&(_, mass)| mass >= self.need || (self.need -= mass, false).1)
+    }
+
+    /// That place, if there is no doubt.
+    #[inline(always)]
+    pub fn reach(mut self, masses: impl Iterator<Item = f64>) -> Option<usize> {
+        let (place, mass) = self.find(masses)?;
+        (self.need > self.margin && mass - self.need > self.margin).then_some(place)
     }
 }
 

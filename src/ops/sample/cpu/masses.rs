@@ -54,18 +54,18 @@ pub fn total<S: Simd>(simd: S, items: &[i32], logit: impl Fn(i32) -> f32, scale:
     sum
 }
 
-/// The mass of the logits that reach `floor`, and their number.
+/// The mass of the logits from `floor` to `top`, and their number.
 #[inline(always)]
-pub fn total_from<S: Simd>(simd: S, logits: &[f32], floor: f32, scale: &Scale) -> (u64, usize) {
+pub fn total_within<S: Simd>(simd: S, logits: &[f32], [floor, top]: [f32; 2], scale: &Scale) -> (u64, usize) {
     let (lanes, mut kept, mut masses) = (S::f32s::LEN, [0.0; 17 * BATCH], [0; BATCH]);
     let (mut sum, mut count) = (0, 0);
     for run in logits.chunks(16 * BATCH) {
         let (vectors, mut len) = (run.chunks_exact(lanes), 0);
-        for &logit in vectors.remainder().iter().filter(|&&logit| logit >= floor) {
+        for &logit in vectors.remainder().iter().filter(|&logit| (floor..=top).contains(logit)) {
             (kept[len], len) = (logit, len + 1);
         }
         for logits in vectors.map(|logits| S::f32s::from_slice(simd, logits)) {
-            let passing = logits.simd_ge(floor);
+            let passing = logits.simd_ge(floor) & logits.simd_le(top);
             logits.compress(passing).store_slice(&mut kept[len..][..lanes]);
             len += passing.to_bitmask().count_ones() as usize;
         }

@@ -229,7 +229,7 @@ impl<'a> Request<'a> {
         let floor = drawn.floor.max(f32::MIN);
         let (all, count) = simd.vectorize(
             #[inline(always)]
-            || masses::total_from(simd, logits, floor, &scale),
+            || masses::total_within(simd, logits, [floor, f32::INFINITY], &scale),
         );
         let total = all - (count - drawn.survivors) as u64 * scale.mass(floor);
         let list = ids.iter().map(|&id| Survivor::new(id, logits[id as usize], &self.params, &scale, total));

@@ -5,8 +5,9 @@
 
 use super::as_logits;
 use super::estimate::{Masses, Target};
-use super::masses::key_of;
+use super::masses::{key_of, total_within};
 use crate::SampleParams;
+use crate::ops::sample::math::Scale;
 use crate::ops::topk::cpu::{Pool, WORD};
 use fearless_simd::prelude::*;
 use std::cmp::Reverse;
@@ -20,6 +21,8 @@ const BINS: usize = 1024;
 const MOST_SORTED: usize = 4096;
 /// Tokens this far below the best have almost no mass at temperature 1.
 const WIDEST_SPREAD: f32 = 32.0;
+/// Up to this top-p, a doubt comes from the estimates themselves, and the tail's exact mass would not settle it.
+const NEAR_ONE: f64 = 0.99;
 
 pub struct Drawn {
     pub token: usize,
@@ -60,7 +63,7 @@ pub fn draw<S: Simd>(
                 let rest = Dropped {
                     mass: dropped,
                     by_min_p: bound.is_none_or(|bound| bound == row.least),
-                    cols: row.logits.len(),
+                    row: row.logits,
                 };
                 let drawn = Row::new(simd, logits, row.top, row.least)
                     .draw_best_first(masses, top_p, uniform, rest)?;
@@ -71,13 +74,13 @@ pub fn draw<S: Simd>(
 }
 
 /// The light tokens that were left out of a row.
-struct Dropped {
+struct Dropped<'a> {
     /// For top-p.
     mass: f64,
     /// Whether min-p drops them all.
     by_min_p: bool,
-    /// The tokens of the whole row.
-    cols: usize,
+    /// The whole row, with them.
+    row: &'a [f32],
 }
 
 struct Row<'a, S> {
@@ -158,7 +161,7 @@ impl<'a, S: Simd> Row<'a, S> {
             }
         }
         let mut target = Target::new(sums.iter().sum(), uniform, self.logits.len());
-        let first = QUAD * S::f32s::LEN * run * target.reach(sums.into_iter())?;
+        let first = QUAD * S::f32s::LEN * run * target.find(sums.into_iter())?.0;
         let place = target.reach(self.logits[first..].iter().map(|&logit| masses.of_one(simd, logit)))?;
         Some(Drawn { token: first + place, survivors: counts.reduce_sum() as usize, floor: self.least })
     }
@@ -229,7 +232,7 @@ impl<'a, S: Simd> Row<'a, S> {
         uniform: f64,
         rest: Dropped,
     ) -> Option<Drawn> {
-        let (simd, tokens) = (self.simd, rest.cols);
+        let (simd, tokens) = (self.simd, rest.row.len());
         let (density, mut ids) = (self.density(), [0; MOST_SORTED]);
         let sums = self.histogram(density, [unscaled, masses]);
 
@@ -241,10 +244,16 @@ impl<'a, S: Simd> Row<'a, S> {
                 // The nucleus holds every token that min-p keeps.
                 None => (sums.iter().map(|sum| sum[1]).sum(), self.sorted(density, BINS, &mut ids)?.1),
                 Some(mut target) => {
-                    let bin = target.reach(sums.iter().map(|sum| sum[0]))?;
+                    let (bin, _) = target.find(sums.iter().map(|sum| sum[0]))?;
                     let (ids, earlier) = self.sorted(density, bin, &mut ids)?;
                     let logits = ids.iter().map(|&id| self.logits[id as usize]);
-                    let last = target.reach(logits.clone().map(|logit| unscaled.of_one(simd, logit)))?;
+                    let last = match target.reach(logits.clone().map(|logit| unscaled.of_one(simd, logit))) {
+                        Some(last) => last,
+                        None => {
+                            let total = (binned + rest.mass) / unscaled.of_one(simd, self.top);
+                            self.end_in_tail(logits.clone(), total, top_p?, rest.row)?
+                        }
+                    };
                     floor = floor.max(self.logits[ids[last] as usize]);
                     let (mut total, mut survivors) = (sums[..bin].iter().map(|sum| sum[1]).sum(), earlier);
                     for logit in logits.take(last + 1).filter(|&logit| logit >= self.least) {
@@ -255,9 +264,29 @@ impl<'a, S: Simd> Row<'a, S> {
             };
 
         let mut target = Target::new(total, uniform, tokens);
-        let (ids, _) = self.sorted(density, target.reach(sums.iter().map(|sum| sum[1]))?, &mut ids)?;
+        let (ids, _) = self.sorted(density, target.find(sums.iter().map(|sum| sum[1]))?.0, &mut ids)?;
         let place = target.reach(ids.iter().map(|&id| masses.of_one(simd, self.logits[id as usize])))?;
         Some(Drawn { token: ids[place] as usize, survivors, floor })
+    }
+
+    /// Where the nucleus ends among a bin's `logits`, if they are so light that the rounding of exact masses decides.
+    /// `total` is the row's mass as a multiple of the best token's.
+    #[inline(always)]
+    fn end_in_tail(
+        &self,
+        logits: impl Iterator<Item = f32> + Clone,
+        total: f64,
+        top_p: f64,
+        row: &[f32],
+    ) -> Option<usize> {
+        let scale = Scale::new(self.top, 1.0, row.len() as u32);
+        let first = logits.clone().next().filter(|_| top_p > NEAR_ONE)?;
+        let (tail, _) = self.simd.vectorize(
+            #[inline(always)]
+            || total_within(self.simd, row, [f32::MIN, first], &scale),
+        );
+        Target::in_tail(tail, total * scale.mass(self.top) as f64, top_p, row.len())
+            .reach(logits.map(|logit| scale.mass(logit) as f64))
     }
 
     /// The bins for each unit of a logit. A few low tokens must not stretch them, so a sample says where they end.
