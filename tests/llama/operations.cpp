@@ -187,7 +187,9 @@ static void check(const Setting & setting, const Script & script) {
     const llama_context_params params = params_for(setting, model);
 
     const bool plain = params.flash_attn_type == LLAMA_FLASH_ATTN_TYPE_DISABLED;
-    reads_whole = model.architecture == "deepseek41" || (model.architecture == "qwen4exp" && plain) ||
+    // Its last layer has a window, so no sparse layer is on the GPU.
+    const bool only_window = model.architecture == "dots3note" && (setting.at("place") == "partial" || setting.at("place") == "no-offload");
+    reads_whole = only_window || model.architecture == "deepseek41" || (model.architecture == "qwen4exp" && plain) ||
                   (model.architecture == "minimax-m3" && (plain || (params.kv_unified && params.n_seq_max > 1)));
 
     Picks made;
