@@ -67,7 +67,8 @@ llama() {
     GGML_TOPK_INDEXER_MB=1 CONTEXT=300 sparse_check deepseek41 attention sliced
     GGML_TOPK_INDEXER_MB=1 CONTEXT=700 sparse_check deepseek41 attention sliced streams q8_0
     GGML_TOPK_INDEXER_MB=1 CONTEXT=1100 sparse_check minimax-m3 attention sliced
-    CONTEXT=300 sparse_check minimax-m3 attention streams q8_0
+    CONTEXT=300 sparse_check minimax-m3 attention streams q8_0 2>&1 | tee "$work/streams"
+    ! grep "does not match expectation" "$work/streams" || fail "the compute buffer grew"
     for name in deepseek41 minimax-m3; do
         for type in f16 q8_0; do CONTEXT=200000 sparse_check $name buffer small $type; done
     done

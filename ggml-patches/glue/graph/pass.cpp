@@ -164,24 +164,29 @@ Card layer_devices::card() const {
     return least_known;
 }
 
-// As ggml's scheduler does, this follows the last product with weights. One with a hint rotates a cache, whose matrix
-// lies with that cache.
-layer_devices graph_pass::devices() const {
+// One with a hint rotates a cache, whose matrix lies with that cache.
+const ggml_tensor * graph_pass::last_product() const {
     const auto product = std::find_if(nodes().rend() - place, nodes().rend(), [](const ggml_tensor * node) {
         return node->op == GGML_OP_MUL_MAT && node->op_params[PRODUCT_HINT] == 0 && is_persistent(node->src[0]) &&
                ggml_backend_buffer_get_usage(base_of(node->src[0])->buffer) == GGML_BACKEND_BUFFER_USAGE_WEIGHTS;
     });
-    ggml_backend_dev_t cpu = batch.devices.back();
-    if (product == nodes().rend()) {
+    return product == nodes().rend() ? nullptr : *product;
+}
+
+// As ggml's scheduler does, this follows the weights.
+layer_devices graph_pass::devices() const {
+    const ggml_tensor * product = last_product();
+    ggml_backend_dev_t  cpu     = batch.devices.back();
+    if (!product) {
         return { batch.devices.front(), batch.devices.front() == cpu, {} };
     }
-    ggml_backend_buffer_type_t buft = ggml_backend_buffer_get_type(base_of((*product)->src[0])->buffer);
+    ggml_backend_buffer_type_t buft = ggml_backend_buffer_get_type(base_of(product->src[0])->buffer);
     if (!ggml_backend_buft_is_host(buft)) {
         return { ggml_backend_buft_get_device(buft), ggml_backend_buft_get_device(buft) == cpu, {} };
     }
     layer_devices found = { cpu, true, {} };
     std::copy_if(batch.devices.begin(), batch.devices.end() - 1, std::back_inserter(found.helpers), [&](ggml_backend_dev_t device) {
-        return batch.op_offload && ggml_backend_dev_offload_op(device, *product);
+        return batch.op_offload && ggml_backend_dev_offload_op(device, product);
     });
     return found;
 }
@@ -189,7 +194,9 @@ layer_devices graph_pass::devices() const {
 ggml_tensor * graph_pass::lend_scratch(ggml_tensor * node, size_t bytes) {
     ggml_tensor ** unused = std::find(std::begin(node->src), std::end(node->src), nullptr);
     GGML_ASSERT(unused != std::end(node->src));
-    *unused = new_scratch(bytes);
+    // Where each stream has nodes of its own, a layer's share one. A result between two would push the second further on.
+    const auto for_layer = [&] { return new_scratch(std::max<size_t>(GGML_TOPK_SCRATCH_BYTES, ggml_topk_indexer_bytes())); };
+    *unused = batch.block_size ? shared(last_product(), "scratch", 0, for_layer) : new_scratch(bytes);
     return node;
 }
 

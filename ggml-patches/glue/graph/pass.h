@@ -170,6 +170,9 @@ public:
     ggml_tensor * drop_masked(ggml_tensor * picks, ggml_tensor * scores);
 
 private:
+    // The last product with weights before `place`, or null.
+    const ggml_tensor * last_product() const;
+
     std::map<std::tuple<const ggml_tensor *, std::string, int64_t>, ggml_tensor *> derived;
 };
 

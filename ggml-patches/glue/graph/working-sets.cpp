@@ -65,7 +65,7 @@ ggml_tensor * score_lines(graph_pass & pass, const picked_rows & rows, const hos
 }
 
 // A small batch uses the layer's own working set. A prompt would only flush that, so it gets a larger one in the
-// compute buffer, which lasts for the slices of one layer.
+// compute buffer, which lasts for the slices and streams of one layer.
 ggml_tensor * attend_to_lines(graph_pass & pass, const picked_rows & rows, const host_cache & cache) {
     ggml_tensor * heir   = pass.copy_of(rows.node);
     auto          params = ggml_topk_attention_params::of(heir);
@@ -82,7 +82,7 @@ ggml_tensor * attend_to_lines(graph_pass & pass, const picked_rows & rows, const
         // It follows attention's scratch in one tensor, which small batches have too, so that all keep one plan of memory.
         ggml_tensor ** scratch = std::find(std::begin(heir->src), std::end(heir->src), ggml_topk_lent_scratch(heir, 0));
         bool           is_new  = false;
-        ggml_tensor *  staging = pass.shared(rows.keys, "staging", 0, [&] {
+        ggml_tensor *  staging = pass.shared(rows.by_head ? base_of(rows.keys) : rows.keys, "staging", 0, [&] {
             is_new = true;
             return pass.new_scratch((*scratch ? GGML_PAD(ggml_nbytes(*scratch), 256) : 0) + cache.line.layout(capacity, cells).size);
         });
