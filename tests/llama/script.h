@@ -53,8 +53,7 @@ public:
                 for (int i = 0; i < 3; i++) text(2 * params.n_seq_max);
                 return;
             case Operation::SHARED:
-                if (one != other && next(one) == next(other) && params.kv_unified && !mrope && !compressed) shared(one, other);
-                return;
+                return one != other && next(one) == next(other) && params.kv_unified && !mrope && !compressed ? shared(one, other) : text(2);
             case Operation::NON_CAUSAL:
             case Operation::IMAGE:
                 llama_set_causal_attn(context, operation.kind == Operation::IMAGE && random.between(0, 1));
