@@ -200,7 +200,9 @@ static void check(const Setting & setting, const Script & script) {
             const bool moved = setting.at("nkvo") == "mapped" && !model.mtp && !ggml_backend_buffer_is_host(node->buffer) && operands.lists[0].picks;
             // deepseek41's rows hold the indexer's keys too, and so are not mapped.
             const bool in_place = model.architecture != "deepseek41" && strncmp(ggml_topk_operand(node, operands.lists[0].keys)->name, "cache_", 6) == 0;
-            require(bool(operands.working_set) == moved || !in_place || operands.by_head, "a mapped cache is read through its working set");
+            // Picks by head have only a prompt's staging.
+            const bool unstaged = operands.by_head && node->ne[2] <= topk::MIN_SLICE_QUERIES;
+            require(bool(operands.working_set) == moved || !in_place || unstaged, "a mapped cache is read through its working set");
             if (ggml_topk_is(node, ggml_topk_node::gather)) return;
         }
         if (!picks_cells(node)) return attention.keep(node);
