@@ -23,7 +23,7 @@ TOPK_KERNEL block_maxima(const MaximaCall call) {
         for (u32 i = 0; i < LEAST_BLOCK_CELLS; ++i)
             if (cell + i < call.cols) best = fmaxf(best, float_from(scores.word[i]));
         for (u32 step = 1; step * LEAST_BLOCK_CELLS < 1u << call.shift; step *= 2)
-            best = fmaxf(best, float_from(warp_read(bits_of(best), lane_index() ^ step)));
+            best = fmaxf(best, warp_read_xor(best, step));
         if (cell < call.cols && cell % (1u << call.shift) == 0)
             advance(call.maxima, row, call.maxima_stride)[cell >> call.shift] = best;
     }

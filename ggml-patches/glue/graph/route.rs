@@ -146,7 +146,7 @@ impl Attention {
     /// longer lists.
     fn step(&self) -> i64 {
         if self.by_head {
-            return MIN_SLICE_QUERIES.max(divide_up(self.most_tokens, MAX_SLICES)).min(self.stream_tokens);
+            return Self { streams: 1, ..*self }.causal_step(self.most_tokens).min(self.stream_tokens);
         } else if self.more_slots == 0 {
             return self.causal_step(self.queries);
         }

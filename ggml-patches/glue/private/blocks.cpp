@@ -51,7 +51,7 @@ public:
     bool can_reuse(const llm_graph_params & params) override { return block_slots(params, block_size) == table.cells->ne[0]; }
 
     void set_input(const llama_ubatch * ubatch) override {
-        const auto [slots, blocks, streams, one] = table.cells->ne;
+        const int64_t slots = table.cells->ne[0], blocks = table.cells->ne[1], streams = table.cells->ne[2];
         std::fill_n(span_of<int32_t>(table.cells).data, ggml_nelements(table.cells), -1);
         for (int64_t stream = 0; stream < streams; stream++) {
             const int32_t *      block_of = span_of<int32_t>(table.block_of_cell).data + stream*table.block_of_cell->ne[0];
@@ -59,10 +59,10 @@ public:
             std::vector<int64_t> counts(blocks);
             for_cells(cache, ubatch->seq_id[stream*ubatch->n_tokens/streams][0], [&](uint32_t cell, llama_pos) {
                 const int32_t block = block_of[cell];
-                if (counts.at(block) == table.cells->ne[0]) {
+                if (counts.at(block) == slots) {
                     cannot_follow("more cells in a block", table.block_of_cell);
                 }
-                listed[block*table.cells->ne[0] + counts[block]++] = (int32_t) cell;
+                listed[block*slots + counts[block]++] = (int32_t) cell;
             });
         }
     }

@@ -21,11 +21,14 @@ ggml_tensor * llama_topk_shift_in_slices(const llama_model & model, const Cache 
     rows.rows       = shifts->ne[0];
     rows.row_bytes  = MATRICES*keys->ne[0]*sizeof(float);
     rows.budget     = ggml_topk_indexer_bytes();
-    const int64_t step = topk::ggml_topk_glue_route_scoring(rows).step;
+    const topk::Route route = topk::ggml_topk_glue_route_scoring(rows);
+    if (route.outcome != topk::Outcome::sliced || route.step >= rows.rows) {
+        return nullptr;
+    }
 
     ggml_tensor * last = nullptr;
-    for (int64_t first = 0; 0 < step && step < rows.rows && first < rows.rows; first += step) {
-        const int64_t count = std::min(step, rows.rows - first);
+    for (int64_t first = 0; first < rows.rows; first += route.step) {
+        const int64_t count = std::min(route.step, rows.rows - first);
         ggml_tensor * slice = ggml_view_2d(ctx, keys, keys->ne[0], count, keys->nb[1], first*keys->nb[1]);
         // Only the last slice is returned, so each brings the one before it into the graph.
         slice->src[1] = last;
