@@ -36,7 +36,7 @@ struct Head {
 
 static_assert(sizeof(Head) <= HEAD_BYTES);
 
-// Which of a row's groups a block takes: every `parts`-th, from `part` on.
+// Which of a row's groups a block takes: every `parts`-th run of four, from `part` on.
 struct Share {
     u32 part = 0, parts = 1;
 };
@@ -158,7 +158,8 @@ private:
     // Calls `visit(notes, first, step)` with a few of the share's notes in each thread, `step` groups apart.
     // Past the row's end their keys are crossed.
     template <class Visit> TOPK_DEVICE void each_note(Share share, Visit visit) const {
-        const u32 step = block_size() * share.parts, own = thread_index() * share.parts + share.part;
+        const u32 step = block_size() * share.parts,
+                  own = (thread_index() / 4 * share.parts + share.part) * 4 + thread_index() % 4;
         TOPK_NO_UNROLL
         for (u32 start = 0; start < groups; start += AT_ONCE * step) {
             GroupNote loaded[AT_ONCE];

@@ -193,9 +193,8 @@ template <class Type> TOPK_KERNEL sample_survey(const SampleCall sample) {
     for (u32 n = 0; n < TILE_GROUPS; ++n) {
         float low = INFINITY, high = -INFINITY;
         TOPK_UNROLL
-        for (const float own : cells[n].logits) {
-            if (own > -INFINITY) low = fminf(low, own), high = fmaxf(high, own);
-        }
+        for (const float own : cells[n].logits) // the product makes NaN of -inf, so both ignore it
+            low = fminf(low, fmaf(own, 0, own)), high = fmaxf(high, own);
         const u32 lowest = warp_min(key_of_number(low)), highest = warp_max(key_of_number(high));
         if (lane_index() == n) kept.low = lowest, kept.high = highest;
     }

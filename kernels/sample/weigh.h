@@ -51,17 +51,23 @@ TOPK_DEVICE void weigh_by_id(const SurveyedRow& row, Share share, const Histogra
     const u32 shift = bit_width(histogram.binning().ids() / GROUP) - 1;
     // The first lane adds to a bin's mass, and the second to its count.
     u64* const sums = &histogram.at(lane_index() == 0 ? DRAW_MASS : COUNT, 0);
+    u64 mass = 0;
+    u32 count = 0, bin = 0;
+    const auto flush = [&] {
+        mass = warp_total(mass), count = warp_sum(count);
+        if (lane_index() < 2 && count > 0) global_sum(sums + bin, lane_index() == 0 ? mass : count);
+        mass = count = 0;
+    };
     row.each_group(share, AtLeast{histogram.span.lowest}, [&](u32 group, const Cells& cells) {
-        u64 masses[GROUP_STRIPES], mass = 0;
-        u32 count = 0;
+        u64 masses[GROUP_STRIPES];
+        if (group >> shift != bin) flush(), bin = group >> shift;
         weigh_cells(scale, cells, masses);
         TOPK_UNROLL
         for (u32 i = 0; i < GROUP_STRIPES; ++i) {
             if (cells.logits[i] >= least_logit) mass += masses[i], ++count;
         }
-        mass = warp_total(mass), count = warp_sum(count);
-        if (lane_index() < 2) global_sum(sums + (group >> shift), lane_index() == 0 ? mass : count);
     });
+    flush();
 }
 
 // The block sums its share in shared memory first.
