@@ -81,7 +81,8 @@ unsafe impl Descriptor for ggml_topk_attend_desc {
         let result_strides = resolve(result_bytes, counts, self.result_strides);
         let (q, result) = (self.q.cast(), self.result.cast());
         let heads = HeadBuffers { q, q_strides, sinks: self.sinks, result, result_strides };
-        Ok((Through::new(shape, fetch), (AttendBuffers { lists, heads }, self.cells.working_set.buffers())))
+        let buffers = AttendBuffers { lists, heads, pass: 0 };
+        Ok((Through::new(shape, fetch), (buffers, self.cells.working_set.buffers())))
     }
 
     fn scratch_size(&self, exec: &Exec) -> Result<usize> {

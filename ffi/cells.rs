@@ -189,6 +189,7 @@ impl ggml_topk_cells {
                 block_cells: list.block_cells,
                 cache: cache(shape.batch, cols, pages, sides),
                 visibility: visibility(shape.batch, cols, seen),
+                range: [0, list.cols as u32],
             })
         });
         let on_host = self.lists.map(|list| list.k > 0 && list.options & GGML_TOPK_LIST_ON_HOST != 0);

@@ -16,7 +16,7 @@ pub struct ggml_topk_store_desc {
     pub size: u32,
     /// The rows to write.
     pub count: i64,
-    /// The bytes of each, with all its KV heads: an even number.
+    /// The bytes of each, with all its KV heads: an even number. With 0, their cells are only dropped.
     pub row_bytes: i64,
     /// The rows, packed, in the cache's own type.
     pub rows: *const c_void,
@@ -27,7 +27,7 @@ pub struct ggml_topk_store_desc {
     pub cache: *mut c_void,
     /// From one of its cells to the next, or `GGML_TOPK_PACKED`.
     pub cache_stride: i64,
-    /// Only its sizes and its state are used.
+    /// Its rows are not used.
     pub working_set: ggml_topk_working_set,
 }
 

@@ -27,6 +27,9 @@ pub struct ggml_topk_working_set {
     pub streams: i64,
     /// The one of them that is this call's first.
     pub first_stream: i64,
+    /// With `GGML_TOPK_WORKING_SET_FORGET`: this many lines are left holding the first cells of that stream, in order. The
+    /// caller copies their rows, which may overlap other work, and `ggml_topk_store` drops those that change.
+    pub preloaded: i64,
     /// `ggml_topk_working_set_state_size` bytes. The first eight count the cells that were fetched since it was empty.
     pub state: *mut c_void,
     /// A packed key for each KV head of each line. It, `values` and `state` are multiples of 16.
@@ -40,7 +43,7 @@ impl ggml_topk_working_set {
         let unknown = self.options & !GGML_TOPK_WORKING_SET_FORGET;
         ensure!(unknown == 0, InvalidArgument, "unknown options {unknown:#x}");
         SetShape::new(
-            [self.capacity, self.cols, self.streams, self.first_stream].map(i128::from),
+            [self.capacity, self.cols, self.streams, self.first_stream, self.preloaded].map(i128::from),
             self.options != 0,
         )
     }

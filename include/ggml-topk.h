@@ -563,6 +563,9 @@ typedef struct ggml_topk_working_set {
     int64_t streams;
     // The one of them that is this call's first.
     int64_t first_stream;
+    // With `GGML_TOPK_WORKING_SET_FORGET`: this many lines are left holding the first cells of that stream, in order. The
+    // caller copies their rows, which may overlap other work, and `ggml_topk_store` drops those that change.
+    int64_t preloaded;
     // `ggml_topk_working_set_state_size` bytes. The first eight count the cells that were fetched since it was empty.
     void *state;
     // A packed key for each KV head of each line. It, `values` and `state` are multiples of 16.
@@ -781,7 +784,7 @@ typedef struct ggml_topk_store_desc {
     uint32_t size;
     // The rows to write.
     int64_t count;
-    // The bytes of each, with all its KV heads: an even number.
+    // The bytes of each, with all its KV heads: an even number. With 0, their cells are only dropped.
     int64_t row_bytes;
     // The rows, packed, in the cache's own type.
     const void *rows;
@@ -792,7 +795,7 @@ typedef struct ggml_topk_store_desc {
     void *cache;
     // From one of its cells to the next, or `GGML_TOPK_PACKED`.
     int64_t cache_stride;
-    // Only its sizes and its state are used.
+    // Its rows are not used.
     ggml_topk_working_set working_set;
 } ggml_topk_store_desc;
 

@@ -374,6 +374,8 @@ struct ListBuffers {
     const int32_t *block_cells;
     Cache cache;
     Visibility visibility;
+    /// A slot names nothing unless its cell is from the first of these to before the second.
+    uint32_t range[2];
 };
 
 /// The sizes of one list. It has `k` times `block_size` slots, and each slot names a cell or none.
@@ -451,6 +453,8 @@ struct Pipeline {
     uint32_t staged_pitches[2];
     /// Whether rows are converted. If not, they are copied straight to the tiles.
     bool converts;
+    /// Whether a staged row may start anywhere within sixteen bytes.
+    bool skewed;
     /// The tiles whose loads are in flight.
     uint32_t ahead;
     /// The live cells of the next tiles, and if `has_bias` their biases.
@@ -484,11 +488,16 @@ struct AttendCall {
     uint32_t head_blocks;
     /// What turns a product into a logit in bits.
     float scale;
-    /// The KV splits: the blocks that share a head's lists. If over 1, they write to scratch and `Combine` follows.
+    /// The KV splits: the blocks that share a head's lists.
     uint32_t splits;
-    /// In scratch, for each split of each head: its weighted values, and its softmax.
+    /// In scratch, for each split of each head from `first_row` on: its weighted values, and its softmax. `Combine` then
+    /// follows. Null if blocks write the result.
     float *split_values;
     SoftmaxState *split_softmax;
+    uint32_t first_row;
+    /// For attention in passes: each head's softmax over the cells that the result has, before this one and after it.
+    const SoftmaxState *earlier_softmax;
+    SoftmaxState *later_softmax;
     /// The blocks of the launches before this one.
     uint32_t first_block;
     /// The blocks that run at once, or 0 if all do.
@@ -648,6 +657,14 @@ struct WorkingSet {
     uint32_t cells;
     /// The stream that is the call's first.
     uint32_t first_stream;
+};
+
+/// The argument of the kernel that empties a working set.
+struct ForgetCall {
+    WorkingSet set;
+    /// The first lines, which are left holding the first cells of `first_stream`.
+    uint32_t preloaded;
+    uint32_t blocks;
 };
 
 /// The argument of fetch's kernels.

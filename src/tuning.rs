@@ -127,14 +127,18 @@ tuning! {
     attend_narrow_cell_ns: f64 = 43.0,
     /// Attention: how much more a cell costs if it is not in half precision.
     attend_conversion_factor: f64 = 1.6,
+    /// The same on a card with no MMA.
+    attend_fma_factor: f64 = 3.3,
+    /// Attention: how much longer two blocks take than one, if they share an SM.
+    attend_pair_factor: f64 = 1.3,
     /// Attention: the reads of each cell from which a quantised cache is first converted whole.
     attend_reads_to_dequantise: u32 = 16,
+    /// Attention to a cache in host memory: the queries that pay for one more pass.
+    attend_pass_queries: u32 = 16,
     /// Attention: what the launch that combines the KV splits costs.
     attend_combine_ns: f64 = 2000.0,
     /// Attention: how fast the splits' results pass through scratch.
     attend_split_bytes_per_ns: f64 = 6000.0,
-    /// Attention: the most tiles whose loads are in flight.
-    attend_tiles_ahead: u32 = 4,
     /// Attention: the most live cells that a block lists at once.
     attend_roster_cells: u32 = 1152,
     /// `Order`: the runs that a row's winners are divided into, until they are as long as a block can sort.
@@ -194,9 +198,7 @@ tuning! {
     /// Indexer: the most queries of a stream that `score_decode` serves. It has a bit for each, so 32 is the limit.
     indexer_decode_queries: u32 = 8,
     /// Indexer: the most panels that `score_decode` serves.
-    indexer_decode_panels: u32 = 2,
-    /// The same with starts or bits, where a key seldom meets every panel.
-    indexer_decode_hiding_panels: u32 = 4,
+    indexer_decode_panels: u32 = 4,
     /// Indexer: the most queries of a group whose visible cells are packed into tiles.
     indexer_packed_queries: u32 = 32,
     /// Indexer: over this many scores an SM, a call sifts even if its cap would hold them all.

@@ -159,6 +159,8 @@ Route ggml_topk_glue_route_attention(Attention attention);
 
 int64_t ggml_topk_glue_pools_at_once(int64_t cells, int64_t pool_size, int64_t budget);
 
+int64_t ggml_topk_glue_hidden_cells(int64_t operations, int64_t cell_bytes);
+
 int64_t ggml_topk_glue_most_slices(int64_t tokens);
 
 bool ggml_topk_glue_is_settled(Cuts cuts, Span<float> legal, size_t unseen, float bound);

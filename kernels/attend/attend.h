@@ -20,7 +20,7 @@ TOPK_SIZED_KERNEL(HOPPER_THREADS, 1) attend_hopper([[maybe_unused]] const Attend
 template <u32 KEY, u32 VALUE, u32 SLICES>
 TOPK_SIZED_KERNEL(LOADER_THREADS, KEY <= 256 ? 2 : 1)
 attend_warps(const AttendCall call) {
-    if (!WarpAttention<KEY, VALUE, SLICES>::WIDE || has_cp_async())
+    if (!WarpAttention<KEY, VALUE, SLICES>::WIDE || has_nvidia_mma())
         WarpAttention<KEY, VALUE, SLICES>(call).run();
 }
 

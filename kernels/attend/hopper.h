@@ -102,7 +102,7 @@ private:
 
     template <bool CONVERTS> TOPK_DEVICE void run_pv(u32 half) const {
         Roster<CELLS, WARPGROUP> roster(call);
-        const Loader<KEY, VALUE, CELLS, WARPGROUP> loader(roster, 1);
+        const Loader<KEY, VALUE, CELLS, LOADER_THREADS, WARPGROUP> loader(roster, 0);
         // Two tiles of halves are in flight. There is room for only one to be staged, so the second waits in
         // L2.
         const char* located = nullptr;

@@ -36,10 +36,11 @@ TOPK_DEVICE bool overflowed(const AttendCall& call, const Mma::C (&accumulators)
 template <u32 CELLS, u32 COUNT>
 TOPK_DEVICE void write_output(const AttendCall& call, u32 warp, u32 first_head, u32 first_number, u32 listed,
                               const Mma::C (&accumulators)[COUNT], const SoftmaxState (&softmax)[Mma::ROWS]) {
-    constexpr u32 SIZE = Mma::N * COUNT, PITCH = SIZE + OUTPUT_PADDING, FOURS = SIZE / 4;
-    const u32 lane = lane_index();
-    float* const rows = shared_at<float>(0) + warp * Mma::ROW_GROUPS * PITCH;
-    float* const own_row = rows + Mma::row_group(lane) * PITCH;
+    constexpr u32 SIZE = Mma::N * COUNT, FOURS = SIZE / 4;
+    // Turing has no room to pad 64 heads.
+    const u32 lane = lane_index(), pitch = SIZE + (SIZE < 256 || has_cp_async() ? OUTPUT_PADDING : 0);
+    float* const rows = shared_at<float>(0) + warp * Mma::ROW_GROUPS * pitch;
+    float* const own_row = rows + Mma::row_group(lane) * pitch;
     const auto stage = [&](u32 i) {
         TOPK_UNROLL
         for (u32 j = 0; j < COUNT; ++j)
@@ -52,9 +53,9 @@ TOPK_DEVICE void write_output(const AttendCall& call, u32 warp, u32 first_head, 
     const Lists& lists = task.lists;
     const u32 head = task.head(first_head), size = call.cells.shape.formats[1].size;
     const u32 heads = call.group_heads - least(task.first_head + first_head, call.group_heads);
-    const u32 place =
-        (lists.row * call.cells.shape.batch.kv_heads * call.group_heads + head) * call.splits + task.split;
-    const bool whole = call.splits == 1;
+    const u32 row_heads = call.cells.shape.batch.kv_heads * call.group_heads;
+    const u32 place = ((lists.row - call.first_row) * row_heads + head) * call.splits + task.split;
+    const bool whole = !call.split_values;
     u8* const to =
         whole ? item_at(call.buffers.result, call.buffers.result_strides, head, lists.query, lists.stream)
               : reinterpret_cast<u8*>(call.split_values + place * size);
@@ -79,7 +80,7 @@ TOPK_DEVICE void write_output(const AttendCall& call, u32 warp, u32 first_head, 
                 TOPK_UNROLL
                 for (u32 j = 0; j < BATCH; ++j) {
                     const Vector<F32> four =
-                        *reinterpret_cast<const Vector<F32>*>(rows + row(j) * PITCH + number(j));
+                        *reinterpret_cast<const Vector<F32>*>(rows + row(j) * pitch + number(j));
                     const float row_factor = float_from(warp_read(bits_of(factor), Mma::lane_of(row(j), 0)));
                     TOPK_UNROLL
                     for (u32 k = 0; k < 4; ++k) fours[j][k] = four[k] * row_factor;
@@ -113,7 +114,7 @@ TOPK_DEVICE void write_output(const AttendCall& call, u32 warp, u32 first_head, 
 }
 
 // Adds up the splits of 128 numbers of one head, in a fixed order. A block is one warp, with a lane for each
-// split.
+// split. The result of earlier passes counts as one more.
 TOPK_DEVICE void combine_splits(const AttendCall& call) {
     static_assert(MAX_KV_SPLITS <= WARP);
     constexpr u32 BATCH = 16;
@@ -123,7 +124,13 @@ TOPK_DEVICE void combine_splits(const AttendCall& call) {
               number = block % (size / 128) * 128 + lane_index() % 32 * 4;
     const u32 head = item % heads, row = item / heads, queries = call.cells.shape.batch.queries;
     u8* to = item_at(call.buffers.result, call.buffers.result_strides, head, row % queries, row / queries);
-    const float* values = call.split_values + item * call.splits * size + number;
+    const u32 first_split = (item - call.first_row * heads) * call.splits;
+    const float* values = call.split_values + first_split * size + number;
+    const bool is_split = lane_index() < call.splits;
+    const bool has_state = lane_index() < call.splits + (call.earlier_softmax != nullptr);
+    const SoftmaxState* state = is_split    ? call.split_softmax + first_split + lane_index()
+                                : has_state ? call.earlier_softmax + item
+                                            : nullptr;
     await_previous_kernel();
 
     Vector<F32> splits[BATCH];
@@ -133,18 +140,23 @@ TOPK_DEVICE void combine_splits(const AttendCall& call) {
             splits[i] =
                 *reinterpret_cast<const Vector<F32>*>(values + least(first + i, call.splits - 1) * size);
     };
-    const SoftmaxState own = lane_index() < call.splits
-                                 ? call.split_softmax[item * call.splits + lane_index()]
-                                 : SoftmaxState{LOWEST_LOGIT, 0};
+    const SoftmaxState own = load_if(has_state, state, SoftmaxState{LOWEST_LOGIT, 0});
     load_from(0);
     SoftmaxState all = {value_of(warp_max(key_of(own.base))), 0};
     const float share = quick_exp2(own.base - all.base);
     all.sum = own.sum * share;
     TOPK_UNROLL
     for (u32 bit = 1; bit < WARP; bit *= 2) all.sum += warp_read_xor(all.sum, bit);
-    const float weight = lane_index() < call.splits ? share * normaliser(call, head, all) : 0;
+    const float scaled = share * normaliser(call, head, all), weight = is_split ? scaled : 0;
 
     float sums[4] = {};
+    if (TOPK_RARELY(call.later_softmax) && number + lane_index() == 0) call.later_softmax[item] = all;
+    if (TOPK_RARELY(call.earlier_softmax)) {
+        const Vector<F32> earlier = reinterpret_cast<const Vector<F32>*>(to)[number / 4];
+        const float factor = float_from(warp_read(bits_of(scaled * own.sum), call.splits));
+        TOPK_UNROLL
+        for (u32 j = 0; j < 4; ++j) sums[j] = factor * earlier[j];
+    }
     for (u32 first = 0; first < call.splits; first += BATCH) {
         if (first > 0) load_from(first);
         TOPK_UNROLL

@@ -73,10 +73,10 @@ struct Lists {
     }
 
     TOPK_DEVICE OwnList own(u32 which) const {
-        const ListShape& shape = cells.shape.lists[which];
         const ListBuffers& list = cells.lists[which];
+        const Interval range = {list.range[0], list.range[1]};
         return {picks(which), list.cache.pages.entries ? Place::entry(list.cache.pages, stream, 0) : nullptr,
-                RowMask::of(list.visibility, cells.shape.batch, {0, shape.cols}, query, query, stream)};
+                RowMask::of(list.visibility, cells.shape.batch, range, query, query, stream)};
     }
 
     // The key for side 0, or the value for side 1, of a cell that `resolve` gave.

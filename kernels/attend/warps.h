@@ -5,7 +5,7 @@
 //  1. S = QK. Each warp multiplies its slice of q, which stays in its A fragments, by that slice of the keys.
 //  2. A group's warps add up their S through shared memory, and each works out the same weights P.
 //  3. Each adds PV to its slice of the accumulators.
-// Any further warps of the block only help to load.
+// Any further warps of the block only load.
 #pragma once
 
 #include "../primitives/products.h"
@@ -26,7 +26,6 @@ public:
         : call(call), pipeline(call.pipeline), roster(call) {}
 
     TOPK_DEVICE void run() {
-        const Loader<KEY, VALUE, CELLS> loader(roster, KEY > VALUE ? 1 : call.cells.shape.sides);
         const bool multiplies = Mma::M * group() < call.block_heads;
         const Task task = Task::of(call);
         roster.open(task);
@@ -35,36 +34,21 @@ public:
         TOPK_NO_UNROLL
         for (i32 tile = -i32(pipeline.ahead); tile < 0 || roster.live(tile) > 0; ++tile) {
             const u32 next = tile + pipeline.ahead;
-            if (tile >= 0) {
-                cp_async_wait(pipeline.ahead - 1);
-                block_sync(); // this tile has arrived, and no warp still reads the last
-                if (pipeline.converts || !has_cp_async()) {
-                    const char* const located = loader.locate(tile);
-                    pipeline.converts ? loader.convert(tile, located) : loader.copy_now(located);
-                    block_sync();
-                }
-            }
+            if (tile >= 0) finish_load(tile);
             roster.reach(next + 1, most(tile, 0));
-            const auto load_next = [&] {
-                if (roster.live(next) > 0) {
-                    const char* const located = loader.locate(next);
-                    !has_cp_async()     ? loader.prefetch_rows(located)
-                    : pipeline.converts ? loader.stage(next, located)
-                                        : loader.copy(next, located);
-                }
-                cp_async_commit();
-            };
             // If WIDE, all warps multiply. Testing that keeps ptxas from hoisting addresses, which would
             // spill.
             const bool attends = tile >= 0 && (multiplies || !WIDE);
             // Two warps that multiply share a scheduler. One loads later, so that they take turns at its
             // tensor core.
             const bool loads_late = WIDE && attends && warp() >= 4;
-            if (!loads_late) load_next();
-            if (attends)
-                attend_to(tile, WIDE || multiplies, [&] {
-                    if (loads_late) load_next();
-                });
+            if (!loads_late) start_load(next);
+            if (!attends) continue;
+            Mma::C s[1][LOGITS] = {};
+            if (WIDE || multiplies) multiply_qk(tile, s);
+            if (loads_late) start_load(next);
+            add_slices(s[0], WIDE || multiplies);
+            if (WIDE || multiplies) multiply_pv(tile, s[0]);
         }
         prefetch_next_block(call, roster.loader, LOADER_THREADS);
         block_sync(); // the accumulators take the place of the tiles
@@ -81,9 +65,14 @@ private:
     static constexpr u32 LOGITS = CELLS / Mma::N, COLUMNS = VALUE / Mma::N / SLICES;
     static_assert(sizeof(Mma::C) == sizeof(Vec128), "warps exchange a fragment of S as one vector");
 
+    // Long keys hold their values. With short ones, each half of the block has a side.
+    static constexpr u32 SIDES = KEY > VALUE ? 1 : 2;
+    using SideLoader = Loader<KEY, VALUE, CELLS, LOADER_THREADS / SIDES>;
+
     const AttendCall& call;
     const Pipeline& pipeline;
     Roster<CELLS> roster;
+    typename SideLoader::Held held = {};
     Products::Operand q[STEPS];
     Mma::C accumulators[COLUMNS] = {};
     Softmax softmax;
@@ -93,49 +82,85 @@ private:
     TOPK_DEVICE u32 group() const { return warp() / SLICES; }
     TOPK_DEVICE u32 slice() const { return warp() % SLICES; }
 
+    TOPK_DEVICE u32 tile_offset(u32 tile, u32 side) const {
+        return pipeline.tiles.offsets[side] + turn_of(pipeline.tiles, tile);
+    }
     TOPK_DEVICE TileView<KEY> view(u32 start, u32 octet) const {
         return {roster.memory, start, octet, lane()};
     }
 
-    // The heads pass through the tiles. The roster's first barrier comes before any load replaces them.
-    TOPK_DEVICE void load_q(const Task& task, bool multiplies) {
-        constexpr u32 AT_ONCE = WIDE ? 2 : 1;
-        task.stage_q<KEY, VALUE, AT_ONCE>(roster.memory, WARP / 8 * AT_ONCE * warp(),
-                                          AT_ONCE * LOADER_THREADS / 8, call.block_heads);
-        block_sync();
-        if (!multiplies) return;
-        const TileView<KEY> heads = view(Tile::offset(Mma::M * group(), 0), 2 * slice());
-        TOPK_UNROLL
-        for (u32 step = 0; step < STEPS; ++step)
-            q[step] = Products::operand(load_a(heads, 2 * step * SLICES));
+    TOPK_DEVICE u32 side() const { return SIDES == 2 && roster.loader >= LOADER_THREADS / 2; }
+    // Whether the next tile of halves waits in registers. Only Turing's MMA leaves enough.
+    TOPK_DEVICE static bool holds_next() { return mma_kind() == MmaKind::turing && !WIDE; }
+
+    TOPK_DEVICE void start_load(u32 tile) {
+        if (const SideLoader loader(roster, side()); !has_cp_async() && roster.live(tile) > 0) {
+            const char* const located = loader.locate(tile);
+            holds_next() && !pipeline.converts ? loader.read(located, held) : loader.prefetch_rows(located);
+        } else if (roster.live(tile) > 0 && side() == SIDES - 1) {
+            // With short keys that half does not multiply, so it starts the copies of both sides meanwhile.
+            const char* located[SIDES];
+            TOPK_UNROLL
+            for (u32 i = 0; i < SIDES; ++i) located[i] = SideLoader(roster, i).locate(tile);
+            TOPK_UNROLL
+            for (u32 i = 0; i < SIDES; ++i) {
+                const SideLoader loader(roster, i);
+                pipeline.converts ? loader.stage(tile, located[i]) : loader.copy(tile, located[i]);
+            }
+        }
+        cp_async_commit();
     }
 
-    template <class Interlude> TOPK_DEVICE void attend_to(u32 tile, bool multiplies, Interlude interlude) {
-        Mma::C s[1][LOGITS] = {};
-        const u32 turn = turn_of(pipeline.tiles, tile);
-        if (multiplies) {
-            multiply_qk(pipeline.tiles.offsets[0] + turn, s);
-            interlude();
-            TOPK_UNROLL
-            for (u32 i = 0; i < LOGITS; ++i) exchanged(slice(), i) = {s[0][i]};
+    TOPK_DEVICE void finish_load(u32 tile) {
+        const SideLoader loader(roster, side());
+        const bool locates = pipeline.converts ? loader.converts_located() : !has_cp_async() && !holds_next();
+        const char* const located = locates ? loader.locate(tile) : nullptr;
+        cp_async_wait(pipeline.ahead - 1);
+        block_sync(); // this tile has arrived, and no warp still reads the last
+        if (pipeline.converts) {
+            loader.convert(tile, located);
+        } else if (has_cp_async()) {
+            return;
+        } else {
+            if (!holds_next()) loader.read(located, held);
+            loader.write(held);
         }
-        if constexpr (WIDE)
-            named_barrier(FIRST_QK_GROUP + group(), SLICES * WARP);
-        else
+        block_sync();
+    }
+
+    // The heads pass through the tiles, which on Turing hold only half of 64. The roster's first barrier
+    // comes before any load replaces them.
+    TOPK_DEVICE void load_q(const Task& task, bool multiplies) {
+        constexpr u32 AT_ONCE = WIDE ? 2 : 1;
+        const u32 turns = WIDE && !has_cp_async() ? 2 : 1, own_turn = turns == 2 ? warp() / 4 : 0;
+        char* const tile = roster.memory - own_turn * Tile::offset(2 * Mma::M, 0);
+        TOPK_UNROLL
+        for (u32 turn = 0; turn < turns; ++turn) {
+            if (turn > 0) block_sync();
+            if (turn == own_turn)
+                task.stage_q<KEY, VALUE, AT_ONCE>(tile, WARP / 8 * AT_ONCE * warp(),
+                                                  AT_ONCE * LOADER_THREADS / 8, call.block_heads);
             block_sync();
-        if (!multiplies) return;
+            if (!multiplies || turn != own_turn) continue;
+            const TileView<KEY> heads = view(Tile::offset(Mma::M * (group() - 2 * turn), 0), 2 * slice());
+            TOPK_UNROLL
+            for (u32 step = 0; step < STEPS; ++step)
+                q[step] = Products::operand(load_a(heads, 2 * step * SLICES));
+        }
+    }
+
+    TOPK_DEVICE void multiply_pv(u32 tile, Mma::C (&s)[LOGITS]) {
         Mma::A p[CELLS / Mma::K];
         float factors[Mma::ROWS];
-        add_slices(s[0]);
-        softmax.weigh(call, roster.biases(tile), roster.live(tile), s[0], p, factors);
+        softmax.weigh(call, roster.biases(tile), roster.live(tile), s, p, factors);
         rescale(accumulators, factors);
-        Products::by_columns(accumulators, p, view(pipeline.tiles.offsets[1] + turn, slice() * COLUMNS));
+        Products::by_columns(accumulators, p, view(tile_offset(tile, 1), slice() * COLUMNS));
     }
 
     // The slices take the steps in turn, so a shorter key shortens each alike.
-    TOPK_DEVICE void multiply_qk(u32 keys, Mma::C (&s)[1][LOGITS]) const {
+    TOPK_DEVICE void multiply_qk(u32 tile, Mma::C (&s)[1][LOGITS]) const {
         constexpr u32 VALUE_STEPS = VALUE / Mma::K / SLICES;
-        TileView<KEY> rows = view(keys, 2 * slice());
+        TileView<KEY> rows = view(tile_offset(tile, 0), 2 * slice());
         Products::by_rows<VALUE_STEPS, SLICES>(s, [&](u32, u32 step) { return q[step]; }, rows);
         if constexpr (KEY > VALUE) {
             if (call.cells.shape.formats[0].size == VALUE) return;
@@ -145,26 +170,43 @@ private:
         }
     }
 
+    // The fragments that a warp exchanges at once. Cards with no MMA have the least shared memory.
+    TOPK_DEVICE static u32 at_once() { return mma_kind() == MmaKind::none ? LOGITS / 2 : LOGITS; }
+
     // A fragment of S from one warp of this group.
     struct alignas(16) Exchanged : Mma::C {};
     TOPK_DEVICE Exchanged& exchanged(u32 slice, u32 i) const {
         return (reinterpret_cast<Exchanged*>(roster.memory + pipeline.exchange_offset) +
-                group() * SLICES * LOGITS * WARP + lane())[(slice * LOGITS + i) * WARP];
+                group() * SLICES * at_once() * WARP + lane())[(slice * at_once() + i % at_once()) * WARP];
     }
 
     // Every warp of a group adds in the same order, or in a pair, so all get the same bits.
-    TOPK_DEVICE void add_slices(Mma::C (&s)[LOGITS]) const {
+    TOPK_DEVICE void add_slices(Mma::C (&s)[LOGITS], bool multiplies) const {
         TOPK_UNROLL
-        for (u32 i = 0; i < LOGITS; ++i) {
+        for (u32 first = 0; first < LOGITS; first += at_once()) {
+            if (first > 0) block_sync();
             TOPK_UNROLL
-            for (u32 other = 0; other < (SLICES == 2 ? 1 : SLICES); ++other) {
-                const Exchanged more = exchanged(SLICES == 2 ? slice() ^ 1 : other, i);
-                TOPK_UNROLL
-                for (u32 j = 0; j < Mma::ROWS * Mma::COLS; ++j) {
-                    float& sum = s[i].at[j / Mma::COLS][j % Mma::COLS];
-                    const float term = more.at[j / Mma::COLS][j % Mma::COLS];
-                    sum = SLICES > 2 && other == 0 ? term : sum + term;
-                }
+            for (u32 i = first; i < first + at_once(); ++i)
+                if (multiplies) exchanged(slice(), i) = {s[i]};
+            if (WIDE && has_cp_async())
+                named_barrier(FIRST_QK_GROUP + group(), SLICES * WARP);
+            else
+                block_sync();
+            TOPK_UNROLL
+            for (u32 i = first; i < first + at_once(); ++i)
+                if (multiplies) add_exchanged(s[i], i);
+        }
+    }
+
+    TOPK_DEVICE void add_exchanged(Mma::C& own, u32 i) const {
+        TOPK_UNROLL
+        for (u32 other = 0; other < (SLICES == 2 ? 1 : SLICES); ++other) {
+            const Exchanged more = exchanged(SLICES == 2 ? slice() ^ 1 : other, i);
+            TOPK_UNROLL
+            for (u32 j = 0; j < Mma::ROWS * Mma::COLS; ++j) {
+                float& sum = own.at[j / Mma::COLS][j % Mma::COLS];
+                const float term = more.at[j / Mma::COLS][j % Mma::COLS];
+                sum = SLICES > 2 && other == 0 ? term : sum + term;
             }
         }
     }

@@ -40,12 +40,15 @@ template <class Visit> TOPK_DEVICE void each_own_slot(const FetchCall& call, Vis
     }
 }
 
-TOPK_KERNEL fetch_forget(const FetchCall call) {
-    Vec128* const state = reinterpret_cast<Vec128*>(call.set.header);
-    const u64 count = (u64(call.set.table + call.set.cells) - u64(state) + 15) / 16;
+TOPK_KERNEL fetch_forget(const ForgetCall call) {
+    const WorkingSet& set = call.set;
+    const u32 first = set.first_stream * set.cols, own = block_index() * block_size() + thread_index();
     await_previous_kernel();
-    for (u64 at = block_index() * block_size() + thread_index(); at < count; at += call.blocks * block_size())
-        state[at] = {};
+    if (own == 0) *set.header = {0, 0, call.preloaded, call.preloaded, 0, 0, 0};
+    for (u32 at = own; at < most(set.capacity, set.cells); at += call.blocks * block_size()) {
+        if (at < set.capacity) set.tags[at] = {at < call.preloaded ? first + at + 1 : 0, 0};
+        if (at < set.cells) set.table[at] = at - least(at, first);
+    }
 }
 
 TOPK_KERNEL fetch_claim(const FetchCall call) {

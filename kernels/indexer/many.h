@@ -33,15 +33,20 @@ template <class Sums> struct LaneScores : Sums {
             for (float& score : scores) score = group.masked_score(0, 0, tile.bias);
             seen = tile.bias == UNSEEN ? 0 : seen;
         } else {
-            MaskLoad loads[COUNT];
-            TOPK_UNROLL
-            for (u32 i = 0; i < COUNT; ++i)
-                loads[i] = group.states()[first_query + i / CELLS].mask.load(cells[i % CELLS]);
-            TOPK_UNROLL
-            for (u32 i = 0; i < COUNT; ++i) {
-                const u32 bias = loads[i].bias(cells[i % CELLS]);
-                scores[i] = group.masked_score(scores[i], factors[i % CELLS], bias);
-                seen &= ~(u32(bias == UNSEEN) << i);
+            // With no MMA the keys are floats, which leave registers for the loads of only one query.
+            const u32 at_once = mma_kind() == MmaKind::none ? CELLS : COUNT;
+            TOPK_NO_UNROLL
+            for (u32 first = 0; first < COUNT; first += at_once) {
+                MaskLoad loads[COUNT];
+                TOPK_UNROLL
+                for (u32 i = 0; i < at_once; ++i)
+                    loads[i] = group.states()[first_query + (first + i) / CELLS].mask.load(cells[i % CELLS]);
+                TOPK_UNROLL
+                for (u32 i = 0; i < at_once; ++i, rotate(scores)) {
+                    const u32 bias = loads[i].bias(cells[i % CELLS]);
+                    scores[0] = group.masked_score(scores[0], factors[i % CELLS], bias);
+                    seen &= ~(u32(bias == UNSEEN) << (first + i));
+                }
             }
         }
         return *this;

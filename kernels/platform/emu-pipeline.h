@@ -8,6 +8,9 @@ namespace {
 template <u32 BYTES> TOPK_DEVICE void cp_async(void* shared, const void* global) {
     if (has_cp_async()) emu::copy_later(shared, global, BYTES);
 }
+TOPK_DEVICE void cp_async_if(bool wanted, void* shared, const void* global) {
+    if (wanted) cp_async<16>(shared, global);
+}
 // Makes a group of this thread's copies since the last call.
 TOPK_DEVICE void cp_async_commit() { emu::end_copy_group(); }
 // Waits for all this thread's groups but the `later` latest, which are fewer than MOST_AHEAD.

@@ -25,6 +25,13 @@ template <u32 BYTES> TOPK_DEVICE void cp_async(void* shared, const void* global)
         asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(global), "n"(BYTES));
 }
 
+// With a branch, the compiler would work out each address anew.
+TOPK_DEVICE void cp_async_if(bool wanted, void* shared, const void* global) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(
+                     shared_address(shared)),
+                 "l"(global), "r"(u32(wanted)));
+}
+
 TOPK_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 TOPK_DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
@@ -67,6 +74,7 @@ TOPK_DEVICE bool warpgroup_any(bool vote) {
 #else
 // No kernel that runs here copies this way, or has a barrier for only part of its block.
 template <u32 BYTES> TOPK_DEVICE void cp_async(void*, const void*) {}
+TOPK_DEVICE void cp_async_if(bool, void*, const void*) {}
 TOPK_DEVICE void cp_async_commit() {}
 TOPK_DEVICE void cp_async_wait(u32) {}
 TOPK_DEVICE void named_barrier(u32, u32) { block_sync(); }

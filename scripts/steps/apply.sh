@@ -42,7 +42,7 @@ applies_to_releases() {
     for version in "${!TREES[@]}"; do
         need_tree "$version"
         ggml-patches/apply --check "$tree" >"$work/table"
-        ! grep -v -E ' in$|^  (scores|sparse-attention|slices|graph-log) .* older than 0.16|^  (shift|quick-masks|pools|blocks|host-cache|grammar-prefixes|check) .* older than|^  (n-probs|bench-log|check) .* no tools/' "$work/table" ||
+        ! grep -v -E ' in$|^  (scores|sparse-attention|slices|graph-log) .* older than 0.16|^  (shift|quick-masks|pools|blocks|host-cache|overlap|grammar-prefixes|check) .* older than|^  (n-probs|bench-log|check) .* no tools/' "$work/table" ||
             fail "$version lacks a feature"
     done
     ggml-patches/apply --check "$LLAMA" | { ! grep -v ' in$'; } || fail "the newest release lacks a feature"

@@ -44,6 +44,8 @@ pub struct WorkingSet<'a, M: Memory = Host> {
     pub first_stream: usize,
     /// Whether the call empties it first.
     pub forget: bool,
+    /// With `forget`: this many lines are left holding the first cells of the call's first stream, which the caller copies.
+    pub preloaded: usize,
 }
 
 impl WorkingSet<'_> {
@@ -62,15 +64,33 @@ impl<'a, M: Memory> WorkingSet<'a, M> {
         capacity: usize,
         cols: usize,
     ) -> Self {
-        Self { state, keys, values: None, capacity, cols, streams: 1, first_stream: 0, forget: false }
+        Self {
+            state,
+            keys,
+            values: None,
+            capacity,
+            cols,
+            streams: 1,
+            first_stream: 0,
+            forget: false,
+            preloaded: 0,
+        }
     }
 
     /// The sizes and options, with no buffers yet.
     pub(super) fn describe(&self) -> ggml_topk_working_set {
-        let [capacity, cols, streams, first_stream] =
-            [self.capacity, self.cols, self.streams, self.first_stream].map(wide);
+        let [capacity, cols, streams, first_stream, preloaded] =
+            [self.capacity, self.cols, self.streams, self.first_stream, self.preloaded].map(wide);
         let options = if self.forget { ffi::GGML_TOPK_WORKING_SET_FORGET } else { 0 };
-        ggml_topk_working_set { options, capacity, cols, streams, first_stream, ..Default::default() }
+        ggml_topk_working_set {
+            options,
+            capacity,
+            cols,
+            streams,
+            first_stream,
+            preloaded,
+            ..Default::default()
+        }
     }
 
     /// The same with the buffers, for cells whose keys and values have these bytes.

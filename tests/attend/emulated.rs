@@ -5,23 +5,27 @@ use crate::machines::{Skipped, assert_every_barrier_is_needed, assert_reached, m
 use crate::random::{Random, seeds};
 use crate::range::assert_range_is_kept;
 use crate::{Problem, random_problem};
-use ggml_topk::{Backend, Flags, KeyType};
+use ggml_topk::{Backend, Flags, KeyType, MmaKind};
 use std::collections::BTreeSet;
 
 /// Each kernel, with and without conversion, on lists that are long enough to reuse every buffer.
 fn workload(skipped_barrier: &Skipped) -> BTreeSet<String> {
+    let (hopper, turing, pascal) = ((None, 227), (Some(MmaKind::Turing), 64), (Some(MmaKind::None), 48));
     let kernels = [
-        ([128, 128], [1, 5, 300], 64, Flags::NONE),
-        ([256, 256], [2, 9, 200], 1, Flags::NONE),
-        ([576, 512], [1, 64, 330], 1, Flags::NONE),
-        ([512, 512], [1, 60, 400], 1, Flags::SMALL_SHARED_MEMORY),
-        ([576, 512], [1, 3, 150], 1, Flags::SMALL_SHARED_MEMORY),
-        ([128, 128], [1, 3, 2500], 1, Flags::NONE),
+        ([128, 128], [1, 5, 300], 64, Flags::NONE, hopper),
+        ([256, 256], [2, 9, 200], 1, Flags::NONE, hopper),
+        ([576, 512], [1, 64, 330], 1, Flags::NONE, hopper),
+        ([512, 512], [1, 60, 400], 1, Flags::SMALL_SHARED_MEMORY, hopper),
+        ([576, 512], [1, 3, 150], 1, Flags::SMALL_SHARED_MEMORY, hopper),
+        ([128, 128], [1, 3, 2500], 1, Flags::NONE, hopper),
+        ([576, 512], [1, 64, 100], 1, Flags::NONE, turing),
+        ([128, 128], [1, 5, 100], 1, Flags::NONE, pascal),
     ];
     let calls = kernels.into_iter().flat_map(|kernel| [(kernel, KeyType::F16), (kernel, KeyType::Q8_0)]);
-    let seeded_call = |(seed, ((sizes, counts, sms, flags), kind))| {
+    let seeded_call = |(seed, ((sizes, counts, sms, flags, (mma, shared_kb)), kind))| {
         let problem = Problem::new(&mut Random::new(seed), kind, sizes, counts);
-        let mut machine = machine(seed, sms, 512, 227);
+        let mut machine = machine(seed, sms, 512, shared_kb);
+        machine.mma = mma;
         machine.skipped_barrier.clone_from(skipped_barrier);
         machine.run(|| {
             if seed == 0 {

@@ -117,26 +117,52 @@ fn a_list_that_cannot_fit_is_refused() {
 }
 
 #[test]
-fn attention_is_right_in_slices_and_fetches_a_cell_once_if_all_fit() {
-    for seed in seeds(6) {
+fn preloaded_rows_do_not_cross_again_unless_they_are_written() {
+    on_every_backend(|backend| {
+        let mut cached = Cached::new(backend, 200, 90);
+        cached.state.bytes().fill(0x77);
+        cached.lines.bytes()[..60 * ROW_BYTES].copy_from_slice(&cached.cache[..60 * ROW_BYTES]);
+        let mut preload = |preloaded| {
+            let mut set = WorkingSet::new(cached.state.bytes(), cached.lines.bytes(), 90, 200);
+            (set.forget, set.preloaded) = (true, preloaded);
+            let new = NewRows { rows: &[][..], row_bytes: 0, cells: &[7, 59, 60][..], cache: &mut [][..] };
+            Attention::new(3, KeyType::F16, 32, 32).backend(backend).store(set, new)
+        };
+        assert!(preload(91).unwrap_err().to_string().contains("preloaded is 91"));
+        preload(60).unwrap();
+        cached.cache[7 * ROW_BYTES] = 0xee;
+        assert_eq!(cached.fetch(&(0..90).collect::<Vec<_>>(), false).unwrap(), 2 + 30);
+    });
+}
+
+#[test]
+fn attention_is_right_in_slices_and_a_prompt_fetches_a_cell_once() {
+    for seed in seeds(9) {
         let random = &mut Random::new(seed);
         let (sizes, kind) =
             (random.pick(&[[576, 512], [128, 128]]), random.pick(&[KeyType::F16, KeyType::Q8_0]));
-        let (problem, whole) = (Problem::new(random, kind, sizes, [5, 3, 4]), seed % 2 == 0);
-        let capacity = if whole { problem.cols } else { 4 + random.below(8) };
+        let (whole, prompt) = (seed % 3 == 0, seed % 3 == 1);
+        let rows = if prompt { 50 } else { 5 };
+        let problem = Problem::new(random, kind, sizes, [rows, 3, 4]);
+        let capacity = match seed % 3 {
+            0 => problem.cols,
+            1 => problem.cols.div_ceil(3).max(4),
+            _ => 4 + random.below(8),
+        };
         on_every_backend(|backend| {
             let mut state = Aligned::new(WorkingSet::state_size(capacity, problem.cols).unwrap());
             let [mut keys, mut values] = sizes.map(|size| Aligned::new(capacity * kind.row_size(size)));
-            let (mut list, mut result) = (problem.list(), vec![f32::NAN; 5 * 3 * sizes[1]]);
+            let (mut list, mut result) = (problem.list(), vec![f32::NAN; rows * 3 * sizes[1]]);
             let mut set = WorkingSet::new(state.bytes(), keys.bytes(), capacity, problem.cols);
             (list.on_host, set.values) = (true, list.values.and(Some(values.bytes())));
             let heads = Heads::<f32>::new(&problem.q, 3, Problem::SCALE);
             problem.attention(backend).attend_through(set, &[list], &heads, &mut result).unwrap();
             assert!(problem.is_result(&result), "seed {seed} on {backend}");
 
-            let live = (0..5).flat_map(|row| problem.slots(row)).flatten();
+            let live = (0..rows).flat_map(|row| problem.slots(row)).flatten();
             let distinct: BTreeSet<_> = live.map(|cell| cell.key.as_ptr()).collect();
-            assert!(!whole || state.0[0] as u64 == distinct.len() as u64);
+            let once = whole || prompt && backend != Backend::Cpu;
+            assert!(!once || state.0[0] as u64 == distinct.len() as u64, "seed {seed} on {backend}");
         });
     }
 }

@@ -187,9 +187,14 @@ static void check(const Setting & setting, const Script & script) {
     const llama_context_params params = params_for(setting, model);
 
     const bool plain = params.flash_attn_type == LLAMA_FLASH_ATTN_TYPE_DISABLED;
-    // Its last layer has a window, so no sparse layer is on the GPU.
-    const bool only_window = model.architecture == "dots3note" && (setting.at("place") == "partial" || setting.at("place") == "no-offload");
-    reads_whole = only_window || model.architecture == "deepseek41" || (model.architecture == "qwen4exp" && plain) ||
+    // Their last layer is not sparse, and only that one is on the GPU.
+    const bool none_on_gpu = (model.architecture == "dots3note" || model.architecture == "deepseek4") &&
+                             (setting.at("place") == "partial" || setting.at("place") == "no-offload");
+    // deepseek41's rows hold the indexer's keys too, and are mapped only if the library scores those. The generated
+    // model's are so short that in q8_0 they are not aligned for a GPU.
+    const bool is_scorable = !ggml_is_quantized(params.type_k) || (stands_in && params.type_k == GGML_TYPE_Q8_0);
+    const bool scores_in_place = !plain && stand_in::fuses && is_scorable;
+    reads_whole = none_on_gpu || (model.architecture == "deepseek41" && !scores_in_place) || (model.architecture == "qwen4exp" && plain) ||
                   (model.architecture == "minimax-m3" && (plain || (params.kv_unified && params.n_seq_max > 1)));
 
     Picks made;
@@ -198,9 +203,8 @@ static void check(const Setting & setting, const Script & script) {
         if (ggml_topk_reads_cells(node)) {
             const auto operands = ggml_topk_attention_params::of(node);
             const bool moved = setting.at("nkvo") == "mapped" && !model.mtp && !ggml_backend_buffer_is_host(node->buffer) && operands.lists[0].picks;
-            // deepseek41's rows hold the indexer's keys too, and so are not mapped.
-            const bool in_place = model.architecture != "deepseek41" && strncmp(ggml_topk_operand(node, operands.lists[0].keys)->name, "cache_", 6) == 0;
-            // Picks by head have only a prompt's staging.
+            const bool in_place = !reads_whole && strncmp(ggml_topk_operand(node, operands.lists[0].keys)->name, "cache_", 6) == 0;
+            // MiniMax M3 has only a prompt's staging.
             const bool unstaged = operands.by_head && node->ne[2] <= topk::MIN_SLICE_QUERIES;
             require(bool(operands.working_set) == moved || !in_place || unstaged, "a mapped cache is read through its working set");
             if (ggml_topk_is(node, ggml_topk_node::gather)) return;

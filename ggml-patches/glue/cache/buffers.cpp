@@ -65,8 +65,8 @@ void free_group(ggml_backend_buffer_t buffer) { delete static_cast<std::shared_p
 } // namespace
 
 // Real models find 93% of their picks among their last four lists' worth. Every pooled key is scored for every token.
-int32_t sparse_cache::capacity(int sequences) const {
-    return (int32_t) std::clamp<int64_t>(slots*(kind == scored ? 1 : 3 + std::min(sequences, 5)), 1, ggml_nrows(keys));
+int32_t sparse_cache::capacity(const part & part, int sequences) const {
+    return (int32_t) std::clamp<int64_t>(part.slots*(kind == scored ? 1 : 3 + std::min(sequences, 5)), 1, ggml_nrows(keys));
 }
 
 host_cache * host_cache::of(const ggml_tensor * tensor) {
@@ -128,17 +128,23 @@ host_cache * cache_group::place_on_host(const sparse_cache & cache, bool map) {
 }
 
 void cache_group::place(const std::vector<sparse_cache> & sparse, int sequences) {
-    working_sets.reset(ggml_init({ (sparse.size() + 1)*ggml_tensor_overhead(), nullptr, true }));
+    size_t sets = 0;
+    for (const sparse_cache & cache : sparse) {
+        sets += cache.parts.size();
+    }
+    working_sets.reset(ggml_init({ (sets + 1)*ggml_tensor_overhead(), nullptr, true }));
     std::vector<ggml_tensor *> kept;
     for (const sparse_cache & cache : sparse) {
         if (cache.keys->buffer != buffer || (cache.values && cache.values->buffer != buffer)) {
             continue;
         }
         if (host_cache * placed = cache.kind == sparse_cache::read_whole ? nullptr : place_on_host(cache, true)) {
-            placed->capacity    = cache.capacity(sequences);
-            placed->line        = cache.line;
-            placed->working_set = ggml_new_tensor_1d(working_sets.get(), GGML_TYPE_I8, cache.line.layout(placed->capacity, ggml_nrows(cache.keys)).size);
-            kept.push_back(ggml_format_name(placed->working_set, "%s (working set)", cache.keys->name));
+            for (const sparse_cache::part & part : cache.parts) {
+                const int32_t capacity = cache.capacity(part, sequences);
+                ggml_tensor * memory   = ggml_new_tensor_1d(working_sets.get(), GGML_TYPE_I8, part.line.layout(capacity, ggml_nrows(cache.keys)).size);
+                kept.push_back(ggml_format_name(memory, "%s (working set)", cache.keys->name));
+                placed->working_sets.push_back({ part.line, capacity, memory });
+            }
             mapped += cache.bytes();
         } else if (cache.kind != sparse_cache::scored) {
             place_on_host(cache, false);
@@ -168,7 +174,7 @@ void refresh_working_sets(ggml_backend_sched_t sched, const ggml_cgraph * graph)
     for (int i = 0; host_cache::count > 0 && i < graph->n_nodes; i++) {
         const ggml_tensor * node  = graph->nodes[i];
         host_cache *        cache = node->view_src ? host_cache::of(node) : nullptr;
-        if (!cache || !cache->working_set) {
+        if (!cache || !cache->is_mapped()) {
             continue;
         }
         // A graph with another kind of write uses no working set of that cache.
@@ -176,7 +182,9 @@ void refresh_working_sets(ggml_backend_sched_t sched, const ggml_cgraph * graph)
             cache->stale = true;
         } else if (cache->stale) {
             ggml_backend_sched_synchronize(sched);
-            ggml_backend_tensor_memset(cache->working_set, 0, 0, cache->line.layout(cache->capacity, ggml_nrows(node->view_src)).keys);
+            for (const auto & [line, capacity, memory] : cache->working_sets) {
+                ggml_backend_tensor_memset(memory, 0, 0, line.layout(capacity, ggml_nrows(node->view_src)).keys);
+            }
             cache->stale = false;
         }
     }

@@ -13,22 +13,33 @@ namespace topk {
 struct sparse_cache {
     enum kind_t { attended, scored, read_whole } kind;
 
-    ggml_tensor *  keys, * values; // whole caches. `values` may be null
-    ggml_topk_line line;
-    int64_t        slots;          // the most cells that a query names, or 0 if none are to be kept
+    // A part of each row that is read alone. In deepseek41 the indexer has one, and attention another.
+    struct part {
+        ggml_topk_line line;
+        int64_t        slots; // the most cells that a token names in all layers, or 0 if none are to be kept
+    };
+
+    ggml_tensor *     keys, * values; // whole caches. `values` may be null
+    std::vector<part> parts;
 
     size_t  bytes() const { return ggml_nbytes(keys) + (values ? ggml_nbytes(values) : 0); }
-    // Of its working set, in a context of that many sequences.
-    int32_t capacity(int sequences) const;
+    // Of a part's working set, in a context of that many sequences.
+    int32_t capacity(const part & part, int sequences) const;
+};
+
+struct working_set {
+    ggml_topk_line line;
+    int32_t        capacity;
+    ggml_tensor *  memory;
 };
 
 // Keys and values in host memory. A mapped one passes for its device's own memory, so the layer stays on that device.
 struct host_cache {
-    ggml_topk_mapping memory      = {};
-    ggml_tensor *     working_set = nullptr; // null unless it is mapped
-    int32_t           capacity    = 0;
-    ggml_topk_line    line        = {};
-    bool              stale       = false;   // something other than a store node has written to it
+    ggml_topk_mapping        memory       = {};
+    std::vector<working_set> working_sets = {};    // one for each part, if it is mapped
+    bool                     stale        = false; // something other than a store node has written to it
+
+    bool is_mapped() const { return !working_sets.empty(); }
 
     static inline std::atomic<int> count = 0; // in the process
 

@@ -41,6 +41,9 @@ static inline bool ggml_topk_cpu_compute(const ggml_compute_params * params, con
     if (params->use_ref && node->op != GGML_OP_CUSTOM) {
         return false;
     }
+    if (params->ith == 0) {
+        ggml_topk_copy_preloaded(node, memcpy);
+    }
     return ggml_topk_visit(node, [&](const auto & desc, auto, auto entry) {
         ggml_topk_exec exec   = ggml_topk_cpu_team(params->nth);
         exec.worker           = (uint32_t) params->ith;

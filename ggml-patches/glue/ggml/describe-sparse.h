@@ -1,4 +1,4 @@
-// The descriptors of sparse attention's nodes: the indexer, attend and gather, fetch and store.
+// The descriptors of sparse attention's nodes: the indexer, attend and gather, fetch, store and preload.
 #pragma once
 
 #include "glue/ggml/node.h"
@@ -66,9 +66,10 @@ static inline std::optional<ggml_topk_indexer_desc> ggml_topk_describe_indexer(c
     ggml_topk_describe_mask(desc, mask, node->op == GGML_OP_CUSTOM ? node->op_params[GGML_TOPK_NODE_FIRST_ROW] : 0);
 
     if (node->op == GGML_OP_CUSTOM && node->op_params[GGML_TOPK_NODE_BY_ROW]) {
-        desc.page_count   = keys->ne[2];
-        desc.pages        = ggml_topk_data<int32_t>(node->src[4]);
-        desc.pages_stride = (int64_t) node->src[4]->nb[1];
+        desc.page_count      = keys->ne[2];
+        desc.pages           = ggml_topk_data<int32_t>(node->src[4]);
+        desc.pages_stride    = (int64_t) node->src[4]->nb[1];
+        desc.key_strides[1] *= keys->ne[3] > 1;
     }
     if (node->op == GGML_OP_CUSTOM && node->op_params[GGML_TOPK_NODE_BLOCK_SIZE]) {
         desc.block_size     = node->op_params[GGML_TOPK_NODE_BLOCK_SIZE];
@@ -126,7 +127,16 @@ static inline ggml_topk_list ggml_topk_describe_list(
     return list;
 }
 
-// That of the cache which `keys` is a view of, in the last bytes of `memory`.
+// Places `set` in the last bytes of `memory`.
+static inline void ggml_topk_place_working_set(ggml_topk_working_set & set, const ggml_topk_line & line, const ggml_tensor * memory) {
+    const auto   layout = line.layout(set.capacity, set.cols*set.streams);
+    const size_t start  = ggml_nbytes(memory) - layout.size;
+    set.state  = ggml_topk_data<void>(memory, start);
+    set.keys   = ggml_topk_data<void>(memory, start + layout.keys);
+    set.values = ggml_topk_data<void>(memory, start + layout.values);
+}
+
+// That of the cache which `keys` is a view of.
 static inline ggml_topk_working_set ggml_topk_describe_working_set(
         const ggml_tensor * node, const ggml_tensor * memory, const ggml_tensor * keys, const ggml_topk_cells & cells) {
     const ggml_tensor * cache = keys->view_src ? keys->view_src : keys;
@@ -138,12 +148,7 @@ static inline ggml_topk_working_set ggml_topk_describe_working_set(
     set.cols         = keys->ne[2] > cache->ne[1] ? ggml_nrows(cache) : cache->ne[1]; // pools count through all streams
     set.streams      = ggml_nrows(cache)/set.cols;
     set.first_stream = keys->view_offs/cache->nb[2];
-
-    const auto   layout = line.layout(set.capacity, ggml_nrows(cache));
-    const size_t start  = ggml_nbytes(memory) - layout.size;
-    set.state  = ggml_topk_data<void>(memory, start);
-    set.keys   = ggml_topk_data<void>(memory, start + layout.keys);
-    set.values = ggml_topk_data<void>(memory, start + layout.values);
+    ggml_topk_place_working_set(set, line, memory);
     return set;
 }
 
@@ -224,4 +229,32 @@ static inline ggml_topk_store_desc ggml_topk_describe_store(const ggml_tensor * 
     desc.working_set.cols     = node->ne[1];
     desc.working_set.state    = node->src[3]->data;
     return desc;
+}
+
+// The library's part of a preload node: the state of its working set, without the cells that the graph will write.
+static inline ggml_topk_store_desc ggml_topk_describe_preload(const ggml_tensor * node) {
+    const ggml_tensor * keys = node->src[1], * values = node->src[2];
+
+    ggml_topk_store_desc desc = {};
+    desc.size                     = sizeof(desc);
+    desc.count                    = node->src[0]->ne[0];
+    desc.cells                    = ggml_topk_data<int64_t>(node->src[0]);
+    desc.working_set.options      = GGML_TOPK_WORKING_SET_FORGET;
+    desc.working_set.capacity     = node->op_params[GGML_TOPK_NODE_CAPACITY];
+    desc.working_set.cols         = keys->ne[1];
+    desc.working_set.streams      = keys->ne[2];
+    desc.working_set.first_stream = node->op_params[GGML_TOPK_NODE_STREAM];
+    desc.working_set.preloaded    = node->op_params[GGML_TOPK_NODE_PRELOADED];
+    ggml_topk_place_working_set(desc.working_set, { 0, keys->nb[1], values ? values->nb[1] : 0 }, node);
+    return desc;
+}
+
+// The backend's part, if `node` preloads: calls copy(to, from, bytes) for its keys and its values.
+template <typename Copy>
+static void ggml_topk_copy_preloaded(const ggml_tensor * node, Copy copy) {
+    for (int side = 0; side < 2 && ggml_topk_preloads(node) && node->src[1 + side]; side++) {
+        const ggml_topk_working_set set   = ggml_topk_describe_preload(node).working_set;
+        const ggml_tensor *         cache = node->src[1 + side];
+        copy(side ? set.values : set.keys, ggml_topk_data<void>(cache, set.first_stream*cache->nb[2]), set.preloaded*cache->nb[1]);
+    }
 }

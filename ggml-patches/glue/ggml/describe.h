@@ -112,6 +112,8 @@ static bool ggml_topk_visit(const ggml_tensor * node, Use use) {
                 return use(ggml_topk_describe_fetch(node), ggml_topk_fetch_scratch_size, ggml_topk_fetch);
             case ggml_topk_node::store:
                 return use(ggml_topk_describe_store(node), ggml_topk_store_scratch_size, ggml_topk_store);
+            case ggml_topk_node::preload:
+                return !ggml_topk_preloads(node) || use(ggml_topk_describe_preload(node), ggml_topk_store_scratch_size, ggml_topk_store);
             case ggml_topk_node::scratch:
                 return true;
         }
@@ -129,6 +131,7 @@ static inline uint32_t ggml_topk_op_of(const ggml_tensor * node) {
         case ggml_topk_node::attend:  return GGML_TOPK_OP_ATTEND;
         case ggml_topk_node::gather:  return GGML_TOPK_OP_GATHER;
         case ggml_topk_node::fetch:
+        case ggml_topk_node::preload:
         case ggml_topk_node::store:   return GGML_TOPK_OP_HOST_CACHE;
         case ggml_topk_node::scratch: break;
     }

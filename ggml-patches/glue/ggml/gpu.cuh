@@ -1,8 +1,7 @@
 // The library on ggml's stream, with scratch from the compute buffer or from ggml's pool. Part of ggml-cuda.cu.
 #pragma once
 
-#include "ggml-cuda/common.cuh"
-#include "glue/ggml/describe.h"
+#include "glue/ggml/preload.cuh"
 
 #include <mutex>
 
@@ -139,6 +138,7 @@ static bool ggml_topk_gpu_queue(
 
 // True if the library queued `node`.
 static bool ggml_topk_gpu_compute(ggml_backend_cuda_context & ctx, const ggml_tensor * node) {
+    ggml_topk_gpu_settle_preload(ctx, node);
     return ggml_topk_visit(node, [&](const auto & desc, auto scratch_size, auto entry) {
         return ggml_topk_gpu_queue(ctx, desc, scratch_size, entry, node);
     });

@@ -31,17 +31,21 @@ enum class ggml_topk_node : int32_t {
     gather,
     // Computes nothing. As the last source of another node, it lends that node a part of the compute buffer.
     scratch,
-    // src     as for gather, with one list for one query
+    // src     as for gather, with one list for one query of each stream
     // result  each pick's line in the working set
     fetch,
     // src     a matrix of a mapped cache's rows, new rows of that type, their places as for GGML_OP_SET_ROWS, the working set
     // result  src[0]
     store,
+    // src     the places at which the graph writes a mapped cache, all its keys, and perhaps all its values
+    // result  scratch that ends with a working set, to which it copies the first GGML_TOPK_NODE_PRELOADED cells of a stream
+    preload,
 };
 
 // A node's op_params, past those of GGML_OP_CUSTOM.
 enum { GGML_TOPK_NODE_TAG = 8, GGML_TOPK_NODE_BIASES, GGML_TOPK_NODE_PENALTIES };
 enum { GGML_TOPK_NODE_OPTIONS = GGML_TOPK_NODE_TAG + 1, GGML_TOPK_NODE_BY_ROW, GGML_TOPK_NODE_FIRST_ROW, GGML_TOPK_NODE_BLOCK_SIZE };
+enum { GGML_TOPK_NODE_PRELOADED = GGML_TOPK_NODE_TAG + 1, GGML_TOPK_NODE_STREAM };
 enum { GGML_TOPK_NODE_CAPACITY = GGML_MAX_OP_PARAMS/sizeof(int32_t) - 1 }; // of its working set
 static_assert(sizeof(ggml_custom_op_params) <= GGML_TOPK_NODE_TAG*sizeof(int32_t), "the op_params overlap");
 
@@ -123,11 +127,16 @@ struct ggml_topk_line {
 // The scratch node among the sources of `node`, if it has at least `size` bytes.
 static inline const ggml_tensor * ggml_topk_lent_scratch(const ggml_tensor * node, size_t size) {
     for (const ggml_tensor * source : node->src) {
-        if (source && ggml_topk_is(source, ggml_topk_node::scratch) && ggml_nbytes(source) >= size) {
+        const bool lends = source && (ggml_topk_is(source, ggml_topk_node::scratch) || ggml_topk_is(source, ggml_topk_node::preload));
+        if (lends && ggml_nbytes(source) >= size) {
             return source;
         }
     }
     return nullptr;
+}
+
+static inline bool ggml_topk_preloads(const ggml_tensor * node) {
+    return ggml_topk_is(node, ggml_topk_node::preload) && node->op_params[GGML_TOPK_NODE_PRELOADED] > 0;
 }
 
 struct ggml_topk_node_settings {

@@ -157,7 +157,7 @@ Outcome rewrite(graph_pass & pass, ggml_tensor * node) {
 
     // From a cache that could not be mapped, the CPU gathers for a small batch. A large one uploads it.
     const host_cache * on_host = host_cache::of(picked.keys);
-    const bool         mapped  = on_host ? on_host->working_set != nullptr : cache_group::of(base_of(picked.keys)->buffer) != nullptr;
+    const bool         mapped  = on_host ? on_host->is_mapped() : cache_group::of(base_of(picked.keys)->buffer) != nullptr;
     const bool         by_cpu  = on_host && !mapped && pass.batch.is_small() && picked.picks;
 
     Attention facts = {};

@@ -95,8 +95,8 @@ step_result rewrite_candidates(graph_pass & pass, ggml_tensor * top_k) {
     const bool    is_ours = ggml_is_contiguous(mask) && devices.take(ours, scores);
     ggml_tensor * keys    = (is_ours ? ours : scores)->src[1];
     if (route.step >= found.rows) {
-        // llama.cpp would convert all of a quantised cache's keys, even for one token.
-        if (keys != scores->src[1]) {
+        // llama.cpp would convert all of a quantised cache's keys, and read a mapped one's over the link, even for one token.
+        if (is_ours) {
             pass.replace(scores, ours);
         }
         return route.outcome;

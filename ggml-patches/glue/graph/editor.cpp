@@ -55,6 +55,7 @@ public:
             *place = former;
         }
         editor.heirs.clear();
+        editor.early_nodes.clear();
         dropped.clear();
         list_nodes();
         return false;
@@ -123,6 +124,9 @@ private:
             }
         }
         for (ggml_tensor * node : editor.order) {
+            if (const auto early = editor.early_nodes.find(node); early != editor.early_nodes.end()) {
+                ggml_build_forward_expand(graph, early->second);
+            }
             if (node = heir_of(node); !dropped.count(node)) {
                 in_order &= !editor.contains(node);
                 ggml_build_forward_expand(graph, node);
@@ -177,6 +181,7 @@ bool graph_editor::commit() {
     const bool valid = heirs.empty() || transaction(*this).run();
     order.assign(graph->nodes, graph->nodes + graph->n_nodes);
     heirs.clear();
+    early_nodes.clear();
     ignored.clear();
     return valid;
 }

@@ -42,6 +42,9 @@ public:
     // `heir` takes the place, the name and the readers of `node`. It has the same layout, and needs no later node.
     void replace(ggml_tensor * node, ggml_tensor * heir) { heirs[node] = ggml_set_name(heir, node->name); }
 
+    // The new node `early` will run before `node`, and not just before its first reader. It needs no other node.
+    void start_before(const ggml_tensor * node, ggml_tensor * early) { early_nodes.emplace(node, early); }
+
     // Lets `input` leave the graph if nothing reads it. Others stay, since llama.cpp fills most whether or not they are read.
     void release(const ggml_tensor * input) { released.insert(input); }
 
@@ -62,7 +65,7 @@ private:
     ggml_cgraph * graph;
     tensors       order, ignored;
 
-    std::unordered_map<const ggml_tensor *, ggml_tensor *> heirs;
+    std::unordered_map<const ggml_tensor *, ggml_tensor *> heirs, early_nodes;
     std::unordered_set<const ggml_tensor *>                released;
 
     friend class transaction;

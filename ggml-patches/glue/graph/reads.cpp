@@ -13,11 +13,11 @@ bool is_any_indexer(const ggml_tensor * node) {
     return ggml_topk_is(node, ggml_topk_node::indexer) || ggml_topk_is(node, ggml_topk_node::scores) || ggml_topk_is_indexer(node);
 }
 
-// Whether the cells of `view`, which lie along `axis`, are a cache's own rows from the start of a stream.
+// Whether the cells of `view`, which lie along `axis` before its streams, are a cache's own rows from the start of a stream.
 bool has_own_cells(const ggml_tensor * view, int axis) {
     const ggml_tensor * cache = base_of(view);
     return is_cache(view) && view->nb[axis] == cache->nb[1] && view->view_offs % cache->nb[2] < cache->nb[1] &&
-           (view->ne[3] == 1 || view->nb[3] == cache->nb[2]);
+           (view->ne[axis + 1] == 1 || view->nb[axis + 1] == cache->nb[2]);
 }
 
 std::optional<picked_rows> attended_by(ggml_tensor * node) {
@@ -31,20 +31,23 @@ std::optional<picked_rows> attended_by(ggml_tensor * node) {
     if (!first.picks || !has_own_cells(first.keys, 2) || (first.values && !has_own_cells(first.values, 2))) {
         return {};
     }
-    return picked_rows{ node, first.keys, first.values, nullptr, first.per_query()*first.slots() + (second.keys == first.keys ? second.slots() : 0), first.by_head };
+    const int64_t slots = first.per_query()*first.slots() + (second.keys == first.keys ? second.slots() : 0);
+    return picked_rows{ node, first.keys, first.values, nullptr, slots, first.picks, first.by_head };
 }
 
 std::optional<picked_rows> scored_by(ggml_tensor * indexer) {
     ggml_tensor * keys = indexer->src[1];
     // Blocks are scored by all their rows.
-    if (indexer->op == GGML_OP_CUSTOM && !indexer->op_params[GGML_TOPK_NODE_BLOCK_SIZE] && indexer->op_params[GGML_TOPK_NODE_BY_ROW] && has_own_cells(keys, 2)) {
-        return picked_rows{ indexer, keys, nullptr, indexer->src[4], indexer->src[4]->ne[0] };
+    if (indexer->op == GGML_OP_CUSTOM && !indexer->op_params[GGML_TOPK_NODE_BLOCK_SIZE] && has_own_cells(keys, 2)) {
+        if (indexer->op_params[GGML_TOPK_NODE_BY_ROW]) {
+            return picked_rows{ indexer, keys, nullptr, indexer->src[4], indexer->src[4]->ne[0] };
+        }
+        // In deepseek41, attention's keys take up the rest of the row.
+        if (keys->ne[0] < base_of(keys)->ne[0]) {
+            return picked_rows{ indexer, keys, nullptr, nullptr, ggml_nrows(base_of(keys)) };
+        }
     }
-    ggml_tensor * gather = base_of(keys);
-    if (is(gather, GGML_OP_GET_ROWS) && ggml_is_matrix(gather->src[0]) && has_own_cells(gather->src[0], 1) && ggml_is_vector(gather->src[1])) {
-        return picked_rows{ gather, gather->src[0], nullptr, gather->src[1], gather->src[1]->ne[0] };
-    }
-    return {};
+    return gathered_by(base_of(keys));
 }
 
 // The caches whose numbers `operands` are made of, within a few of ggml's ops.
@@ -81,7 +84,29 @@ tensors attention_operands(const ggml_tensor * node) {
     return node->op == GGML_OP_MUL_MAT ? tensors{ node->src[1]->src[0]->src[0], node->src[0] } : tensors{ node->src[1], node->src[2] };
 }
 
+// Layers may share a cache, and some of them their picks too.
+std::vector<sparse_cache::part> parts_of(const ggml_tensor * cache, const std::vector<picked_rows> & picked) {
+    std::vector<sparse_cache::part> parts;
+    std::set<const ggml_tensor *>   counted;
+    for (const picked_rows & rows : picked) {
+        if (base_of(rows.keys) == cache) {
+            auto part = std::find_if(parts.begin(), parts.end(), [&](const auto & each) { return each.line == line_of(rows); });
+            part      = part != parts.end() ? part : parts.insert(part, { line_of(rows), 0 });
+            const bool adds = rows.picks ? counted.insert(base_of(rows.picks)).second : part->slots == 0;
+            part->slots += adds && !rows.by_head ? rows.slots : 0;
+        }
+    }
+    return parts;
+}
+
 } // namespace
+
+std::optional<picked_rows> gathered_by(ggml_tensor * node) {
+    if (!is(node, GGML_OP_GET_ROWS) || !has_own_cells(node->src[0], 1) || !ggml_is_matrix(node->src[1]) || !ggml_is_contiguous(node->src[1])) {
+        return {};
+    }
+    return picked_rows{ node, node->src[0], nullptr, node->src[1], ggml_nelements(node->src[1]) };
+}
 
 std::vector<picked_rows> find_picked_rows(const tensors & nodes) {
     std::vector<picked_rows> found;
@@ -117,10 +142,10 @@ std::vector<sparse_cache> find_sparse_caches(const tensors & nodes) {
         ggml_tensor * keys = base_of(rows.keys), * values = rows.values ? base_of(rows.values) : nullptr;
         if (!read_whole.count(keys) && !read_whole.count(values) && !listed.count(keys) && keys != values) {
             listed.insert({ keys, values });
-            found.push_back({ rows.scored ? sparse_cache::scored : sparse_cache::attended, keys, values, line_of(rows), rows.by_head ? 0 : rows.slots });
+            found.push_back({ rows.scored ? sparse_cache::scored : sparse_cache::attended, keys, values, parts_of(keys, picked) });
         }
     }
-    // Every token scores these, so they stay on the card even if attention's rows lie beside them, as in deepseek41.
+    // Every token scores these, so they stay on the card even if attention's rows lie beside them.
     for (const ggml_tensor * node : nodes) {
         for (const ggml_tensor * cache : caches_behind(scoring_operands(node))) {
             listed.insert(cache);
@@ -129,7 +154,7 @@ std::vector<sparse_cache> find_sparse_caches(const tensors & nodes) {
     for (const ggml_tensor * node : nodes) {
         for (ggml_tensor * cache : caches_behind(attention_operands(node))) {
             if (listed.insert(cache).second) {
-                found.push_back({ sparse_cache::read_whole, cache, nullptr, {}, 0 });
+                found.push_back({ sparse_cache::read_whole, cache, nullptr, {} });
             }
         }
     }

@@ -9,16 +9,28 @@ inline bool is_cache(const ggml_tensor * tensor) {
     return tensor && is_persistent(tensor) && ggml_backend_buffer_get_usage(base_of(tensor)->buffer) != GGML_BACKEND_BUFFER_USAGE_WEIGHTS;
 }
 
-// A node that reads only the rows of a cache that a list names.
+inline host_cache * mapped_cache(const ggml_tensor * tensor) {
+    host_cache * cache = host_cache::of(tensor);
+    return cache && cache->is_mapped() ? cache : nullptr;
+}
+
+// A node that reads only the rows of a cache that a list names, or only a part of each row.
 struct picked_rows {
-    ggml_tensor * node;           // attend or gather; or a fused indexer or GGML_OP_GET_ROWS, whose rows are scored
+    ggml_tensor * node;           // attend or gather; or an indexer of ours or GGML_OP_GET_ROWS, which count as scoring
     ggml_tensor * keys, * values; // views of the caches. `values` may be null
-    ggml_tensor * scored;         // the list of those rows, or null
+    ggml_tensor * scored;         // the list of those rows, or null if all are scored or none
     int64_t       slots;          // the most cells that a query names
-    bool          by_head = false; // a line holds every KV head's row, so a working set would hold several times what is read
+
+    ggml_tensor * picks   = nullptr; // attention's
+    bool          by_head = false;   // a line holds every KV head's row, so a working set would hold several times what is read
+
+    bool is_scored() const { return !ggml_topk_reads_cells(node); }
 };
 
-// In the order of their nodes.
+// Those of `node`, if it is a GGML_OP_GET_ROWS of a cache.
+std::optional<picked_rows> gathered_by(ggml_tensor * node);
+
+// Those of attention and the indexers, in the order of their nodes.
 std::vector<picked_rows> find_picked_rows(const tensors & nodes);
 
 // The caches that -nkvo should move, given the graph of a whole batch in a full cache.
@@ -28,5 +40,8 @@ inline ggml_topk_line line_of(const picked_rows & rows) {
     const auto bytes = [&](const ggml_tensor * view) { return !view ? 0 : ggml_row_size(view->type, view->ne[0])*(rows.scored ? 1 : view->ne[1]); };
     return { rows.keys->view_offs % base_of(rows.keys)->nb[1], bytes(rows.keys), bytes(rows.values) };
 }
+
+// The memory of a prompt's working set. If it can, it starts early to copy the cache, as far as that stays hidden.
+ggml_tensor * new_staging(graph_pass & pass, const picked_rows & rows, int64_t capacity, size_t bytes);
 
 } // namespace topk

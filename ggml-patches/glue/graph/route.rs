@@ -200,6 +200,13 @@ pub extern "C" fn ggml_topk_glue_pools_at_once(cells: i64, pool_size: i64, budge
     (budget / 4096).max(cells / MAX_POOL_SLICES) / pool_size.max(1) + 1
 }
 
+/// The cells that cross the link while a GPU does that many operations on quantised weights. Cards from an RTX 3060 on
+/// PCIe 3 to an H100 on PCIe 5 do a few thousand for each byte.
+#[unsafe(no_mangle)]
+pub extern "C" fn ggml_topk_glue_hidden_cells(operations: i64, cell_bytes: i64) -> i64 {
+    operations / 4000 / cell_bytes
+}
+
 /// The most slices of one layer, for causal batches of up to `tokens`.
 #[unsafe(no_mangle)]
 pub extern "C" fn ggml_topk_glue_most_slices(tokens: i64) -> i64 {

@@ -8,11 +8,6 @@
 namespace topk {
 namespace {
 
-host_cache * mapped_cache(const ggml_tensor * tensor) {
-    host_cache * cache = host_cache::of(tensor);
-    return cache && cache->working_set ? cache : nullptr;
-}
-
 bool on_host(const ggml_tensor * cache) { return ggml_backend_buffer_is_host(base_of(cache)->buffer); }
 
 // Adds `source` to those of `node` unless it is there, and returns its place.
@@ -32,64 +27,85 @@ bool can_store(const ggml_tensor * node) {
 }
 
 // ggml converts the rows on the card. Its own scatter would write them over the link a few bytes at a time.
-ggml_tensor * new_store(graph_pass & pass, const ggml_tensor * write, const host_cache & cache) {
-    ggml_tensor * sources[] = { write->src[2], ggml_cast(pass.ctx, write->src[0], write->type), write->src[1], cache.working_set };
-    ggml_tensor * store     = ggml_topk_new_node(pass.ctx, ggml_topk_node::store, write->ne, sources, 4, write->type);
-    store->op_params[GGML_TOPK_NODE_CAPACITY] = cache.capacity;
-    store->view_src  = write->view_src;
-    store->view_offs = write->view_offs;
-    std::copy_n(write->nb, GGML_MAX_DIMS, store->nb);
+// A store drops the rows from one working set, so each has its own.
+ggml_tensor * new_stores(graph_pass & pass, const ggml_tensor * write, const host_cache & cache) {
+    ggml_tensor * store = write->src[2], * rows = ggml_cast(pass.ctx, write->src[0], write->type);
+    for (const working_set & set : cache.working_sets) {
+        ggml_tensor * sources[] = { store, rows, write->src[1], set.memory };
+        store = ggml_topk_new_node(pass.ctx, ggml_topk_node::store, write->ne, sources, 4, write->type);
+        store->op_params[GGML_TOPK_NODE_CAPACITY] = set.capacity;
+        store->view_src  = write->view_src;
+        store->view_offs = write->view_offs;
+        std::copy_n(write->nb, GGML_MAX_DIMS, store->nb);
+    }
     return store;
 }
 
-// An indexer, or the gather before it, that finds its keys in their lines.
-ggml_tensor * score_lines(graph_pass & pass, const picked_rows & rows, const host_cache & cache) {
-    const bool    fused     = rows.node->op == GGML_OP_CUSTOM;
-    ggml_tensor * sources[] = { fused ? rows.keys : ggml_permute(pass.ctx, rows.keys, 0, 2, 1, 3), rows.scored, cache.working_set };
-    ggml_tensor * lines     = ggml_topk_new_node(pass.ctx, ggml_topk_node::fetch, rows.scored->ne, sources, 3);
+// The line of each scored key.
+ggml_tensor * new_fetch(graph_pass & pass, const picked_rows & rows, ggml_tensor * keys, const working_set & set) {
+    const int64_t cells     = rows.scored ? rows.scored->ne[0] : keys->ne[2];
+    ggml_tensor * sources[] = { keys, set.memory, rows.scored };
+    ggml_tensor * lines     = ggml_topk_new_node(pass.ctx, ggml_topk_node::fetch, { cells, 1, 1, keys->ne[3] }, sources, 2 + !!rows.scored);
 
     ggml_topk_attention_params params = {};
-    params.value_size     = (uint16_t) rows.keys->ne[0];
+    params.value_size     = (uint16_t) keys->ne[0];
     params.lists[0].keys  = 1;
-    params.lists[0].picks = 2;
-    params.working_set    = 3;
+    params.working_set    = 2;
+    params.lists[0].picks = rows.scored ? 3 : 0;
     params.store_in(lines);
-    lines->op_params[GGML_TOPK_NODE_CAPACITY] = cache.capacity;
+    lines->op_params[GGML_TOPK_NODE_CAPACITY] = set.capacity;
+    return lines;
+}
 
-    const size_t  offset = cache.line.layout(cache.capacity, ggml_nrows(base_of(rows.keys))).keys;
-    ggml_tensor * keys   = ggml_topk_part_of(pass.ctx, cache.working_set, rows.keys->type, offset, rows.keys->ne[0]*cache.capacity);
-    ggml_tensor * heir   = pass.copy_of(rows.node);
-    heir->src[fused ? 1 : 0] = ggml_reshape_3d(pass.ctx, keys, rows.keys->ne[0], fused ? 1 : cache.capacity, fused ? cache.capacity : 1);
-    heir->src[fused ? 4 : 1] = lines;
+// An indexer, or a gather of ggml's, that finds its keys in their lines.
+ggml_tensor * score_lines(graph_pass & pass, const picked_rows & rows, const working_set & set) {
+    const bool    fused = rows.node->op == GGML_OP_CUSTOM;
+    const auto    fetch = [&] { return new_fetch(pass, rows, fused ? rows.keys : ggml_permute(pass.ctx, rows.keys, 0, 2, 3, 1), set); };
+    ggml_tensor * lines = rows.scored ? fetch() : pass.shared(rows.keys, "lines", 0, fetch);
+
+    const size_t  offset = set.line.layout(set.capacity, ggml_nrows(base_of(rows.keys))).keys;
+    ggml_tensor * keys   = ggml_topk_part_of(pass.ctx, set.memory, rows.keys->type, offset, rows.keys->ne[0]*set.capacity);
+    if (!fused) {
+        keys = ggml_reshape_2d(pass.ctx, keys, rows.keys->ne[0], set.capacity);
+        return ggml_reshape(pass.ctx, ggml_get_rows(pass.ctx, keys, ggml_reshape_1d(pass.ctx, lines, ggml_nelements(lines))), rows.node);
+    }
+    ggml_tensor * heir = pass.copy_of(rows.node);
+    heir->src[1] = ggml_reshape_3d(pass.ctx, keys, rows.keys->ne[0], 1, set.capacity);
+    if (!rows.scored) {
+        heir->src[5] = heir->src[4]; // its scratch
+        heir->op_params[GGML_TOPK_NODE_BY_ROW] = 1;
+    }
+    heir->src[4] = lines;
     return heir;
 }
 
 // A small batch uses the layer's own working set. A prompt would only flush that, so it gets a larger one in the
 // compute buffer, which lasts for the slices and streams of one layer.
-ggml_tensor * attend_to_lines(graph_pass & pass, const picked_rows & rows, const host_cache & cache) {
+ggml_tensor * attend_to_lines(graph_pass & pass, const picked_rows & rows, const working_set & own) {
     ggml_tensor * heir   = pass.copy_of(rows.node);
     auto          params = ggml_topk_attention_params::of(heir);
-    const auto    use    = [&](ggml_tensor * working_set, int64_t lines) {
-        const uint8_t place = place_of(heir, working_set);
+    const auto    use    = [&](ggml_tensor * memory, int64_t lines) {
+        const uint8_t place = place_of(heir, memory);
         params.working_set  = fit(rows, lines) ? place : 0;
         heir->op_params[GGML_TOPK_NODE_CAPACITY] = (int32_t) lines;
     };
-    use(cache.working_set, cache.capacity);
+    use(own.memory, own.capacity);
 
     const int64_t cells    = ggml_nrows(base_of(rows.keys));
-    const int64_t capacity = std::min<int64_t>(cells, ggml_topk_staging_bytes()/(cache.line.key_bytes + cache.line.value_bytes));
-    if (capacity > cache.capacity && pass.batch.most_tokens > MIN_SLICE_QUERIES) {
+    const int64_t capacity = std::min<int64_t>(cells, ggml_topk_staging_bytes()/(own.line.key_bytes + own.line.value_bytes));
+    if (capacity > own.capacity && pass.batch.most_tokens > MIN_SLICE_QUERIES) {
         // It follows attention's scratch in one tensor, which small batches have too, so that all keep one plan of memory.
         ggml_tensor ** scratch = std::find(std::begin(heir->src), std::end(heir->src), ggml_topk_lent_scratch(heir, 0));
         bool           is_new  = false;
         ggml_tensor *  staging = pass.shared(rows.by_head ? base_of(rows.keys) : rows.keys, "staging", 0, [&] {
             is_new = true;
-            return pass.new_scratch((*scratch ? GGML_PAD(ggml_nbytes(*scratch), 256) : 0) + cache.line.layout(capacity, cells).size);
+            const size_t bytes = (*scratch ? GGML_PAD(ggml_nbytes(*scratch), 256) : 0) + own.line.layout(capacity, cells).size;
+            return new_staging(pass, rows, capacity, bytes);
         });
         *scratch = staging;
         if (!pass.batch.is_small()) {
             use(staging, capacity);
-            params.forget = is_new;
+            params.forget = is_new && !ggml_topk_preloads(staging);
         }
     }
     params.store_in(heir);
@@ -110,15 +126,27 @@ void use_working_sets(graph_pass & pass) {
     for (ggml_tensor * write : writes) {
         if (const host_cache * cache = mapped_cache(write); !untracked.count(cache)) {
             pass.need_room();
-            pass.replace(write, new_store(pass, write, *cache));
+            pass.replace(write, new_stores(pass, write, *cache));
         }
     }
-    for (const picked_rows & rows : find_picked_rows(pass.nodes())) {
+    // deepseek41 gathers a small batch's picks by itself.
+    std::vector<picked_rows> picked = find_picked_rows(pass.nodes());
+    for (ggml_tensor * node : pass.nodes()) {
+        const auto rows = mapped_cache(node->src[0]) ? gathered_by(node) : std::nullopt;
+        if (rows && std::none_of(picked.begin(), picked.end(), [&](const picked_rows & each) { return each.node == node; })) {
+            picked.push_back(*rows);
+        }
+    }
+    for (const picked_rows & rows : picked) {
         const host_cache * cache = mapped_cache(rows.keys);
-        if (!untracked.count(cache) && (!rows.values || mapped_cache(rows.values) == cache) && line_of(rows) == cache->line &&
-            (!rows.scored || fit(rows, cache->capacity))) {
-            pass.need_room();
-            pass.replace(rows.node, rows.scored ? score_lines(pass, rows, *cache) : attend_to_lines(pass, rows, *cache));
+        if (untracked.count(cache) || (rows.values && mapped_cache(rows.values) != cache)) {
+            continue;
+        }
+        for (const working_set & set : cache->working_sets) {
+            if (set.line == line_of(rows) && (!rows.is_scored() || fit(rows, set.capacity))) {
+                pass.need_room();
+                pass.replace(rows.node, rows.is_scored() ? score_lines(pass, rows, set) : attend_to_lines(pass, rows, set));
+            }
         }
     }
 }

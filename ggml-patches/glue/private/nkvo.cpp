@@ -98,7 +98,10 @@ void llama_topk_advise_nkvo(llama_context & context, bool only_tried) {
     int64_t freed = 0, staging = 0;
     for (const topk::sparse_cache & cache : only_tried ? std::vector<topk::sparse_cache>() : sparse_caches(context)) {
         if (cache.kind != topk::sparse_cache::read_whole && !topk::host_cache::of(cache.keys) && !ggml_backend_buffer_is_host(cache.keys->buffer)) {
-            freed  += cache.bytes() - cache.line.layout(cache.capacity(context.get_cparams().n_seq_max), ggml_nrows(cache.keys)).size;
+            freed += cache.bytes();
+            for (const auto & part : cache.parts) {
+                freed -= part.line.layout(cache.capacity(part, context.get_cparams().n_seq_max), ggml_nrows(cache.keys)).size;
+            }
             staging = std::max<int64_t>(staging, std::min(cache.bytes(), ggml_topk_staging_bytes()));
         }
     }

@@ -33,6 +33,8 @@ pub struct ListBuffers {
     pub block_cells: *const i32,
     pub cache: Cache,
     pub visibility: Visibility,
+    /// A slot names nothing unless its cell is from the first of these to before the second.
+    pub range: [u32; 2],
 }
 
 /// The sizes of one list. It has `k` times `block_size` slots, and each slot names a cell or none.
@@ -105,6 +107,8 @@ pub struct Pipeline {
     pub staged_pitches: [u32; 2],
     /// Whether rows are converted. If not, they are copied straight to the tiles.
     pub converts: bool,
+    /// Whether a staged row may start anywhere within sixteen bytes.
+    pub skewed: bool,
     /// The tiles whose loads are in flight.
     pub ahead: u32,
     /// The live cells of the next tiles, and if `has_bias` their biases.
@@ -141,11 +145,16 @@ pub struct AttendCall {
     pub head_blocks: u32,
     /// What turns a product into a logit in bits.
     pub scale: f32,
-    /// The KV splits: the blocks that share a head's lists. If over 1, they write to scratch and `Combine` follows.
+    /// The KV splits: the blocks that share a head's lists.
     pub splits: u32,
-    /// In scratch, for each split of each head: its weighted values, and its softmax.
+    /// In scratch, for each split of each head from `first_row` on: its weighted values, and its softmax. `Combine` then
+    /// follows. Null if blocks write the result.
     pub split_values: *mut f32,
     pub split_softmax: *mut SoftmaxState,
+    pub first_row: u32,
+    /// For attention in passes: each head's softmax over the cells that the result has, before this one and after it.
+    pub earlier_softmax: *const SoftmaxState,
+    pub later_softmax: *mut SoftmaxState,
     /// The blocks of the launches before this one.
     pub first_block: u32,
     /// The blocks that run at once, or 0 if all do.

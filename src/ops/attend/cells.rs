@@ -168,7 +168,8 @@ impl PickedCells {
             let member =
                 (pick < shape.blocks).then(|| pick as usize * shape.block_size as usize + within as usize)?;
             let cell = if shape.has_table { *list.block_cells.add(member) as u32 } else { member as u32 };
-            let mask = list.visibility.row_mask(batch, shape.cols, query, stream);
+            let mut mask = list.visibility.row_mask(batch, shape.cols, query, stream);
+            mask.cells = list.range[0]..list.range[1];
             Some((which, cell, mask.bias(cell).filter(|&bias| bias != f16::NEG_INFINITY)?))
         }
     }

@@ -44,6 +44,7 @@ impl GpuPlan {
         let cols = cells.lists.iter().filter(|list| list.k > 0).map(|list| list.cols).max().unwrap_or(0);
         let reads = u64::from(cells.batch.queries) * u64::from(cells.slots());
         let pays = cols > 0
+            && !shape.in_passes
             && cells.sides().iter().all(is_quantised)
             && reads >= u64::from(gpu.tuning.attend_reads_to_dequantise) * u64::from(cols);
 
@@ -130,7 +131,7 @@ impl Plan<AttendBuffers> for GpuPlan {
                 lists[list].cache = self.convert(halves, list, &lists[list], to, exec)?;
             }
             lists[1].cache = lists[copies - 1].cache;
-            plan.run(&AttendBuffers { lists, heads: buffers.heads }, exec)
+            plan.run(&AttendBuffers { lists, ..*buffers }, exec)
         }
     }
 }

@@ -29,12 +29,16 @@ pub(crate) struct AttendShape {
     q_format: Format,
     result_format: Format,
     scale: f32,
+    /// Whether it is called for one range of cells after another, and adds each to the result.
+    in_passes: bool,
 }
 
 #[derive(Clone, Copy)]
 pub(crate) struct AttendBuffers {
     pub lists: [ListBuffers; LISTS],
     pub heads: HeadBuffers,
+    /// The passes before this one.
+    pub pass: u32,
 }
 
 impl AttendShape {
@@ -59,7 +63,7 @@ impl AttendShape {
         )?;
         // Zero is what a forgotten scale looks like.
         ensure!(scale.is_normal(), InvalidArgument, "scale is {scale:?}, not a normal number");
-        Ok(Self { cells, heads, q_format, result_format, scale })
+        Ok(Self { cells, heads, q_format, result_format, scale, in_passes: false })
     }
 
     /// The heads that share a KV head.
@@ -113,6 +117,16 @@ impl ReadsCells for AttendShape {
     fn skip(&self, AttendBuffers { heads, .. }: &mut AttendBuffers, query: u32, stream: u32) {
         heads.q = at(heads.q, [0, query, stream], heads.q_strides);
         heads.result = at(heads.result, [0, query, stream], heads.result_strides).cast_mut();
+    }
+
+    /// Any other result would be rounded once for each pass.
+    fn in_passes(&self) -> Option<Self> {
+        (self.result_format == Format::F32).then_some(Self { in_passes: true, ..*self })
+    }
+
+    fn begin_pass(buffers: &mut AttendBuffers, pass: u32, is_last: bool) {
+        buffers.pass = pass;
+        buffers.heads.sinks = if is_last { buffers.heads.sinks } else { std::ptr::null() };
     }
 }
 

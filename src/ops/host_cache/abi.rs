@@ -55,6 +55,16 @@ pub struct WorkingSet {
     pub first_stream: u32,
 }
 
+/// The argument of the kernel that empties a working set.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct ForgetCall {
+    pub set: WorkingSet,
+    /// The first lines, which are left holding the first cells of `first_stream`.
+    pub preloaded: u32,
+    pub blocks: u32,
+}
+
 /// The argument of fetch's kernels.
 #[derive(Clone, Copy)]
 #[repr(C)]

@@ -28,20 +28,26 @@ impl State<'_> {
 }
 
 /// # Safety
-/// As for `FetchShape::run`, and no other thread uses the working set.
-pub(super) unsafe fn fetch(
-    &FetchCall { ref cells, on_host, shared_heads, set, lines, .. }: &FetchCall,
-    forget: bool,
-) {
+/// As for `State::of`.
+pub(super) unsafe fn forget(set: &WorkingSet, preloaded: u32) {
     // SAFETY: the caller's promise.
-    let mut state = unsafe {
-        if forget {
-            set.header.write_bytes(0, 1);
-            set.tags.write_bytes(0, set.capacity as usize);
-            set.table.write_bytes(0, set.cells as usize);
-        }
-        State::of(&set)
+    let state = unsafe {
+        set.header.write_bytes(0, 1);
+        set.tags.write_bytes(0, set.capacity as usize);
+        set.table.write_bytes(0, set.cells as usize);
+        State::of(set)
     };
+    for line in 0..preloaded {
+        let cell = set.first_stream * set.cols + line;
+        (state.tags[line as usize].cell, state.table[cell as usize]) = (cell + 1, line);
+    }
+}
+
+/// # Safety
+/// As for `FetchShape::run`, and no other thread uses the working set.
+pub(super) unsafe fn fetch(&FetchCall { ref cells, on_host, shared_heads, set, lines, .. }: &FetchCall) {
+    // SAFETY: the caller's promise.
+    let mut state = unsafe { State::of(&set) };
     let groups =
         (0..cells.shape.groups()).step_by(shared_heads as usize).map(|group| cells.shape.place(group));
     let named = groups.flat_map(|place @ [.., stream]| {

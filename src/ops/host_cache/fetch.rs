@@ -52,7 +52,7 @@ impl FetchShape {
         usize::from(!self.on_host[0])
     }
 
-    fn cols(&self) -> u32 {
+    pub fn cols(&self) -> u32 {
         self.cells.lists[self.source()].cols
     }
 
@@ -115,7 +115,7 @@ impl FetchShape {
     }
 
     /// # Safety
-    /// As for `Plan::run`. The batch cannot name more cells than the working set holds.
+    /// As for `Plan::run`. Within its lists' ranges, the batch cannot name more cells than the working set holds.
     pub unsafe fn run(&self, gpu: Option<Gpu>, buffers: &FetchBuffers, exec: &Exec) -> Result<()> {
         let Self { cells: shape, on_host, shared_heads, set } = *self;
         let (cells, lines) = (PickedCells { shape, lists: buffers.lists }, buffers.lines);
@@ -126,7 +126,7 @@ impl FetchShape {
             exec.threads.wait();
             if exec.threads.leads() {
                 // SAFETY: the caller's promise, and the rest of the team waits.
-                unsafe { cpu::fetch(&call, set.forget) };
+                unsafe { set.forget(None, &buffers.set, exec).map(|()| cpu::fetch(&call))? };
             }
             exec.threads.wait();
             return Ok(());
@@ -136,12 +136,13 @@ impl FetchShape {
         let rows =
             self.most_named(queries, streams).saturating_mul(u64::from(kv_heads) * u64::from(shape.sides));
         let launches = [
-            strided(&gpu, Kernel::Forget, set.state_bytes() / 16, 0),
             strided(&gpu, Kernel::Claim, slots, 8 * AGES),
             strided(&gpu, Kernel::Fill, rows.saturating_mul(gpu.device.warp.into()), 0),
         ];
-        for launch in &launches[usize::from(!set.forget)..if slots == 0 { 1 } else { 3 }] {
-            // SAFETY: the caller's promise, and all three take this argument.
+        // SAFETY: the caller's promise.
+        unsafe { set.forget(Some(gpu), &buffers.set, exec)? };
+        for launch in launches.iter().filter(|_| slots > 0) {
+            // SAFETY: the caller's promise, and both take this argument.
             unsafe { gpu::launch(launch, &FetchCall { blocks: launch.blocks, ..call }, exec)? };
         }
         Ok(())

@@ -8,10 +8,11 @@ pub(crate) mod through;
 
 use super::cache::MAX_COUNT;
 use crate::error::{Result, count};
-use crate::gpu::Gpu;
+use crate::exec::Exec;
 use crate::gpu::abi::{Kernel, Launch};
+use crate::gpu::{self, Gpu};
 use crate::span::Span;
-use abi::{Tag, WorkingSet, WorkingSetHeader};
+use abi::{ForgetCall, Tag, WorkingSet, WorkingSetHeader};
 
 /// The sizes of a working set. `ggml_topk_working_set` explains them.
 #[derive(Clone, Copy, Debug)]
@@ -20,7 +21,8 @@ pub(crate) struct SetShape {
     cols: u32,
     streams: u32,
     first_stream: u32,
-    forget: bool,
+    /// If the call empties it first, the cells that it then holds.
+    forget: Option<u32>,
 }
 
 #[derive(Clone, Copy)]
@@ -30,12 +32,14 @@ pub(crate) struct SetBuffers {
 }
 
 impl SetShape {
-    pub fn new([capacity, cols, streams, first_stream]: [i128; 4], forget: bool) -> Result<Self> {
+    pub fn new([capacity, cols, streams, first_stream, preloaded]: [i128; 5], forget: bool) -> Result<Self> {
         let count = |name, size| count(name, size, MAX_COUNT);
         let (capacity, first_stream) = (count("capacity", capacity)?, count("first_stream", first_stream)?);
         let (cols, streams) = (count("the working set's cols", cols)?, count("its streams", streams)?.max(1));
         count("the working set's cols x streams", i128::from(cols) * i128::from(streams))?;
-        Ok(Self { capacity, cols, streams, first_stream, forget })
+        let most = if forget && first_stream < streams { capacity.min(cols) } else { 0 };
+        let preloaded = crate::error::count("preloaded", preloaded, most)?;
+        Ok(Self { capacity, cols, streams, first_stream, forget: forget.then_some(preloaded) })
     }
 
     /// Where the tags, the misses and the table begin in the state, and where it ends.
@@ -46,7 +50,6 @@ impl SetShape {
         [tags, misses, table, table + 4 * u64::from(self.cols * self.streams)]
     }
 
-    /// A whole number of 16-byte stores.
     pub fn state_bytes(&self) -> u64 {
         self.offsets()[3].next_multiple_of(16)
     }
@@ -60,6 +63,22 @@ impl SetShape {
         let Self { capacity, cols, streams, first_stream, .. } = *self;
         let (header, tags, misses, table) = (state.cast(), tags.cast(), misses.cast(), table.cast());
         WorkingSet { header, tags, misses, table, rows, capacity, cols, cells: cols * streams, first_stream }
+    }
+
+    /// Empties it, if the call asks for that.
+    ///
+    /// # Safety
+    /// As for `Plan::run`. On the CPU, no other thread uses the working set.
+    unsafe fn forget(&self, gpu: Option<Gpu>, buffers: &SetBuffers, exec: &Exec) -> Result<()> {
+        let (set, Some(preloaded)) = (self.locate(buffers), self.forget) else { return Ok(()) };
+        let Some(gpu) = gpu else {
+            // SAFETY: the caller's promise.
+            unsafe { cpu::forget(&set, preloaded) };
+            return Ok(());
+        };
+        let launch = strided(&gpu, Kernel::Forget, set.cells.max(set.capacity).into(), 0);
+        // SAFETY: the caller's promise.
+        unsafe { gpu::launch(&launch, &ForgetCall { set, preloaded, blocks: launch.blocks }, exec) }
     }
 }
 

@@ -33,7 +33,6 @@ impl StoreShape {
         let (count, row_bytes) =
             (count("count", rows, MAX_COUNT)?, count("row_bytes", row_bytes, MAX_COUNT)?);
         ensure!(row_bytes % 2 == 0, InvalidArgument, "row_bytes is {row_bytes}, and must be even");
-        ensure!(!set.forget, InvalidArgument, "store cannot forget a working set");
         Ok(Self { count, row_bytes, set })
     }
 }
@@ -92,6 +91,10 @@ impl Plan<StoreBuffers> for StorePlan {
             set: set.locate(&buffers.set),
             blocks: 0,
         };
+        if self.gpu.is_some() || exec.threads.leads() {
+            // SAFETY: the caller's promise, and no other thread takes part.
+            unsafe { set.forget(self.gpu, &buffers.set, exec)? };
+        }
         if let Some(gpu) = self.gpu {
             let launch = strided(&gpu, Kernel::Store, u64::from(count) * u64::from(gpu.device.warp), 0);
             // SAFETY: the caller's promise.

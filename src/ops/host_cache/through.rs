@@ -1,5 +1,7 @@
-//! Attention and gather through a working set. A batch that might name more cells than it holds runs in slices of
-//! its queries, and each finds the rows of those before it still there.
+//! Attention and gather through a working set, for a batch that might name more cells than it holds.
+//!
+//! A prompt's attention on a GPU makes a pass for each range of the cache that fits, so no row crosses the link twice.
+//! Any other batch runs in slices of its queries, and each finds most rows of those before it still there.
 
 use super::SetBuffers;
 use super::fetch::{FetchBuffers, FetchShape, ensure_can_wait};
@@ -20,29 +22,55 @@ pub(crate) trait ReadsCells: Op<Buffers: Copy> + Copy {
     fn lists(buffers: &mut Self::Buffers) -> &mut [ListBuffers; LISTS];
     /// Moves its own arrays on to this query of this stream.
     fn skip(&self, buffers: &mut Self::Buffers, query: u32, stream: u32);
+
+    /// The same op, if a GPU can add the cells of one pass after another to its result.
+    fn in_passes(&self) -> Option<Self> {
+        None
+    }
+    fn begin_pass(_: &mut Self::Buffers, _pass: u32, _is_last: bool) {}
+}
+
+/// What runs at a time: some queries of some streams, in so many passes.
+struct Part<O> {
+    op: O,
+    /// `None` if no list is on the host.
+    fetch: Option<FetchShape>,
+    passes: u32,
+}
+
+impl<O: ReadsCells> Part<O> {
+    fn of_one_stream(mut op: O, mut fetch: FetchShape, queries: u32, passes: u32) -> Self {
+        fetch.cells.batch = Batch { queries, streams: 1, mask_streams: 1, ..fetch.cells.batch };
+        *op.cells() = fetch.cells;
+        Self { op, fetch: Some(fetch), passes }
+    }
 }
 
 pub(crate) struct Through<O> {
     whole: O,
-    slice: O,
-    /// For a slice. `None` if no list is on the host.
-    fetch: Option<FetchShape>,
+    sliced: Part<O>,
+    in_passes: Option<Part<O>>,
 }
 
 impl<O: ReadsCells> Through<O> {
-    pub fn new(whole: O, mut fetch: Option<FetchShape>) -> Self {
-        let mut slice = whole;
-        if let Some(fetch) = &mut fetch {
-            let (batch, capacity) = (fetch.cells.batch, u64::from(fetch.set.capacity));
-            if fetch.most_named(batch.queries, batch.streams) > capacity {
-                let fits = fetch.most_named(batch.queries, 1) <= capacity;
-                let most = if fits { batch.queries } else { (capacity / fetch.most_named(1, 1)) as u32 };
-                let queries = batch.queries.div_ceil(batch.queries.div_ceil(most));
-                fetch.cells.batch = Batch { queries, streams: 1, mask_streams: 1, ..batch };
-                *slice.cells() = fetch.cells;
+    pub fn new(whole: O, fetch: Option<FetchShape>) -> Self {
+        let (mut sliced, mut in_passes) = (Part { op: whole, fetch, passes: 1 }, None);
+        if let Some(fetch) = fetch {
+            let (Batch { queries, streams, .. }, capacity) = (fetch.cells.batch, fetch.set.capacity);
+            if fetch.most_named(queries, 1) > capacity.into() {
+                let most = capacity / fetch.most_named(1, 1) as u32;
+                sliced = Part::of_one_stream(whole, fetch, queries.div_ceil(queries.div_ceil(most)), 1);
+                let passes = fetch.cols().div_ceil(capacity);
+                in_passes = whole.in_passes().map(|op| Part::of_one_stream(op, fetch, queries, passes));
+            } else if fetch.most_named(queries, streams) > capacity.into() {
+                sliced = Part::of_one_stream(whole, fetch, queries, 1);
             }
         }
-        Self { whole, slice, fetch }
+        Self { whole, sliced, in_passes }
+    }
+
+    fn batch(&self) -> Batch {
+        { self.whole }.cells().batch
     }
 }
 
@@ -50,12 +78,16 @@ impl<O: ReadsCells> Op for Through<O> {
     type Buffers = (O::Buffers, SetBuffers);
 
     fn plan_cpu(&self, threads: Threads) -> Result<impl Plan<Self::Buffers>> {
-        self.fetch.map_or(Ok(()), |_| ensure_can_wait(threads))?;
-        Ok(ThroughPlan { op: self, slice: self.slice.plan_cpu(threads)?, gpu: None })
+        let part = &self.sliced;
+        part.fetch.map_or(Ok(()), |_| ensure_can_wait(threads))?;
+        Ok(ThroughPlan { op: self, part, plan: part.op.plan_cpu(threads)?, gpu: None })
     }
 
     fn plan_gpu(&self, gpu: Gpu) -> Result<impl Plan<Self::Buffers>> {
-        Ok(ThroughPlan { op: self, slice: self.slice.plan_gpu(gpu)?, gpu: Some(gpu) })
+        let pays = |part: &&Part<O>| part.passes <= self.batch().queries / gpu.tuning.attend_pass_queries;
+        let in_passes = self.in_passes.as_ref().filter(pays).filter(|part| part.op.plan_gpu(gpu).is_ok());
+        let part = in_passes.unwrap_or(&self.sliced);
+        Ok(ThroughPlan { op: self, part, plan: part.op.plan_gpu(gpu)?, gpu: Some(gpu) })
     }
 
     fn spans(
@@ -64,7 +96,7 @@ impl<O: ReadsCells> Op for Through<O> {
         backend: Backend,
     ) -> Result<(impl AsRef<[Span]>, impl AsRef<[Span]>)> {
         let (written, read) = self.whole.spans(own, backend)?;
-        let set = self.fetch.map(|fetch| fetch.set_spans(O::lists(&mut { *own }), set)).transpose()?;
+        let set = self.sliced.fetch.map(|fetch| fetch.set_spans(O::lists(&mut { *own }), set)).transpose()?;
         Ok(([written.as_ref(), set.as_slice().as_flattened()].concat(), read))
     }
 }
@@ -77,44 +109,64 @@ impl<O: fmt::Display> fmt::Display for Through<O> {
 
 struct ThroughPlan<'a, O, P> {
     op: &'a Through<O>,
-    slice: P,
+    part: &'a Part<O>,
+    plan: P,
     gpu: Option<Gpu>,
+}
+
+impl<O: ReadsCells, P: Plan<O::Buffers>> ThroughPlan<'_, O, P> {
+    /// # Safety
+    /// As for `Plan::run`, with the buffers of one part.
+    unsafe fn run_pass(
+        &self,
+        fetch: &FetchShape,
+        pass: u32,
+        (mut own, set): (O::Buffers, SetBuffers),
+        exec: &Exec,
+    ) -> Result<()> {
+        let is_last = pass + 1 == self.part.passes;
+        O::begin_pass(&mut own, pass, is_last);
+        let (lists, first) = (O::lists(&mut own), pass * fetch.set.capacity);
+        for (list, on_host) in lists.iter_mut().zip(fetch.on_host) {
+            // The last pass also has any list that is not on the host.
+            let end = if is_last { list.range[1] } else { u32::from(on_host) * (first + fetch.set.capacity) };
+            list.range = [u32::from(on_host) * first, end];
+        }
+        // SAFETY: the caller's promise, and `Through::new` sized the part for the working set.
+        unsafe {
+            fetch.run(self.gpu, &FetchBuffers { lists: *lists, set, lines: std::ptr::null_mut() }, exec)?;
+            for (list, _) in lists.iter_mut().zip(fetch.on_host).filter(|list| list.1) {
+                list.cache = fetch.fetched(&set);
+            }
+            self.plan.run(&own, exec)
+        }
+    }
 }
 
 impl<O: ReadsCells, P: Plan<O::Buffers>> Plan<(O::Buffers, SetBuffers)> for ThroughPlan<'_, O, P> {
     fn scratch_size(&self) -> usize {
-        self.slice.scratch_size()
+        self.plan.scratch_size()
     }
 
     unsafe fn run(&self, &(ref all, set): &(O::Buffers, SetBuffers), exec: &Exec) -> Result<()> {
-        let Some(mut fetch) = self.op.fetch else {
+        let Some(mut fetch) = self.part.fetch else {
             // SAFETY: the caller's promise.
-            return unsafe { self.slice.run(all, exec) };
+            return unsafe { self.plan.run(all, exec) };
         };
-        let (batch, step, first_stream) =
-            ({ self.op.whole }.cells().batch, fetch.cells.batch, fetch.set.first_stream);
+        let (batch, step, first_stream) = (self.op.batch(), fetch.cells.batch, fetch.set.first_stream);
         // Even a call with no query forgets.
         for stream in (0..batch.streams.max(1)).step_by(step.streams.max(1) as usize) {
             for query in (0..batch.queries.max(1)).step_by(step.queries.max(1) as usize) {
                 // The last slice overlaps the one before it, so that one plan serves all.
                 let (query, mut own) = (query.min(batch.queries - step.queries), *all);
                 self.op.whole.skip(&mut own, query, stream);
-                let lists = O::lists(&mut own);
-                lists.iter_mut().for_each(|list| list.skip(&batch, query, stream));
+                O::lists(&mut own).iter_mut().for_each(|list| list.skip(&batch, query, stream));
                 fetch.set.first_stream = first_stream + stream;
-                // SAFETY: the caller's promise. The slice lies within the batch, and `new` sized it for the working set.
-                unsafe {
-                    fetch.run(
-                        self.gpu,
-                        &FetchBuffers { lists: *lists, set, lines: std::ptr::null_mut() },
-                        exec,
-                    )?;
-                    for (list, _) in lists.iter_mut().zip(fetch.on_host).filter(|list| list.1) {
-                        list.cache = fetch.fetched(&set);
-                    }
-                    self.slice.run(&own, exec)?;
+                for pass in 0..self.part.passes {
+                    // SAFETY: the caller's promise, and the part lies within the batch.
+                    unsafe { self.run_pass(&fetch, pass, (own, set), exec)? };
+                    fetch.set.forget = None;
                 }
-                fetch.set.forget = false;
             }
         }
         Ok(())
@@ -123,9 +175,9 @@ impl<O: ReadsCells, P: Plan<O::Buffers>> Plan<(O::Buffers, SetBuffers)> for Thro
 
 impl<O, P: fmt::Display> fmt::Display for ThroughPlan<'_, O, P> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if let Some(FetchShape { cells, set, .. }) = self.op.fetch {
-            write!(f, "fetch(capacity={},queries={})+", set.capacity, cells.batch.rows())?;
+        if let Part { fetch: Some(FetchShape { cells, set, .. }), passes, .. } = self.part {
+            write!(f, "fetch(capacity={},queries={},passes={passes})+", set.capacity, cells.batch.rows())?;
         }
-        self.slice.fmt(f)
+        self.plan.fmt(f)
     }
 }

@@ -86,16 +86,10 @@ impl Planner {
         let Gpu { device, tuning, flags, .. } = self.gpu;
         let Scoring { form, operands: Operands { cache, visibility, .. }, .. } = call;
         let (queries, key_bytes) = (form.batch.queries, form.keys.bytes);
-        let has_per_query_visibility = !visibility.starts.is_null() || !visibility.visible.is_null();
-        let most_panels = if has_per_query_visibility {
-            tuning.indexer_decode_hiding_panels
-        } else {
-            tuning.indexer_decode_panels
-        };
         let slots = queries.saturating_mul(form.padded_heads());
         if !device.mma.has_cp_async()
             || queries > tuning.indexer_decode_queries
-            || slots > most_panels * PANEL_HEADS
+            || slots > tuning.indexer_decode_panels * PANEL_HEADS
         {
             return None;
         }
@@ -110,7 +104,8 @@ impl Planner {
         let runs = (call.end_col - call.first_col).div_ceil(device.warp).saturating_mul(call.slice.streams);
         let busy = runs.div_ceil(device.sms).next_multiple_of(4).max(8);
         let warps = fitting.min(busy).min(MANY_THREADS.min(device.max_threads) / device.warp) / 4 * 4;
-        if warps == 0 {
+        // So few warps hide their copies, but not the products of many panels.
+        if warps == 0 || warps == 4 && slots > 2 * PANEL_HEADS {
             return None;
         }
         // Only such keys are likely to be wanted, and known to lie in one run, before anything has been read.

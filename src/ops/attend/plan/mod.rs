@@ -1,18 +1,18 @@
-//! Attention on a GPU: which kernel holds a query's heads, how many blocks share its lists, and how a block lays
-//! out its shared memory.
+//! Attention on a GPU: which kernel holds a query's heads, and how many blocks share its lists.
+
+mod pipeline;
 
 use super::abi::*;
-use super::cells::QUANTISED_LOAD_BYTES;
 use super::{AttendBuffers, AttendShape, SCRATCH_CAP};
 use crate::KeyType;
 use crate::error::{Error, Result, Status};
 use crate::exec::Exec;
-use crate::gpu::abi::Kernel;
-use crate::gpu::{self, Gpu, SharedMemory};
+use crate::gpu::abi::{Kernel, MmaKind};
+use crate::gpu::{self, Gpu};
 use crate::ops::Plan;
-use crate::ops::cache::abi::RowFormat;
 use std::fmt;
 use std::iter::successors;
+use std::ptr::null_mut;
 
 /// What a kernel is compiled for.
 #[derive(Clone, Copy, Debug)]
@@ -41,26 +41,17 @@ impl Variant {
         self.kernel == Kernel::AttendHopper
     }
 
+    /// Long rows fill shared memory, so their values must be in their keys. Short ones are always loaded apart.
+    fn sides(&self) -> u32 {
+        if self.key_size == self.value_size { 2 } else { 1 }
+    }
+
     fn threads(&self) -> u32 {
         if self.is_hopper() { HOPPER_THREADS } else { LOADER_THREADS }
     }
 
     fn tile_cells(&self) -> u32 {
         if self.is_hopper() { HOPPER_TILE_CELLS } else { WARP_TILE_CELLS }
-    }
-}
-
-impl Ring {
-    /// Each buffer has two arrays of these sizes. An empty second one stands for the first.
-    fn new(memory: &mut SharedMemory, count: u32, [first, second]: [u32; 2]) -> Self {
-        let start = memory.add(count * (first + second));
-        let (pitch, offsets) = (first + second, [start, start + if second > 0 { first } else { 0 }]);
-        Self {
-            count,
-            reciprocal: (u32::MAX / count).wrapping_add(1),
-            pitch: if count > 1 { pitch } else { 0 },
-            offsets,
-        }
     }
 }
 
@@ -78,10 +69,11 @@ impl AttendPlan {
         let (device, [keys, values]) = (gpu.device, shape.cells.formats);
         let variants = VARIANTS.into_iter().filter(|variant| {
             ([variant.key_size, values.size].contains(&keys.size) && values.size == variant.value_size)
-                // Long rows fill shared memory, so their values must be in their keys.
-                && (shape.cells.sides == 1 || variant.key_size == variant.value_size)
+                && shape.cells.sides <= variant.sides()
                 && (gpu.has_wgmma() || !variant.is_hopper())
-                && (device.mma.has_cp_async() || variant.kernel != Kernel::AttendWide)
+                && (device.mma.has_cp_async()
+                    || device.mma == MmaKind::Turing
+                    || variant.kernel != Kernel::AttendWide)
                 && variant.threads() <= device.max_threads
         });
         // A warp multiplies a head for every two of its lanes.
@@ -91,8 +83,9 @@ impl AttendPlan {
         let fastest_split = |plan: Self| {
             // More splits help only while they get shorter, and while SMs are left over.
             let tiles = shape.cells.slots().div_ceil(plan.variant.tile_cells());
+            let most_splits = MAX_KV_SPLITS - u32::from(shape.in_passes);
             let most =
-                u64::from(4 * device.sms).div_ceil(plan.blocks().max(1)).min(MAX_KV_SPLITS.into()) as u32;
+                u64::from(4 * device.sms).div_ceil(plan.blocks().max(1)).min(most_splits.into()) as u32;
             let shorter =
                 |splits: &u32| (*splits < tiles).then(|| tiles.div_ceil(tiles.div_ceil(*splits) - 1));
             let splits = successors(Some(1), shorter).take_while(|&splits| splits <= most);
@@ -133,18 +126,31 @@ impl AttendPlan {
         self.blocks().div_ceil(self.gpu.device.sms.into()).min(most.into()).max(1) as u32
     }
 
-    /// The heads of all queries, if their splits must be combined, and else 0.
-    fn combined_heads(&self) -> u64 {
-        if self.splits == 1 { 0 } else { self.shape.cells.batch.rows() * u64::from(self.shape.heads) }
+    fn combines(&self) -> bool {
+        self.splits > 1 || self.shape.in_passes
     }
 
-    fn split_values_bytes(&self) -> u64 {
-        self.combined_heads() * u64::from(self.splits * 4 * self.variant.value_size)
+    /// The rows that are attended to and combined at a time. Only passes have more than the scratch holds.
+    fn step(&self) -> u64 {
+        let rows = self.shape.cells.batch.rows();
+        if !self.shape.in_passes {
+            return rows;
+        }
+        let [values, softmax, passes, _] = self.scratch_sizes(1);
+        let fitting = (SCRATCH_CAP.saturating_sub(2 * passes) / (values + softmax)).max(1);
+        rows.div_ceil(rows.div_ceil(fitting).max(1))
+    }
+
+    /// The splits' values and softmax for that many rows, and then twice the softmax of all rows between passes.
+    fn scratch_sizes(&self, rows: u64) -> [u64; 4] {
+        let (heads, state) = (u64::from(self.shape.heads), size_of::<SoftmaxState>() as u64);
+        let splits = if self.combines() { rows * heads * u64::from(self.splits) } else { 0 };
+        let passes = if self.shape.in_passes { self.shape.cells.batch.rows() * heads * state } else { 0 };
+        [splits * u64::from(4 * self.variant.value_size), splits * state, passes, passes]
     }
 
     fn scratch_bytes(&self) -> u64 {
-        self.split_values_bytes()
-            + self.combined_heads() * u64::from(self.splits) * size_of::<SoftmaxState>() as u64
+        self.scratch_sizes(self.step()).iter().sum()
     }
 
     fn nanoseconds(&self) -> u64 {
@@ -156,83 +162,16 @@ impl AttendPlan {
             _ => (tuning.attend_narrow_cell_ns, tuning.attend_narrow_block_ns),
         };
         let per_cell = per_cell * if self.converts() { tuning.attend_conversion_factor } else { 1.0 };
+        let per_cell =
+            per_cell * if self.gpu.device.mma == MmaKind::None { tuning.attend_fma_factor } else { 1.0 };
         let split_cells = cells.slots().div_ceil(self.splits).next_multiple_of(variant.tile_cells());
-        let block =
-            per_block + per_cell * f64::from(split_cells) * f64::from(variant.key_size * cells.sides) / 576.0;
+        let block = per_block
+            + per_cell * f64::from(split_cells) * f64::from(variant.key_size * variant.sides()) / 576.0;
         let split = tuning.attend_combine_ns + self.scratch_bytes() as f64 / tuning.attend_split_bytes_per_ns;
         let waves = self.blocks().div_ceil(self.gpu.device.sms.into());
-        (waves as f64 * block + if self.splits > 1 { split } else { 0.0 }) as u64
-    }
-
-    /// The deepest pipeline that fits beside the SM's other blocks, or alone, with its bytes. `None` if none does.
-    pub fn pipeline(&self, has_bias: bool) -> Option<(Pipeline, u32)> {
-        // Each block costs a kilobyte on top of its own shared memory.
-        let room = |blocks: u32| (self.gpu.device.shared_per_block + 1024) / blocks - 1024;
-        let depths = match (self.variant.is_hopper(), self.converts()) {
-            (true, true) => 1..=1,
-            (true, false) => 2..=2,
-            _ if !self.gpu.device.mma.has_cp_async() => 1..=1,
-            _ => 1..=self.gpu.tuning.attend_tiles_ahead.min(MOST_AHEAD),
-        };
-        (1..=self.blocks_per_sm()).rev().find_map(|blocks| {
-            depths.clone().rev().find_map(|ahead| self.lay_out(ahead, has_bias, room(blocks)))
-        })
-    }
-
-    fn lay_out(&self, ahead: u32, has_bias: bool, room: u32) -> Option<(Pipeline, u32)> {
-        let (cells, variant, tile_cells) = (&self.shape.cells, &self.variant, self.variant.tile_cells());
-        let (converts, is_async) = (self.converts(), self.gpu.device.mma.has_cp_async());
-        // Single precision is too large to stage, and is converted straight from the cache. Any other row keeps
-        // its place within 16 bytes. An odd number of vectors spreads a warp's rows over the banks.
-        let staged = [0, 1].map(|side| {
-            cells.sides().get(side).filter(|format| converts && is_async && format.kind != KeyType::F32)
-        });
-        let pitch = |format: &RowFormat| {
-            (format.bytes + 16 - format.alignment(QUANTISED_LOAD_BYTES)).next_multiple_of(16) | 16
-        };
-        let staged_pitches = staged.map(|format| format.map_or(0, pitch));
-        // Hopper's two stages each hold a tile. Those that are being loaded, or the one being converted, come on top.
-        let (in_use, tile_bytes) =
-            (if variant.is_hopper() { 2 } else { 1 }, tile_cells * 2 * variant.key_size);
-        let mut memory = SharedMemory::default();
-        let tiles = if converts || !is_async { 2 * in_use - 1 } else { in_use + ahead };
-        let tiles = Ring::new(&mut memory, tiles, [tile_bytes, tile_bytes * (cells.sides - 1)]);
-        let staging = Ring::new(&mut memory, ahead, staged_pitches.map(|pitch| pitch * tile_cells));
-        // At the start, the heads pass through.
-        memory.bytes = memory.bytes.max(variant.heads * 2 * variant.key_size);
-        let head_slices = variant.heads * variant.slices;
-        let (rope, exchange) = match variant.is_hopper() {
-            true => (variant.heads * 2 * (variant.key_size - variant.value_size), 2 * 4 * variant.heads),
-            false => (0, head_slices * 4 * tile_cells),
-        };
-        let [rope_offset, exchange_offset, state_offset] =
-            [rope, exchange, LIST_STATE_BYTES].map(|bytes| memory.add(bytes));
-
-        let listed_bytes = [4 * tile_cells, if has_bias { 2 * tile_cells } else { 0 }];
-        let fitting = room.checked_sub(memory.bytes)? / (listed_bytes[0] + listed_bytes[1]);
-        // The roster must hold every tile from the oldest in use to the last that is asked for.
-        let least = 2 * in_use + ahead;
-        let wanted =
-            cells.slots().div_ceil(self.splits).min(self.gpu.tuning.attend_roster_cells).div_ceil(tile_cells);
-        let roster = Ring::new(&mut memory, wanted.min(fitting).max(least), listed_bytes);
-        let pipeline = Pipeline {
-            tiles,
-            staging,
-            staged_bytes: staged.map(|format| format.map_or(0, |format| format.bytes)),
-            staged_pitches,
-            converts,
-            ahead,
-            roster,
-            has_bias,
-            has_pages: false,
-            exchange_offset,
-            state_offset,
-            rope_offset,
-        };
-        // At the end, the accumulators pass through, half of the heads at a time.
-        let bytes =
-            memory.bytes.max(head_slices / 2 * 4 * (variant.value_size / variant.slices + OUTPUT_PADDING));
-        (bytes <= room).then_some((pipeline, bytes))
+        let in_pairs = self.blocks_per_sm() == 2 && self.lay_out(1, true, self.room(2)).is_some();
+        let saved = if in_pairs { (waves / 2) as f64 * (2.0 - tuning.attend_pair_factor) } else { 0.0 };
+        ((waves as f64 - saved) * block + if self.splits > 1 { split } else { 0.0 }) as u64
     }
 }
 
@@ -245,11 +184,23 @@ impl Plan<AttendBuffers> for AttendPlan {
         let AttendShape { cells, q_format, result_format, scale, .. } = self.shape;
         let has_bias = buffers.lists.iter().any(|list| !list.visibility.mask.is_null());
         let has_pages = buffers.lists.iter().any(|list| !list.cache.pages.entries.is_null());
+        // The kernels read values from the second side, even where they lie in the keys.
+        let mut lists = buffers.lists;
+        lists.iter_mut().for_each(|list| list.cache.sides[1] = list.cache.sides[cells.sides as usize - 1]);
+        let skewed = pipeline::is_skewed(&cells, &buffers.lists);
         let (pipeline, shared_bytes) =
             self.pipeline(has_bias).expect("it fits with a mask, which takes more");
         let resident_blocks = self.gpu.device.sms * self.blocks_per_sm();
+        let (rows, step) = (cells.batch.rows(), self.step());
+        let sizes = self.scratch_sizes(step);
+        let array = |n: usize| match sizes[n] {
+            0 => null_mut(),
+            _ => exec.scratch.wrapping_add(sizes[..n].iter().sum::<u64>() as usize),
+        };
+        // Passes take turns at the last two, since several blocks read a head's softmax.
+        let turn = buffers.pass as usize % 2;
         let call = AttendCall {
-            cells: PickedCells { shape: cells, lists: buffers.lists },
+            cells: PickedCells { shape: cells, lists },
             buffers: buffers.heads,
             q_format,
             result_format,
@@ -258,21 +209,29 @@ impl Plan<AttendBuffers> for AttendPlan {
             head_blocks: self.head_blocks(),
             scale: scale * std::f32::consts::LOG2_E,
             splits: self.splits,
-            split_values: exec.scratch.cast(),
-            split_softmax: exec.scratch.wrapping_add(self.split_values_bytes() as usize).cast(),
+            split_values: array(0).cast(),
+            split_softmax: array(1).cast(),
+            first_row: 0,
+            earlier_softmax: if buffers.pass > 0 { array(3 - turn).cast() } else { null_mut() },
+            later_softmax: array(2 + turn).cast(),
             first_block: 0,
             resident_blocks: if self.blocks() > resident_blocks.into() { resident_blocks } else { 0 },
-            pipeline: Pipeline { has_pages, ..pipeline },
+            pipeline: Pipeline { has_pages, skewed, ..pipeline },
         };
         let attend = self.gpu.launch_of(self.variant.kernel, 0, self.variant.threads(), shared_bytes);
         let combine = self.gpu.launch_of(Kernel::Combine, 0, self.gpu.device.warp, 0);
-        let combined = self.combined_heads() * u64::from(self.variant.value_size / 128);
-        // SAFETY: the caller's promise, and both kernels take this argument.
-        unsafe {
-            gpu::discard_scratch(exec, self.scratch_size());
-            for (launch, blocks) in [(attend, self.blocks()), (combine, combined)] {
-                for (launch, first_block) in self.gpu.grids(launch, blocks) {
-                    gpu::launch(&launch, &AttendCall { first_block: first_block as u32, ..call }, exec)?;
+        let combined = u64::from(self.combines())
+            * u64::from(self.shape.heads)
+            * u64::from(self.variant.value_size / 128);
+        for first_row in (0..rows).step_by(step.max(1) as usize) {
+            // SAFETY: the caller's promise.
+            unsafe { gpu::discard_scratch(exec, (sizes[0] + sizes[1]) as usize) };
+            for (launch, row_blocks) in [(attend, self.blocks() / rows), (combine, combined)] {
+                for (launch, later) in self.gpu.grids(launch, step.min(rows - first_row) * row_blocks) {
+                    let (first_row, first_block) =
+                        (first_row as u32, (first_row * row_blocks + later) as u32);
+                    // SAFETY: the caller's promise, and both kernels take this argument.
+                    unsafe { gpu::launch(&launch, &AttendCall { first_row, first_block, ..call }, exec)? };
                 }
             }
         }
