@@ -105,7 +105,7 @@ public:
         if (found.sparse) {
             fill();
         }
-        for (const side which : { OURS, UPSTREAM }) {
+        for (const side which : found.sides) {
             running = which;
             if (which == UPSTREAM) {
                 open_users_context(which);
@@ -195,7 +195,7 @@ private:
     }
 
     void check_logits(side which, int depth) {
-        if (depth == 0) {
+        if (depth == 0 || own.alone) {
             return;
         }
         LOG_INF("%s, at %d tokens: logits\n", which == OURS ? "patched" : "upstream", depth);
@@ -285,6 +285,7 @@ int main(int argc, char ** argv) {
             return 2;
         }
         own = *parsed;
+        found.sides.resize(own.alone ? 1 : 2);
         run(params);
     } catch (const session::does_not_fit &) {
         found.notes.push_back("The patched context could not be made: llama.cpp's log says why.");

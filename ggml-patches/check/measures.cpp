@@ -81,13 +81,15 @@ sampling_check::sampling_check(session & run, common_params_sampling settings) {
             drawn[which] = common_sampler_sample(samplers[which].get(), run.context(), -1);
             times[which].push_back(std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count());
         }
-        different += drawn[OURS] != drawn[UPSTREAM];
+        // llama.cpp leaves the order of tied logits open.
+        const float * logits = llama_get_logits_ith(run.context(), -1);
+        different += logits[drawn[OURS]] != logits[drawn[UPSTREAM]];
         // No grammar takes a token after this one.
         for (int which = 0; which < 2 && !llama_vocab_is_eog(llama_model_get_vocab(model), drawn[UPSTREAM]); which++) {
             common_sampler_accept(samplers[which].get(), drawn[UPSTREAM], true);
         }
     }
-    // With a short list only tied logits can differ. Over a long one, llama.cpp's sums round and ours do not.
+    // With a short list a draw seldom falls at a token's edge. Over a long one, llama.cpp's sums round and ours do not.
     allowed = settings.top_k > 0 && settings.top_k <= 1024 ? 1 : tokens/2;
     for (const side which : { OURS, UPSTREAM }) {
         microseconds[which] = median(times[which]);

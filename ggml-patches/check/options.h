@@ -10,7 +10,7 @@
 struct options {
     std::set<int> depths;
     int           rounds     = 2;
-    bool          interleave = false;
+    bool          interleave = false, alone = false;
     std::string   text, csv, states; // paths
 
     // Takes its own options out of `arguments`, and gives the rest to llama.cpp.
@@ -23,6 +23,7 @@ inline void print_usage(int, char **) {
          "--depths N,...    the tokens in the cache at which to check and time (default: just past the model's top-k)\n"
          "--rounds N        a speed is the median of so many (default: 2)\n"
          "--interleave      the sides take turns at every step, which is more exact, and needs room for both\n"
+         "--patched-only    leaves upstream out, and so checks no logits: under -nkvo it can take minutes\n"
          "--text FILE       runs this text (default: generated lines that the model must recall)\n"
          "--states FOLDER   keeps each depth's cache there, for the next run (default: a temporary folder)\n"
          "--csv FILE        also writes the speeds and the memory there");
@@ -51,6 +52,8 @@ inline std::optional<options> options::parse(std::vector<char *> arguments, comm
             own.rounds = whole_number(name, value(), 1);
         } else if (name == "--interleave") {
             own.interleave = true;
+        } else if (name == "--patched-only") {
+            own.alone = true;
         } else if (std::string * path = name == "--text" ? &own.text : name == "--csv" ? &own.csv : name == "--states" ? &own.states : nullptr) {
             *path = value();
         } else {

@@ -41,36 +41,39 @@ std::string placement_of(const llama_context * context) {
 
 int report::status() const {
     const bool failed = (sampling && !sampling->passed()) || std::any_of(logits.begin(), logits.end(), [](const auto & each) { return !each.second.passed(); });
-    return failed ? 1 : !sampling || (sparse && logits.empty()) ? 2 : 0;
+    return failed ? 1 : !sampling || (sparse && logits.empty() && sides.size() > 1) ? 2 : 0;
 }
 
 std::string report::markdown() const {
-    const char * const VERDICTS[] = { "passed", "FAILED", "not finished" };
+    const char * const VERDICTS[] = { sides.size() > 1 ? "passed" : "timed, but not compared", "FAILED", "not finished" };
 
     std::string text = string_format("# llama-topk-check: %s\n\n", VERDICTS[status()]) + list_of(notes) + (notes.empty() ? "" : "\n") + "| | |\n|---|---|\n";
     for (const auto & [name, fact] : facts) {
         text += "| " + name + " | " + plain(fact) + " |\n";
     }
     text += "\n## What runs where\n\n" + list_of(log);
-    for (const side which : { OURS, UPSTREAM }) {
+    for (const side which : sides) {
         text += string_format("- MiB for your context, %s: ", SIDES[which]) + (placement.count(which) ? plain(placement.at(which)) : "it does not fit") + "\n";
     }
 
     if (!sparse) {
         text += "\nThe model has no sparse attention, so the checks of logits and of speed do not apply.\n";
-    } else {
+    }
+    if (!logits.empty()) {
         text += "\n## Logits\n\nFrom upstream's, over " + std::to_string(CHECKED_TOKENS) + " tokens. The noise is upstream's own, at another batch size and with attention rounded to 8 bits.\n\n"
                 "| depth | KL divergence | noise | allowed | same best token | noise | |\n|--:|--:|--:|--:|--:|--:|---|\n";
         for (const auto & [depth, each] : logits) {
             text += string_format("| %d | %.1e | %.1e | %.1e | %.1f%% | %.1f%% | %s |\n", depth, each.ours.divergence, each.noise.divergence,
                                   each.allowed, 100*each.ours.same_best, 100*each.noise.same_best, verdict(each.passed()));
         }
+    }
+    if (sparse) {
         text += "\n## Speed and memory\n\nTokens a second, and MiB, in a context just large enough for each depth.\n\n"
                 "| depth | side | prompt | generation | GPU memory | compute buffer | cache on the host |\n|--:|---|--:|--:|--:|--:|--:|\n";
-        for (const auto & [depth, sides] : timings) {
-            for (const side which : { OURS, UPSTREAM }) {
+        for (const auto & [depth, timed] : timings) {
+            for (const side which : sides) {
                 text += string_format("| %d | %s | ", depth, SIDES[which]);
-                const timing * each = sides.count(which) ? &sides.at(which) : nullptr;
+                const timing * each = timed.count(which) ? &timed.at(which) : nullptr;
                 text += !each ? "did not fit | | | | |\n" : string_format("%.1f | %.1f | %.0f | %.0f | %.0f |\n", each->prompt, each->generation,
                                                                           each->memory.gpu, each->memory.compute, each->memory.host_cache);
             }
@@ -86,8 +89,8 @@ std::string report::markdown() const {
 
 std::string report::csv() const {
     std::string text = "depth,side,prompt,generation,gpu_mib,compute_mib,host_cache_mib\n";
-    for (const auto & [depth, sides] : timings) {
-        for (const auto & [which, each] : sides) {
+    for (const auto & [depth, timed] : timings) {
+        for (const auto & [which, each] : timed) {
             text += string_format("%d,%s,%.1f,%.1f,%.0f,%.0f,%.0f\n", depth, SIDES[which], each.prompt, each.generation, each.memory.gpu,
                                   each.memory.compute, each.memory.host_cache);
         }

@@ -16,6 +16,7 @@ struct report {
     std::vector<std::string>                         log;   // the glue's lines
     std::vector<std::string>                         notes;
     bool                                             sparse = false;
+    std::vector<side>                                sides  = { OURS, UPSTREAM };
 
     // A side that is absent did not fit.
     std::map<side, std::string>           placement; // of the user's own context

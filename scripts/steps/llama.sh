@@ -104,11 +104,14 @@ llama_operations() {
         ((seed += count))
     done
     # One of each kind of cache under -nkvo.
-    for name in deepseek32 deepseek4 glm5-next qwen4exp; do
+    for name in deepseek32 deepseek4 deepseek41 glm5-next qwen4exp; do
         for setting in mapped:fuses mapped:gathers pageable:fuses; do
             topk-operations StandIn0 "$models/$name-moe.gguf" $((seed++)) 1 nkvo="${setting%:*}" stand-in="${setting#*:}" place=layers mtp=0
         done
     done
+    # deepseek41's own gather reads a second working set, which its stores must keep fresh too.
+    GGML_TOPK_LOG=1 topk-operations StandIn0 "$models/deepseek41-moe.gguf" 902 1 nkvo=mapped stand-in=fuses flash=1 cache=f16 place=device 2>"$log.stderr"
+    grep -q "keys=64 values=64 fetch" "$log.stderr"
     # MiniMax M3 is sparse only with flash attention, and with a cache for each sequence.
     for setting in 0:fuses 0:gathers mapped:fuses pageable:fuses; do
         topk-operations StandIn0 "$models/minimax-m3-moe.gguf" $((seed++)) 1 nkvo="${setting%:*}" stand-in="${setting#*:}" flash=1 unified=0 route=always
@@ -146,14 +149,17 @@ llama_check() {
     ninja -C "$work/$build" --quiet
     check_says 0 "of KV cache are mapped from host memory" -nkvo -ctk q8_0 -ctv q8_0 --api-key a-secret --port 1
     ! grep a-secret "$work/report.md" || fail "the report holds the key"
-    # Neither has a cache that only picks read: with four slots, MiniMax M3 attends densely.
-    for name in deepseek41 minimax-m3; do
-        check_says 0 "and 0 MiB stay on the GPU" -m "$models/$name-moe.gguf" -nkvo -c 65536 --override-kv "$name.attention.indexer.top_k=int:8"
-    done
+    # With four slots, MiniMax M3 attends densely.
+    check_says 0 "and 0 MiB stay on the GPU" -m "$models/minimax-m3-moe.gguf" -nkvo -c 65536 --override-kv minimax-m3.attention.indexer.top_k=int:8
+    check_says 0 "-nkvo: " -m "$models/deepseek41-moe.gguf" -nkvo -c 65536 --override-kv deepseek41.attention.indexer.top_k=int:8
+    ! grep -E "nkvo: 0 MiB|read whole" "$work/report.md" || fail "deepseek41's cache is not mapped"
     check_says 0 "-nkvo would free about" -c 600000 --depths 0
     for fault in scale picks draw; do FAULT=$fault check_says 1 "**failed**"; done
     FAULT=full check_says 0 "| 1024 | upstream | did not fit" --depths 128,1024
     FAULT=abort check_says 0 "Upstream aborted" -ub 256 --depths 128
+    # The rows of its output repeat, so its logits tie.
+    LD_LIBRARY_PATH=$work/$build/bin "$models/model" qwen3.8 8 4 "$models/tied.gguf"
+    check_says 0 "timed, but not compared" -m "$models/tied.gguf" --patched-only
     check_says 0 "do not apply" -m "$models/tiny.gguf"
     check_says 2 "--depths takes whole numbers" --depths 4k
     check_says 2 "cannot be read" --text "$work/absent"
@@ -227,7 +233,7 @@ llama_hooks() {
         features=$work/$version/ggml/src/ggml-topk/features.cmake
         ! grep -q sparse-attention "$features" ||
             hooks+=({llama-model,private/graph}.cpp:llama_topk_rewrite_graph llama-context.cpp:llama_topk_add_nodes
-                graph/{pass,candidates,indexer,blocks,attention,dense,pooling,masks,working-sets}.cpp:graph_pass {graph/reads,cache/buffers}.cpp:sparse_cache graph/match.cpp:match_attention
+                graph/{pass,candidates,indexer,blocks,attention,dense,pooling,masks,working-sets,preload}.cpp:graph_pass {graph/reads,cache/buffers}.cpp:sparse_cache graph/match.cpp:match_attention
                 graph/editor.cpp:graph_editor graph/example.cpp:example_agrees private/inputs.cpp:llama_topk_next_turn)
         ! grep -q quick-masks "$features" || hooks+=({llama-kv-cache,llama-graph,private/masks}.cpp:llama_topk_fill_)
         ! grep -q pools "$features" || hooks+=(llama-memory-hybrid-idx.cpp:llama_topk_fill_pools llama-context.cpp:llama_topk_restore_plan)
