@@ -19,7 +19,7 @@ pub const GGML_TOPK_WORKING_SET_FORGET: u64 = 1;
 pub struct ggml_topk_working_set {
     /// Any of `GGML_TOPK_WORKING_SET_*`.
     pub options: u64,
-    /// Its lines: at least the cells that one query can name.
+    /// Its lines: at least as many as one query can need.
     pub capacity: i64,
     /// The cells of each stream of the whole cache, of which a list may use fewer.
     pub cols: i64,
@@ -27,10 +27,13 @@ pub struct ggml_topk_working_set {
     pub streams: i64,
     /// The one of them that is this call's first.
     pub first_stream: i64,
-    /// With `GGML_TOPK_WORKING_SET_FORGET`: this many lines are left holding the first cells of that stream, in order. The
+    /// If each KV head has its own picks, this may be their number. A cell then takes a line for each head that picks it,
+    /// which holds only that head's rows. 0 means 1.
+    pub heads: i64,
+    /// With `GGML_TOPK_WORKING_SET_FORGET`: the first lines are left holding this many cells of that stream, in order. The
     /// caller copies their rows, which may overlap other work, and `ggml_topk_store` drops those that change.
     pub preloaded: i64,
-    /// `ggml_topk_working_set_state_size` bytes. The first eight count the cells that were fetched since it was empty.
+    /// `ggml_topk_working_set_state_size` bytes. The first eight count the lines that were filled since it was empty.
     pub state: *mut c_void,
     /// A packed key for each KV head of each line. It, `values` and `state` are multiples of 16.
     pub keys: *mut c_void,
@@ -43,7 +46,8 @@ impl ggml_topk_working_set {
         let unknown = self.options & !GGML_TOPK_WORKING_SET_FORGET;
         ensure!(unknown == 0, InvalidArgument, "unknown options {unknown:#x}");
         SetShape::new(
-            [self.capacity, self.cols, self.streams, self.first_stream, self.preloaded].map(i128::from),
+            [self.capacity, self.cols, self.streams, self.first_stream, self.heads, self.preloaded]
+                .map(i128::from),
             self.options != 0,
         )
     }
@@ -53,16 +57,15 @@ impl ggml_topk_working_set {
     }
 }
 
-/// Stores in `bytes` the size of the state of a working set with that `capacity`, `cols` and `streams`: about 12 bytes a
-/// line and 4 a cell.
+/// Stores in `bytes` the size of the state of a working set: about 12 bytes a line, and 4 for each of its `cells`, which
+/// are `cols` x `streams` x `heads`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ggml_topk_working_set_state_size(
     capacity: i64,
-    cols: i64,
-    streams: i64,
+    cells: i64,
     bytes: *mut size_t,
 ) -> ggml_topk_status {
-    let set = ggml_topk_working_set { capacity, cols, streams, ..Default::default() };
+    let set = ggml_topk_working_set { capacity, cols: cells, ..Default::default() };
     // SAFETY: the caller's promise.
     guard(|| unsafe { write("bytes", bytes, set.shape()?.state_bytes() as size_t) })
 }

@@ -555,7 +555,7 @@ ggml_topk_status ggml_topk_indexer(const struct ggml_topk_indexer_desc *desc, co
 typedef struct ggml_topk_working_set {
     // Any of `GGML_TOPK_WORKING_SET_*`.
     uint64_t options;
-    // Its lines: at least the cells that one query can name.
+    // Its lines: at least as many as one query can need.
     int64_t capacity;
     // The cells of each stream of the whole cache, of which a list may use fewer.
     int64_t cols;
@@ -563,10 +563,13 @@ typedef struct ggml_topk_working_set {
     int64_t streams;
     // The one of them that is this call's first.
     int64_t first_stream;
-    // With `GGML_TOPK_WORKING_SET_FORGET`: this many lines are left holding the first cells of that stream, in order. The
+    // If each KV head has its own picks, this may be their number. A cell then takes a line for each head that picks it,
+    // which holds only that head's rows. 0 means 1.
+    int64_t heads;
+    // With `GGML_TOPK_WORKING_SET_FORGET`: the first lines are left holding this many cells of that stream, in order. The
     // caller copies their rows, which may overlap other work, and `ggml_topk_store` drops those that change.
     int64_t preloaded;
-    // `ggml_topk_working_set_state_size` bytes. The first eight count the cells that were fetched since it was empty.
+    // `ggml_topk_working_set_state_size` bytes. The first eight count the lines that were filled since it was empty.
     void *state;
     // A packed key for each KV head of each line. It, `values` and `state` are multiples of 16.
     void *keys;
@@ -574,9 +577,9 @@ typedef struct ggml_topk_working_set {
     void *values;
 } ggml_topk_working_set;
 
-// Stores in `bytes` the size of the state of a working set with that `capacity`, `cols` and `streams`: about 12 bytes a
-// line and 4 a cell.
-ggml_topk_status ggml_topk_working_set_state_size(int64_t capacity, int64_t cols, int64_t streams, size_t *bytes);
+// Stores in `bytes` the size of the state of a working set: about 12 bytes a line, and 4 for each of its `cells`, which
+// are `cols` x `streams` x `heads`.
+ggml_topk_status ggml_topk_working_set_state_size(int64_t capacity, int64_t cells, size_t *bytes);
 
 // ==== The cells that each query reads, for attention and gather.
 

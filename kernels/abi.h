@@ -345,6 +345,8 @@ struct PageTable {
     uint32_t shift;
     /// Entries are clamped to this many pages.
     uint32_t count;
+    /// The entries of a run: one, or in a working set one for each KV head.
+    uint32_t heads;
 };
 
 struct Cache {
@@ -641,7 +643,8 @@ struct alignas(8) Tag {
     uint32_t used;
 };
 
-/// A fully associative cache of a KV cache's rows. Its cells count through all streams.
+/// A fully associative cache of a KV cache's rows. Its cells count through all streams. With several `heads`, it takes
+/// head h of the cache's cell c for a cell of its own: c x `heads` + h.
 struct WorkingSet {
     WorkingSetHeader *header;
     /// One for each line.
@@ -655,6 +658,7 @@ struct WorkingSet {
     uint32_t capacity;
     uint32_t cols;
     uint32_t cells;
+    uint32_t heads;
     /// The stream that is the call's first.
     uint32_t first_stream;
 };

@@ -303,7 +303,8 @@ fn list_buffers(cells: &ggml_topk_cells, at: usize) -> Vec<Buffer> {
     let buffers = cells.lists.iter().enumerate().filter(|(_, list)| list.k > 0).flat_map(of_list);
     let mut buffers: Vec<_> = buffers.filter(|buffer| buffer.row_bytes > 0 && buffer.axes[0].0 > 0).collect();
     if cells.lists.iter().any(|list| list.k > 0 && list.options & GGML_TOPK_LIST_ON_HOST != 0) {
-        let bytes = [row_bytes(cells.key_type, cells.key_size), value_bytes].map(|bytes| bytes * kv_heads);
+        let bytes = [row_bytes(cells.key_type, cells.key_size), value_bytes]
+            .map(|bytes| bytes * kv_heads / cells.working_set.heads.max(1));
         buffers.extend(set_buffers(&cells.working_set, bytes, at + offset_of!(ggml_topk_cells, working_set)));
     }
     buffers
@@ -312,8 +313,9 @@ fn list_buffers(cells: &ggml_topk_cells, at: usize) -> Vec<Buffer> {
 /// For a working set at offset `at` of a descriptor, whose lines have these bytes.
 fn set_buffers(set: &ggml_topk_working_set, [key_bytes, value_bytes]: [i64; 2], at: usize) -> [Buffer; 3] {
     let mut state = 0;
+    let cells = set.cols.saturating_mul(set.streams.max(1)).saturating_mul(set.heads.max(1));
     // SAFETY: a reference.
-    unsafe { ggml_topk_working_set_state_size(set.capacity, set.cols, set.streams, &mut state) };
+    unsafe { ggml_topk_working_set_state_size(set.capacity, cells, &mut state) };
     let arrays = [
         (offset_of!(ggml_topk_working_set, state), state as i64),
         (offset_of!(ggml_topk_working_set, keys), set.capacity.saturating_mul(key_bytes)),
@@ -353,7 +355,8 @@ impl Op for ggml_topk_store_desc {
     const TAKES_SCRATCH: bool = false;
 
     fn valid(random: &mut Random, _: Format, count: i64, cols: i64, capacity: i64) -> Self {
-        let working_set = ggml_topk_working_set { capacity, cols: cols / 32 + 1, ..Default::default() };
+        let (cols, heads) = (cols / 32 + 1, random.pick(&[0, 3]));
+        let working_set = ggml_topk_working_set { capacity, cols, heads, ..Default::default() };
         let (size, row_bytes) = (size_of::<Self>() as u32, random.pick(&[18, 36, 64]));
         Self { size, count, row_bytes, cache_stride: GGML_TOPK_PACKED, working_set, ..Self::default() }
     }

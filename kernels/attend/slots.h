@@ -48,7 +48,8 @@ struct OwnList {
         if (!TOPK_RARELY(pages)) return;
         const PageTable& table = cells.lists[which].cache.pages;
         for (u32& cell : found)
-            if (cell != NO_CELL) cell = Place::in(table, pages[cell >> table.shift], cell).packed(table);
+            if (cell != NO_CELL)
+                cell = Place::in(table, pages[(cell >> table.shift) * table.heads], cell).packed(table);
     }
 };
 
@@ -75,7 +76,9 @@ struct Lists {
     TOPK_DEVICE OwnList own(u32 which) const {
         const ListBuffers& list = cells.lists[which];
         const Interval range = {list.range[0], list.range[1]};
-        return {picks(which), list.cache.pages.entries ? Place::entry(list.cache.pages, stream, 0) : nullptr,
+        const PageTable& table = list.cache.pages;
+        return {picks(which),
+                table.entries ? Place::entry(table, stream, 0) + least(kv_head, table.heads - 1) : nullptr,
                 RowMask::of(list.visibility, cells.shape.batch, range, query, query, stream)};
     }
 

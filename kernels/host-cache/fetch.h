@@ -35,8 +35,9 @@ template <class Visit> TOPK_DEVICE void each_own_slot(const FetchCall& call, Vis
         own.pages = nullptr;
         if (call.on_host[which])
             own.resolve(call.cells, which, slot - which * second, 0, lists.slots(which), cell, bias);
-        visit(place, cell[0] == NO_CELL ? NO_CELL
-                                        : (call.set.first_stream + lists.stream) * call.set.cols + cell[0]);
+        const WorkingSet& set = call.set;
+        const u32 first = (set.first_stream + lists.stream) * set.cols + least(lists.kv_head, set.heads - 1);
+        visit(place, cell[0] == NO_CELL ? NO_CELL : first + cell[0] * set.heads);
     }
 }
 
@@ -85,22 +86,23 @@ TOPK_KERNEL fetch_claim(const FetchCall call) {
 TOPK_KERNEL fetch_fill(const FetchCall call) {
     const WorkingSet& set = call.set;
     const CellsShape& shape = call.cells.shape;
-    const u32 source = !call.on_host[0], kv_heads = shape.batch.kv_heads;
+    const u32 source = !call.on_host[0], line_heads = shape.batch.kv_heads / set.heads;
     const Cache& cache = call.cells.lists[source].cache;
     await_previous_kernel();
 
-    each_own_row(
-        u64(least(set.header->fills, set.capacity)) * kv_heads * shape.sides, call.blocks, [&](u64 row) {
-            const u32 side = u32(row % shape.sides), kv_head = u32(row / shape.sides % kv_heads),
-                      bytes = shape.formats[side].bytes;
-            const u32 line = least(set.misses[row / shape.sides / kv_heads], set.capacity - 1),
-                      held = set.tags[line].cell - 1;
-            const u32 stream = held / set.cols - set.first_stream, cell = held % set.cols;
-            if (stream >= shape.batch.streams || cell >= shape.lists[source].cols) return;
-            const CacheRows& from = cache.sides[side];
-            copy_row(set.rows[side] + (u64(line) * kv_heads + kv_head) * bytes,
-                     from.start + Place::of(cache.pages, stream, cell).offset(from, kv_head, stream), bytes);
-        });
+    const u64 rows = u64(least(set.header->fills, set.capacity)) * line_heads * shape.sides;
+    each_own_row(rows, call.blocks, [&](u64 row) {
+        const u32 side = u32(row % shape.sides), head = u32(row / shape.sides % line_heads),
+                  bytes = shape.formats[side].bytes;
+        const u32 line = least(set.misses[row / shape.sides / line_heads], set.capacity - 1),
+                  held = set.tags[line].cell - 1;
+        const u32 stream = held / set.cols - set.first_stream, cell = held % set.cols / set.heads,
+                  kv_head = held % set.heads + head;
+        if (stream >= shape.batch.streams || cell >= shape.lists[source].cols) return;
+        const CacheRows& from = cache.sides[side];
+        copy_row(set.rows[side] + (u64(line) * line_heads + head) * bytes,
+                 from.start + Place::of(cache.pages, stream, cell).offset(from, kv_head, stream), bytes);
+    });
     if (call.lines)
         each_own_slot(call, [&](u64 place, u32 cell) {
             call.lines[place] = cell == NO_CELL ? -1 : i32(set.table[cell]);

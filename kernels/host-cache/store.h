@@ -11,14 +11,16 @@ TOPK_KERNEL store_rows(const StoreCall call) {
     await_previous_kernel();
     each_own_row(call.count, call.blocks, [&](u64 row) {
         const u64 cell = u64(call.cells[row]);
-        if (cell >= set.cells) return;
+        if (cell >= set.cells / set.heads) return;
         copy_row(advance(call.cache, cell, call.cache_stride), call.rows + row * call.row_bytes,
                  call.row_bytes);
-        const u32 line = set.table[cell];
-        // Two rows may name one cell, and only one of them must count its line.
-        if (lane_index() == 0 && line < set.capacity && set.tags[line].cell == cell + 1 &&
-            global_swap(&set.tags[line].cell, 0))
-            global_sum(&set.header->held, ~0u);
+        for (u32 head = lane_index(); head < set.heads; head += WARP) {
+            const u32 held = u32(cell) * set.heads + head, line = set.table[held];
+            // Two rows may name one cell, and only one of them must count its line.
+            if (line < set.capacity && set.tags[line].cell == held + 1 &&
+                global_swap(&set.tags[line].cell, 0))
+                global_sum(&set.header->held, ~0u);
+        }
     });
 }
 

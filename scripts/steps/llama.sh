@@ -116,6 +116,9 @@ llama_operations() {
     for setting in 0:fuses 0:gathers mapped:fuses pageable:fuses; do
         topk-operations StandIn0 "$models/minimax-m3-moe.gguf" $((seed++)) 1 nkvo="${setting%:*}" stand-in="${setting#*:}" flash=1 unified=0 route=always
     done
+    # So does its own gather of keys and values, a KV head at a time.
+    GGML_TOPK_LOG=1 topk-operations StandIn0 "$models/minimax-m3-moe.gguf" 903 1 nkvo=mapped stand-in=fuses flash=1 unified=0 place=device 2>"$log.stderr"
+    grep -q " fetch(" "$log.stderr"
     # A shift of quantised keys, whose whole graph would be several times as large as ours.
     topk-operations StandIn0 "$models/minimax-m3-moe.gguf" 565 1 flash=1 unified=0 nkvo=mapped
     # Its last layer reads the cache of the one before, which lies on the other GPU.

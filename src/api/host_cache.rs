@@ -28,13 +28,13 @@ use crate::{Attention, Cell, Heads, List, Slots};
 /// ```
 #[non_exhaustive]
 pub struct WorkingSet<'a, M: Memory = Host> {
-    /// [`state_size`](WorkingSet::state_size) bytes. The first eight count the cells that were fetched since it was empty.
+    /// [`state_size`](WorkingSet::state_size) bytes. The first eight count the lines that were filled since it was empty.
     pub state: &'a mut M::Array<u8>,
     /// A key for each KV head of each line.
     pub keys: &'a mut M::Array<u8>,
     /// The same, after [`Attention::values`].
     pub values: Option<&'a mut M::Array<u8>>,
-    /// Its lines: at least the cells that one query can name.
+    /// Its lines: at least as many as one query can need.
     pub capacity: usize,
     /// The cells of each stream of the whole cache, of which a list may use fewer.
     pub cols: usize,
@@ -42,14 +42,16 @@ pub struct WorkingSet<'a, M: Memory = Host> {
     pub streams: usize,
     /// The one of them that is the call's first.
     pub first_stream: usize,
+    /// If each KV head has its own picks, this may be their number. A line then holds only one head's rows of a cell.
+    pub heads: usize,
     /// Whether the call empties it first.
     pub forget: bool,
-    /// With `forget`: this many lines are left holding the first cells of the call's first stream, which the caller copies.
+    /// With `forget`: the first lines are left holding this many cells of the call's first stream, which the caller copies.
     pub preloaded: usize,
 }
 
 impl WorkingSet<'_> {
-    /// The bytes of `state`, for a cache with that many cells in all.
+    /// The bytes of `state`, for a cache with that many cells in all, times `heads`.
     pub fn state_size(capacity: usize, cells: usize) -> Result<usize> {
         let set = ggml_topk_working_set { capacity: wide(capacity), cols: wide(cells), ..Default::default() };
         Ok(set.shape()?.state_bytes() as usize)
@@ -72,6 +74,7 @@ impl<'a, M: Memory> WorkingSet<'a, M> {
             cols,
             streams: 1,
             first_stream: 0,
+            heads: 1,
             forget: false,
             preloaded: 0,
         }
@@ -79,8 +82,8 @@ impl<'a, M: Memory> WorkingSet<'a, M> {
 
     /// The sizes and options, with no buffers yet.
     pub(super) fn describe(&self) -> ggml_topk_working_set {
-        let [capacity, cols, streams, first_stream, preloaded] =
-            [self.capacity, self.cols, self.streams, self.first_stream, self.preloaded].map(wide);
+        let [capacity, cols, streams, first_stream, heads, preloaded] =
+            [self.capacity, self.cols, self.streams, self.first_stream, self.heads, self.preloaded].map(wide);
         let options = if self.forget { ffi::GGML_TOPK_WORKING_SET_FORGET } else { 0 };
         ggml_topk_working_set {
             options,
@@ -88,6 +91,7 @@ impl<'a, M: Memory> WorkingSet<'a, M> {
             cols,
             streams,
             first_stream,
+            heads,
             preloaded,
             ..Default::default()
         }
@@ -96,10 +100,11 @@ impl<'a, M: Memory> WorkingSet<'a, M> {
     /// The same with the buffers, for cells whose keys and values have these bytes.
     pub(super) fn locate(
         self,
-        [key_bytes, value_bytes]: [usize; 2],
+        cell_bytes: [usize; 2],
         memory: &mut impl Locate<'a, M>,
     ) -> Result<ggml_topk_working_set> {
-        let mut set = self.describe();
+        let (mut set, [key_bytes, value_bytes]) =
+            (self.describe(), cell_bytes.map(|bytes| bytes / self.heads.max(1)));
         set.state =
             memory.output("state", Some(self.state), [1, set.shape()?.state_bytes() as usize])?.cast();
         set.keys =

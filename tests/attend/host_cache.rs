@@ -136,6 +136,45 @@ fn preloaded_rows_do_not_cross_again_unless_they_are_written() {
 }
 
 #[test]
+fn a_head_that_picks_its_own_cells_fetches_only_its_own_rows() {
+    const COLS: usize = 50;
+    on_every_backend(|backend| {
+        let mut cached = Cached::new(backend, 2 * COLS, 6);
+        let attention = cached.attention(1).kv_heads(2);
+        let mut fetch_after = |written: i64, picks: [[i32; 2]; 2], heads| {
+            let Cached { cache, state, lines: keys, .. } = &mut cached;
+            let (before, mut lines) = (state.0[0] as u64, [0; 4]);
+            let mut set = WorkingSet::new(state.bytes(), keys.bytes(), 6, COLS);
+            set.heads = 2;
+            let (rows, cells) = (&[0xee; 2 * ROW_BYTES][..], &[written][..]);
+            attention.store(set, NewRows { rows, row_bytes: rows.len(), cells, cache })?;
+
+            let mut list: List = List::new(picks.as_flattened(), 2, &cache[..], COLS);
+            let mut set = WorkingSet::new(state.bytes(), keys.bytes(), 6, COLS);
+            (list.on_host, list.picks_by_kv_head, set.heads) = (true, true, heads);
+            attention.fetch(set, &[list], &mut lines)?;
+            for (slot, line) in lines.into_iter().enumerate() {
+                let row = 2 * picks[slot / 2][slot % 2] as usize + slot / 2;
+                assert_eq!(
+                    keys.bytes().chunks(ROW_BYTES).nth(line as usize),
+                    cache.chunks(ROW_BYTES).nth(row)
+                );
+            }
+            Ok::<_, ggml_topk::Error>(state.0[0] as u64 - before)
+        };
+        assert_eq!(fetch_after(50, [[3, 49], [7, 49]], 2).unwrap(), 4);
+        assert_eq!(
+            fetch_after(-1, [[3, 7], [7, 49]], 2).unwrap(),
+            1,
+            "only the other head had picked cell 7"
+        );
+        assert_eq!(fetch_after(49, [[3, 49], [7, 49]], 2).unwrap(), 2, "a store drops every head's line");
+        let error = fetch_after(-1, [[0; 2]; 2], 3).unwrap_err().to_string();
+        assert!(error.contains("the working set has 3 heads, but a query has picks for 2"), "{error}");
+    });
+}
+
+#[test]
 fn attention_is_right_in_slices_and_a_prompt_fetches_a_cell_once() {
     for seed in seeds(9) {
         let random = &mut Random::new(seed);

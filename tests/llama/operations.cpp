@@ -204,9 +204,7 @@ static void check(const Setting & setting, const Script & script) {
             const auto operands = ggml_topk_attention_params::of(node);
             const bool moved = setting.at("nkvo") == "mapped" && !model.mtp && !ggml_backend_buffer_is_host(node->buffer) && operands.lists[0].picks;
             const bool in_place = !reads_whole && strncmp(ggml_topk_operand(node, operands.lists[0].keys)->name, "cache_", 6) == 0;
-            // MiniMax M3 has only a prompt's staging.
-            const bool unstaged = operands.by_head && node->ne[2] <= topk::MIN_SLICE_QUERIES;
-            require(bool(operands.working_set) == moved || !in_place || unstaged, "a mapped cache is read through its working set");
+            require(bool(operands.working_set) == moved || !in_place, "a mapped cache is read through its working set");
             if (ggml_topk_is(node, ggml_topk_node::gather)) return;
         }
         if (!picks_cells(node)) return attention.keep(node);

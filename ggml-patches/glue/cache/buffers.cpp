@@ -66,7 +66,7 @@ void free_group(ggml_backend_buffer_t buffer) { delete static_cast<std::shared_p
 
 // Real models find 93% of their picks among their last four lists' worth. Every pooled key is scored for every token.
 int32_t sparse_cache::capacity(const part & part, int sequences) const {
-    return (int32_t) std::clamp<int64_t>(part.slots*(kind == scored ? 1 : 3 + std::min(sequences, 5)), 1, ggml_nrows(keys));
+    return (int32_t) std::clamp<int64_t>(part.slots*(kind == scored ? 1 : 3 + std::min(sequences, 5)), 1, ggml_nrows(keys)*part.line.heads);
 }
 
 host_cache * host_cache::of(const ggml_tensor * tensor) {
@@ -145,6 +145,7 @@ void cache_group::place(const std::vector<sparse_cache> & sparse, int sequences)
                 kept.push_back(ggml_format_name(memory, "%s (working set)", cache.keys->name));
                 placed->working_sets.push_back({ part.line, capacity, memory });
             }
+            placed->values = cache.values;
             mapped += cache.bytes();
         } else if (cache.kind != sparse_cache::scored) {
             place_on_host(cache, false);

@@ -16,7 +16,7 @@ struct sparse_cache {
     // A part of each row that is read alone. In deepseek41 the indexer has one, and attention another.
     struct part {
         ggml_topk_line line;
-        int64_t        slots; // the most cells that a token names in all layers, or 0 if none are to be kept
+        int64_t        slots; // the most lines that a token needs in all layers
     };
 
     ggml_tensor *     keys, * values; // whole caches. `values` may be null
@@ -38,6 +38,7 @@ struct host_cache {
     ggml_topk_mapping        memory       = {};
     std::vector<working_set> working_sets = {};    // one for each part, if it is mapped
     bool                     stale        = false; // something other than a store node has written to it
+    const ggml_tensor *      values       = nullptr;
 
     bool is_mapped() const { return !working_sets.empty(); }
 

@@ -136,17 +136,20 @@ static inline void ggml_topk_place_working_set(ggml_topk_working_set & set, cons
     set.values = ggml_topk_data<void>(memory, start + layout.values);
 }
 
-// That of the cache which `keys` is a view of.
+// That of the cache which `keys` is a view of. A view may take each KV head of a cell for a cell, as a working set by head does.
 static inline ggml_topk_working_set ggml_topk_describe_working_set(
         const ggml_tensor * node, const ggml_tensor * memory, const ggml_tensor * keys, const ggml_topk_cells & cells) {
     const ggml_tensor * cache = keys->view_src ? keys->view_src : keys;
-    const auto          bytes = [&](uint32_t type, int64_t size) { return ggml_row_size((ggml_type) type, size)*cells.kv_heads; };
-    const ggml_topk_line line = { 0, bytes(cells.key_type, cells.key_size), cells.options ? 0 : bytes(cells.value_type, cells.value_size) };
+    const int64_t       heads = ggml_topk_attention_params::of(node).by_head ? cells.kv_heads : 1;
+    const int64_t       cols  = cache->nb[2]/keys->nb[2], all = ggml_nbytes(cache)/keys->nb[2];
+    const auto          bytes = [&](uint32_t type, int64_t size) { return ggml_row_size((ggml_type) type, size)*cells.kv_heads/heads; };
+    const ggml_topk_line line = { 0, bytes(cells.key_type, cells.key_size), cells.options ? 0 : bytes(cells.value_type, cells.value_size), heads };
 
     ggml_topk_working_set set = {};
     set.capacity     = node->op_params[GGML_TOPK_NODE_CAPACITY];
-    set.cols         = keys->ne[2] > cache->ne[1] ? ggml_nrows(cache) : cache->ne[1]; // pools count through all streams
-    set.streams      = ggml_nrows(cache)/set.cols;
+    set.cols         = keys->ne[2] > cols ? all : cols; // pools count through all streams
+    set.streams      = all/set.cols;
+    set.heads        = heads;
     set.first_stream = keys->view_offs/cache->nb[2];
     ggml_topk_place_working_set(set, line, memory);
     return set;
@@ -227,13 +230,15 @@ static inline ggml_topk_store_desc ggml_topk_describe_store(const ggml_tensor * 
     desc.cache_stride         = (int64_t) node->nb[1];
     desc.working_set.capacity = node->op_params[GGML_TOPK_NODE_CAPACITY];
     desc.working_set.cols     = node->ne[1];
+    desc.working_set.heads    = node->op_params[GGML_TOPK_NODE_HEADS];
     desc.working_set.state    = node->src[3]->data;
     return desc;
 }
 
 // The library's part of a preload node: the state of its working set, without the cells that the graph will write.
 static inline ggml_topk_store_desc ggml_topk_describe_preload(const ggml_tensor * node) {
-    const ggml_tensor * keys = node->src[1], * values = node->src[2];
+    const ggml_tensor * keys  = node->src[1], * values = node->src[2];
+    const int32_t       heads = node->op_params[GGML_TOPK_NODE_HEADS];
 
     ggml_topk_store_desc desc = {};
     desc.size                     = sizeof(desc);
@@ -243,9 +248,10 @@ static inline ggml_topk_store_desc ggml_topk_describe_preload(const ggml_tensor 
     desc.working_set.capacity     = node->op_params[GGML_TOPK_NODE_CAPACITY];
     desc.working_set.cols         = keys->ne[1];
     desc.working_set.streams      = keys->ne[2];
+    desc.working_set.heads        = heads;
     desc.working_set.first_stream = node->op_params[GGML_TOPK_NODE_STREAM];
     desc.working_set.preloaded    = node->op_params[GGML_TOPK_NODE_PRELOADED];
-    ggml_topk_place_working_set(desc.working_set, { 0, keys->nb[1], values ? values->nb[1] : 0 }, node);
+    ggml_topk_place_working_set(desc.working_set, { 0, keys->nb[1]/heads, values ? values->nb[1]/heads : 0, heads }, node);
     return desc;
 }
 

@@ -45,7 +45,7 @@ enum class ggml_topk_node : int32_t {
 // A node's op_params, past those of GGML_OP_CUSTOM.
 enum { GGML_TOPK_NODE_TAG = 8, GGML_TOPK_NODE_BIASES, GGML_TOPK_NODE_PENALTIES };
 enum { GGML_TOPK_NODE_OPTIONS = GGML_TOPK_NODE_TAG + 1, GGML_TOPK_NODE_BY_ROW, GGML_TOPK_NODE_FIRST_ROW, GGML_TOPK_NODE_BLOCK_SIZE };
-enum { GGML_TOPK_NODE_PRELOADED = GGML_TOPK_NODE_TAG + 1, GGML_TOPK_NODE_STREAM };
+enum { GGML_TOPK_NODE_PRELOADED = GGML_TOPK_NODE_TAG + 1, GGML_TOPK_NODE_STREAM, GGML_TOPK_NODE_HEADS };
 enum { GGML_TOPK_NODE_CAPACITY = GGML_MAX_OP_PARAMS/sizeof(int32_t) - 1 }; // of its working set
 static_assert(sizeof(ggml_custom_op_params) <= GGML_TOPK_NODE_TAG*sizeof(int32_t), "the op_params overlap");
 
@@ -106,17 +106,22 @@ struct ggml_topk_gathered_offsets {
     }
 };
 
-// What a working set holds of each cell.
+// What a working set holds of each cell, or of each of its KV heads.
 struct ggml_topk_line {
-    size_t offset; // of the keys in their row
-    size_t key_bytes, value_bytes;
+    size_t  offset; // of the keys in their row
+    size_t  key_bytes, value_bytes;
+    int64_t heads = 1; // the lines of a cell
 
-    bool operator==(const ggml_topk_line & other) const { return memcmp(this, &other, sizeof(other)) == 0; }
+    size_t bytes() const { return key_bytes + value_bytes; }
+
+    bool operator==(const ggml_topk_line & other) const {
+        return offset == other.offset && key_bytes == other.key_bytes && value_bytes == other.value_bytes && heads == other.heads;
+    }
 
     // Where the keys and the values begin in one array that starts with the state, and its size.
     auto layout(int64_t capacity, int64_t cells) const {
         struct { size_t keys, values, size; } all = {};
-        GGML_ASSERT(ggml_topk_working_set_state_size(capacity, cells, 1, &all.keys) == GGML_TOPK_OK);
+        GGML_ASSERT(ggml_topk_working_set_state_size(capacity, cells*heads, &all.keys) == GGML_TOPK_OK);
         all.keys   = GGML_PAD(all.keys, 256);
         all.values = GGML_PAD(all.keys + capacity*key_bytes, 256);
         all.size   = GGML_PAD(all.values + capacity*value_bytes, 256);

@@ -43,16 +43,17 @@ ggml_tensor * new_staging(graph_pass & pass, const picked_rows & rows, int64_t c
     }
     const ggml_topk_line line      = line_of(rows);
     const earlier_work   work      = work_before(pass, rows.node, keys);
-    const bool           has_whole = line == ggml_topk_line{ 0, keys->nb[1], values ? values->nb[1] : 0 };
+    const bool           has_whole = line == ggml_topk_line{ 0, keys->nb[1]/line.heads, values ? values->nb[1]/line.heads : 0, line.heads };
     if (!work.first || !has_whole || places.size() != 1 || places[0]->op != GGML_OP_NONE) {
         return pass.new_scratch(bytes);
     }
-    const int64_t hidden = ggml_topk_glue_hidden_cells(work.operations, line.key_bytes + line.value_bytes);
+    const int64_t hidden = ggml_topk_glue_hidden_cells(work.operations, line.bytes()*line.heads);
     ggml_tensor * sources[] = { places[0], keys, values };
     ggml_tensor * node = ggml_topk_new_node(pass.ctx, ggml_topk_node::preload, { (int64_t) (bytes/sizeof(int32_t)), 1, 1, 1 }, sources, 2 + !!values);
     node->op_params[GGML_TOPK_NODE_CAPACITY]  = (int32_t) capacity;
     node->op_params[GGML_TOPK_NODE_STREAM]    = (int32_t) (rows.keys->view_offs/keys->nb[2]);
-    node->op_params[GGML_TOPK_NODE_PRELOADED] = pass.batch.is_small() ? 0 : (int32_t) std::min({ hidden, capacity, rows.keys->ne[2] });
+    node->op_params[GGML_TOPK_NODE_HEADS]     = (int32_t) line.heads;
+    node->op_params[GGML_TOPK_NODE_PRELOADED] = pass.batch.is_small() ? 0 : (int32_t) std::min({ hidden, capacity/line.heads, rows.keys->ne[2] });
     pass.start_before(work.first, node);
     return node;
 }

@@ -13,10 +13,11 @@ bool is_any_indexer(const ggml_tensor * node) {
     return ggml_topk_is(node, ggml_topk_node::indexer) || ggml_topk_is(node, ggml_topk_node::scores) || ggml_topk_is_indexer(node);
 }
 
-// Whether the cells of `view`, which lie along `axis` before its streams, are a cache's own rows from the start of a stream.
-bool has_own_cells(const ggml_tensor * view, int axis) {
+// Whether the cells of `view`, which lie along `axis` before its streams, are a cache's own rows from the start of a stream,
+// each cut into `heads`.
+bool has_own_cells(const ggml_tensor * view, int axis, int64_t heads = 1) {
     const ggml_tensor * cache = base_of(view);
-    return is_cache(view) && view->nb[axis] == cache->nb[1] && view->view_offs % cache->nb[2] < cache->nb[1] &&
+    return is_cache(view) && view->nb[axis]*heads == cache->nb[1] && view->view_offs % cache->nb[2] < view->nb[axis] &&
            (view->ne[axis + 1] == 1 || view->nb[axis + 1] == cache->nb[2]);
 }
 
@@ -32,7 +33,7 @@ std::optional<picked_rows> attended_by(ggml_tensor * node) {
         return {};
     }
     const int64_t slots = first.per_query()*first.slots() + (second.keys == first.keys ? second.slots() : 0);
-    return picked_rows{ node, first.keys, first.values, nullptr, slots, first.picks, first.by_head };
+    return picked_rows{ node, first.keys, first.values, nullptr, slots, first.per_query(), first.picks };
 }
 
 std::optional<picked_rows> scored_by(ggml_tensor * indexer) {
@@ -84,7 +85,7 @@ tensors attention_operands(const ggml_tensor * node) {
     return node->op == GGML_OP_MUL_MAT ? tensors{ node->src[1]->src[0]->src[0], node->src[0] } : tensors{ node->src[1], node->src[2] };
 }
 
-// Layers may share a cache, and some of them their picks too.
+// Layers may share a cache, and some of them their picks too. Where each stream has nodes of its own, the first's count.
 std::vector<sparse_cache::part> parts_of(const ggml_tensor * cache, const std::vector<picked_rows> & picked) {
     std::vector<sparse_cache::part> parts;
     std::set<const ggml_tensor *>   counted;
@@ -93,7 +94,7 @@ std::vector<sparse_cache::part> parts_of(const ggml_tensor * cache, const std::v
             auto part = std::find_if(parts.begin(), parts.end(), [&](const auto & each) { return each.line == line_of(rows); });
             part      = part != parts.end() ? part : parts.insert(part, { line_of(rows), 0 });
             const bool adds = rows.picks ? counted.insert(base_of(rows.picks)).second : part->slots == 0;
-            part->slots += adds && !rows.by_head ? rows.slots : 0;
+            part->slots += adds && rows.keys->view_offs < cache->nb[2] ? rows.slots : 0;
         }
     }
     return parts;
@@ -102,10 +103,14 @@ std::vector<sparse_cache::part> parts_of(const ggml_tensor * cache, const std::v
 } // namespace
 
 std::optional<picked_rows> gathered_by(ggml_tensor * node) {
-    if (!is(node, GGML_OP_GET_ROWS) || !has_own_cells(node->src[0], 1) || !ggml_is_matrix(node->src[1]) || !ggml_is_contiguous(node->src[1])) {
+    if (!is(node, GGML_OP_GET_ROWS) || !ggml_is_matrix(node->src[1]) || !ggml_is_contiguous(node->src[1])) {
         return {};
     }
-    return picked_rows{ node, node->src[0], nullptr, node->src[1], ggml_nelements(node->src[1]) };
+    const int64_t heads = base_of(node->src[0])->nb[1]/node->src[0]->nb[1];
+    if (!has_own_cells(node->src[0], 1, heads)) {
+        return {};
+    }
+    return picked_rows{ node, node->src[0], nullptr, node->src[1], ggml_nelements(node->src[1]), heads };
 }
 
 std::vector<picked_rows> find_picked_rows(const tensors & nodes) {

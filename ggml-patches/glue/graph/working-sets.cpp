@@ -18,7 +18,7 @@ uint8_t place_of(ggml_tensor * node, ggml_tensor * source) {
     return (uint8_t) (place - node->src + 1);
 }
 
-bool fit(const picked_rows & rows, int64_t lines) { return std::min(rows.slots, ggml_nrows(base_of(rows.keys))) <= lines; }
+bool fit(const picked_rows & rows, int64_t lines) { return std::min(rows.slots, ggml_nrows(base_of(rows.keys))*rows.heads) <= lines; }
 
 bool can_store(const ggml_tensor * node) {
     const ggml_tensor * cache = base_of(node);
@@ -34,6 +34,7 @@ ggml_tensor * new_stores(graph_pass & pass, const ggml_tensor * write, const hos
         ggml_tensor * sources[] = { store, rows, write->src[1], set.memory };
         store = ggml_topk_new_node(pass.ctx, ggml_topk_node::store, write->ne, sources, 4, write->type);
         store->op_params[GGML_TOPK_NODE_CAPACITY] = set.capacity;
+        store->op_params[GGML_TOPK_NODE_HEADS]    = (int32_t) set.line.heads;
         store->view_src  = write->view_src;
         store->view_offs = write->view_offs;
         std::copy_n(write->nb, GGML_MAX_DIMS, store->nb);
@@ -42,35 +43,47 @@ ggml_tensor * new_stores(graph_pass & pass, const ggml_tensor * write, const hos
 }
 
 // The line of each scored key.
-ggml_tensor * new_fetch(graph_pass & pass, const picked_rows & rows, ggml_tensor * keys, const working_set & set) {
+ggml_tensor * new_fetch(graph_pass & pass, const picked_rows & rows, const working_set & set) {
+    const auto    by_cell   = [&](ggml_tensor * view) { return view && rows.node->op != GGML_OP_CUSTOM ? ggml_permute(pass.ctx, view, 0, 2, 3, 1) : view; };
+    ggml_tensor * keys      = by_cell(rows.keys);
     const int64_t cells     = rows.scored ? rows.scored->ne[0] : keys->ne[2];
-    ggml_tensor * sources[] = { keys, set.memory, rows.scored };
-    ggml_tensor * lines     = ggml_topk_new_node(pass.ctx, ggml_topk_node::fetch, { cells, 1, 1, keys->ne[3] }, sources, 2 + !!rows.scored);
+    ggml_tensor * sources[] = { keys, set.memory, rows.scored, by_cell(rows.values) };
+    ggml_tensor * lines     = ggml_topk_new_node(pass.ctx, ggml_topk_node::fetch, { cells, 1, 1, keys->ne[3] }, sources, 4);
 
     ggml_topk_attention_params params = {};
-    params.value_size     = (uint16_t) keys->ne[0];
-    params.lists[0].keys  = 1;
-    params.working_set    = 2;
-    params.lists[0].picks = rows.scored ? 3 : 0;
+    params.value_size      = (uint16_t) (rows.values ? rows.values : keys)->ne[0];
+    params.lists[0].keys   = 1;
+    params.working_set     = 2;
+    params.lists[0].picks  = rows.scored ? 3 : 0;
+    params.lists[0].values = rows.values ? 4 : 0;
     params.store_in(lines);
     lines->op_params[GGML_TOPK_NODE_CAPACITY] = set.capacity;
     return lines;
 }
 
-// An indexer, or a gather of ggml's, that finds its keys in their lines.
-ggml_tensor * score_lines(graph_pass & pass, const picked_rows & rows, const working_set & set) {
-    const bool    fused = rows.node->op == GGML_OP_CUSTOM;
-    const auto    fetch = [&] { return new_fetch(pass, rows, fused ? rows.keys : ggml_permute(pass.ctx, rows.keys, 0, 2, 3, 1), set); };
-    ggml_tensor * lines = rows.scored ? fetch() : pass.shared(rows.keys, "lines", 0, fetch);
+// What the lines hold of the cache that `view` is of: [numbers, lines].
+ggml_tensor * rows_in(graph_pass & pass, const working_set & set, const ggml_tensor * view) {
+    const auto   layout = set.line.layout(set.capacity, ggml_nrows(base_of(view)));
+    const size_t offset = base_of(view) == host_cache::of(view)->values ? layout.values : layout.keys;
+    return ggml_reshape_2d(pass.ctx, ggml_topk_part_of(pass.ctx, set.memory, view->type, offset, view->ne[0]*set.capacity), view->ne[0], set.capacity);
+}
 
-    const size_t  offset = set.line.layout(set.capacity, ggml_nrows(base_of(rows.keys))).keys;
-    ggml_tensor * keys   = ggml_topk_part_of(pass.ctx, set.memory, rows.keys->type, offset, rows.keys->ne[0]*set.capacity);
-    if (!fused) {
-        keys = ggml_reshape_2d(pass.ctx, keys, rows.keys->ne[0], set.capacity);
-        return ggml_reshape(pass.ctx, ggml_get_rows(pass.ctx, keys, ggml_reshape_1d(pass.ctx, lines, ggml_nelements(lines))), rows.node);
+// Has ggml's own gathers find their rows in their lines.
+void gather_lines(graph_pass & pass, const picked_rows & rows, const working_set & set) {
+    ggml_tensor * lines = ggml_reshape_1d(pass.ctx, new_fetch(pass, rows, set), rows.slots);
+    for (ggml_tensor * node : { rows.node, rows.values_gather }) {
+        if (node) {
+            pass.replace(node, ggml_reshape(pass.ctx, ggml_get_rows(pass.ctx, rows_in(pass, set, node->src[0]), lines), node));
+        }
     }
-    ggml_tensor * heir = pass.copy_of(rows.node);
-    heir->src[1] = ggml_reshape_3d(pass.ctx, keys, rows.keys->ne[0], 1, set.capacity);
+}
+
+// An indexer that finds its keys in their lines.
+ggml_tensor * score_lines(graph_pass & pass, const picked_rows & rows, const working_set & set) {
+    const auto    fetch = [&] { return new_fetch(pass, rows, set); };
+    ggml_tensor * lines = rows.scored ? fetch() : pass.shared(rows.keys, "lines", 0, fetch);
+    ggml_tensor * heir  = pass.copy_of(rows.node);
+    heir->src[1] = ggml_reshape_3d(pass.ctx, rows_in(pass, set, rows.keys), rows.keys->ne[0], 1, set.capacity);
     if (!rows.scored) {
         heir->src[5] = heir->src[4]; // its scratch
         heir->op_params[GGML_TOPK_NODE_BY_ROW] = 1;
@@ -92,12 +105,12 @@ ggml_tensor * attend_to_lines(graph_pass & pass, const picked_rows & rows, const
     use(own.memory, own.capacity);
 
     const int64_t cells    = ggml_nrows(base_of(rows.keys));
-    const int64_t capacity = std::min<int64_t>(cells, ggml_topk_staging_bytes()/(own.line.key_bytes + own.line.value_bytes));
+    const int64_t capacity = std::min<int64_t>(cells*rows.heads, ggml_topk_staging_bytes()/own.line.bytes());
     if (capacity > own.capacity && pass.batch.most_tokens > MIN_SLICE_QUERIES) {
         // It follows attention's scratch in one tensor, which small batches have too, so that all keep one plan of memory.
         ggml_tensor ** scratch = std::find(std::begin(heir->src), std::end(heir->src), ggml_topk_lent_scratch(heir, 0));
         bool           is_new  = false;
-        ggml_tensor *  staging = pass.shared(rows.by_head ? base_of(rows.keys) : rows.keys, "staging", 0, [&] {
+        ggml_tensor *  staging = pass.shared(pass.batch.block_size ? base_of(rows.keys) : rows.keys, "staging", 0, [&] {
             is_new = true;
             const size_t bytes = (*scratch ? GGML_PAD(ggml_nbytes(*scratch), 256) : 0) + own.line.layout(capacity, cells).size;
             return new_staging(pass, rows, capacity, bytes);
@@ -110,6 +123,24 @@ ggml_tensor * attend_to_lines(graph_pass & pass, const picked_rows & rows, const
     }
     params.store_in(heir);
     return heir;
+}
+
+// deepseek41 and MiniMax M3 gather a small batch's picks by themselves. A gather of values follows that of their keys.
+void add_own_gathers(const tensors & nodes, std::vector<picked_rows> & picked) {
+    const auto stream_of = [](const ggml_tensor * view) { return view->view_offs/base_of(view)->nb[2]; };
+    for (ggml_tensor * node : nodes) {
+        const auto rows = mapped_cache(node->src[0]) ? gathered_by(node) : std::nullopt;
+        if (!rows || std::any_of(picked.begin(), picked.end(), [&](const picked_rows & each) { return each.node == node; })) {
+            continue;
+        }
+        if (base_of(rows->keys) != mapped_cache(rows->keys)->values) {
+            picked.push_back(*rows);
+        } else if (!picked.empty() && picked.back().scored == rows->scored && picked.back().heads == rows->heads &&
+                   stream_of(picked.back().keys) == stream_of(rows->keys)) {
+            picked.back().values        = rows->keys;
+            picked.back().values_gather = node;
+        }
+    }
 }
 
 } // namespace
@@ -129,14 +160,8 @@ void use_working_sets(graph_pass & pass) {
             pass.replace(write, new_stores(pass, write, *cache));
         }
     }
-    // deepseek41 gathers a small batch's picks by itself.
     std::vector<picked_rows> picked = find_picked_rows(pass.nodes());
-    for (ggml_tensor * node : pass.nodes()) {
-        const auto rows = mapped_cache(node->src[0]) ? gathered_by(node) : std::nullopt;
-        if (rows && std::none_of(picked.begin(), picked.end(), [&](const picked_rows & each) { return each.node == node; })) {
-            picked.push_back(*rows);
-        }
-    }
+    add_own_gathers(pass.nodes(), picked);
     for (const picked_rows & rows : picked) {
         const host_cache * cache = mapped_cache(rows.keys);
         if (untracked.count(cache) || (rows.values && mapped_cache(rows.values) != cache)) {
@@ -145,7 +170,11 @@ void use_working_sets(graph_pass & pass) {
         for (const working_set & set : cache->working_sets) {
             if (set.line == line_of(rows) && (!rows.is_scored() || fit(rows, set.capacity))) {
                 pass.need_room();
-                pass.replace(rows.node, rows.is_scored() ? score_lines(pass, rows, set) : attend_to_lines(pass, rows, set));
+                if (rows.node->op == GGML_OP_GET_ROWS) {
+                    gather_lines(pass, rows, set);
+                } else {
+                    pass.replace(rows.node, rows.is_scored() ? score_lines(pass, rows, set) : attend_to_lines(pass, rows, set));
+                }
             }
         }
     }

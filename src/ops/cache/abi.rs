@@ -42,6 +42,8 @@ pub struct PageTable {
     pub shift: u32,
     /// Entries are clamped to this many pages.
     pub count: u32,
+    /// The entries of a run: one, or in a working set one for each KV head.
+    pub heads: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -60,7 +60,7 @@ impl PageTable {
         let size = count("page_size", page_size, MAX_COUNT)?.max(1);
         ensure!(size.is_power_of_two(), Unsupported, "page_size is {size}: use a power of two");
         let count = count("page_count", page_count, MAX_COUNT)?;
-        Ok(Self { entries, stride, shift: if count == 0 { 31 } else { size.ilog2() }, count })
+        Ok(Self { entries, stride, shift: if count == 0 { 31 } else { size.ilog2() }, count, heads: 1 })
     }
 }
 
@@ -68,7 +68,7 @@ impl Cache {
     /// What a stream's `cols` cells take of the table, and of each side. A side has a name, an alignment, and the
     /// bytes of a row, which are 0 if it is absent.
     pub fn spans(&self, batch: &Batch, cols: u32, sides: [(&'static str, u32, u32); 2]) -> Result<[Span; 3]> {
-        let PageTable { entries, stride, shift, count } = self.pages;
+        let PageTable { entries, stride, shift, count, .. } = self.pages;
         ensure!(entries.is_null() || count > 0, InvalidArgument, "there are pages, but page_count is 0");
         ensure!(!entries.is_null() || count == 0, NullPointer, "pages is null, but page_count is {count}");
         let streams = if batch.queries == 0 { 0 } else { batch.streams };
@@ -88,9 +88,10 @@ impl Cache {
     /// The table is host memory that has this cell of this stream.
     #[inline(always)]
     pub unsafe fn rows_of(&self, cell: u32, kv_head: u32, stream: u32) -> [*const u8; 2] {
-        let PageTable { entries, stride, shift, count } = self.pages;
+        let PageTable { entries, stride, shift, count, heads } = self.pages;
+        let own = (cell >> shift) * heads + kv_head.min(heads - 1);
         // SAFETY: the caller's promise.
-        let entry = unsafe { at(entries, [cell >> shift, stream], [4, stride]).as_ref() };
+        let entry = unsafe { at(entries, [own, stream], [4, stride]).as_ref() };
         let page = entry.map_or(0, |&page| clamped(page, count));
         self.sides
             .map(|rows| at(rows.start, [cell & ((1 << shift) - 1), kv_head, stream, page], rows.strides))

@@ -35,7 +35,8 @@ pub struct Tag {
     pub used: u32,
 }
 
-/// A fully associative cache of a KV cache's rows. Its cells count through all streams.
+/// A fully associative cache of a KV cache's rows. Its cells count through all streams. With several `heads`, it takes
+/// head h of the cache's cell c for a cell of its own: c x `heads` + h.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct WorkingSet {
@@ -51,6 +52,7 @@ pub struct WorkingSet {
     pub capacity: u32,
     pub cols: u32,
     pub cells: u32,
+    pub heads: u32,
     /// The stream that is the call's first.
     pub first_stream: u32,
 }

@@ -50,13 +50,13 @@ pub(super) unsafe fn fetch(&FetchCall { ref cells, on_host, shared_heads, set, l
     let mut state = unsafe { State::of(&set) };
     let groups =
         (0..cells.shape.groups()).step_by(shared_heads as usize).map(|group| cells.shape.place(group));
-    let named = groups.flat_map(|place @ [.., stream]| {
+    let named = groups.flat_map(|place @ [kv_head, _, stream]| {
         // SAFETY: the caller's promise.
         let found = (0..cells.shape.slots()).map(move |slot| unsafe { cells.name_in(place, slot) });
         found.map(move |found| {
-            found
-                .filter(|found| on_host[found.0])
-                .map(|found| (set.first_stream + stream) * set.cols + found.1)
+            found.filter(|found| on_host[found.0]).map(|found| {
+                (set.first_stream + stream) * set.cols + found.1 * set.heads + kv_head % set.heads
+            })
         })
     });
 
@@ -73,17 +73,18 @@ pub(super) unsafe fn fetch(&FetchCall { ref cells, on_host, shared_heads, set, l
         let tag = state.tags[line as usize];
         (tag.cell != 0, Reverse(now.wrapping_sub(tag.used)))
     });
-    let (source, kv_heads) = (cells.lists[usize::from(!on_host[0])].cache, cells.shape.batch.kv_heads);
+    let (source, line_heads) =
+        (cells.lists[usize::from(!on_host[0])].cache, cells.shape.batch.kv_heads / set.heads);
     for (&cell, line) in misses.iter().zip(victims) {
         (state.tags[line as usize], state.table[cell as usize]) = (Tag { cell: cell + 1, used: now }, line);
-        for (kv_head, (side, format)) in
-            (0..kv_heads).flat_map(|head| std::iter::repeat(head).zip(cells.shape.sides().iter().enumerate()))
-        {
-            let (bytes, row) = (format.bytes as usize, line as usize * kv_heads as usize + kv_head as usize);
+        let (stream, col) = (cell / set.cols - set.first_stream, cell % set.cols / set.heads);
+        for head in 0..line_heads {
             // SAFETY: the caller's promise, and a list of this call named the cell.
-            unsafe {
-                let from = source.rows_of(cell % set.cols, kv_head, cell / set.cols - set.first_stream)[side];
-                set.rows[side].add(row * bytes).copy_from_nonoverlapping(from, bytes);
+            let from = unsafe { source.rows_of(col, cell % set.heads + head, stream) };
+            let row = line as usize * line_heads as usize + head as usize;
+            for (side, bytes) in cells.shape.sides().iter().map(|format| format.bytes as usize).enumerate() {
+                // SAFETY: as above.
+                unsafe { set.rows[side].add(row * bytes).copy_from_nonoverlapping(from[side], bytes) };
             }
         }
     }
@@ -101,16 +102,19 @@ pub(super) unsafe fn store(call: &StoreCall) {
     // SAFETY: the caller's promise, and a cell is used only if the cache has it.
     unsafe {
         let (mut state, bytes) = (State::of(&call.set), call.row_bytes as usize);
+        let WorkingSet { cells, heads, .. } = call.set;
         for row in 0..call.count as usize {
-            let Some(cell) = u32::try_from(*call.cells.add(row)).ok().filter(|&cell| cell < call.set.cells)
+            let Some(cell) = u32::try_from(*call.cells.add(row)).ok().filter(|&cell| cell < cells / heads)
             else {
                 continue;
             };
             advance(call.cache, cell, call.cache_stride)
                 .cast_mut()
                 .copy_from_nonoverlapping(call.rows.add(row * bytes), bytes);
-            if let Some(tag) = state.tag_of(cell) {
-                tag.cell = 0;
+            for head in 0..heads {
+                if let Some(tag) = state.tag_of(cell * heads + head) {
+                    tag.cell = 0;
+                }
             }
         }
     }

@@ -40,7 +40,12 @@ impl FetchShape {
             "a list has {cols} cols, and its working set {}",
             set.cols
         );
-        let streams = set.streams;
+        let (SetShape { streams, heads, .. }, lists) = (set, cells.batch.kv_heads / shape.shared_heads);
+        ensure!(
+            heads == 1 || heads == lists,
+            InvalidArgument,
+            "the working set has {heads} heads, but a query has picks for {lists}"
+        );
         ensure!(end <= streams.into(), InvalidArgument, "the call ends at stream {end} of {streams}");
         let alike = on_host != [true; 2] || cells.lists[0].cols == cells.lists[1].cols;
         ensure!(alike, InvalidArgument, "both lists are on the host, but their cols differ");
@@ -61,13 +66,18 @@ impl FetchShape {
         self.cells.groups() / self.shared_heads
     }
 
-    /// The most cells that so many queries of each stream can name.
+    /// The KV heads whose rows share a line.
+    fn line_heads(&self) -> u32 {
+        self.cells.batch.kv_heads / self.set.heads
+    }
+
+    /// The most lines that so many queries of each stream can need.
     pub fn most_named(&self, queries: u32, streams: u32) -> u64 {
         let lists = self.cells.lists.iter().zip(self.on_host).filter(|list| list.1);
         let slots: u64 = lists.map(|(list, _)| u64::from(list.k * list.block_size)).sum();
         let named =
             (slots * u64::from(self.cells.batch.kv_heads / self.shared_heads)).saturating_mul(queries.into());
-        named.min(self.cols().into()) * u64::from(streams)
+        named.min((self.cols() * self.set.heads).into()) * u64::from(streams)
     }
 
     fn ensure_room(&self, queries: u32, streams: u32) -> Result<()> {
@@ -86,16 +96,12 @@ impl FetchShape {
         let set = self.set.locate(buffers);
         let sides = [0, 1].map(|side| {
             let bytes = i64::from(self.cells.formats[side].bytes);
-            CacheRows {
-                start: set.rows[side],
-                strides: [0, bytes, 0, bytes * i64::from(self.cells.batch.kv_heads)],
-            }
+            let head = if set.heads > 1 { 0 } else { bytes };
+            CacheRows { start: set.rows[side], strides: [0, head, 0, bytes * i64::from(self.line_heads())] }
         });
         let entries = set.table.wrapping_add((set.first_stream * set.cols) as usize).cast();
-        Cache {
-            sides,
-            pages: PageTable { entries, stride: 4 * i64::from(set.cols), shift: 0, count: set.capacity },
-        }
+        let stride = 4 * i64::from(set.cols);
+        Cache { sides, pages: PageTable { entries, stride, shift: 0, count: set.capacity, heads: set.heads } }
     }
 
     /// The state and the rows of the working set.
@@ -104,7 +110,7 @@ impl FetchShape {
         ensure!(alike, InvalidArgument, "both lists are on the host, but their caches differ");
         let rows = |name, side: usize| {
             let bytes = self.cells.sides().get(side).map_or(0, |format| format.bytes);
-            let rows = i128::from(self.set.capacity) * i128::from(self.cells.batch.kv_heads);
+            let rows = i128::from(self.set.capacity) * i128::from(self.line_heads());
             Span::new(name, set.rows[side], 16, rows * i128::from(bytes), &[])
         };
         Ok([
@@ -131,10 +137,11 @@ impl FetchShape {
             exec.threads.wait();
             return Ok(());
         };
-        let Batch { kv_heads, queries, streams, .. } = shape.batch;
+        let Batch { queries, streams, .. } = shape.batch;
         let slots = u64::from(self.lists()) * u64::from(shape.slots());
-        let rows =
-            self.most_named(queries, streams).saturating_mul(u64::from(kv_heads) * u64::from(shape.sides));
+        let rows = self
+            .most_named(queries, streams)
+            .saturating_mul(u64::from(self.line_heads()) * u64::from(shape.sides));
         let launches = [
             strided(&gpu, Kernel::Claim, slots, 8 * AGES),
             strided(&gpu, Kernel::Fill, rows.saturating_mul(gpu.device.warp.into()), 0),

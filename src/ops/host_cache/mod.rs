@@ -21,7 +21,9 @@ pub(crate) struct SetShape {
     cols: u32,
     streams: u32,
     first_stream: u32,
-    /// If the call empties it first, the cells that it then holds.
+    /// The lines of a cell.
+    heads: u32,
+    /// If the call empties it first, the lines that it then holds.
     forget: Option<u32>,
 }
 
@@ -32,14 +34,21 @@ pub(crate) struct SetBuffers {
 }
 
 impl SetShape {
-    pub fn new([capacity, cols, streams, first_stream, preloaded]: [i128; 5], forget: bool) -> Result<Self> {
+    pub fn new(sizes: [i128; 6], forget: bool) -> Result<Self> {
+        let [capacity, cols, streams, first_stream, heads, preloaded] = sizes;
         let count = |name, size| count(name, size, MAX_COUNT);
         let (capacity, first_stream) = (count("capacity", capacity)?, count("first_stream", first_stream)?);
         let (cols, streams) = (count("the working set's cols", cols)?, count("its streams", streams)?.max(1));
-        count("the working set's cols x streams", i128::from(cols) * i128::from(streams))?;
-        let most = if forget && first_stream < streams { capacity.min(cols) } else { 0 };
-        let preloaded = crate::error::count("preloaded", preloaded, most)?;
-        Ok(Self { capacity, cols, streams, first_stream, forget: forget.then_some(preloaded) })
+        let heads = count("its heads", heads)?.max(1);
+        count("its cols x streams x heads", [cols, streams, heads].map(i128::from).iter().product())?;
+        let most = if forget && first_stream < streams { cols.min(capacity / heads) } else { 0 };
+        let preloaded = heads * crate::error::count("preloaded", preloaded, most)?;
+        Ok(Self { capacity, cols, streams, first_stream, heads, forget: forget.then_some(preloaded) })
+    }
+
+    /// The cells that it has room for with all their heads.
+    fn whole_cells(&self) -> u32 {
+        self.capacity / self.heads
     }
 
     /// Where the tags, the misses and the table begin in the state, and where it ends.
@@ -47,7 +56,7 @@ impl SetShape {
         let tags = size_of::<WorkingSetHeader>() as u64;
         let misses = tags + size_of::<Tag>() as u64 * u64::from(self.capacity);
         let table = misses + 4 * u64::from(self.capacity);
-        [tags, misses, table, table + 4 * u64::from(self.cols * self.streams)]
+        [tags, misses, table, table + 4 * u64::from(self.cols * self.streams * self.heads)]
     }
 
     pub fn state_bytes(&self) -> u64 {
@@ -60,9 +69,10 @@ impl SetShape {
 
     fn locate(&self, &SetBuffers { state, rows }: &SetBuffers) -> WorkingSet {
         let [tags, misses, table, _] = self.offsets().map(|offset| state.wrapping_add(offset as usize));
-        let Self { capacity, cols, streams, first_stream, .. } = *self;
+        let Self { capacity, streams, first_stream, heads, .. } = *self;
+        let (cols, cells) = (self.cols * heads, self.cols * heads * streams);
         let (header, tags, misses, table) = (state.cast(), tags.cast(), misses.cast(), table.cast());
-        WorkingSet { header, tags, misses, table, rows, capacity, cols, cells: cols * streams, first_stream }
+        WorkingSet { header, tags, misses, table, rows, capacity, cols, cells, heads, first_stream }
     }
 
     /// Empties it, if the call asks for that.

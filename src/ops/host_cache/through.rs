@@ -60,7 +60,7 @@ impl<O: ReadsCells> Through<O> {
             if fetch.most_named(queries, 1) > capacity.into() {
                 let most = capacity / fetch.most_named(1, 1) as u32;
                 sliced = Part::of_one_stream(whole, fetch, queries.div_ceil(queries.div_ceil(most)), 1);
-                let passes = fetch.cols().div_ceil(capacity);
+                let passes = fetch.cols().div_ceil(fetch.set.whole_cells());
                 in_passes = whole.in_passes().map(|op| Part::of_one_stream(op, fetch, queries, passes));
             } else if fetch.most_named(queries, streams) > capacity.into() {
                 sliced = Part::of_one_stream(whole, fetch, queries, 1);
@@ -126,11 +126,11 @@ impl<O: ReadsCells, P: Plan<O::Buffers>> ThroughPlan<'_, O, P> {
     ) -> Result<()> {
         let is_last = pass + 1 == self.part.passes;
         O::begin_pass(&mut own, pass, is_last);
-        let (lists, first) = (O::lists(&mut own), pass * fetch.set.capacity);
+        let (lists, step) = (O::lists(&mut own), fetch.set.whole_cells());
         for (list, on_host) in lists.iter_mut().zip(fetch.on_host) {
             // The last pass also has any list that is not on the host.
-            let end = if is_last { list.range[1] } else { u32::from(on_host) * (first + fetch.set.capacity) };
-            list.range = [u32::from(on_host) * first, end];
+            let step = u32::from(on_host) * step;
+            list.range = [pass * step, if is_last { list.range[1] } else { (pass + 1) * step }];
         }
         // SAFETY: the caller's promise, and `Through::new` sized the part for the working set.
         unsafe {

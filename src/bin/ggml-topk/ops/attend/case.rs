@@ -41,13 +41,13 @@ pub fn table(Scope { quick, full_size, limits, .. }: Scope, attends: bool) -> Ve
             (turn(&[0, 0, 0, 0, 64], seed), turn(&[0, 0, 0, 0, 0, 4, 4], seed));
         case(cells, attends.then_some(heads), turn(&FLAGS, seed / 2 % 4), seed as u64, limits)
     });
-    let own = (0..12).filter_map(|seed| {
+    let own = (0..14).filter_map(|seed| {
         if !attends {
             Some(super::store::case(seed as u64, 4 * most_slots))
         } else if seed < 6 {
             Some(short_prompt(seed, limits))
         } else {
-            (full_size && !quick || seed < 9).then(|| host_prompt(seed, limits))
+            (full_size && !quick || seed < 10).then(|| host_prompt(seed, limits))
         }
     });
     mixtures.chain(models).chain(own).collect()
@@ -55,15 +55,22 @@ pub fn table(Scope { quick, full_size, limits, .. }: Scope, attends: bool) -> Ve
 
 /// A prompt whose cache is in host memory, and takes a GPU several passes. The last ones outgrow its scratch too.
 fn host_prompt(seed: usize, card: Option<Limits>) -> Case {
-    let model = turn(&[Model::Deepseek4, Model::Qwen4, Model::Deepseek32], seed);
-    let (queries, cols, k) = if seed < 9 { (49, 90, 12) } else { (601, 3000, 128) };
+    let model = turn(&[Model::Deepseek32, Model::Minimax, Model::Deepseek4, Model::Qwen4], seed);
+    let (queries, cols, k) = if seed < 10 { (49, 90, 12) } else { (601, 3000, 128) };
     let (mut cells, heads) = specs(model, turn(&[KeyType::F16, KeyType::Q8_0], seed), queries, cols, k);
     (cells.guarded, cells.streams, cells.working_set) = (true, 1 + seed % 2, 3);
     cells.lists[0] = ListSpec { visible: true, holes: true, ..cells.lists[0] };
+    if cells.lists[0].by_head {
+        (cells.lists[0].block, cells.lists[0].k) = (Some(4), k / 4);
+    }
     if cells.lists[1].every_cell {
         (cells.lists[1].k, cells.lists[1].cols) = (k, k);
     }
-    let heads = HeadsSpec { heads: if seed < 9 { 2 } else { heads.heads }, spread: 4.0, ..heads };
+    let heads = HeadsSpec {
+        heads: if seed < 10 { cells.kv_heads.max(2) } else { heads.heads },
+        spread: 4.0,
+        ..heads
+    };
     case(cells, Some(heads), Flags::NONE, 1000 + seed as u64, card)
 }
 

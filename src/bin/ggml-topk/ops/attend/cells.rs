@@ -93,6 +93,11 @@ impl CellsSpec {
         [true, self.has_one_cache()].map(|is_first| is_first && self.working_set > 0)
     }
 
+    /// The lines of a cell. Only the first list's picks decide, so that some cases have whole cells for each head's picks.
+    pub fn set_heads(&self) -> usize {
+        if self.lists[0].by_head { self.kv_heads } else { 1 }
+    }
+
     /// The slots of a query that may name a cell on the host.
     pub fn host_slots(&self) -> usize {
         let slots = izip!(self.lists, self.on_host())
@@ -215,6 +220,7 @@ impl Cells {
             cols,
             streams: streams + 1,
             first_stream: 1,
+            heads: spec.set_heads() as i64,
             ..Default::default()
         };
         cells
@@ -238,11 +244,11 @@ impl Cells {
             (cells.lists[1].keys, cells.lists[1].values) = (cells.lists[0].keys, cells.lists[0].values);
         }
         if let set @ ggml_topk_working_set { capacity: 1.., .. } = &mut cells.working_set {
-            let (lines, all) = (set.capacity as usize, (set.cols * set.streams) as usize);
+            let (lines, all) = (set.capacity as usize, (set.cols * set.streams * set.heads) as usize);
             set.state = buffers.input("state", &vec![0u8; WorkingSet::state_size(lines, all)?])?;
             for (rows, (kind, size)) in izip!([&mut set.keys, &mut set.values], self.spec.sides()) {
-                *rows = buffers
-                    .input("lines", &vec![0xffu8; lines * self.spec.kv_heads * kind.row_size(size)])?;
+                let bytes = self.spec.kv_heads / self.spec.set_heads() * kind.row_size(size);
+                *rows = buffers.input("lines", &vec![0xffu8; lines * bytes])?;
             }
         }
         Ok(cells)
@@ -274,15 +280,14 @@ impl List {
             true => strays[rng.random_range(0..strays.len())],
             false => index as i32,
         };
-        let (mut picks, mut recency) =
-            (Vec::new(), Recency::new(if spec.local { spec.blocks() } else { 0 }, rng));
-        for _ in count_if(!spec.every_cell, all.rows() * if spec.by_head { all.kv_heads } else { 1 }) {
+        let (mut picks, lists) = (Vec::new(), if spec.by_head { all.kv_heads } else { 1 });
+        let mut recency = count_if(spec.local, lists).map(|_| Recency::new(spec.blocks(), rng)).collect_vec();
+        for list in count_if(!spec.every_cell, all.rows() * lists) {
             // Distinct and ascending, as top-k gives them, and repeated if the cache is too small.
             let count = k.min(spec.blocks());
-            let chosen = if spec.local {
-                recency.pick(count, rng)
-            } else {
-                sample(rng, spec.blocks(), count).into_vec()
+            let chosen = match recency.get_mut(list % lists) {
+                Some(recency) => recency.pick(count, rng),
+                None => sample(rng, spec.blocks(), count).into_vec(),
             };
             let chosen = chosen.into_iter().sorted();
             let odds = [1, 2, 9, 9, 9, 999][rng.random_range(0..6)];

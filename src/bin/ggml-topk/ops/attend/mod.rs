@@ -96,7 +96,7 @@ fn bench(sweep: &Sweep, table: &mut Table, attends: bool) -> Result<()> {
             let timed = timed.with_context(|| format!("{queries}x{cols} k{k} {model} {keys}"));
             let Some((us, scratch, fetched)) = table.unless_failed(timed) else { continue };
             let (bytes, share) = (
-                fetched * cell_bytes,
+                fetched * cell_bytes / spec.set_heads(),
                 format!("{:.3}", fetched as f64 / (queries * spec.host_slots()).max(1) as f64),
             );
             table.row(&[
@@ -107,7 +107,7 @@ fn bench(sweep: &Sweep, table: &mut Table, attends: bool) -> Result<()> {
     Ok(())
 }
 
-/// The microseconds, the scratch and the fetched cells of a call, whose every set of outputs is then checked.
+/// The microseconds, the scratch and the filled lines of a call, whose every set of outputs is then checked.
 fn time(
     call: &Call,
     spec: &CellsSpec,
