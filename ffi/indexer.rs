@@ -9,13 +9,15 @@ use super::{GGML_TOPK_PACKED, ggml_topk_exec, ggml_topk_status};
 use crate::KeyType;
 use crate::error::{Result, count, ensure};
 use crate::ops::cache::abi::{Batch, PageTable, Visibility};
-use crate::ops::indexer::{DEFAULT_SCRATCH_CAP, HEAD_SIZE, IndexerBuffers, IndexerShape, Operands, Picks};
+use crate::ops::indexer::{
+    Candidates, DEFAULT_SCRATCH_CAP, HEAD_SIZE, IndexerBuffers, IndexerShape, Operands,
+};
 use libc::{c_void, size_t};
 
 /// A pick whose score is -inf gets the index -1, in the slot where it stands.
 pub const GGML_TOPK_INDEXER_DROP_MASKED: u32 = 1;
 /// Selects nothing: `values` receives all `cols` scores of each row, with -inf where it sees no cell. It ignores
-/// `k`, `order` and `indices`, and needs scratch only with a `block_size`.
+/// `k`, `order` and `indices`, and needs scratch only with a `block_size` or `candidates`.
 pub const GGML_TOPK_INDEXER_ALL_SCORES: u32 = 2;
 /// Rounds nothing to half precision, and is far slower on a GPU.
 pub const GGML_TOPK_INDEXER_PORTABLE: u32 = 4;
@@ -107,6 +109,13 @@ pub struct ggml_topk_indexer_desc {
     /// With `GGML_TOPK_INDEXER_ALL_SCORES`, `values` receives only the best score of each block of this many cells: a
     /// power of two from 4 to 128. The last block may be shorter, and NaN counts as -inf. 0 means no blocks.
     pub block_size: i64,
+    /// Optional: `candidate_count` blocks for each row, packed, outside which it sees no cell. Block b has the
+    /// `candidate_size` cells from b x `candidate_size` on, and one that is out of range has none. They count as `visible` does.
+    pub candidates: *const i32,
+    /// The blocks of each row.
+    pub candidate_count: i64,
+    /// 0 without `candidates`.
+    pub candidate_size: i64,
 }
 
 impl ggml_topk_indexer_desc {
@@ -150,23 +159,22 @@ unsafe impl Descriptor for ggml_topk_indexer_desc {
             PageTable::new(self.pages, self.pages_stride, self.page_size.into(), self.page_count.into())?;
         let sequence_count = count("sequence_count", self.sequence_count.into(), i32::MAX as u32)?;
         let (key_type, sizes) = (parse_key_type(self.key_type)?, [self.heads, self.head_size, self.cols]);
+        let cap = if self.scratch_cap == 0 { DEFAULT_SCRATCH_CAP } else { self.scratch_cap };
         let mut shape =
-            IndexerShape::new(key_type, batch, sizes.map(i128::from), has(GGML_TOPK_INDEXER_PORTABLE))?;
-        let scratch_cap = if self.scratch_cap == 0 { DEFAULT_SCRATCH_CAP } else { self.scratch_cap };
+            IndexerShape::new(key_type, batch, sizes.map(i128::from), has(GGML_TOPK_INDEXER_PORTABLE), cap)?;
+        let candidates =
+            Candidates::new(self.candidates, self.candidate_count.into(), self.candidate_size.into())?;
+        shape.has_candidates = candidates.size > 0;
         if self.block_size != 0 {
-            shape = shape.in_blocks(self.block_size, scratch_cap)?;
+            shape = shape.in_blocks(self.block_size)?;
             ensure!(
                 has(GGML_TOPK_INDEXER_ALL_SCORES),
                 InvalidArgument,
                 "block_size is set, but the call picks"
             );
         } else if !has(GGML_TOPK_INDEXER_ALL_SCORES) {
-            shape = shape.picking(Picks {
-                k: self.k.into(),
-                order: self.order.try_into()?,
-                drop_masked: has(GGML_TOPK_INDEXER_DROP_MASKED),
-                scratch_cap,
-            })?;
+            shape =
+                shape.picking(self.k.into(), self.order.try_into()?, has(GGML_TOPK_INDEXER_DROP_MASKED))?;
         }
 
         let Self { cols, queries, streams, heads, mask_strides, visible, visible_strides, .. } = *self;
@@ -183,6 +191,7 @@ unsafe impl Descriptor for ggml_topk_indexer_desc {
             weight_strides: resolve(4 * heads, [queries, streams], self.weight_strides),
             cache: cache(batch, cols, pages, [keys, scales]),
             visibility: visibility(batch, cols, seen),
+            candidates,
         };
         let (indices, values) = ((self.indices, self.indices_stride), (self.values, self.values_stride));
         let outputs = outputs(shape.top.k.into(), indices, values);

@@ -424,7 +424,7 @@ ggml_topk_status ggml_topk_sample(const struct ggml_topk_sample_desc *desc, cons
 // A pick whose score is -inf gets the index -1, in the slot where it stands.
 #define GGML_TOPK_INDEXER_DROP_MASKED 1
 // Selects nothing: `values` receives all `cols` scores of each row, with -inf where it sees no cell. It ignores
-// `k`, `order` and `indices`, and needs scratch only with a `block_size`.
+// `k`, `order` and `indices`, and needs scratch only with a `block_size` or `candidates`.
 #define GGML_TOPK_INDEXER_ALL_SCORES 2
 // Rounds nothing to half precision, and is far slower on a GPU.
 #define GGML_TOPK_INDEXER_PORTABLE 4
@@ -514,6 +514,13 @@ typedef struct ggml_topk_indexer_desc {
     // With `GGML_TOPK_INDEXER_ALL_SCORES`, `values` receives only the best score of each block of this many cells: a
     // power of two from 4 to 128. The last block may be shorter, and NaN counts as -inf. 0 means no blocks.
     int64_t block_size;
+    // Optional: `candidate_count` blocks for each row, packed, outside which it sees no cell. Block b has the
+    // `candidate_size` cells from b x `candidate_size` on, and one that is out of range has none. They count as `visible` does.
+    const int32_t *candidates;
+    // The blocks of each row.
+    int64_t candidate_count;
+    // 0 without `candidates`.
+    int64_t candidate_size;
 } ggml_topk_indexer_desc;
 
 // Describes one stream with heads of 128, whose picks may come in any order.

@@ -176,6 +176,7 @@ enum class Kernel : uint32_t {
     pick_listed,
     pick_seen,
     block_maxima,
+    mark_candidates,
     attend_hopper,
     attend_wide,
     attend512,
@@ -696,6 +697,14 @@ struct StoreCall {
     uint32_t blocks;
 };
 
+/// The blocks of cells that each row is kept to.
+struct Candidates {
+    const int32_t *blocks;
+    uint32_t count;
+    /// The cells of each. 0 if the call has no candidates.
+    uint32_t size;
+};
+
 /// What is read. `ggml_topk_indexer_desc` explains the fields.
 struct Operands {
     const float *q;
@@ -704,6 +713,7 @@ struct Operands {
     int64_t weight_strides[2];
     Cache cache;
     Visibility visibility;
+    Candidates candidates;
 };
 
 /// The checked types and sizes of the operands.
@@ -816,6 +826,14 @@ struct SeenCall {
     /// It has no scores.
     Scoring scoring;
     Outputs to;
+};
+
+/// Sets a bit for each cell of a row's candidates, up to its end, unless `visible` hides it.
+struct CandidateCall {
+    /// It has no scores.
+    Scoring scoring;
+    /// Packed rows of whole words.
+    uint32_t *bits;
 };
 
 /// Writes the best of each 2^`shift` scores of a piece.

@@ -10,6 +10,7 @@
 #include "gather/gather.h"
 #include "host-cache/fetch.h"
 #include "host-cache/store.h"
+#include "indexer/candidates.h"
 #include "indexer/carry.h"
 #include "indexer/listed.h"
 #include "indexer/maxima.h"
@@ -82,6 +83,7 @@ template <class Type, class Use> const char* with_kernel(Kernel kernel, [[maybe_
     case Kernel::pick_listed: TOPK_IF_RADIX(pick_listed);
     case Kernel::pick_seen: TOPK_IF_RADIX(pick_seen);
     case Kernel::block_maxima: TOPK_IF_RADIX(block_maxima);
+    case Kernel::mark_candidates: TOPK_IF_RADIX(mark_candidates);
 
     case Kernel::attend_hopper: TOPK_IF_RADIX(attend_hopper);
     case Kernel::attend_wide: TOPK_IF_RADIX(attend_warps<576, 512, 2>);

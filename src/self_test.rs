@@ -154,6 +154,12 @@ fn indexer(arrays: &mut Arrays, kind: KeyType, [heads, queries, cols]: [i64; 3])
     }
 }
 
+fn among_candidates(arrays: &mut Arrays) -> ggml_topk_indexer_desc {
+    let picking = indexer(arrays, KeyType::F16, [2, 4, 1024]);
+    let candidates = arrays.input(4 * 30, |bits| (bits % 128) as i32);
+    ggml_topk_indexer_desc { candidates, candidate_count: 30, candidate_size: 8, ..picking }
+}
+
 fn block_maxima(arrays: &mut Arrays) -> ggml_topk_indexer_desc {
     let picking = indexer(arrays, KeyType::F16, [2, 4, 1024]);
     let (options, values) = (GGML_TOPK_INDEXER_ALL_SCORES, arrays.output(4 * 8, 0.0));
@@ -243,7 +249,8 @@ pub(crate) unsafe fn run(op: u32, exec: &Exec) -> Result<()> {
             ]
             .iter()
             .try_for_each(|&(kind, sizes)| trial(exec, |all| indexer(all, kind, sizes)))
-            .and_then(|()| trial(exec, block_maxima)),
+            .and_then(|()| trial(exec, block_maxima))
+            .and_then(|()| trial(exec, among_candidates)),
             GGML_TOPK_OP_ATTEND => kinds.iter().try_for_each(|&kind| {
                 let shapes = [([576, 512], 64), ([256, 256], 12), ([128, 128], 16)];
                 shapes

@@ -184,7 +184,10 @@ impl Op for ggml_topk_indexer_desc {
         let (page_size, page_count, sequence_count) =
             (random.pick(&[0, 4]), random.pick(&[0, 0, 5]), random.pick(&[0, 0, 2]));
         let options = random.below(8) as u32;
+        let (candidate_count, candidate_size) = random.pick(&[(0, 0), (0, 0), (3, 5)]);
         Self {
+            candidate_count,
+            candidate_size,
             order: random.below(3) as u32,
             options,
             block_size: if options & GGML_TOPK_INDEXER_ALL_SCORES == 0 {
@@ -213,7 +216,8 @@ impl Op for ggml_topk_indexer_desc {
         let (rows, picks) = (queries * streams, self.options & GGML_TOPK_INDEXER_ALL_SCORES == 0);
         let scores = (cols - 1) / self.block_size.max(1) + 1;
         let values = buffer!(values, if picks { self.k } else { scores }, 4, [(rows, self.values_stride)]);
-        vec![
+        let candidates = buffer!(candidates, self.candidate_count, 4, [(rows, 4 * self.candidate_count)]);
+        let mut all = vec![
             buffer!(q, self.head_size, 4, [(heads, q[0]), (queries, q[1]), (streams, q[2])]),
             buffer!(keys, key_bytes, 1, cache(key_bytes, [key[0], key[1], self.page_stride])),
             buffer!(key_scales, 1, 4, cache(4, self.key_scale_strides)).optional(),
@@ -229,7 +233,9 @@ impl Op for ggml_topk_indexer_desc {
             buffer!(lengths, 1, 4, [(rows, 4)]).optional(),
             buffer!(indices, if picks { self.k } else { 0 }, 4, [(rows, self.indices_stride)]).written(),
             Buffer { optional: picks, ..values.written() },
-        ]
+        ];
+        all.extend((self.candidate_size > 0).then_some(candidates));
+        all
     }
 }
 

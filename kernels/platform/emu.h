@@ -49,6 +49,7 @@ TOPK_DEVICE u32 shared_sum(u32* word, u32 amount) { return shared_add(word, amou
 TOPK_DEVICE void shared_max(u32* word, u32 value) { *word = *word < value ? value : *word; }
 TOPK_DEVICE u32 global_sum(u32* word, u32 amount) { return shared_add(word, amount); }
 TOPK_DEVICE u64 global_sum(u64* word, u64 amount) { return (*word += amount) - amount; }
+TOPK_DEVICE void global_or(u32* word, u32 bits) { *word |= bits; }
 TOPK_DEVICE u32 global_swap(u32* word, u32 value) { return std::exchange(*word, value); }
 TOPK_DEVICE void shared_or(u32* word, u32 bits) { *word |= bits; }
 TOPK_DEVICE bool arrives_last(u32* arrived, u32 own, u32 all, emu::Site site = {}) {

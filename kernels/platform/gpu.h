@@ -136,6 +136,7 @@ TOPK_DEVICE u64 global_sum(u64* word, u64 amount) {
     return atomicAdd(reinterpret_cast<unsigned long long*>(word), static_cast<unsigned long long>(amount));
 }
 TOPK_DEVICE u32 global_swap(u32* word, u32 value) { return atomicExch(word, value); }
+TOPK_DEVICE void global_or(u32* word, u32 bits) { atomicOr(word, bits); }
 TOPK_DEVICE void shared_or(u32* word, u32 bits) { atomicOr(word, bits); }
 
 // Orders this thread's accesses to global memory, as other blocks see them.

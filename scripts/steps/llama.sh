@@ -64,7 +64,8 @@ llama() {
     [[ $(wc -l <"$models/context.csv") == 5 ]] || fail "a model or a side was not timed"
     # That model has eight heads to a key, which is enough for the CPU to fuse unasked.
     GGML_TOPK_ATTENTION=auto topk-sparse CPU "$models/qwen4exp-8-4.gguf" qwen4exp 8 100 attention
-    GGML_TOPK_INDEXER_MB=1 CONTEXT=300 sparse_check deepseek41 attention sliced
+    GGML_TOPK_INDEXER_MB=1 CONTEXT=300 GGML_TOPK_LOG=1 sparse_check deepseek41 attention sliced 2>"$log.stderr"
+    grep -q " candidates(" "$log.stderr"
     GGML_TOPK_INDEXER_MB=1 CONTEXT=700 sparse_check deepseek41 attention sliced streams q8_0
     GGML_TOPK_INDEXER_MB=1 CONTEXT=1100 sparse_check minimax-m3 attention sliced
     CONTEXT=300 sparse_check minimax-m3 attention streams q8_0 2>&1 | tee "$work/streams"

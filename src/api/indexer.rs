@@ -32,6 +32,7 @@ pub struct Indexer {
     page_size: usize,
     page_count: usize,
     pub(super) block_size: usize,
+    candidates: [usize; 2],
     drop_masked: bool,
     portable: bool,
     scratch_cap: usize,
@@ -60,13 +61,15 @@ pub struct IndexerInputs<'a, M: Memory = Host> {
     pub pages: Option<&'a M::Array<i32>>,
     /// One for each of `keys`, and not negative.
     pub key_scales: Option<&'a M::Array<f32>>,
+    /// For each row, the blocks of cells that it is kept to: see [`Indexer::candidates`].
+    pub candidates: Option<&'a M::Array<i32>>,
 }
 
 impl<'a, M: Memory> IndexerInputs<'a, M> {
     /// With none of the optional arrays.
     pub fn new(q: &'a M::Array<f32>, keys: &'a M::Array<u8>, weights: &'a M::Array<f32>) -> Self {
-        let (mask, lengths, starts, visible, sequences, pages, key_scales) = Default::default();
-        Self { q, keys, weights, mask, lengths, starts, visible, sequences, pages, key_scales }
+        let (mask, lengths, starts, visible, sequences, pages, key_scales, candidates) = Default::default();
+        Self { q, keys, weights, mask, lengths, starts, visible, sequences, pages, key_scales, candidates }
     }
 }
 
@@ -85,6 +88,7 @@ impl TopK {
             page_size: 1,
             page_count: 0,
             block_size: 0,
+            candidates: [0; 2],
             drop_masked: false,
             portable: false,
             scratch_cap: DEFAULT_SCRATCH_CAP as usize,
@@ -115,6 +119,11 @@ impl Indexer {
     /// The streams share `page_count` pages of `page_size` keys, a power of two, and find theirs through `pages`.
     pub fn pages(self, page_size: usize, page_count: usize) -> Self {
         Self { page_size, page_count, ..self }
+    }
+
+    /// Each row sees only the `count` blocks of `size` cells that `candidates` names.
+    pub fn candidates(self, count: usize, size: usize) -> Self {
+        Self { candidates: [count, size], ..self }
     }
 
     /// Picks from host memory. `values` receives the picks' scores.
@@ -153,6 +162,8 @@ impl Indexer {
             page_size: wide(self.page_size),
             page_count: wide(self.page_count),
             block_size: wide(self.block_size),
+            candidate_count: wide(self.candidates[0]),
+            candidate_size: wide(self.candidates[1]),
             ..ggml_topk_indexer_desc::packed(self.key_type, heads, queries, cols, k)
         })
     }
@@ -184,6 +195,7 @@ impl Indexer {
         desc.sequences = memory.input("sequences", inputs.sequences, [rows, 1])?;
         desc.starts = memory.input("starts", inputs.starts, [rows, 1])?;
         desc.lengths = memory.input("lengths", inputs.lengths, [rows, 1])?;
+        desc.candidates = memory.input("candidates", inputs.candidates, [rows, self.candidates[0]])?;
         desc.indices = memory.output("indices", indices, [rows, slots])?;
         desc.values = memory.output("values", values, [rows, slots])?;
         desc.parse()

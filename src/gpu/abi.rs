@@ -37,6 +37,7 @@ pub enum Kernel {
     PickListed,
     PickSeen,
     BlockMaxima,
+    MarkCandidates,
     AttendHopper,
     AttendWide,
     Attend512,

@@ -146,7 +146,7 @@ fn a_head_that_picks_its_own_cells_fetches_only_its_own_rows() {
             let (before, mut lines) = (state.0[0] as u64, [0; 4]);
             let mut set = WorkingSet::new(state.bytes(), keys.bytes(), 6, COLS);
             set.heads = 2;
-            let (rows, cells) = (&[0xee; 2 * ROW_BYTES][..], &[written][..]);
+            let (rows, cells) = (&vec![0xee; 2 * ROW_BYTES][..], &[written][..]);
             attention.store(set, NewRows { rows, row_bytes: rows.len(), cells, cache })?;
 
             let mut list: List = List::new(picks.as_flattened(), 2, &cache[..], COLS);

@@ -3,7 +3,7 @@
 use crate::cards::OTHER_CARDS;
 use crate::machines::{Skipped, assert_every_barrier_is_needed, assert_reached, machine};
 use crate::random::{Random, seeds};
-use crate::{Problem, call_with, maxima_call, random_call, unscored_call};
+use crate::{Problem, call_with, candidates_call, maxima_call, random_call, unscored_call};
 use ggml_topk::{Backend, MmaKind, Order, f16};
 use std::collections::BTreeSet;
 
@@ -66,17 +66,17 @@ fn workload((mma, backend, most_kb): (MmaKind, Backend, u32), skipped_barrier: &
             _ => random_call(random, backend),
         })
     };
-    let seeded_call_without_top_k = |seed| {
+    let seeded_call_of_an_option = |seed| {
         let mut machine = machine(seed, 2, 256, 64);
         machine.skipped_barrier.clone_from(skipped_barrier);
-        let call = if seed % 2 == 0 { unscored_call } else { maxima_call };
+        let call = [unscored_call, maxima_call, candidates_call][seed as usize % 3];
         machine.run(|| call(&mut Random::new(seed), backend))
     };
-    seeds(75).flat_map(seeded_call).chain(seeds(24).flat_map(seeded_call_without_top_k)).collect()
+    seeds(75).flat_map(seeded_call).chain(seeds(33).flat_map(seeded_call_of_an_option)).collect()
 }
 
 /// What every card must reach.
-const NAMES: [&str; 10] = [
+const NAMES: [&str; 11] = [
     "scoremany",
     "siftmany",
     "scoreportable",
@@ -85,6 +85,7 @@ const NAMES: [&str; 10] = [
     "picklisted",
     "pickseen",
     "blockmaxima",
+    "markcandidates",
     "packed_tile",
     "rescue",
 ];
@@ -103,5 +104,5 @@ fn random_calls_are_exact_on_every_card_without_cp_async() {
 
 #[test]
 fn removing_any_barrier_is_caught() {
-    assert_every_barrier_is_needed(&["indexer"], 8, |skipped| drop(workload(HOPPER, skipped)));
+    assert_every_barrier_is_needed(&["indexer"], 9, |skipped| drop(workload(HOPPER, skipped)));
 }

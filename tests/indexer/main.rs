@@ -53,6 +53,8 @@ struct Problem {
     /// The keys of a page, and the table.
     pages: Option<(usize, Vec<i32>)>,
     key_scales: Option<Vec<f32>>,
+    /// The cells of a block, and each row's blocks.
+    candidates: Option<(usize, Vec<i32>)>,
 }
 
 const SEQUENCES: usize = 3;
@@ -84,6 +86,7 @@ impl Problem {
             sequences: None,
             pages: None,
             key_scales: None,
+            candidates: None,
         }
     }
 
@@ -97,6 +100,7 @@ impl Problem {
         (inputs.starts, inputs.visible) = (self.starts.as_deref(), self.visible.as_deref());
         (inputs.sequences, inputs.key_scales) = (self.sequences.as_deref(), self.key_scales.as_deref());
         inputs.pages = self.pages.as_ref().map(|pages| &pages.1[..]);
+        inputs.candidates = self.candidates.as_ref().map(|candidates| &candidates.1[..]);
         inputs
     }
 
@@ -107,6 +111,10 @@ impl Problem {
     fn typed_indexer(&self, top: TopK, key_type: KeyType) -> Indexer {
         let indexer = top.indexer(self.heads, key_type).head_size(self.head_size).streams(self.streams);
         let indexer = indexer.sequences(if self.sequences.is_some() { SEQUENCES } else { 0 });
+        let indexer = self
+            .candidates
+            .as_ref()
+            .map_or(indexer, |(size, all)| indexer.candidates(all.len() / self.rows(), *size));
         self.pages.as_ref().map_or(indexer, |&(size, _)| indexer.pages(size, self.streams * self.cols / size))
     }
 
@@ -138,7 +146,13 @@ impl Problem {
                 .as_ref()
                 .is_none_or(|words| words[bit_row * self.cols.div_ceil(32) + col / 32] >> (col % 32) & 1 == 1)
         };
-        (start..self.cols).take(stated(&self.lengths).unwrap_or(self.cols)).filter(shown).collect()
+        let is_candidate = |col: &usize| {
+            self.candidates.as_ref().is_none_or(|(size, all)| {
+                all.chunks(all.len() / self.rows()).nth(row).unwrap().contains(&((col / size) as i32))
+            })
+        };
+        let cells = (start..self.cols).take(stated(&self.lengths).unwrap_or(self.cols));
+        cells.filter(shown).filter(is_candidate).collect()
     }
 
     /// Their scores.
@@ -278,6 +292,27 @@ fn unscored_call(random: &mut Random, backend: Backend) {
     assert_eq!(indices, problem.answer(cols, Order::Index, false).0, "seed {}", random.seed);
 }
 
+/// No cell is picked outside a row's candidates, of which some repeat or are out of range. A small cap takes several parts.
+fn candidates_call(random: &mut Random, backend: Backend) {
+    let (cols, size, count) =
+        (random.pick(&[1, 130, 20_001]), random.pick(&[1, 8, 45]), random.pick(&[1, 9, 40]));
+    let mut problem = Problem::with_head_size(
+        random.seed as usize,
+        [2, random.pick(&[1, 7]), random.pick(&[1, 2]), cols],
+        64,
+    );
+    problem.vary(random);
+    let block = |_| {
+        [random.below(cols / size + 3) as i32 - 1, i32::MAX, i32::MIN][random.below(30).saturating_sub(27)]
+    };
+    problem.candidates = Some((size, (0..problem.rows() * count).map(block).collect()));
+    let k = cols.min(20);
+    let mut given = (vec![-7; problem.rows() * k], vec![f32::NAN; problem.rows() * k]);
+    let indexer = problem.indexer(k, Order::Index, backend).scratch_cap(random.pick(&[16_000, 1 << 20]));
+    indexer.select(&problem.inputs(), &mut given.0, Some(&mut given.1)).unwrap();
+    assert_eq!(given, problem.answer(k, Order::Index, false), "seed {}", random.seed);
+}
+
 /// With a block size, each score is the best of its block's.
 fn maxima_call(random: &mut Random, backend: Backend) {
     let (cols, block_size) = (random.pick(&[1, 130, 1024, 1301]), random.pick(&[4, 8, 32, 128]));
@@ -302,5 +337,6 @@ fn maxima_call(random: &mut Random, backend: Backend) {
 fn random_calls_are_exact_on_the_cpu() {
     seeds(150).for_each(|seed| random_call(&mut Random::new(seed), Backend::Cpu));
     seeds(30).for_each(|seed| unscored_call(&mut Random::new(seed), Backend::Cpu));
+    seeds(60).for_each(|seed| candidates_call(&mut Random::new(seed), Backend::Cpu));
     seeds(40).for_each(|seed| maxima_call(&mut Random::new(seed), Backend::Cpu));
 }

@@ -56,7 +56,7 @@ static Run run(llama_model * model, llama_context_params params, Watcher watch) 
             observer.run.gathered += ggml_topk_is(node, ggml_topk_node::gather);
             observer.run.spared += picks_cells(node) && !(node->src[0]->flags & GGML_TENSOR_FLAG_COMPUTE);
         }
-        observer.run.pooled += node->op == GGML_OP_POOL_2D;
+        observer.run.pooled += node->op == GGML_OP_POOL_2D || node->op == GGML_OP_POOL_1D;
         if (node->op == GGML_OP_MUL_MAT && strstr(node->src[0]->name, "indexer") && node->src[1]->op != GGML_OP_NONE) {
             require(node->src[1]->flags & GGML_TENSOR_FLAG_COMPUTE, "llama-imatrix can read what the indexer's weights multiply");
         }

@@ -30,7 +30,7 @@ static void ggml_topk_describe_mask(Desc & desc, const ggml_tensor * mask, int64
     }
 }
 
-// The picks of an indexer node, or all scores of a scores node or a GGML_OP_LIGHTNING_INDEXER.
+// The picks of an indexer node, the maxima of a scores node, or all scores of a GGML_OP_LIGHTNING_INDEXER.
 static inline std::optional<ggml_topk_indexer_desc> ggml_topk_describe_indexer(const ggml_tensor * node) {
     const ggml_tensor * q       = node->src[0];
     const ggml_tensor * keys    = node->src[1];
@@ -65,16 +65,20 @@ static inline std::optional<ggml_topk_indexer_desc> ggml_topk_describe_indexer(c
     ggml_topk_strides(desc.weight_strides, weights, { 1, 3 });
     ggml_topk_describe_mask(desc, mask, node->op == GGML_OP_CUSTOM ? node->op_params[GGML_TOPK_NODE_FIRST_ROW] : 0);
 
-    if (node->op == GGML_OP_CUSTOM && node->op_params[GGML_TOPK_NODE_BY_ROW]) {
+    if (const ggml_tensor * rows = ggml_topk_optional(node, GGML_TOPK_NODE_ROWS)) {
         desc.page_count      = keys->ne[2];
-        desc.pages           = ggml_topk_data<int32_t>(node->src[4]);
-        desc.pages_stride    = (int64_t) node->src[4]->nb[1];
+        desc.pages           = ggml_topk_data<int32_t>(rows);
+        desc.pages_stride    = (int64_t) rows->nb[1];
         desc.key_strides[1] *= keys->ne[3] > 1;
     }
-    if (node->op == GGML_OP_CUSTOM && node->op_params[GGML_TOPK_NODE_BLOCK_SIZE]) {
-        desc.block_size     = node->op_params[GGML_TOPK_NODE_BLOCK_SIZE];
-        desc.sequences      = ggml_topk_data<int32_t>(node->src[5]);
+    if (const ggml_tensor * sequences = ggml_topk_optional(node, GGML_TOPK_NODE_SEQUENCES)) {
+        desc.sequences      = ggml_topk_data<int32_t>(sequences);
         desc.sequence_count = mask->ne[1];
+    }
+    if (const ggml_tensor * candidates = ggml_topk_optional(node, GGML_TOPK_NODE_CANDIDATES)) {
+        desc.candidates      = ggml_topk_data<int32_t>(candidates);
+        desc.candidate_count = candidates->ne[0];
+        desc.candidate_size  = node->op_params[GGML_TOPK_NODE_BLOCK_SIZE];
     }
 
     if (ggml_topk_is(node, ggml_topk_node::indexer)) {
@@ -85,6 +89,7 @@ static inline std::optional<ggml_topk_indexer_desc> ggml_topk_describe_indexer(c
         desc.indices_stride = (int64_t) node->nb[1];
     } else {
         desc.options        = GGML_TOPK_INDEXER_ALL_SCORES;
+        desc.block_size     = node->op == GGML_OP_CUSTOM ? node->op_params[GGML_TOPK_NODE_BLOCK_SIZE] : 0;
         desc.values         = ggml_topk_data<float>(node);
         desc.values_stride  = (int64_t) node->nb[1];
     }

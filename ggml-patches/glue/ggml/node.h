@@ -15,12 +15,13 @@ enum class ggml_topk_node : int32_t {
     // result  the best ids, then their log-probabilities among themselves
     draft,
     // src     q, k, weights and mask, as for GGML_OP_LIGHTNING_INDEXER. An i32 mask holds bits
-    // src[4]  if GGML_TOPK_NODE_BY_ROW is set, the row of k that holds each cell's key, as for GGML_OP_GET_ROWS
+    //         GGML_TOPK_NODE_ROWS, the row of k that holds each cell's key, as for GGML_OP_GET_ROWS
+    //         GGML_TOPK_NODE_CANDIDATES, the blocks of GGML_TOPK_NODE_BLOCK_SIZE cells that each query is kept to
     // result  the top k of its scores, as for GGML_OP_TOP_K
     indexer,
     // src     the same, but the mask has a whole batch, of which this reads the rows from GGML_TOPK_NODE_FIRST_ROW on
-    // src[5]  with a GGML_TOPK_NODE_BLOCK_SIZE, the row of the mask that each query reads
-    // result  as for GGML_OP_LIGHTNING_INDEXER, or the best of each block
+    //         GGML_TOPK_NODE_SEQUENCES, the row of the mask that each query reads
+    // result  the best score of each block
     scores,
     // src     as its ggml_topk_attention_params say
     // result  [value size, heads, queries, streams], as for GGML_OP_FLASH_ATTN_EXT
@@ -44,7 +45,8 @@ enum class ggml_topk_node : int32_t {
 
 // A node's op_params, past those of GGML_OP_CUSTOM.
 enum { GGML_TOPK_NODE_TAG = 8, GGML_TOPK_NODE_BIASES, GGML_TOPK_NODE_PENALTIES };
-enum { GGML_TOPK_NODE_OPTIONS = GGML_TOPK_NODE_TAG + 1, GGML_TOPK_NODE_BY_ROW, GGML_TOPK_NODE_FIRST_ROW, GGML_TOPK_NODE_BLOCK_SIZE };
+enum { GGML_TOPK_NODE_OPTIONS = GGML_TOPK_NODE_TAG + 1, GGML_TOPK_NODE_FIRST_ROW, GGML_TOPK_NODE_BLOCK_SIZE,
+       GGML_TOPK_NODE_ROWS, GGML_TOPK_NODE_SEQUENCES, GGML_TOPK_NODE_CANDIDATES }; // these three are optional sources' places
 enum { GGML_TOPK_NODE_PRELOADED = GGML_TOPK_NODE_TAG + 1, GGML_TOPK_NODE_STREAM, GGML_TOPK_NODE_HEADS };
 enum { GGML_TOPK_NODE_CAPACITY = GGML_MAX_OP_PARAMS/sizeof(int32_t) - 1 }; // of its working set
 static_assert(sizeof(ggml_custom_op_params) <= GGML_TOPK_NODE_TAG*sizeof(int32_t), "the op_params overlap");
@@ -92,6 +94,11 @@ static_assert((GGML_TOPK_NODE_TAG + 1)*sizeof(int32_t) + sizeof(ggml_topk_attent
 
 static inline ggml_tensor * ggml_topk_operand(const ggml_tensor * node, uint8_t place) {
     return place ? node->src[place - 1] : nullptr;
+}
+
+// Of an indexer, fused or not: the source whose place is in that one of its op_params, or null.
+static inline ggml_tensor * ggml_topk_optional(const ggml_tensor * node, int param) {
+    return node->op == GGML_OP_CUSTOM ? ggml_topk_operand(node, (uint8_t) node->op_params[param]) : nullptr;
 }
 
 // Where a gather node's values and mask begin, in bytes. Its keys come first.
@@ -213,7 +220,8 @@ static inline ggml_tensor * ggml_topk_part_of(ggml_context * ctx, ggml_tensor * 
 
 // The cells that an indexer scores, fused or not.
 static inline int64_t ggml_topk_indexer_cells(const ggml_tensor * node) {
-    return node->op == GGML_OP_CUSTOM && node->op_params[GGML_TOPK_NODE_BY_ROW] ? node->src[4]->ne[0] : node->src[1]->ne[2];
+    const ggml_tensor * rows = ggml_topk_optional(node, GGML_TOPK_NODE_ROWS);
+    return rows ? rows->ne[0] : node->src[1]->ne[2];
 }
 
 // ggml_top_k of the indexer's `score`, from its sources. With `drop_masked`, a pick whose score is -inf is -1.

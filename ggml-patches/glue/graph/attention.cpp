@@ -188,7 +188,7 @@ Outcome rewrite(graph_pass & pass, ggml_tensor * node) {
             params.lists[1].picks = 0;
             params.store_in(result);
         }
-        pass.lend_scratch(result, std::max<size_t>(GGML_TOPK_SCRATCH_BYTES, route.scratch));
+        picked.by_head ? pass.lend_layer_scratch(result) : pass.lend_scratch(result, std::max<size_t>(GGML_TOPK_SCRATCH_BYTES, route.scratch));
     } else if (route.outcome == Outcome::gathered) {
         if (more) {
             list_window(pass, devices, window, seen + more);

@@ -11,17 +11,7 @@ namespace {
 // A slice holds the maxima, and their bias.
 constexpr int64_t MATRICES = 2;
 
-// The tensor from which `ops` make `tensor`, last op first, each from its first source. Null if one differs.
-ggml_tensor * behind(ggml_tensor * tensor, std::initializer_list<ggml_op> ops) {
-    for (const ggml_op op : ops) {
-        tensor = tensor && is(tensor, op) ? tensor->src[0] : nullptr;
-    }
-    return tensor;
-}
-
 ggml_tensor * unshaped(ggml_tensor * tensor) { return tensor && tensor->op == GGML_OP_RESHAPE ? tensor->src[0] : tensor; }
-
-bool has_shape(const ggml_tensor * tensor, const int64_t (&ne)[4]) { return std::equal(ne, ne + 4, tensor->ne); }
 
 // Whether `view` is consecutive rows of an input, in that shape.
 bool is_rows_of_input(const ggml_tensor * view, const int64_t (&ne)[4]) {
@@ -86,13 +76,12 @@ ggml_tensor * new_maxima(graph_pass & pass, const block_scores & found, int64_t 
         return ggml_cast(ctx, ggml_repeat_4d(ctx, each, heads, tokens, 1, 1), GGML_TYPE_I32);
     });
 
-    ggml_tensor * sources[] = {
-        ggml_concat(ctx, ggml_neg(ctx, q), q, 1), ggml_permute(ctx, found.keys, 0, 2, 3, 1), signs, pass.bits_of(mask), shared_view(pass, found.rows), owners,
-    };
-    ggml_tensor * maxima = ggml_topk_new_node(ctx, ggml_topk_node::scores, { found.bias->ne[0], heads, count, streams }, sources, 6, GGML_TYPE_F32);
-    maxima->op_params[GGML_TOPK_NODE_BY_ROW]     = true;
+    ggml_tensor * sources[] = { ggml_concat(ctx, ggml_neg(ctx, q), q, 1), ggml_permute(ctx, found.keys, 0, 2, 3, 1), signs, pass.bits_of(mask) };
+    ggml_tensor * maxima = ggml_topk_new_node(ctx, ggml_topk_node::scores, { found.bias->ne[0], heads, count, streams }, sources, 4, GGML_TYPE_F32);
+    maxima->op_params[GGML_TOPK_NODE_ROWS]       = add_source(maxima, shared_view(pass, found.rows));
+    maxima->op_params[GGML_TOPK_NODE_SEQUENCES]  = add_source(maxima, owners);
     maxima->op_params[GGML_TOPK_NODE_BLOCK_SIZE] = pass.batch.block_size;
-    return pass.lend_scratch(maxima, ggml_topk_indexer_bytes());
+    return pass.lend_layer_scratch(maxima);
 }
 
 // Whether `scale` makes `value` of every finite number.

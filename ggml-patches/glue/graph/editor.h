@@ -42,7 +42,7 @@ public:
     // `heir` takes the place, the name and the readers of `node`. It has the same layout, and needs no later node.
     void replace(ggml_tensor * node, ggml_tensor * heir) { heirs[node] = ggml_set_name(heir, node->name); }
 
-    // The new node `early` will run before `node`, and not just before its first reader. It needs no other node.
+    // The new node `early` will run before `node`, and not just before its first reader. It needs no later node.
     void start_before(const ggml_tensor * node, ggml_tensor * early) { early_nodes.emplace(node, early); }
 
     // Lets `input` leave the graph if nothing reads it. Others stay, since llama.cpp fills most whether or not they are read.

@@ -1,6 +1,6 @@
 // Drops the matrix of scores between a lightning indexer and its top-k.
 
-#include "glue/graph/pass.h"
+#include "glue/graph/match.h"
 
 namespace topk {
 namespace {
@@ -30,21 +30,24 @@ void read_by_row(graph_pass & pass, ggml_tensor * fused) {
     ggml_tensor * cache = keys->src[0]->src[0], * rows = keys->src[0]->src[1];
     if (is_persistent(cache) && ggml_is_matrix(cache) && cache->ne[0] == keys->ne[0] && ggml_is_contiguous(rows)) {
         fused->src[1] = ggml_permute(pass.ctx, cache, 0, 2, 1, 3);
-        fused->src[4] = rows;
-        fused->op_params[GGML_TOPK_NODE_BY_ROW] = true;
+        fused->op_params[GGML_TOPK_NODE_ROWS] = add_source(fused, rows);
     }
 }
 
 // Scores and selects in one node, from the cache itself if it can. Null if the layer's devices do not take it.
-ggml_tensor * fuse(graph_pass & pass, const layer_devices & devices, ggml_tensor * scores, int64_t k, bool drop_masked) {
+ggml_tensor * fuse(graph_pass & pass, const layer_devices & devices, const candidates & among, int64_t k, bool drop_masked) {
     for (const bool in_place : { true, false }) {
-        ggml_tensor * fused = ggml_topk_new_indexer(pass.ctx, scores, k, drop_masked);
+        ggml_tensor * fused = ggml_topk_new_indexer(pass.ctx, among.scores, k, drop_masked);
+        if (among.blocks) {
+            fused->op_params[GGML_TOPK_NODE_CANDIDATES] = add_source(fused, among.blocks);
+            fused->op_params[GGML_TOPK_NODE_BLOCK_SIZE] = (int32_t) among.size;
+        }
         if (in_place) {
             fused->src[1] = uncopied(fused->src[1]);
             read_by_row(pass, fused);
         }
-        if (devices.take(fused, scores)) {
-            return pass.lend_scratch(fused, ggml_topk_indexer_bytes());
+        if (devices.take(fused, among.scores)) {
+            return pass.copied_readers[among.scores] ? pass.lend_layer_scratch(fused) : pass.lend_scratch(fused, ggml_topk_indexer_bytes());
         }
     }
     return nullptr;
@@ -66,11 +69,18 @@ ggml_tensor * slice(graph_pass & pass, ggml_tensor * scores, int64_t k, bool dro
 } // namespace
 
 step_result rewrite_indexer(graph_pass & pass, ggml_tensor * top_k) {
-    if (top_k->op != GGML_OP_TOP_K || !ggml_topk_is_indexer(top_k->src[0])) {
+    if (top_k->op != GGML_OP_TOP_K) {
         return {};
     }
-    ggml_tensor * scores = top_k->src[0];
-    if (!is_known(top_k) || !is_known(scores)) {
+    const candidates among  = ggml_topk_is_indexer(top_k->src[0]) ? candidates{ top_k->src[0], nullptr, 0 } : match_candidates(top_k->src[0]);
+    ggml_tensor *    scores = among.scores;
+    if (!scores) {
+        return {};
+    }
+    // The library picks no cell outside the candidates, so they must hold k even if one is the cache's short last block.
+    const int64_t k = top_k->ne[0], queries = scores->ne[1];
+    const bool    too_few = among.blocks && (among.blocks->ne[0] - 1)*among.size + (scores->ne[0] - 1) % among.size + 1 < k;
+    if (!is_known(top_k) || !is_known(scores) || too_few) {
         return Outcome::unknown_pattern;
     }
     const auto masks = match(pass, top_k);
@@ -79,13 +89,12 @@ step_result rewrite_indexer(graph_pass & pass, ggml_tensor * top_k) {
     }
     pass.need_room();
 
-    const int64_t       k = top_k->ne[0], queries = scores->ne[1];
     const layer_devices devices = pass.devices();
-    ggml_tensor *       picks   = fuse(pass, devices, scores, k, !masks->empty());
+    ggml_tensor *       picks   = fuse(pass, devices, among, k, !masks->empty());
 
     Scoring scoring = {};
     scoring.fuses      = picks != nullptr;
-    scoring.selects    = !picks && devices.take(top_k, scores) && ggml_backend_dev_supports_op(devices.own, scores);
+    scoring.selects    = !picks && !among.blocks && devices.take(top_k, scores) && ggml_backend_dev_supports_op(devices.own, scores);
     scoring.least_rows = MIN_SLICE_QUERIES;
     scoring.rows       = queries;
     scoring.row_bytes  = ggml_nbytes(scores)/queries;

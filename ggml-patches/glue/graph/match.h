@@ -1,7 +1,9 @@
-// Reads sparse attention out of the nodes that llama.cpp builds for it.
+// Reads sparse attention, and its indexers, out of the nodes that llama.cpp builds for it.
 #pragma once
 
 #include "glue/graph/pass.h"
+
+#include <algorithm>
 
 namespace topk {
 
@@ -23,6 +25,16 @@ struct sparse_attention {
     int64_t       most_visible; // a bound on the cells that a query sees in all lists, or 0. It holds only for a causal batch
     cell_list     lists[2];
 };
+
+// The tensor from which `ops` make `tensor`, last op first, each from its first source. Null if one differs.
+inline ggml_tensor * behind(ggml_tensor * tensor, std::initializer_list<ggml_op> ops) {
+    for (const ggml_op op : ops) {
+        tensor = tensor && is(tensor, op) ? tensor->src[0] : nullptr;
+    }
+    return tensor;
+}
+
+inline bool has_shape(const ggml_tensor * tensor, const int64_t (&ne)[4]) { return std::equal(ne, ne + 4, tensor->ne); }
 
 // The tensor that `tensor` is that permutation of. Else null.
 inline ggml_tensor * unpermuted(ggml_tensor * tensor, const int32_t (&axes)[4]) {
@@ -53,5 +65,14 @@ step_result match_attention(ggml_tensor * node, sparse_attention & found);
 
 // The same for MiniMax M3's batches, and false for any other pattern. For one token it gathers the cells by itself.
 bool match_blocks(graph_pass & pass, ggml_tensor * node, sparse_attention & found);
+
+// The blocks of `size` cells that an indexer's queries are kept to.
+struct candidates {
+    ggml_tensor * scores, * blocks;
+    int64_t       size;
+};
+
+// Those of `sum`, if it is an indexer's scores plus -inf outside the blocks that a top-k has picked. Else nulls.
+candidates match_candidates(ggml_tensor * sum);
 
 } // namespace topk

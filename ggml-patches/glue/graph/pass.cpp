@@ -146,6 +146,13 @@ ggml_tensor * uncopied(ggml_tensor * tensor) {
     return is_persistent(source) && source->nb[0] == ggml_type_size(source->type) ? source : tensor;
 }
 
+uint8_t add_source(ggml_tensor * node, ggml_tensor * source) {
+    ggml_tensor ** place = std::find_if(std::begin(node->src), std::end(node->src), [&](ggml_tensor * each) { return !each || each == source; });
+    GGML_ASSERT(place != std::end(node->src));
+    *place = source;
+    return (uint8_t) (place - node->src + 1);
+}
+
 bool layer_devices::take(const ggml_tensor * ours, const ggml_tensor * theirs) const {
     return ggml_topk_runs_on(own, ours) && std::all_of(helpers.begin(), helpers.end(), [&](ggml_backend_dev_t helper) {
         return ggml_topk_runs_on(helper, ours) || !ggml_backend_dev_supports_op(helper, theirs);
@@ -192,11 +199,13 @@ layer_devices graph_pass::devices() const {
 }
 
 ggml_tensor * graph_pass::lend_scratch(ggml_tensor * node, size_t bytes) {
-    ggml_tensor ** unused = std::find(std::begin(node->src), std::end(node->src), nullptr);
-    GGML_ASSERT(unused != std::end(node->src));
-    // Where each stream has nodes of its own, a layer's share one. A result between two would push the second further on.
-    const auto for_layer = [&] { return new_scratch(std::max<size_t>(GGML_TOPK_SCRATCH_BYTES, ggml_topk_indexer_bytes())); };
-    *unused = batch.block_size ? shared(last_product(), "scratch", 0, for_layer) : new_scratch(bytes);
+    add_source(node, new_scratch(bytes));
+    return node;
+}
+
+ggml_tensor * graph_pass::lend_layer_scratch(ggml_tensor * node) {
+    const size_t bytes = std::max<size_t>(GGML_TOPK_SCRATCH_BYTES, ggml_topk_indexer_bytes());
+    add_source(node, shared(last_product(), "scratch", 0, [&] { return new_scratch(bytes); }));
     return node;
 }
 

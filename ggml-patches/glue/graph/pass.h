@@ -102,6 +102,9 @@ bool is_plain_mask(const ggml_tensor * input);
 // The cache that `tensor` is a copy of, in whatever type, or else `tensor`.
 ggml_tensor * uncopied(ggml_tensor * tensor);
 
+// Adds `source` to those of the new `node` unless it is there, and returns its place.
+uint8_t add_source(ggml_tensor * node, ggml_tensor * source);
+
 // The devices that may run a layer's nodes.
 struct layer_devices {
     ggml_backend_dev_t              own;
@@ -144,6 +147,9 @@ public:
     // because a tensor that outgrows its reservation makes ggml plan the buffer again.
     ggml_tensor * lend_scratch(ggml_tensor * node, size_t bytes);
     ggml_tensor * new_scratch(size_t bytes);
+
+    // The same for a layer with many such nodes, which share one. A result between two would push the second further on.
+    ggml_tensor * lend_layer_scratch(ggml_tensor * node);
 
     // Queries `first` to `first + count` of `tensor`, whose queries lie along `axis`.
     ggml_tensor * slice(ggml_tensor * tensor, int axis, int64_t first, int64_t count);

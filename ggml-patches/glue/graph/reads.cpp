@@ -38,10 +38,10 @@ std::optional<picked_rows> attended_by(ggml_tensor * node) {
 
 std::optional<picked_rows> scored_by(ggml_tensor * indexer) {
     ggml_tensor * keys = indexer->src[1];
-    // Blocks are scored by all their rows.
-    if (indexer->op == GGML_OP_CUSTOM && !indexer->op_params[GGML_TOPK_NODE_BLOCK_SIZE] && has_own_cells(keys, 2)) {
-        if (indexer->op_params[GGML_TOPK_NODE_BY_ROW]) {
-            return picked_rows{ indexer, keys, nullptr, indexer->src[4], indexer->src[4]->ne[0] };
+    if (indexer->op == GGML_OP_CUSTOM && has_own_cells(keys, 2)) {
+        // Blocks are scored by all their rows.
+        if (ggml_tensor * rows = ggml_topk_optional(indexer, GGML_TOPK_NODE_ROWS)) {
+            return ggml_topk_is(indexer, ggml_topk_node::scores) ? std::nullopt : std::optional(picked_rows{ indexer, keys, nullptr, rows, rows->ne[0] });
         }
         // In deepseek41, attention's keys take up the rest of the row.
         if (keys->ne[0] < base_of(keys)->ne[0]) {

@@ -10,14 +10,6 @@ namespace {
 
 bool on_host(const ggml_tensor * cache) { return ggml_backend_buffer_is_host(base_of(cache)->buffer); }
 
-// Adds `source` to those of `node` unless it is there, and returns its place.
-uint8_t place_of(ggml_tensor * node, ggml_tensor * source) {
-    ggml_tensor ** place = std::find_if(std::begin(node->src), std::end(node->src), [&](ggml_tensor * each) { return !each || each == source; });
-    GGML_ASSERT(place != std::end(node->src));
-    *place = source;
-    return (uint8_t) (place - node->src + 1);
-}
-
 bool fit(const picked_rows & rows, int64_t lines) { return std::min(rows.slots, ggml_nrows(base_of(rows.keys))*rows.heads) <= lines; }
 
 bool can_store(const ggml_tensor * node) {
@@ -44,10 +36,13 @@ ggml_tensor * new_stores(graph_pass & pass, const ggml_tensor * write, const hos
 
 // The line of each scored key.
 ggml_tensor * new_fetch(graph_pass & pass, const picked_rows & rows, const working_set & set) {
-    const auto    by_cell   = [&](ggml_tensor * view) { return view && rows.node->op != GGML_OP_CUSTOM ? ggml_permute(pass.ctx, view, 0, 2, 3, 1) : view; };
-    ggml_tensor * keys      = by_cell(rows.keys);
+    // A new view, since the graph makes that of the values only after it has gathered the keys.
+    const auto by_cell = [&](ggml_tensor * view) {
+        return ggml_view_4d(pass.ctx, base_of(view), view->ne[0], 1, view->ne[1], view->ne[2], view->nb[1], view->nb[1], view->nb[2], view->view_offs);
+    };
+    ggml_tensor * keys      = rows.node->op == GGML_OP_CUSTOM ? rows.keys : by_cell(rows.keys);
     const int64_t cells     = rows.scored ? rows.scored->ne[0] : keys->ne[2];
-    ggml_tensor * sources[] = { keys, set.memory, rows.scored, by_cell(rows.values) };
+    ggml_tensor * sources[] = { keys, set.memory, rows.scored, rows.values ? by_cell(rows.values) : nullptr };
     ggml_tensor * lines     = ggml_topk_new_node(pass.ctx, ggml_topk_node::fetch, { cells, 1, 1, keys->ne[3] }, sources, 4);
 
     ggml_topk_attention_params params = {};
@@ -84,11 +79,10 @@ ggml_tensor * score_lines(graph_pass & pass, const picked_rows & rows, const wor
     ggml_tensor * lines = rows.scored ? fetch() : pass.shared(rows.keys, "lines", 0, fetch);
     ggml_tensor * heir  = pass.copy_of(rows.node);
     heir->src[1] = ggml_reshape_3d(pass.ctx, rows_in(pass, set, rows.keys), rows.keys->ne[0], 1, set.capacity);
-    if (!rows.scored) {
-        heir->src[5] = heir->src[4]; // its scratch
-        heir->op_params[GGML_TOPK_NODE_BY_ROW] = 1;
+    if (rows.scored) {
+        heir->src[heir->op_params[GGML_TOPK_NODE_ROWS] - 1] = lines;
     }
-    heir->src[4] = lines;
+    heir->op_params[GGML_TOPK_NODE_ROWS] = add_source(heir, lines);
     return heir;
 }
 
@@ -98,7 +92,7 @@ ggml_tensor * attend_to_lines(graph_pass & pass, const picked_rows & rows, const
     ggml_tensor * heir   = pass.copy_of(rows.node);
     auto          params = ggml_topk_attention_params::of(heir);
     const auto    use    = [&](ggml_tensor * memory, int64_t lines) {
-        const uint8_t place = place_of(heir, memory);
+        const uint8_t place = add_source(heir, memory);
         params.working_set  = fit(rows, lines) ? place : 0;
         heir->op_params[GGML_TOPK_NODE_CAPACITY] = (int32_t) lines;
     };

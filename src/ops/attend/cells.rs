@@ -2,7 +2,7 @@
 
 use super::abi::{CellsShape, LISTS, ListBuffers, ListShape, PickedCells};
 use crate::error::{Result, count, ensure};
-use crate::ops::cache::abi::{Batch, Cache, PageTable, RowFormat, Visibility};
+use crate::ops::cache::abi::{Batch, PageTable, RowFormat, Visibility};
 use crate::ops::cache::{MAX_COUNT, at};
 use crate::span::{Span, advance};
 use crate::{Backend, KeyType, f16};
@@ -130,14 +130,10 @@ pub(crate) struct LiveCell<'a> {
 impl ListBuffers {
     /// Moves every array on to this query of this stream of `batch`.
     pub fn skip(&mut self, batch: &Batch, query: u32, stream: u32) {
-        let (seen, Cache { sides, pages }, masks) =
-            (&mut self.visibility, &mut self.cache, stream % batch.mask_streams);
         self.picks = at(self.picks, [0, query, stream], self.pick_strides);
-        self.lengths = advance(self.lengths, stream * batch.queries + query, 4);
-        seen.mask = at(seen.mask, [query, masks], seen.mask_strides);
-        seen.visible = at(seen.visible, [query, masks], seen.visible_strides);
-        pages.entries = advance(pages.entries, stream, pages.stride);
-        sides.iter_mut().for_each(|rows| rows.start = advance(rows.start, stream, rows.strides[2]));
+        self.lengths = advance(self.lengths, batch.row(query, stream), 4);
+        (self.cache, self.visibility) =
+            (self.cache.after(stream), self.visibility.after(batch, query, stream));
     }
 }
 

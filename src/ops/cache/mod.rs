@@ -30,6 +30,19 @@ impl Batch {
         u64::from(self.queries) * u64::from(self.streams)
     }
 
+    pub fn row(&self, query: u32, stream: u32) -> u64 {
+        u64::from(stream) * u64::from(self.queries) + u64::from(query)
+    }
+
+    /// The first query and stream of each part like `step`, of which even an empty batch has one. A stream's last part
+    /// overlaps the one before it, so that one plan serves all.
+    pub fn parts(&self, step: &Self) -> impl Iterator<Item = (u32, u32)> + use<> {
+        let starts = |all: u32, each: u32| (0..all.max(1)).step_by(each.max(1) as usize);
+        let (queries, last) = (starts(self.queries, step.queries), self.queries - step.queries);
+        starts(self.streams, step.streams)
+            .flat_map(move |stream| queries.clone().map(move |query| (query.min(last), stream)))
+    }
+
     /// The counts and strides of an array with `heads` rows for each query of each stream.
     pub fn axes(&self, heads: u32, [head, query, stream]: [i64; 3]) -> [(u64, i64); 3] {
         [(heads.into(), head), (self.queries.into(), query), (self.streams.into(), stream)]
@@ -82,6 +95,14 @@ impl Cache {
         Ok([side(0)?, side(1)?, Span::of("pages", entries, pages, &[(streams.into(), stride)])?])
     }
 
+    /// That of the streams from this one on.
+    pub fn after(&self, stream: u32) -> Self {
+        let sides =
+            self.sides.map(|rows| CacheRows { start: advance(rows.start, stream, rows.strides[2]), ..rows });
+        let entries = advance(self.pages.entries, stream, self.pages.stride);
+        Self { sides, pages: PageTable { entries, ..self.pages } }
+    }
+
     /// Where each side of a cell starts. An absent one is null.
     ///
     /// # Safety
@@ -119,12 +140,22 @@ impl Visibility {
         ])
     }
 
+    /// That of the rows from this query of this stream on.
+    pub fn after(&self, batch: &Batch, query: u32, stream: u32) -> Self {
+        let (masks, bit_row) =
+            (stream % batch.mask_streams, if self.sequences.is_null() { query } else { 0 });
+        let [sequences, starts, lengths] =
+            [self.sequences, self.starts, self.lengths].map(|all| advance(all, batch.row(query, stream), 4));
+        let mask = at(self.mask, [query, masks], self.mask_strides);
+        let visible = at(self.visible, [bit_row, masks], self.visible_strides);
+        Self { mask, visible, sequences, starts, lengths, ..*self }
+    }
+
     /// # Safety
     /// The arrays are host memory that has this query of this stream, and outlive the result.
     #[inline(always)]
     pub unsafe fn row_mask(&self, batch: &Batch, cols: u32, query: u32, stream: u32) -> RowMask {
-        let (row, masks) =
-            (u64::from(stream) * u64::from(batch.queries) + u64::from(query), stream % batch.mask_streams);
+        let (row, masks) = (batch.row(query, stream), stream % batch.mask_streams);
         // SAFETY: the caller's promise.
         let (cells, sequence) = unsafe {
             (stated_cells(self.starts, self.lengths, row, cols), advance(self.sequences, row, 4).as_ref())

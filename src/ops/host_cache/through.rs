@@ -155,18 +155,15 @@ impl<O: ReadsCells, P: Plan<O::Buffers>> Plan<(O::Buffers, SetBuffers)> for Thro
         };
         let (batch, step, first_stream) = (self.op.batch(), fetch.cells.batch, fetch.set.first_stream);
         // Even a call with no query forgets.
-        for stream in (0..batch.streams.max(1)).step_by(step.streams.max(1) as usize) {
-            for query in (0..batch.queries.max(1)).step_by(step.queries.max(1) as usize) {
-                // The last slice overlaps the one before it, so that one plan serves all.
-                let (query, mut own) = (query.min(batch.queries - step.queries), *all);
-                self.op.whole.skip(&mut own, query, stream);
-                O::lists(&mut own).iter_mut().for_each(|list| list.skip(&batch, query, stream));
-                fetch.set.first_stream = first_stream + stream;
-                for pass in 0..self.part.passes {
-                    // SAFETY: the caller's promise, and the part lies within the batch.
-                    unsafe { self.run_pass(&fetch, pass, (own, set), exec)? };
-                    fetch.set.forget = None;
-                }
+        for (query, stream) in batch.parts(&step) {
+            let mut own = *all;
+            self.op.whole.skip(&mut own, query, stream);
+            O::lists(&mut own).iter_mut().for_each(|list| list.skip(&batch, query, stream));
+            fetch.set.first_stream = first_stream + stream;
+            for pass in 0..self.part.passes {
+                // SAFETY: the caller's promise, and the part lies within the batch.
+                unsafe { self.run_pass(&fetch, pass, (own, set), exec)? };
+                fetch.set.forget = None;
             }
         }
         Ok(())

@@ -30,6 +30,16 @@ pub const COUNT_PITCH: u32 = 32;
 pub const LEAST_BLOCK_CELLS: u32 = 4;
 pub const MOST_BLOCK_CELLS: u32 = 128;
 
+/// The blocks of cells that each row is kept to.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Candidates {
+    pub blocks: *const i32,
+    pub count: u32,
+    /// The cells of each. 0 if the call has no candidates.
+    pub size: u32,
+}
+
 /// What is read. `ggml_topk_indexer_desc` explains the fields.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
@@ -40,6 +50,7 @@ pub struct Operands {
     pub weight_strides: [i64; 2],
     pub cache: Cache,
     pub visibility: Visibility,
+    pub candidates: Candidates,
 }
 
 /// The checked types and sizes of the operands.
@@ -184,6 +195,16 @@ pub struct SeenCall {
     /// It has no scores.
     pub scoring: Scoring,
     pub to: Outputs,
+}
+
+/// Sets a bit for each cell of a row's candidates, up to its end, unless `visible` hides it.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct CandidateCall {
+    /// It has no scores.
+    pub scoring: Scoring,
+    /// Packed rows of whole words.
+    pub bits: *mut u32,
 }
 
 /// Writes the best of each 2^`shift` scores of a piece.

@@ -1,6 +1,6 @@
 //! The indexer's steps on the CPU. Workers share the columns of a piece, so one query keeps them all busy.
 
-use super::abi::{Carry, LEAST_BLOCK_CELLS, MaximaCall, Scoring, SeenCall};
+use super::abi::{CandidateCall, Candidates, Carry, LEAST_BLOCK_CELLS, MaximaCall, Scoring, SeenCall};
 use super::pieces::RowLimits;
 use super::scorer::{MOST_QUERIES, Scorer, TILE};
 use super::steps::Steps;
@@ -11,11 +11,12 @@ use crate::ops::{Op, Plan};
 use crate::span::advance;
 use crate::workers::{Threads, Workers};
 use std::ops::Range;
-use std::slice::from_raw_parts;
+use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 /// The products of a head and a key that pay for starting a thread.
 const DOTS_PER_THREAD: u64 = 1 << 16;
 
+#[derive(Clone, Copy)]
 pub(super) struct Cpu {
     pub threads: Threads,
 }
@@ -36,6 +37,29 @@ impl Steps for Cpu {
     unsafe fn live_cols(&self, scoring: &Scoring) -> Range<u32> {
         // SAFETY: the caller's promise.
         unsafe { scoring.cols_to_score(0..scoring.slice.rows()) }
+    }
+
+    unsafe fn mark(&self, call: &CandidateCall, exec: &Exec) -> Result<()> {
+        let Candidates { blocks, count, size } = call.scoring.operands.candidates;
+        let words = call.scoring.form.cols.div_ceil(32) as usize;
+        // SAFETY: the caller's promise, and each row has one worker.
+        unsafe {
+            share_rows(call.scoring.slice.rows(), exec, |row| {
+                let (mask, bits) = (call.scoring.row_mask(row as u32), call.bits.add(row as usize * words));
+                bits.write_bytes(0, words);
+                let bits = from_raw_parts_mut(bits, words);
+                for slot in 0..count as usize {
+                    let block = *blocks.add(row as usize * count as usize + slot) as u32;
+                    let mut cell = block.saturating_mul(size);
+                    let end = cell.saturating_add(size).min(mask.cells.end);
+                    while cell < end {
+                        let next = end.min((cell | 31) + 1);
+                        bits[cell as usize / 32] |= mask.seen(&(cell..next)) << (cell % 32);
+                        cell = next;
+                    }
+                }
+            })
+        }
     }
 
     unsafe fn score(&self, scoring: &Scoring, exec: &Exec) -> Result<()> {

@@ -1,6 +1,6 @@
 //! The indexer's steps on a GPU: launches, which the stream keeps in order.
 
-use super::abi::{Carry, Grid, MaximaCall, Scoring, SeenCall};
+use super::abi::{CandidateCall, Carry, Grid, MaximaCall, Scoring, SeenCall};
 use super::pieces::RowLimits;
 use super::plan::{Epilogue, Planner};
 use super::steps::Steps;
@@ -31,6 +31,12 @@ impl Steps for Planner {
         scoring.first_col..scoring.end_col
     }
 
+    unsafe fn mark(&self, &(mut call): &CandidateCall, exec: &Exec) -> Result<()> {
+        let launch = self.by_row(Kernel::MarkCandidates, &mut call.scoring);
+        // SAFETY: the caller's promise.
+        unsafe { gpu::launch(&launch, &call, exec) }
+    }
+
     unsafe fn score(&self, scoring: &Scoring, exec: &Exec) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe {
@@ -55,12 +61,9 @@ impl Steps for Planner {
     }
 
     unsafe fn pick_seen(&self, &(mut call): &SeenCall, exec: &Exec) -> Result<()> {
-        let Scoring { form, slice, .. } = call.scoring;
-        call.scoring.grid = Grid { queries: 1, groups: slice.queries, span: 0, parts: 1 };
+        let launch = self.by_row(Kernel::PickSeen, &mut call.scoring);
         // SAFETY: the caller's promise.
-        unsafe {
-            gpu::launch(&block_per_row(self.gpu, Kernel::PickSeen, slice.rows(), form.cols), &call, exec)
-        }
+        unsafe { gpu::launch(&launch, &call, exec) }
     }
 
     unsafe fn block_maxima(&self, call: &MaximaCall, exec: &Exec) -> Result<()> {
@@ -69,6 +72,14 @@ impl Steps for Planner {
         let launch = self.gpu.launch_of(Kernel::BlockMaxima, blocks, threads, 0);
         // SAFETY: the caller's promise.
         unsafe { gpu::launch(&launch, &MaximaCall { threads: blocks * threads, ..*call }, exec) }
+    }
+}
+
+impl Planner {
+    /// Gives each row of `scoring` a block.
+    fn by_row(&self, kernel: Kernel, scoring: &mut Scoring) -> Launch {
+        scoring.grid = Grid { queries: 1, groups: scoring.slice.queries, span: 0, parts: 1 };
+        block_per_row(self.gpu, kernel, scoring.slice.rows(), scoring.form.cols)
     }
 }
 

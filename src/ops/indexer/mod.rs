@@ -1,6 +1,7 @@
 //! The lightning indexer and its top-k in one call.
 
 mod abi;
+mod candidates;
 mod cpu;
 mod gpu;
 mod grid;
@@ -12,9 +13,9 @@ mod scorer;
 mod sift;
 mod steps;
 
-pub(crate) use abi::Operands;
+pub(crate) use abi::{Candidates, Operands};
 pub use problem::HEAD_SIZE;
-pub(crate) use problem::{DEFAULT_SCRATCH_CAP, IndexerBuffers, IndexerShape, Picks};
+pub(crate) use problem::{DEFAULT_SCRATCH_CAP, IndexerBuffers, IndexerShape};
 
 use super::{Op, Plan};
 use crate::Backend;
@@ -23,6 +24,7 @@ use crate::exec::Exec;
 use crate::gpu::Gpu;
 use crate::span::Span;
 use crate::workers::Threads;
+use candidates::CandidatesPlan;
 use sift::SiftingPlan;
 use std::fmt;
 use steps::PiecewisePlan;
@@ -31,14 +33,17 @@ impl Op for IndexerShape {
     type Buffers = IndexerBuffers;
 
     fn plan_cpu(&self, threads: Threads) -> Result<impl Plan<IndexerBuffers>> {
-        PiecewisePlan::new(self, cpu::Cpu { threads })
+        let cpu = cpu::Cpu { threads };
+        CandidatesPlan::new(self, cpu, |part| PiecewisePlan::new(part, cpu))
     }
 
     fn plan_gpu(&self, gpu: Gpu) -> Result<impl Plan<IndexerBuffers>> {
         let planner = plan::Planner::new(gpu, self.portable)?;
-        Ok(GpuPlan {
-            piecewise: PiecewisePlan::new(self, planner)?,
-            sifting: SiftingPlan::new(self, planner),
+        CandidatesPlan::new(self, planner, |part| {
+            Ok(GpuPlan {
+                piecewise: PiecewisePlan::new(part, planner)?,
+                sifting: SiftingPlan::new(part, planner),
+            })
         })
     }
 
@@ -68,12 +73,12 @@ impl IndexerShape {
 }
 
 /// It sifts if it can.
-struct GpuPlan<'a> {
-    piecewise: PiecewisePlan<'a, plan::Planner>,
-    sifting: Option<SiftingPlan<'a>>,
+struct GpuPlan {
+    piecewise: PiecewisePlan<plan::Planner>,
+    sifting: Option<SiftingPlan>,
 }
 
-impl Plan<IndexerBuffers> for GpuPlan<'_> {
+impl Plan<IndexerBuffers> for GpuPlan {
     fn scratch_size(&self) -> usize {
         self.sifting.as_ref().map_or(self.piecewise.scratch_size(), Plan::scratch_size)
     }
@@ -85,7 +90,7 @@ impl Plan<IndexerBuffers> for GpuPlan<'_> {
     }
 }
 
-impl fmt::Display for GpuPlan<'_> {
+impl fmt::Display for GpuPlan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.sifting.as_ref().map_or(&self.piecewise as &dyn fmt::Display, |plan| plan).fmt(f)
     }

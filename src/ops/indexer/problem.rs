@@ -1,7 +1,10 @@
 //! One indexer call: its shape, which is all that planning needs, and its buffers.
 
-use super::abi::{Columns, Form, Grid, LEAST_BLOCK_CELLS, MOST_BLOCK_CELLS, Operands, RowSlice, Scoring};
-use crate::error::{Result, ensure};
+use super::abi::{
+    Candidates, Columns, Form, Grid, LEAST_BLOCK_CELLS, MOST_BLOCK_CELLS, Operands, RowSlice, Scoring,
+};
+use crate::error::{Result, count, ensure};
+use crate::ops::cache::MAX_COUNT;
 use crate::ops::cache::abi::{Batch, RowFormat};
 use crate::ops::topk::{Outputs, Shape};
 use crate::span::Span;
@@ -28,13 +31,7 @@ pub(crate) struct IndexerShape {
     /// If not 0, that result has only the best of each 2^this cells.
     pub block_shift: u32,
     pub drop_masked: bool,
-    pub scratch_cap: u64,
-}
-
-pub(crate) struct Picks {
-    pub k: i128,
-    pub order: Order,
-    pub drop_masked: bool,
+    pub has_candidates: bool,
     pub scratch_cap: u64,
 }
 
@@ -45,6 +42,7 @@ impl IndexerShape {
         batch: Batch,
         [heads, head_size, cols]: [i128; 3],
         portable: bool,
+        scratch_cap: u64,
     ) -> Result<Self> {
         ensure!(heads >= 1, InvalidArgument, "heads is {heads}, and must be at least 1");
         ensure!(heads <= MAX_HEADS as i128, Unsupported, "heads is {heads}, over the limit of {MAX_HEADS}");
@@ -54,22 +52,32 @@ impl IndexerShape {
         let top = Shape::new(Format::F32, extents, cols, cols, Order::Index, Algo::Auto)?;
         let keys = RowFormat::new("head_size", key_type, head_size)?;
         let form = Form { batch, keys, heads: heads as u32, cols: top.cols };
-        Ok(Self { top, form, portable, all_scores: true, block_shift: 0, drop_masked: false, scratch_cap: 0 })
+        let (block_shift, drop_masked, has_candidates) = Default::default();
+        Ok(Self {
+            top,
+            form,
+            portable,
+            all_scores: true,
+            block_shift,
+            drop_masked,
+            has_candidates,
+            scratch_cap,
+        })
     }
 
     /// A call for the best score of each block of cells.
-    pub fn in_blocks(self, block_size: i64, scratch_cap: u64) -> Result<Self> {
+    pub fn in_blocks(self, block_size: i64) -> Result<Self> {
         let (least, most) = (LEAST_BLOCK_CELLS, MOST_BLOCK_CELLS);
         let served = (least.into()..=most.into()).contains(&block_size) && block_size.count_ones() == 1;
         ensure!(served, Unsupported, "block_size is {block_size}: use a power of two from {least} to {most}");
         let top = Shape { k: self.top.cols.div_ceil(block_size as u32), ..self.top };
-        Ok(Self { top, block_shift: block_size.ilog2(), scratch_cap, ..self })
+        Ok(Self { top, block_shift: block_size.ilog2(), ..self })
     }
 
-    pub fn picking(self, Picks { k, order, drop_masked, scratch_cap }: Picks) -> Result<Self> {
+    pub fn picking(self, k: i128, order: Order, drop_masked: bool) -> Result<Self> {
         let Shape { format, extents, cols, algo, .. } = self.top;
         let top = Shape::new(format, extents.map(i128::from), cols.into(), k, order, algo)?;
-        Ok(Self { top, all_scores: false, drop_masked, scratch_cap, ..self })
+        Ok(Self { top, all_scores: false, drop_masked, ..self })
     }
 
     /// The first slice of at most `rows`.
@@ -137,19 +145,30 @@ pub(crate) struct IndexerBuffers {
     pub outputs: Outputs,
 }
 
+impl Candidates {
+    pub fn new(blocks: *const i32, block_count: i128, size: i128) -> Result<Self> {
+        let size = count("candidate_size", size, MAX_COUNT)?;
+        let count = count("candidate_count", block_count, MAX_COUNT)?;
+        let absent = blocks.is_null() && count == 0;
+        ensure!(size > 0 || absent, InvalidArgument, "there are candidates, but candidate_size is 0");
+        Ok(Self { blocks, count, size })
+    }
+}
+
 impl Operands {
     /// The same strides with every array that may be there at an aligned address, for checking strides alone.
     pub(super) fn anywhere(mut self) -> Self {
         fn somewhere<T>(present: bool) -> *const T {
             std::ptr::without_provenance(usize::from(present) << (usize::BITS - 2))
         }
-        let Self { q, weights, cache, visibility: seen, .. } = &mut self;
+        let Self { q, weights, cache, visibility: seen, candidates, .. } = &mut self;
         (*q, *weights, seen.mask, seen.visible) =
             (somewhere(true), somewhere(true), somewhere(true), somewhere(true));
         cache.sides.iter_mut().for_each(|rows| rows.start = somewhere(true));
         (cache.pages.entries, seen.sequences) =
             (somewhere(cache.pages.count > 0), somewhere(seen.sequence_count > 0));
         (seen.starts, seen.lengths) = (somewhere(false), somewhere(false));
+        candidates.blocks = somewhere(true);
         self
     }
 
@@ -157,7 +176,7 @@ impl Operands {
         &self,
         &Form { batch, keys, heads, cols }: &Form,
         backend: Backend,
-    ) -> Result<[Span; 10]> {
+    ) -> Result<[Span; 11]> {
         let (q_alignment, key_alignment) =
             if backend == Backend::Cpu { (4, 1) } else { (16, keys.alignment(QUANTISED_LOAD_BYTES)) };
         let (q_axes, [query, stream]) = (batch.axes(heads, self.q_strides), self.weight_strides);
@@ -167,6 +186,8 @@ impl Operands {
         let [keys, scales, pages] = self.cache.spans(&batch, cols, sides)?;
         let weights = Span::of("weights", self.weights, heads, &batch.axes(1, [0, query, stream]))?;
         let [mask, visible, sequences, starts, lengths] = self.visibility.spans(&batch, cols)?;
-        Ok([q, keys, scales, pages, weights, mask, visible, sequences, starts, lengths])
+        let Candidates { blocks, count, .. } = self.candidates;
+        let blocks = Span::of("candidates", blocks, count, &[(batch.rows(), 4 * i64::from(count))])?;
+        Ok([q, keys, scales, pages, weights, mask, visible, sequences, starts, lengths, blocks])
     }
 }

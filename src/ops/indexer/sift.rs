@@ -19,8 +19,8 @@ use crate::ops::topk::plan::GpuPlan;
 use crate::ops::topk::{Buffers, Outputs, Shape};
 use std::fmt;
 
-pub(super) struct SiftingPlan<'a> {
-    shape: &'a IndexerShape,
+pub(super) struct SiftingPlan {
+    shape: IndexerShape,
     planner: Planner,
     slice: RowSlice,
     /// With no memory yet.
@@ -32,9 +32,9 @@ pub(super) struct SiftingPlan<'a> {
     scratch_size: u64,
 }
 
-impl<'a> SiftingPlan<'a> {
+impl SiftingPlan {
     /// `None` if pieces are quicker, or the lists do not fit.
-    pub fn new(shape: &'a IndexerShape, planner: Planner) -> Option<Self> {
+    pub fn new(shape: &IndexerShape, planner: Planner) -> Option<Self> {
         let IndexerShape { top: Shape { rows, cols, k, .. }, scratch_cap, .. } = *shape;
         let Gpu { device, tuning, .. } = planner.gpu;
         let most_stored = (scratch_cap / 4).min(tuning.indexer_sifted_scores * u64::from(device.sms));
@@ -69,7 +69,7 @@ impl<'a> SiftingPlan<'a> {
                 .map(|rows| planner.selection_bytes(&sample_selection(shape, rows, lists.depth)).ok());
             let scratch_size = selection_offset + first?.max(last?) as u64;
             Some(Self {
-                shape,
+                shape: *shape,
                 planner,
                 slice,
                 lists,
@@ -109,13 +109,13 @@ fn sample_pitch(shape: &IndexerShape) -> u32 {
     (shape.top.cols >> SAMPLE_SHIFT).next_multiple_of(32)
 }
 
-impl Plan<IndexerBuffers> for SiftingPlan<'_> {
+impl Plan<IndexerBuffers> for SiftingPlan {
     fn scratch_size(&self) -> usize {
         self.scratch_size as usize
     }
 
     unsafe fn run(&self, IndexerBuffers { operands, outputs }: &IndexerBuffers, exec: &Exec) -> Result<()> {
-        let Self { shape, planner, .. } = *self;
+        let Self { ref shape, planner, .. } = *self;
         let at = |offset: u64| exec.scratch.wrapping_add(offset as usize);
         let sample_places = at(self.best_offset).cast::<i32>();
         let sample_scores =
@@ -165,7 +165,7 @@ impl Plan<IndexerBuffers> for SiftingPlan<'_> {
     }
 }
 
-impl fmt::Display for SiftingPlan<'_> {
+impl fmt::Display for SiftingPlan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (Form { heads, keys, .. }, rows, capacity) =
             (self.shape.form, self.slice.rows(), self.lists.capacity);

@@ -6,7 +6,7 @@
 //!
 //! A call for the best score of each block reduces the chunk to those, in place of the last two steps.
 
-use super::abi::{Carry, Columns, Form, LEAST_BLOCK_CELLS, MaximaCall, Scoring, SeenCall};
+use super::abi::{CandidateCall, Carry, Columns, Form, LEAST_BLOCK_CELLS, MaximaCall, Scoring, SeenCall};
 use super::pieces::{Pieces, RowLimits};
 use super::{IndexerBuffers, IndexerShape};
 use crate::error::Result;
@@ -32,6 +32,7 @@ pub(super) trait Steps {
     fn selection_bytes(&self, shape: &Shape) -> Result<usize>;
     /// Columns outside which no row sees a cell, as far as the host can know.
     unsafe fn live_cols(&self, scoring: &Scoring) -> Range<u32>;
+    unsafe fn mark(&self, call: &CandidateCall, exec: &Exec) -> Result<()>;
     unsafe fn score(&self, scoring: &Scoring, exec: &Exec) -> Result<()>;
     unsafe fn select(&self, shape: &Shape, buffers: &Buffers, exec: &Exec) -> Result<()>;
     unsafe fn carry(&self, carry: &Carry, exec: &Exec) -> Result<()>;
@@ -39,24 +40,31 @@ pub(super) trait Steps {
     unsafe fn block_maxima(&self, call: &MaximaCall, exec: &Exec) -> Result<()>;
 }
 
-pub(super) struct PiecewisePlan<'a, S> {
-    shape: &'a IndexerShape,
+/// Workers that cannot wait for each other leave the steps to the first. The others get `None`.
+pub(super) fn working_exec(exec: &Exec) -> Option<Exec> {
+    let alone = exec.backend == Backend::Cpu && !exec.threads.can_wait();
+    if alone {
+        exec.threads.leads().then_some(Exec { threads: Threads::Own(1), ..*exec })
+    } else {
+        Some(*exec)
+    }
+}
+
+pub(super) struct PiecewisePlan<S> {
+    shape: IndexerShape,
     steps: S,
     pieces: Pieces,
 }
 
-impl<S: Steps> Plan<IndexerBuffers> for PiecewisePlan<'_, S> {
+impl<S: Steps> Plan<IndexerBuffers> for PiecewisePlan<S> {
     fn scratch_size(&self) -> usize {
         self.pieces.scratch_size as usize
     }
 
     unsafe fn run(&self, IndexerBuffers { operands, outputs }: &IndexerBuffers, exec: &Exec) -> Result<()> {
-        // Workers that cannot wait for each other leave the steps to the first.
-        let alone = exec.backend == Backend::Cpu && !exec.threads.can_wait() && self.scratch_size() > 0;
-        if alone && !exec.threads.leads() {
+        let Some(exec) = &(if self.scratch_size() > 0 { working_exec(exec) } else { Some(*exec) }) else {
             return Ok(());
-        }
-        let exec = if alone { &Exec { threads: Threads::Own(1), ..*exec } } else { exec };
+        };
         for slice in self.shape.slices(self.pieces.slice) {
             let outputs = outputs.after(slice.first_row);
             // SAFETY: the caller's promise; a slice's rows are among the call's.
@@ -76,10 +84,10 @@ impl<S: Steps> Plan<IndexerBuffers> for PiecewisePlan<'_, S> {
     }
 }
 
-impl<'a, S: Steps> PiecewisePlan<'a, S> {
-    pub fn new(shape: &'a IndexerShape, steps: S) -> Result<Self> {
+impl<S: Steps> PiecewisePlan<S> {
+    pub fn new(shape: &IndexerShape, steps: S) -> Result<Self> {
         let pieces = Pieces::new(shape, &steps.row_limits(), |top| steps.selection_bytes(top))?;
-        Ok(Self { shape, steps, pieces })
+        Ok(Self { shape: *shape, steps, pieces })
     }
 
     /// # Safety
@@ -107,7 +115,7 @@ impl<'a, S: Steps> PiecewisePlan<'a, S> {
     /// # Safety
     /// As for `run`, with `outputs` at the first row of `whole`.
     unsafe fn pick(&self, whole: &Scoring, outputs: &Outputs, exec: &Exec) -> Result<()> {
-        let IndexerShape { top: Shape { cols, k, order, .. }, drop_masked, .. } = *self.shape;
+        let IndexerShape { top: Shape { cols, k, order, .. }, drop_masked, .. } = self.shape;
         let Pieces { chunk, front, pitch, selection_offset, .. } = self.pieces;
         let Visibility { starts, lengths, visible, .. } = whole.operands.visibility;
         let [starts, lengths] = [starts, lengths].map(|all| advance(all, whole.slice.first_row, 4));
@@ -184,7 +192,7 @@ impl<'a, S: Steps> PiecewisePlan<'a, S> {
                     self.steps.score(&scoring, exec)?;
                 }
                 self.steps.select(
-                    &self.pieces.selection(self.shape, rows, first_col),
+                    &self.pieces.selection(&self.shape, rows, first_col),
                     &buffers,
                     &selecting,
                 )?;
@@ -205,7 +213,7 @@ impl Outputs {
     }
 }
 
-impl<S: Steps> fmt::Display for PiecewisePlan<'_, S> {
+impl<S: Steps> fmt::Display for PiecewisePlan<S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (Form { heads, keys: RowFormat { kind, .. }, .. }, Pieces { slice, chunk, .. }) =
             (self.shape.form, self.pieces);

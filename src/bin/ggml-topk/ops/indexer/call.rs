@@ -47,6 +47,7 @@ impl Workload<'_> {
         [desc.streams, desc.mask_streams, desc.head_size] =
             [spec.streams, spec.mask_streams, spec.head_size].map(|n| n as i64);
         desc.sequence_count = if sequences.is_empty() { 0 } else { spec.sequences.count as i64 };
+        [desc.candidate_count, desc.candidate_size] = spec.candidates.map(|n| n as i64);
         [desc.page_size, desc.page_count, desc.key_strides[1]] = pages.describe();
         let [head, key, weights, mask] = spec.pitches().map(|pitch| pitch as i64);
         (desc.q_strides[0], desc.weight_strides[0], desc.mask_strides[0]) = (4 * head, 4 * weights, 2 * mask);
@@ -77,6 +78,7 @@ impl Workload<'_> {
         desc.mask = buffers.input("mask", &inputs.mask)?;
         desc.visible = buffers.input("visible", &inputs.visible)?;
         desc.sequences = buffers.input("sequences", &inputs.sequences)?;
+        desc.candidates = buffers.input("candidates", &inputs.candidates)?;
         desc.starts = buffers.input("starts", &inputs.starts)?;
         desc.lengths = buffers.input("lengths", &inputs.lengths)?;
         let [indices, values] = buffers.winners(inputs.spec.rows(), slots)?;
@@ -96,8 +98,10 @@ impl Workload<'_> {
         })?;
         // Tiles are powers of two wide, so an odd step visits every position in a tile.
         let step = (scores.len() * inputs.spec.heads / VERIFIED_DOTS) | 1;
-        scores.par_iter().enumerate().step_by(step).try_for_each(|(cell, &score)| {
-            inputs.verify(cell / inputs.spec.cols, cell % inputs.spec.cols, score, in_halves)
+        scores.par_chunks(inputs.spec.cols).enumerate().try_for_each(|(row, scores)| {
+            let sees = inputs.sees(row);
+            let mut cols = (row % step..scores.len()).step_by(step);
+            cols.try_for_each(|col| inputs.verify(row, col, sees(col), scores[col], in_halves))
         })?;
         Ok(scores)
     }

@@ -86,6 +86,10 @@ fn case(sizes: Sizes, key_type: KeyType, variant: usize, portable: bool) -> Case
             [variant / 3 % 4];
     let (head_size, page_size) = ([128, 64, 256, 128][variant % 23 % 4], [0, 1, 0, 64][variant % 29 % 4]);
     let sequences = Sequences { count, apart, run: [0, 1, 700][variant / 2 % 3] };
+    // Their bits take up to half of the scratch.
+    let block = [8, 3, 70][variant % 3];
+    let has_candidates = variant % 41 % 5 == 2 && scratch_cap > 20 * k as u64 + 20_000;
+    let candidates = if has_candidates { [(4 * k).min(cols).div_ceil(block), block] } else { [0; 2] };
     let spec = Spec {
         key_type,
         heads,
@@ -98,6 +102,7 @@ fn case(sizes: Sizes, key_type: KeyType, variant: usize, portable: bool) -> Case
         sequences,
         page_size,
         key_scales: variant % 31 % 3 == 2,
+        candidates,
         integers,
         scaled: (operand, if integers || (variant % 37).is_multiple_of(2) { 1.0 } else { factor }),
         padding,
@@ -106,7 +111,8 @@ fn case(sizes: Sizes, key_type: KeyType, variant: usize, portable: bool) -> Case
         (if integers { "integers" } else { "normal" }, word(mask), sequences.name());
     let name = format!(
         "indexer {streams}x{queries}x{cols} k{k} heads={heads}x{head_size} options={options} {key_type} {data} {mask} \
-        sequences={sequences} page={page_size}"
+        sequences={sequences} page={page_size} candidates={}",
+        candidates[0]
     );
     Case::new(name, 2, move |device| run(device, spec, Request { k, options, scratch_cap }, variant))
 }

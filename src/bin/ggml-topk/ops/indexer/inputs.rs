@@ -7,6 +7,7 @@ use anyhow::{Result, ensure};
 use ggml_topk::{KeyType, f16};
 use rand::Rng;
 use rand::rngs::SmallRng;
+use std::collections::HashSet;
 
 /// An operand that may be scaled far up or down.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -31,6 +32,8 @@ pub struct Spec {
     /// If not 0, the streams share shuffled pages of this many keys.
     pub page_size: usize,
     pub key_scales: bool,
+    /// Each row is kept to this many random blocks of this many cells, unless both are 0.
+    pub candidates: [usize; 2],
     /// Whether to use small integers, which no backend rounds, and few distinct keys, so that scores tie.
     pub integers: bool,
     /// Its numbers are multiplied by this.
@@ -51,6 +54,7 @@ pub struct Inputs {
     pub mask: Vec<u16>,
     pub visible: Vec<u32>,
     pub sequences: Vec<i32>,
+    pub candidates: Vec<i32>,
     pub starts: Vec<i32>,
     pub lengths: Vec<i32>,
 }
@@ -119,6 +123,10 @@ impl Inputs {
         };
         let rng = &mut input::rng(seed);
         let pages = Pages::new(page_size, streams, cols, rng);
+        // Some are out of range, and some repeat.
+        let blocks = cols.div_ceil(spec.candidates[1].max(1)) as i32;
+        let candidates =
+            (0..spec.rows() * spec.candidates[0]).map(|_| rng.random_range(-1..=blocks)).collect();
         let scale =
             |_| if spec.integers { rng.random_range(0..4) as f32 } else { rng.random_range(0.5..2.0) };
         Self {
@@ -147,12 +155,13 @@ impl Inputs {
                 (0..32 * words.len()).filter(owns).for_each(|col| words[col / 32] |= 1 << (col % 32));
             }),
             sequences: by_row(Apart::Shared, &|sequence| sequence),
+            candidates,
             starts: by_row(Apart::Starts, &|sequence| sequence * cols / sequences.count),
             lengths: by_row(Apart::Starts, &|_| cols / sequences.count),
         }
     }
 
-    /// Whether a row sees a cell, by its start, its length and its bits.
+    /// Whether a row sees a cell, by its start, its length, its bits and its candidates.
     pub fn sees(&self, row: usize) -> impl Fn(usize) -> bool {
         let Spec { queries, mask_streams, cols, .. } = self.spec;
         let stated = |all: &[i32]| all.get(row).map(|&entry| entry.max(0) as usize);
@@ -161,17 +170,24 @@ impl Inputs {
         let bit_row = row / queries % mask_streams * self.spec.bit_rows()
             + stated(&self.sequences).unwrap_or(row % queries);
         let words = self.visible.chunks(cols.div_ceil(32)).nth(bit_row);
-        move |col| cells.contains(&col) && words.is_none_or(|words| words[col / 32] >> (col % 32) & 1 == 1)
+        let [count, size] = self.spec.candidates;
+        let blocks: HashSet<_> =
+            self.candidates[row * count..][..count].iter().map(|&block| block as usize).collect();
+        move |col| {
+            cells.contains(&col)
+                && words.is_none_or(|words| words[col / 32] >> (col % 32) & 1 == 1)
+                && col.checked_div(size).is_none_or(|block| blocks.contains(&block))
+        }
     }
 
     /// Compares a cell's score with one in double precision, by the bound of `docs/indexer.md`.
-    pub fn verify(&self, row: usize, col: usize, given: f32, in_halves: bool) -> Result<()> {
+    pub fn verify(&self, row: usize, col: usize, seen: bool, given: f32, in_halves: bool) -> Result<()> {
         let Spec { key_type, heads, head_size, queries, mask_streams, .. } = self.spec;
         let [head_pitch, key_pitch, weights_pitch, mask_pitch] = self.spec.pitches();
         let term = self.mask.get(row % (queries * mask_streams) * mask_pitch + col);
         let mut right = term.map_or(0.0, |&bits| f16::from_bits(bits).to_f64());
         let mut magnitude = 0.0;
-        if !self.sees(row)(col) {
+        if !seen {
             right = f64::NEG_INFINITY;
         } else if right != f64::NEG_INFINITY {
             magnitude = right.abs();

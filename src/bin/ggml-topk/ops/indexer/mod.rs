@@ -75,6 +75,9 @@ struct Options {
     /// Time the best score of each block of this many cells, in place of the picks
     #[arg(long, value_name = "CELLS")]
     block_size: Option<NonZero<usize>>,
+    /// Keep each query to this many random blocks of 8 cells
+    #[arg(long, value_name = "BLOCKS")]
+    candidates: Option<NonZero<u16>>,
     /// The most scratch
     #[arg(long, value_name = "BYTES", default_value_t = 32_000_000, value_parser = clap::value_parser!(u64).range(1..))]
     scratch_cap: u64,
@@ -121,6 +124,7 @@ impl Options {
             sequences,
             page_size: page_size.into(),
             key_scales: self.key_scales,
+            candidates: self.candidates.map_or([0; 2], |count| [count.get().into(), 8]),
             integers: false,
             scaled,
             padding: 0,

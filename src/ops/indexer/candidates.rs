@@ -1,0 +1,105 @@
+//! Keeps each row to its candidate blocks. Their cells become bits in scratch, which the scorers read as `visible`,
+//! so they skip what no row of a group sees. A call with more rows than those bits have room for runs in parts.
+
+use super::abi::{CandidateCall, Candidates, Columns, Form, Operands};
+use super::steps::{Steps, working_exec};
+use super::{IndexerBuffers, IndexerShape};
+use crate::error::{Result, ensure};
+use crate::exec::Exec;
+use crate::ops::Plan;
+use crate::ops::cache::abi::{Batch, Visibility};
+use crate::ops::cache::at;
+use crate::ops::topk::Shape;
+use crate::span::advance;
+use std::fmt;
+
+pub(super) struct CandidatesPlan<S, P> {
+    batch: Batch,
+    /// What runs at a time: the whole call, or some queries of one stream.
+    part: IndexerShape,
+    /// They start the scratch. 0 if there are no candidates.
+    bits_bytes: u64,
+    steps: S,
+    plan: P,
+}
+
+impl<S: Steps, P> CandidatesPlan<S, P> {
+    pub fn new(shape: &IndexerShape, steps: S, plan: impl Fn(&IndexerShape) -> Result<P>) -> Result<Self> {
+        let (Form { batch, cols, .. }, cap) = (shape.form, shape.scratch_cap);
+        let (mut part, mut bits_bytes) = (*shape, 0);
+        if shape.has_candidates && batch.rows() > 0 {
+            let row_bytes = 4 * u64::from(cols.div_ceil(32));
+            let most = (cap / 2 / 256 * 256 / row_bytes).min(steps.row_limits().most.into()) as u32;
+            ensure!(most > 0, Unsupported, "a scratch cap of {cap} bytes is too small for {cols} bits");
+            // Streams that share their masks would share these bits too.
+            if batch.rows() > most.into() || batch.mask_streams < batch.streams {
+                let queries = batch.queries.div_ceil(batch.queries.div_ceil(most));
+                part.form.batch = Batch { queries, streams: 1, mask_streams: 1, ..batch };
+                part.top = Shape { extents: [queries.into(), 1, 1], rows: queries.into(), ..shape.top };
+            }
+            bits_bytes = (part.top.rows * row_bytes).next_multiple_of(256);
+            part.scratch_cap -= bits_bytes;
+        }
+        Ok(Self { batch, part, bits_bytes, steps, plan: plan(&part)? })
+    }
+}
+
+impl<S: Steps, P: Plan<IndexerBuffers>> Plan<IndexerBuffers> for CandidatesPlan<S, P> {
+    fn scratch_size(&self) -> usize {
+        self.bits_bytes as usize + self.plan.scratch_size()
+    }
+
+    unsafe fn run(&self, all: &IndexerBuffers, exec: &Exec) -> Result<()> {
+        if self.bits_bytes == 0 {
+            // SAFETY: the caller's promise.
+            return unsafe { self.plan.run(all, exec) };
+        }
+        let Some(exec) = working_exec(exec) else { return Ok(()) };
+        let rest = Exec { scratch: exec.scratch.wrapping_add(self.bits_bytes as usize), ..exec };
+        let (part, Form { batch: step, cols, .. }) = (&self.part, self.part.form);
+        let (bits, pitch) = (exec.scratch.cast::<u32>(), 4 * i64::from(cols.div_ceil(32)));
+        for (query, stream) in self.batch.parts(&step) {
+            let operands = all.operands.after(&self.batch, query, stream);
+            let scoring = part.scoring(&operands, part.slice_of(part.top.rows as u32), Columns::Seen);
+            let visibility = Visibility {
+                visible: bits,
+                visible_strides: [pitch, pitch * i64::from(step.queries)],
+                sequences: std::ptr::null(),
+                ..operands.visibility
+            };
+            let (operands, outputs) =
+                (Operands { visibility, ..operands }, all.outputs.after(self.batch.row(query, stream)));
+            // SAFETY: the caller's promise, the part lies within the batch, and the scratch has its bits.
+            unsafe {
+                self.steps.mark(&CandidateCall { scoring, bits }, &exec)?;
+                self.plan.run(&IndexerBuffers { operands, outputs }, &rest)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Operands {
+    /// Those from this query of this stream on.
+    fn after(&self, batch: &Batch, query: u32, stream: u32) -> Self {
+        let Candidates { blocks, count, size } = self.candidates;
+        let blocks = advance(blocks, batch.row(query, stream), 4 * i64::from(count));
+        Self {
+            candidates: Candidates { blocks, count, size },
+            q: at(self.q, [0, query, stream], self.q_strides),
+            weights: at(self.weights, [query, stream], self.weight_strides),
+            cache: self.cache.after(stream),
+            visibility: self.visibility.after(batch, query, stream),
+            ..*self
+        }
+    }
+}
+
+impl<S, P: fmt::Display> fmt::Display for CandidatesPlan<S, P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.bits_bytes > 0 {
+            write!(f, "candidates(rows={})+", self.part.top.rows)?;
+        }
+        self.plan.fmt(f)
+    }
+}
