@@ -128,10 +128,11 @@ private:
     const Roster<CELLS, FIRST>& roster;
     const u32 side;
 
-    // Hopper's loaders and RDNA3 have no registers for what the compiler would hoist out of the main loop.
+    // Hopper's loaders, Turing and RDNA3 have no registers for what would be hoisted out of the main loop.
     TOPK_DEVICE u32 loader() const {
         if (FIRST > 0) return opaque(roster.loader);
-        return (mma_kind() == MmaKind::rdna3 ? opaque(roster.loader) : roster.loader) % THREADS;
+        const bool is_tight = mma_kind() == MmaKind::turing || mma_kind() == MmaKind::rdna3;
+        return (is_tight ? opaque(roster.loader) : roster.loader) % THREADS;
     }
     TOPK_DEVICE u32 lane() const { return loader() % WARP; }
     TOPK_DEVICE u32 first_row() const { return loader() / WARP * ROWS; }

@@ -26,7 +26,8 @@ struct Softmax {
     TOPK_DEVICE void weigh(const AttendCall& call, const u16* biases, u32 live, Mma::C (&s)[COUNT],
                            Mma::A (&p)[COUNT / Mma::PAIRS], float (&factors)[Mma::ROWS]) {
         each_number(s, [&](float& dot, u32, u32, u32) { dot *= call.scale; });
-        if (call.pipeline.has_bias || live < Mma::N * COUNT) {
+        // On Turing a branch here would make 64 heads spill.
+        if (mma_kind() == MmaKind::turing || call.pipeline.has_bias || live < Mma::N * COUNT) {
             const u32 first = Mma::col(lane_index());
             u32 pairs[COUNT];
             TOPK_UNROLL
