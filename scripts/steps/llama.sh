@@ -122,6 +122,8 @@ llama_operations() {
     grep -q " fetch(" "$log.stderr"
     # A shift of quantised keys, whose whole graph would be several times as large as ours.
     topk-operations StandIn0 "$models/minimax-m3-moe.gguf" 565 1 flash=1 unified=0 nkvo=mapped
+    # A shallow prompt of several streams, from a cache that has to be uploaded.
+    topk-operations StandIn0 "$models/dots3note-moe.gguf" 7459 1
     # Its last layer reads the cache of the one before, which lies on the other GPU.
     topk-operations StandIn0 "$models/mistral-large4-moe.gguf" 1002 1 place=layers nkvo=0
     # On cards that nobody has timed, the reserved graph has another route than these shallow ones.

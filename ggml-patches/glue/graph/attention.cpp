@@ -162,7 +162,7 @@ Outcome rewrite(graph_pass & pass, ggml_tensor * node) {
 
     Attention facts = {};
     facts.card          = devices.card();
-    facts.over_link     = mapped || by_cpu;
+    facts.over_link     = mapped || on_host;
     facts.fuses         = setting != GGML_TOPK_ATTEND_GATHER && !by_cpu && devices.take(result, node);
     facts.gathers       = (!facts.fuses || facts.card != Card::timed) && devices.take(new_gather(pass, found, 0, 1), node);
     facts.forced        = setting != GGML_TOPK_ATTEND_AUTO;

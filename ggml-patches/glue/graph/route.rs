@@ -115,7 +115,7 @@ pub struct Attention {
     /// The user wants the library even where ggml is quicker.
     pub forced: bool,
     pub on_cpu: bool,
-    /// Each cell that is read crosses the link from the host.
+    /// The cache is in host memory. Dense attention would read all of it over the link, or upload keys and values apart.
     pub over_link: bool,
     pub flash: bool,
     /// False if every query reads its whole cache.
