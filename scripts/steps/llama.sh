@@ -159,6 +159,9 @@ llama_check() {
     check_says 0 "and 0 MiB stay on the GPU" -m "$models/minimax-m3-moe.gguf" -nkvo -c 65536 --override-kv minimax-m3.attention.indexer.top_k=int:8
     check_says 0 "-nkvo: " -m "$models/deepseek41-moe.gguf" -nkvo -c 65536 --override-kv deepseek41.attention.indexer.top_k=int:8
     ! grep -E "nkvo: 0 MiB|read whole" "$work/report.md" || fail "deepseek41's cache is not mapped"
+    # Its candidate blocks hold fewer cells than it picks, so ties among the others decide.
+    check_says 0 "indexers: 2 fused, 1 left alone" -m "$models/deepseek41-moe.gguf" --depths 128 --patched-only \
+        --override-kv deepseek41.attention.indexer.top_k=int:32,deepseek41.attention.indexer.candidate_top_k_blocks=int:4
     check_says 0 "-nkvo would free about" -c 600000 --depths 0
     for fault in scale picks draw; do FAULT=$fault check_says 1 "**failed**"; done
     FAULT=full check_says 0 "| 1024 | upstream | did not fit" --depths 128,1024
