@@ -188,16 +188,24 @@ fn attend(arrays: &mut Arrays, kind: KeyType, sizes: [i64; 2], heads: i64) -> gg
     }
 }
 
-/// With `on_host`, through a working set that holds one query's picks.
-fn gather(arrays: &mut Arrays, kind: KeyType, on_host: bool) -> ggml_topk_gather_desc {
+/// With `heads`, through a working set that holds one query's picks. Two heads take the place of the two queries.
+fn gather(arrays: &mut Arrays, kind: KeyType, heads: Option<i64>) -> ggml_topk_gather_desc {
     let mut cells = cells(arrays, kind, [576, 512]);
-    let ggml_topk_list { k, cols, .. } = cells.lists[0];
-    if on_host {
-        let (state, keys) = (arrays.input(4096, |_| 0xffu8), arrays.cache(kind, k * 576));
-        let options = GGML_TOPK_WORKING_SET_FORGET;
-        cells.working_set =
-            ggml_topk_working_set { options, capacity: k, cols, state, keys, ..Default::default() };
-        cells.lists[0].options = GGML_TOPK_LIST_ON_HOST;
+    let k = cells.lists[0].k;
+    if let Some(heads) = heads {
+        let (list, capacity, options) = (&mut cells.lists[0], heads * k, GGML_TOPK_WORKING_SET_FORGET);
+        let (state, keys) = (arrays.input(4096, |_| 0xffu8), arrays.cache(kind, capacity * 576));
+        (cells.kv_heads, cells.queries, list.cols) = (heads, 2 / heads, list.cols / heads);
+        (list.options, list.pick_strides[0]) = (GGML_TOPK_LIST_ON_HOST, GGML_TOPK_PACKED);
+        cells.working_set = ggml_topk_working_set {
+            options,
+            capacity,
+            cols: list.cols,
+            heads,
+            state,
+            keys,
+            ..Default::default()
+        };
     }
     let (gathered_keys, gathered_mask) = (arrays.output(k * 576, 0.0), arrays.output(k, 0.0));
     ggml_topk_gather_desc { gathered_keys, gathered_mask, ..ggml_topk_gather_desc::packed(cells, k) }
@@ -258,11 +266,11 @@ pub(crate) unsafe fn run(op: u32, exec: &Exec) -> Result<()> {
                     .try_for_each(|&(sizes, heads)| trial(exec, |all| attend(all, kind, sizes, heads)))
             }),
             GGML_TOPK_OP_GATHER => {
-                kinds.iter().try_for_each(|&kind| trial(exec, |all| gather(all, kind, false)))
+                kinds.iter().try_for_each(|&kind| trial(exec, |all| gather(all, kind, None)))
             }
-            GGML_TOPK_OP_HOST_CACHE => kinds
+            GGML_TOPK_OP_HOST_CACHE => [(kinds[0], 1), (kinds[1], 2)]
                 .iter()
-                .try_for_each(|&kind| trial(exec, |all| gather(all, kind, true)))
+                .try_for_each(|&(kind, heads)| trial(exec, |all| gather(all, kind, Some(heads))))
                 .and(trial(exec, store)),
             _ => Err(crate::Error::new(crate::Status::InvalidArgument, format!("unknown op {op}"))),
         }
