@@ -110,6 +110,7 @@ llama_operations() {
             topk-operations StandIn0 "$models/$name-moe.gguf" $((seed++)) 1 nkvo="${setting%:*}" stand-in="${setting#*:}" place=layers mtp=0
         done
     done
+    topk-operations StandIn0 "$models/qwen4exp-moe.gguf" 4000 1 nkvo=mapped place=moe-cache mtp=0
     # deepseek41's own gather reads a second working set, which its stores must keep fresh too.
     GGML_TOPK_LOG=1 topk-operations StandIn0 "$models/deepseek41-moe.gguf" 902 1 nkvo=mapped stand-in=fuses flash=1 cache=f16 place=device 2>"$log.stderr"
     grep -q "keys=64 values=64 fetch" "$log.stderr"

@@ -5,7 +5,7 @@
 //   topk-operations DEVICE MODEL FIRST_SEED COUNT [NAME=VALUE...]
 //
 // MODEL is one of test-llama-archs', of which only the shapes are used. DEVICE may be StandIn0. A NAME fixes that part of the setting, as a failure prints it.
-// With changed=1, the glue may find that it differs from llama.cpp.
+// With place=moe-cache, experts on the CPU have a cache on the GPU. With changed=1, the glue may find that it differs from llama.cpp.
 #include "attention.h"
 #include "llama-ext.h"
 #include "picks.h"
@@ -82,7 +82,7 @@ struct Model {
         params.devices = devices;
         params.kv_overrides = top_k;
         params.load_mtp = mtp;
-        if (place == "experts") params.tensor_buft_overrides = experts;
+        if (place == "experts" || place == "moe-cache") params.tensor_buft_overrides = experts;
         if (place == "partial" || place == "no-offload") params.n_gpu_layers = 2;
         if (architecture == "minimax-m3") share_keys();
         if (mtp) gguf_set_val_u32(file.get(), (architecture + ".nextn_predict_layers").c_str(), 1);
@@ -132,6 +132,7 @@ static llama_context_params params_for(const Setting & setting, const Model & mo
     params.swa_full = setting.at("swa-full") == "1";
     params.offload_kqv = setting.at("nkvo") == "0";
     params.op_offload = setting.at("place") != "no-offload";
+    params.moe_cache_size = setting.at("place") == "moe-cache" ? 32 << 20 : 0;
     params.ctx_type = model.mtp ? LLAMA_CONTEXT_TYPE_MTP : LLAMA_CONTEXT_TYPE_DEFAULT;
     for (const ggml_type type : {GGML_TYPE_F32, GGML_TYPE_BF16, GGML_TYPE_Q8_0, GGML_TYPE_Q5_1, GGML_TYPE_Q4_0}) {
         if (setting.at("cache") == ggml_type_name(type)) params.type_k = params.type_v = type;
