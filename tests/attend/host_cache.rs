@@ -2,6 +2,7 @@
 
 use super::{Problem, on_every_backend};
 use crate::random::{Random, seeds};
+use ggml_topk::ffi::{self, ggml_topk_cells, ggml_topk_exec, ggml_topk_gather_desc};
 use ggml_topk::{Attention, Backend, Heads, KeyType, List, NewRows, Status, WorkingSet};
 use std::collections::BTreeSet;
 
@@ -114,6 +115,29 @@ fn a_list_that_cannot_fit_is_refused() {
     let error = Cached::new(Backend::Cpu, 9, 2).fetch(&[0, 1, 2], false).unwrap_err();
     assert_eq!(error.status(), Status::InvalidArgument);
     assert!(error.to_string().contains("capacity is 2, but the lists can name 3 cells"), "{error}");
+}
+
+#[test]
+fn a_call_of_no_streams_writes_nothing_though_its_queries_would_not_fit() {
+    on_every_backend(|backend| {
+        let (mut cached, mut keys, mut mask) =
+            (Cached::new(backend, 9, 1), Aligned::new(2 * ROW_BYTES), [7u16; 2]);
+        keys.bytes().fill(7);
+        let mut cells =
+            ggml_topk_cells { streams: 0, ..ggml_topk_cells::packed(KeyType::F16, [32; 2], 1, 2, 9, 1) };
+        let (list, set, picks) = (&mut cells.lists[0], &mut cells.working_set, [3, 4]);
+        (list.options, list.picks, list.keys) =
+            (ffi::GGML_TOPK_LIST_ON_HOST, picks.as_ptr(), cached.cache.as_ptr().cast());
+        (set.capacity, set.cols) = (1, 9);
+        (set.state, set.keys) = (cached.state.0.as_mut_ptr().cast(), cached.lines.0.as_mut_ptr().cast());
+        let (gathered_keys, gathered_mask) = (keys.0.as_mut_ptr().cast(), mask.as_mut_ptr().cast());
+        let desc =
+            ggml_topk_gather_desc { gathered_keys, gathered_mask, ..ggml_topk_gather_desc::packed(cells, 1) };
+        let exec = ggml_topk_exec { backend: backend as u32, ..Default::default() };
+        // SAFETY: the buffers have room even for one stream.
+        assert_eq!(unsafe { ffi::ggml_topk_gather(&desc, &exec) }, ffi::GGML_TOPK_OK);
+        assert_eq!((&*keys.bytes(), mask), (&[7; 2 * ROW_BYTES][..], [7; 2]), "{backend}");
+    });
 }
 
 #[test]

@@ -57,7 +57,7 @@ impl<O: ReadsCells> Through<O> {
         let (mut sliced, mut in_passes) = (Part { op: whole, fetch, passes: 1 }, None);
         if let Some(fetch) = fetch {
             let (Batch { queries, streams, .. }, capacity) = (fetch.cells.batch, fetch.set.capacity);
-            if fetch.most_named(queries, 1) > capacity.into() {
+            if fetch.most_named(queries, streams.min(1)) > capacity.into() {
                 let most = capacity / fetch.most_named(1, 1) as u32;
                 sliced = Part::of_one_stream(whole, fetch, queries.div_ceil(queries.div_ceil(most)), 1);
                 let passes = fetch.cols().div_ceil(fetch.set.whole_cells());
