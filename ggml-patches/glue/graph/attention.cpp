@@ -44,14 +44,9 @@ int64_t gathered_numbers(const sparse_attention & found) {
 
 // An attend or gather node with these operands.
 ggml_tensor * new_node(graph_pass & pass, ggml_topk_node kind, const int64_t (&ne)[4], const sparse_attention & found, int64_t first_query) {
-    tensors    sources;
-    const auto place = [&](ggml_tensor * operand) {
-        if (operand && std::find(sources.begin(), sources.end(), operand) == sources.end()) {
-            sources.push_back(operand);
-        }
-        return (uint8_t) (operand ? std::find(sources.begin(), sources.end(), operand) - sources.begin() + 1 : 0);
-    };
-    const bool attends = kind == ggml_topk_node::attend;
+    const bool    attends = kind == ggml_topk_node::attend;
+    ggml_tensor * node    = ggml_topk_new_node(pass.ctx, kind, ne, nullptr, 0, attends ? GGML_TYPE_F32 : gathered_type(found));
+    const auto    place   = [&](ggml_tensor * operand) { return operand ? add_source(node, operand) : uint8_t(0); };
 
     ggml_topk_attention_params params = {};
     params.scale       = found.scale;
@@ -65,7 +60,6 @@ ggml_tensor * new_node(graph_pass & pass, ggml_topk_node kind, const int64_t (&n
         const cell_list & list = found.lists[i];
         params.lists[i] = { place(list.keys), place(list.values), place(list.picks), place(list.blocks), place(list.mask) };
     }
-    ggml_tensor * node = ggml_topk_new_node(pass.ctx, kind, ne, sources.data(), (int) sources.size(), attends ? GGML_TYPE_F32 : gathered_type(found));
     params.store_in(node);
     return node;
 }
@@ -157,12 +151,11 @@ Outcome rewrite(graph_pass & pass, ggml_tensor * node) {
 
     // From a cache that could not be mapped, the CPU gathers for a small batch. A large one uploads it.
     const host_cache * on_host = host_cache::of(picked.keys);
-    const bool         mapped  = on_host ? on_host->is_mapped() : cache_group::of(base_of(picked.keys)->buffer) != nullptr;
-    const bool         by_cpu  = on_host && !mapped && pass.batch.is_small() && picked.picks;
+    const bool         by_cpu  = on_host && !on_host->is_mapped() && pass.batch.is_small() && picked.picks;
 
     Attention facts = {};
     facts.card          = devices.card();
-    facts.over_link     = mapped || on_host;
+    facts.over_link     = on_host || cache_group::of(base_of(picked.keys)->buffer); // or about to be placed there
     facts.fuses         = setting != GGML_TOPK_ATTEND_GATHER && !by_cpu && devices.take(result, node);
     facts.gathers       = (!facts.fuses || facts.card != Card::timed) && devices.take(new_gather(pass, found, 0, 1), node);
     facts.forced        = setting != GGML_TOPK_ATTEND_AUTO;

@@ -13,8 +13,6 @@ constexpr int64_t MATRICES = 2, SHARE_OF_SCRATCH = 4;
 // With 64 heads each, so many queries still share each read of a key widely.
 constexpr int64_t LEAST_QUERIES = 16;
 
-bool is_filled(const ggml_tensor * tensor, float value) { return tensor && is(tensor, GGML_OP_FILL) && ggml_get_op_params_f32(tensor, 0) == value; }
-
 bool is_known_indexer(const ggml_tensor * node) { return node && ggml_topk_is_indexer(node) && is_known(node); }
 
 // The scores of which `sum` has the best of each block, plus the input that makes each query keep its newest. Else null.
@@ -23,7 +21,7 @@ ggml_tensor * match_maxima(ggml_tensor * sum, int32_t & block_size) {
     if (!padded) {
         return nullptr;
     }
-    const bool    pads   = is(padded, GGML_OP_CONCAT) && ggml_get_op_params_i32(padded, 0) == 0 && is_filled(padded->src[1], -INFINITY);
+    const bool    pads   = is_concat(padded, 0) && is_filled(padded->src[1], -INFINITY);
     ggml_tensor * rows   = pads ? padded->src[0] : padded;
     ggml_tensor * scores = behind(rows, { GGML_OP_RESHAPE }), * pins = base_of(sum->src[1]);
 

@@ -35,11 +35,7 @@ bool is_filled_with(const ggml_tensor * tensor, float value) {
     while (ggml_topk_is_view(tensor) || is(tensor, GGML_OP_REPEAT)) {
         tensor = tensor->src[0];
     }
-    return is(tensor, GGML_OP_FILL) && ggml_get_op_params_f32(tensor, 0) == value;
-}
-
-bool is_concat(const ggml_tensor * tensor, int axis) {
-    return is(tensor, GGML_OP_CONCAT) && ggml_get_op_params_i32(tensor, 0) == axis;
+    return is_filled(tensor, value);
 }
 
 // The mask of releases and devices without ggml_top_k_mask: zeros scattered into rows of -inf, which may be longer

@@ -34,6 +34,12 @@ inline ggml_tensor * behind(ggml_tensor * tensor, std::initializer_list<ggml_op>
     return tensor;
 }
 
+inline bool is_filled(const ggml_tensor * tensor, float value) { return tensor && is(tensor, GGML_OP_FILL) && ggml_get_op_params_f32(tensor, 0) == value; }
+
+inline bool is_concat(const ggml_tensor * tensor, int axis) {
+    return is(tensor, GGML_OP_CONCAT) && ggml_get_op_params_i32(tensor, 0) == axis;
+}
+
 inline bool has_shape(const ggml_tensor * tensor, const int64_t (&ne)[4]) { return std::equal(ne, ne + 4, tensor->ne); }
 
 // The tensor that `tensor` is that permutation of. Else null.

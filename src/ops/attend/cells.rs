@@ -155,7 +155,7 @@ impl PickedCells {
         let (index, within) = (slot / shape.block_size, slot % shape.block_size);
         // SAFETY: the caller's promise, and each index is compared with its array's size before it is used.
         unsafe {
-            let length = advance(list.lengths, stream * batch.queries + query, 4);
+            let length = advance(list.lengths, batch.row(query, stream), 4);
             if index >= shape.k || length.as_ref().is_some_and(|&length| index as i32 >= length) {
                 return None;
             }

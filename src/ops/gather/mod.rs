@@ -87,7 +87,7 @@ impl ReadsCells for GatherShape {
 
     fn skip(&self, GatherBuffers { to, .. }: &mut GatherBuffers, query: u32, stream: u32) {
         let batch = self.cells.batch;
-        let slots = u64::from((stream * batch.queries + query) * batch.kv_heads) * u64::from(self.slots);
+        let slots = batch.row(query, stream) * u64::from(batch.kv_heads) * u64::from(self.slots);
         to.mask = advance(to.mask, slots, 2).cast_mut();
         for (rows, format) in to.rows.iter_mut().zip(self.cells.formats) {
             *rows = advance(*rows, slots, i64::from(format.size) * self.format.size() as i64).cast_mut();
