@@ -19,6 +19,11 @@ constexpr static const uint32_t LOADER_THREADS = 256;
 /// The cells of a tile in those kernels.
 constexpr static const uint32_t WARP_TILE_CELLS = 32;
 
+/// A block of one warp: the halves of a tile's keys, and how many such blocks an SM has the registers for.
+constexpr static const uint32_t ONE_WARP_TILE_HALVES = 4096;
+
+constexpr static const uint32_t ONE_WARP_BLOCKS = 8;
+
 /// The block of `AttendHopper`: the QK warpgroup, and two PV warpgroups, which also load.
 constexpr static const uint32_t HOPPER_THREADS = 384;
 
@@ -182,6 +187,8 @@ enum class Kernel : uint32_t {
     attend512,
     attend256,
     attend128,
+    one_warp256,
+    one_warp128,
     combine,
     gather,
     forget,

@@ -90,6 +90,8 @@ template <class Type, class Use> const char* with_kernel(Kernel kernel, [[maybe_
     case Kernel::attend512: TOPK_IF_RADIX(attend_warps<576, 512, 4>);
     case Kernel::attend256: TOPK_IF_RADIX(attend_warps<256, 256, 4>);
     case Kernel::attend128: TOPK_IF_RADIX(attend_warps<128, 128, 2>);
+    case Kernel::one_warp256: TOPK_IF_RADIX(attend_one_warp<256>);
+    case Kernel::one_warp128: TOPK_IF_RADIX(attend_one_warp<128>);
     case Kernel::combine: TOPK_IF_RADIX(attend_combine);
     case Kernel::gather: TOPK_IF_RADIX(gather_rows);
 

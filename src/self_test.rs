@@ -166,31 +166,38 @@ fn block_maxima(arrays: &mut Arrays) -> ggml_topk_indexer_desc {
     ggml_topk_indexer_desc { options, values, block_size: 128, ..picking }
 }
 
-/// Two queries, with about 100 picks each.
-fn cells(arrays: &mut Arrays, kind: KeyType, sizes @ [key_size, value_size]: [i64; 2]) -> ggml_topk_cells {
+/// Each query has about 100 picks.
+fn cells(arrays: &mut Arrays, kind: KeyType, sizes: [i64; 2], queries: i64) -> ggml_topk_cells {
     const COLS: i64 = 256;
-    let mut cells = ggml_topk_cells::packed(kind, sizes, 1, 2, COLS, 110);
+    let [key_size, value_size] = sizes;
+    let mut cells = ggml_topk_cells::packed(kind, sizes, 1, queries, COLS, 110);
     let list = &mut cells.lists[0];
     (list.picks, list.keys) =
-        (arrays.input(2 * list.k, |bits| (bits % 280) as i32 - 9), arrays.cache(kind, COLS * key_size));
+        (arrays.input(queries * list.k, |bits| (bits % 280) as i32 - 9), arrays.cache(kind, COLS * key_size));
     if key_size == value_size {
         list.values = arrays.cache(kind, COLS * value_size);
     }
     cells
 }
 
-fn attend(arrays: &mut Arrays, kind: KeyType, sizes: [i64; 2], heads: i64) -> ggml_topk_attend_desc {
-    let (q, result) = (arrays.input(2 * heads * sizes[0], small), arrays.output(2 * heads * sizes[1], 1e-2));
+fn attend(
+    arrays: &mut Arrays,
+    kind: KeyType,
+    sizes: [i64; 2],
+    [queries, heads]: [i64; 2],
+) -> ggml_topk_attend_desc {
+    let (q, result) =
+        (arrays.input(queries * heads * sizes[0], small), arrays.output(queries * heads * sizes[1], 1e-2));
     ggml_topk_attend_desc {
         q,
         result,
-        ..ggml_topk_attend_desc::packed(cells(arrays, kind, sizes), heads, 0.02)
+        ..ggml_topk_attend_desc::packed(cells(arrays, kind, sizes, queries), heads, 0.02)
     }
 }
 
 /// With `heads`, through a working set that holds one query's picks. Two heads take the place of the two queries.
 fn gather(arrays: &mut Arrays, kind: KeyType, heads: Option<i64>) -> ggml_topk_gather_desc {
-    let mut cells = cells(arrays, kind, [576, 512]);
+    let mut cells = cells(arrays, kind, [576, 512], 2);
     let k = cells.lists[0].k;
     if let Some(heads) = heads {
         let (list, capacity, options) = (&mut cells.lists[0], heads * k, GGML_TOPK_WORKING_SET_FORGET);
@@ -260,10 +267,10 @@ pub(crate) unsafe fn run(op: u32, exec: &Exec) -> Result<()> {
             .and_then(|()| trial(exec, block_maxima))
             .and_then(|()| trial(exec, among_candidates)),
             GGML_TOPK_OP_ATTEND => kinds.iter().try_for_each(|&kind| {
-                let shapes = [([576, 512], 64), ([256, 256], 12), ([128, 128], 16)];
+                let shapes = [([576, 512], [2, 64]), ([256, 256], [4, 12]), ([128, 128], [4, 16])];
                 shapes
                     .iter()
-                    .try_for_each(|&(sizes, heads)| trial(exec, |all| attend(all, kind, sizes, heads)))
+                    .try_for_each(|&(sizes, counts)| trial(exec, |all| attend(all, kind, sizes, counts)))
             }),
             GGML_TOPK_OP_GATHER => {
                 kinds.iter().try_for_each(|&kind| trial(exec, |all| gather(all, kind, None)))

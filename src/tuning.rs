@@ -125,12 +125,17 @@ tuning! {
     /// The same for a block of 16 heads.
     attend_narrow_block_ns: f64 = 5000.0,
     attend_narrow_cell_ns: f64 = 43.0,
+    /// The same for a block of one warp.
+    attend_one_warp_block_ns: f64 = 6000.0,
+    attend_one_warp_cell_ns: f64 = 75.0,
     /// Attention: how much more a cell costs if it is not in half precision.
     attend_conversion_factor: f64 = 1.6,
     /// The same on a card with no MMA.
     attend_fma_factor: f64 = 3.3,
-    /// Attention: how much longer two blocks take than one, if they share an SM.
-    attend_pair_factor: f64 = 1.3,
+    /// Attention: the share of a block's time that each further block on its SM adds.
+    attend_sharing: f64 = 0.3,
+    /// The same for blocks of one warp.
+    attend_one_warp_sharing: f64 = 0.15,
     /// Attention: the reads of each cell from which a quantised cache is first converted whole.
     attend_reads_to_dequantise: u32 = 16,
     /// Attention to a cache in host memory: the queries that pay for one more pass.

@@ -46,6 +46,19 @@ fn every_op_passes_in_its_scratch() {
 }
 
 #[test]
+fn attention_meets_the_kernels_of_small_and_large_batches() {
+    let mut scratch = vec![0u128; BYTES / 16];
+    let (backend, scratch) = (GGML_TOPK_BACKEND_EMU32, scratch.as_mut_ptr().cast());
+    let exec = ggml_topk_exec { backend, scratch, scratch_size: BYTES, ..Default::default() };
+    // SAFETY: the scratch is host memory of that size.
+    let test = || assert_eq!(unsafe { ggml_topk_self_test(GGML_TOPK_OP_ATTEND, &exec) }, GGML_TOPK_OK);
+    let reached = card(28, 1024, 99).run(test);
+    for kernel in ["attendwide", "attend512", "attend256", "attend128", "onewarp256", "onewarp128"] {
+        assert!(reached.contains(kernel), "{kernel} is not among {reached:?}");
+    }
+}
+
+#[test]
 fn a_wrong_answer_fails() {
     let source = include_str!("../kernels/host-cache/evict.h");
     let line = source.lines().zip(1..).filter(|line| line.0.contains("block_sync()")).last().unwrap().1;

@@ -3,6 +3,9 @@
 #pragma once
 
 #include "warps.h"
+#if defined(TOPK_HAS_CP_ASYNC)
+#include "one-warp.h"
+#endif
 #if defined(TOPK_HAS_WGMMA)
 #include "hopper.h"
 #endif
@@ -22,6 +25,14 @@ TOPK_SIZED_KERNEL(LOADER_THREADS, KEY <= 256 ? 2 : 1)
 attend_warps(const AttendCall call) {
     if (!WarpAttention<KEY, VALUE, SLICES>::WIDE || has_nvidia_mma())
         WarpAttention<KEY, VALUE, SLICES>(call).run();
+}
+
+template <u32 SIZE>
+TOPK_SIZED_KERNEL(WARP, ONE_WARP_BLOCKS)
+attend_one_warp([[maybe_unused]] const AttendCall call) {
+#if defined(TOPK_HAS_CP_ASYNC)
+    attend_in_one_warp<SIZE>(call);
+#endif
 }
 
 TOPK_ROOMY_KERNEL attend_combine(const AttendCall call) { combine_splits(call); }

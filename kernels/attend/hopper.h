@@ -35,6 +35,7 @@ private:
     static_assert(HOPPER_THREADS == WARPGROUP + LOADER_THREADS);
     static_assert(HEADS <= KEY - VALUE, "the weights of eight cells fit their RoPE dimensions");
     using Tile = Swizzled<KEY>;
+    using PvRoster = Roster<CELLS, LOADER_THREADS, WARPGROUP>;
     using Accumulators = Mma::C[VALUE / 2 / Mma::N];
 
     const AttendCall& call;
@@ -60,7 +61,7 @@ private:
     }
 
     TOPK_DEVICE void run_qk() const {
-        const Roster<CELLS, WARPGROUP> roster(call);
+        const PvRoster roster(call);
         const bool has_rope = call.cells.shape.formats[0].size == KEY;
         Mma::A q[STEPS], rope[ROPE_STEPS];
         Softmax softmax;
@@ -101,8 +102,8 @@ private:
     }
 
     template <bool CONVERTS> TOPK_DEVICE void run_pv(u32 half) const {
-        Roster<CELLS, WARPGROUP> roster(call);
-        const Loader<KEY, VALUE, CELLS, LOADER_THREADS, WARPGROUP> loader(roster, 0);
+        PvRoster roster(call);
+        const Loader<KEY, VALUE, LOADER_THREADS, PvRoster> loader(roster, 0);
         // Two tiles of halves are in flight. There is room for only one to be staged, so the second waits in
         // L2.
         const char* located = nullptr;

@@ -10,17 +10,18 @@
 namespace ggml_topk {
 namespace {
 
-// A tile has CELLS rows, with room for KEY halves each. A row has that many, or VALUE. THREADS threads share
+// A tile has rows with room for KEY halves each. A row has that many, or VALUE. THREADS threads share
 // a tile, and each looks after one row of one side: side 0 is the keys, and side 1 the values.
-template <u32 KEY, u32 VALUE, u32 CELLS, u32 THREADS, u32 FIRST = 0> class Loader {
+template <u32 KEY, u32 VALUE, u32 THREADS, class Roster> class Loader {
     // A warp's rows, the lanes that look after each, and the lanes that copy one together.
-    static constexpr u32 ROWS = CELLS * WARP / THREADS, SHARERS = WARP / ROWS, COPIERS = ROWS % 4 ? 16 : 8;
+    static constexpr u32 ROWS = Roster::CELLS * WARP / THREADS, SHARERS = WARP / ROWS,
+                         COPIERS = ROWS % 4 ? 16 : 8;
 
 public:
     // A lane's share of a tile of halves, in registers.
     using Held = Vec128[ROWS * COPIERS / WARP][KEY / 8 / COPIERS];
 
-    TOPK_DEVICE Loader(const Roster<CELLS, FIRST>& roster, u32 side)
+    TOPK_DEVICE Loader(const Roster& roster, u32 side)
         : pipeline(roster.call.pipeline), format(roster.call.cells.shape.formats[side]), roster(roster),
           side(side) {}
 
@@ -104,11 +105,15 @@ public:
         with_key_type(format.kind, [&](auto type) {
             const char* const from =
                 std::is_same_v<decltype(type), Plain<F32>> || !has_cp_async() ? located : staged;
-            // With eight rows to a warp, a pair of blocks for each lane keeps loads and stores in different
-            // banks.
-            if constexpr (KEY / 32 == 2 * SHARERS) {
-                TOPK_UNROLL
-                for (u32 i = 0; i < 2; ++i) convert_block(type, from, 2 * sharer() + i, to);
+            // If each eight lanes have eight rows, another pair of blocks for each eight keeps loads and
+            // stores in different banks.
+            if constexpr (constexpr u32 TURNS = KEY / 64 / SHARERS; KEY == VALUE && TURNS > 0) {
+                TOPK_NO_UNROLL
+                for (u32 turn = 0; turn < TURNS; ++turn) {
+                    const u32 pair = TURNS * sharer() + (lane() / 8 + turn) % TURNS;
+                    TOPK_UNROLL
+                    for (u32 i = 0; i < 2; ++i) convert_block(type, from, 2 * pair + i, to);
+                }
             } else {
                 // Eight lanes would take a third turn for two blocks of RoPE, so each takes an octet of them.
                 const bool by_octet = SHARERS == 8 && blocks > 16 && !has_wider_range(type);
@@ -125,12 +130,12 @@ public:
 private:
     const Pipeline& pipeline;
     const RowFormat& format;
-    const Roster<CELLS, FIRST>& roster;
+    const Roster& roster;
     const u32 side;
 
     // Hopper's loaders, Turing and RDNA3 have no registers for what would be hoisted out of the main loop.
     TOPK_DEVICE u32 loader() const {
-        if (FIRST > 0) return opaque(roster.loader);
+        if (Roster::FIRST > 0) return opaque(roster.loader);
         const bool is_tight = mma_kind() == MmaKind::turing || mma_kind() == MmaKind::rdna3;
         return (is_tight ? opaque(roster.loader) : roster.loader) % THREADS;
     }

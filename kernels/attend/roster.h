@@ -31,9 +31,11 @@ struct ListState {
 };
 static_assert(sizeof(ListState) <= LIST_STATE_BYTES);
 
-// Tiles have CELLS cells. Each loader has a copy of this. They are the block's threads from FIRST on.
-template <u32 CELLS, u32 FIRST = 0> class Roster {
+// Each loader has a copy of this. They are THREADS of the block's threads, from FIRST on.
+template <u32 TILE_CELLS, u32 THREADS = LOADER_THREADS, u32 FIRST_LOADER = 0> class Roster {
 public:
+    static constexpr u32 CELLS = TILE_CELLS, FIRST = FIRST_LOADER;
+
     const AttendCall& call;
     char* const memory = shared_memory();
     const u32 loader = thread_index() - FIRST;
@@ -58,8 +60,8 @@ public:
                                          call.cells.lists[which].cache.sides[side].strides[0]};
         if (loader < LISTS) state.lists[loader] = task.lists.own(loader);
         await_previous_kernel();
-        if (loader == WARP) state.slots = task.slots<CELLS>();
-        named_barrier(LOADERS, LOADER_THREADS);
+        if (loader == THREADS - 1) state.slots = task.slots<CELLS>();
+        named_barrier(LOADERS, THREADS);
     }
 
     // Lists the cells of the tiles before `end_tile`, or all that there are, and keeps those from
@@ -71,7 +73,7 @@ public:
 
 private:
     // The slots that each loader has in flight.
-    static constexpr u32 STRIPES = 2;
+    static constexpr u32 STRIPES = THREADS > WARP ? 2 : 4;
 
     LaneMask unfinished = 1; // a ballot, which the compiler knows to be the same in every lane
 
@@ -85,8 +87,7 @@ private:
         const u32 warp = loader / WARP, lane = loader % WARP;
         const auto [next, end, second] = state.slots;
         const u32 which = next >= second;
-        const u32 span =
-            least(least((which ? end : least(end, second)) - next, STRIPES * LOADER_THREADS), room);
+        const u32 span = least(least((which ? end : least(end, second)) - next, STRIPES * THREADS), room);
         const u32 first = next - (which ? second : 0);
         u32 found[STRIPES], own = 0;
         u16 found_biases[STRIPES];
@@ -96,9 +97,9 @@ private:
         for (const u32 cell : found) own += cell != NO_CELL;
         own = warp_sum(own);
         if (lane == 0) state.warp_counts[warp] = own;
-        named_barrier(LOADERS, LOADER_THREADS);
+        named_barrier(LOADERS, THREADS);
 
-        const u32 others = lane * WARP < LOADER_THREADS ? state.warp_counts[lane] : 0;
+        const u32 others = lane * WARP < THREADS ? state.warp_counts[lane] : 0;
         u32 place = count + warp_sum(lane < warp ? others : 0);
         TOPK_UNROLL
         for (u32 i = 0; i < STRIPES; ++i) {
@@ -110,7 +111,7 @@ private:
         if (loader == 0) state.slots.next = next + span;
         count += warp_sum(others);
         unfinished = warp_ballot(next + span < end);
-        named_barrier(LOADERS, LOADER_THREADS);
+        named_barrier(LOADERS, THREADS);
     }
 };
 

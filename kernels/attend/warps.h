@@ -67,7 +67,7 @@ private:
 
     // Long keys hold their values. With short ones, each half of the block has a side.
     static constexpr u32 SIDES = KEY > VALUE ? 1 : 2;
-    using SideLoader = Loader<KEY, VALUE, CELLS, LOADER_THREADS / SIDES>;
+    using SideLoader = Loader<KEY, VALUE, LOADER_THREADS / SIDES, Roster<CELLS>>;
 
     const AttendCall& call;
     const Pipeline& pipeline;

@@ -116,7 +116,8 @@ template <u32 BITS, bool HAS_MINIMUM, bool UNEVEN = false> struct Quantised {
         TOPK_UNROLL
         for (u32 i = 0; i <= WORDS; ++i) words[i] = i < WORDS || straddles ? aligned[i] : 0;
         const auto word = [&](u32 i) {
-            return select_bytes(words[i % WORDS], words[i % WORDS + 1], straddles ? 0x5432 : 0x3210);
+            return straddles ? select_bytes(words[i % WORDS], words[i % WORDS + 1], 0x5432)
+                             : words[i % WORDS];
         };
         TOPK_UNROLL
         for (u32 octet = 0; octet < 4; ++octet)

@@ -43,6 +43,8 @@ pub enum Kernel {
     Attend512,
     Attend256,
     Attend128,
+    OneWarp256,
+    OneWarp128,
     Combine,
     Gather,
     Forget,

@@ -8,12 +8,25 @@ use crate::{Problem, random_problem};
 use ggml_topk::{Backend, Flags, KeyType, MmaKind};
 use std::collections::BTreeSet;
 
+const KERNELS: [&str; 8] = [
+    "attendhopper",
+    "attendwide",
+    "attend512",
+    "attend256",
+    "attend128",
+    "onewarp256",
+    "onewarp128",
+    "combine",
+];
+
 /// Each kernel, with and without conversion, on lists that are long enough to reuse every buffer.
 fn workload(skipped_barrier: &Skipped) -> BTreeSet<String> {
     let (hopper, turing, pascal) = ((None, 227), (Some(MmaKind::Turing), 64), (Some(MmaKind::None), 48));
     let kernels = [
         ([128, 128], [1, 5, 300], 64, Flags::NONE, hopper),
         ([256, 256], [2, 9, 200], 1, Flags::NONE, hopper),
+        ([256, 256], [5, 12, 400], 1, Flags::SMALL_SHARED_MEMORY, hopper),
+        ([128, 128], [9, 16, 200], 1, Flags::NONE, hopper),
         ([576, 512], [1, 64, 330], 1, Flags::NONE, hopper),
         ([512, 512], [1, 60, 400], 1, Flags::SMALL_SHARED_MEMORY, hopper),
         ([576, 512], [1, 3, 150], 1, Flags::SMALL_SHARED_MEMORY, hopper),
@@ -39,9 +52,8 @@ fn workload(skipped_barrier: &Skipped) -> BTreeSet<String> {
 
 #[test]
 fn every_kernel_attends() {
-    let kernels = ["attendhopper", "attendwide", "attend512", "attend256", "attend128", "combine", "gather"];
     let reached = workload(&None);
-    assert_reached(&reached, &kernels);
+    assert_reached(&reached, &[&KERNELS[..], &["gather"]].concat());
     assert!(!reached.contains("wide_range"), "numbers that fit a half took the slow way");
 }
 
@@ -52,9 +64,7 @@ fn every_kernel_keeps_the_range_of_large_operands() {
         machine(1, sms, 512, 227).run(|| assert_range_is_kept(attend))
     };
     let reached = [on(1, Flags::NONE), on(1, Flags::SMALL_SHARED_MEMORY), on(64, Flags::NONE)];
-    let names =
-        ["attendhopper", "attendwide", "attend512", "attend256", "attend128", "combine", "wide_range"];
-    assert_reached(&reached.into_iter().flatten().collect(), &names);
+    assert_reached(&reached.into_iter().flatten().collect(), &[&KERNELS[..], &["wide_range"]].concat());
 }
 
 #[test]

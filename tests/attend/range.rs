@@ -7,10 +7,12 @@ use ggml_topk::{Backend, KeyType, reference};
 /// Far over 65,504. As a power of two, it leaves every number exact.
 const LARGE: f32 = (1u64 << 40) as f32;
 /// The sizes of a key and a value, and the queries, heads and picks: each kernel, with and without KV splits.
-const SHAPES: [([usize; 2], [usize; 3]); 4] = [
+const SHAPES: [([usize; 2], [usize; 3]); 6] = [
     ([576, 512], [2, 64, 30]),
     ([512, 512], [1, 9, 150]),
     ([256, 256], [1, 12, 200]),
+    ([256, 256], [4, 12, 20]),
+    ([128, 128], [1, 3, 20]),
     ([128, 128], [5, 3, 20]),
 ];
 

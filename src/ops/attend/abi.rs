@@ -9,6 +9,9 @@ pub const LISTS: usize = 2;
 pub const LOADER_THREADS: u32 = 256;
 /// The cells of a tile in those kernels.
 pub const WARP_TILE_CELLS: u32 = 32;
+/// A block of one warp: the halves of a tile's keys, and how many such blocks an SM has the registers for.
+pub const ONE_WARP_TILE_HALVES: u32 = 4096;
+pub const ONE_WARP_BLOCKS: u32 = 8;
 /// The block of `AttendHopper`: the QK warpgroup, and two PV warpgroups, which also load.
 pub const HOPPER_THREADS: u32 = 384;
 /// The cells of its tiles.

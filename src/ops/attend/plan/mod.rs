@@ -27,13 +27,22 @@ struct Variant {
     slices: u32,
 }
 
-const VARIANTS: [Variant; 6] = [
+struct Block {
+    threads: u32,
+    tile_cells: u32,
+    /// As many as have the registers.
+    most_per_sm: u32,
+}
+
+const VARIANTS: [Variant; 8] = [
     Variant { kernel: Kernel::AttendHopper, key_size: 576, value_size: 512, heads: 64, slices: 2 },
     Variant { kernel: Kernel::AttendWide, key_size: 576, value_size: 512, heads: 64, slices: 2 },
     Variant { kernel: Kernel::Attend512, key_size: 576, value_size: 512, heads: 32, slices: 4 },
     Variant { kernel: Kernel::Attend512, key_size: 576, value_size: 512, heads: 16, slices: 4 },
     Variant { kernel: Kernel::Attend256, key_size: 256, value_size: 256, heads: 16, slices: 4 },
     Variant { kernel: Kernel::Attend128, key_size: 128, value_size: 128, heads: 16, slices: 2 },
+    Variant { kernel: Kernel::OneWarp256, key_size: 256, value_size: 256, heads: 16, slices: 1 },
+    Variant { kernel: Kernel::OneWarp128, key_size: 128, value_size: 128, heads: 16, slices: 1 },
 ];
 
 impl Variant {
@@ -46,12 +55,17 @@ impl Variant {
         if self.key_size == self.value_size { 2 } else { 1 }
     }
 
-    fn threads(&self) -> u32 {
-        if self.is_hopper() { HOPPER_THREADS } else { LOADER_THREADS }
+    fn is_one_warp(&self) -> bool {
+        self.slices == 1
     }
 
-    fn tile_cells(&self) -> u32 {
-        if self.is_hopper() { HOPPER_TILE_CELLS } else { WARP_TILE_CELLS }
+    fn block(&self) -> Block {
+        let (threads, tile_cells, most_per_sm) = match self.key_size {
+            _ if self.is_hopper() => (HOPPER_THREADS, HOPPER_TILE_CELLS, 1),
+            size if self.is_one_warp() => (32, ONE_WARP_TILE_HALVES / size, ONE_WARP_BLOCKS),
+            size => (LOADER_THREADS, WARP_TILE_CELLS, if size <= 256 { 2 } else { 1 }),
+        };
+        Block { threads, tile_cells, most_per_sm }
     }
 }
 
@@ -74,7 +88,8 @@ impl AttendPlan {
                 && (device.mma.has_cp_async()
                     || device.mma == MmaKind::Turing
                     || variant.kernel != Kernel::AttendWide)
-                && variant.threads() <= device.max_threads
+                && (device.mma.has_cp_async() || !variant.is_one_warp())
+                && variant.block().threads <= device.max_threads
         });
         // A warp multiplies a head for every two of its lanes.
         let plans = variants
@@ -82,10 +97,12 @@ impl AttendPlan {
             .map(|variant| Self { shape: *shape, gpu, variant, splits: 1 });
         let fastest_split = |plan: Self| {
             // More splits help only while they get shorter, and while SMs are left over.
-            let tiles = shape.cells.slots().div_ceil(plan.variant.tile_cells());
+            let Block { tile_cells, most_per_sm, .. } = plan.variant.block();
+            let tiles = shape.cells.slots().div_ceil(tile_cells);
             let most_splits = MAX_KV_SPLITS - u32::from(shape.in_passes);
-            let most =
-                u64::from(4 * device.sms).div_ceil(plan.blocks().max(1)).min(most_splits.into()) as u32;
+            let most = u64::from(most_per_sm.max(4) * device.sms)
+                .div_ceil(plan.blocks().max(1))
+                .min(most_splits.into()) as u32;
             let shorter =
                 |splits: &u32| (*splits < tiles).then(|| tiles.div_ceil(tiles.div_ceil(*splits) - 1));
             let splits = successors(Some(1), shorter).take_while(|&splits| splits <= most);
@@ -120,10 +137,11 @@ impl AttendPlan {
         u64::from(self.shape.cells.groups() * self.head_blocks()) * u64::from(self.splits)
     }
 
-    /// The blocks that should share an SM. Those with short keys have the registers, and hide each other's waits.
+    /// The blocks that should share an SM. They hide each other's waits.
     fn blocks_per_sm(&self) -> u32 {
-        let most: u32 = if self.variant.key_size <= 256 { 2 } else { 1 };
-        self.blocks().div_ceil(self.gpu.device.sms.into()).min(most.into()).max(1) as u32
+        let wanted = self.blocks().div_ceil(self.gpu.device.sms.into());
+        let most = wanted.min(self.variant.block().most_per_sm.into()) as u32;
+        (2..=most).rev().find(|&blocks| self.lay_out(1, true, self.room(blocks)).is_some()).unwrap_or(1)
     }
 
     fn combines(&self) -> bool {
@@ -158,20 +176,23 @@ impl AttendPlan {
         let (per_cell, per_block) = match variant.kernel {
             Kernel::AttendHopper => (tuning.attend_hopper_cell_ns, tuning.attend_hopper_block_ns),
             Kernel::AttendWide => (tuning.attend_wide_cell_ns, tuning.attend_wide_block_ns),
+            _ if variant.is_one_warp() => (tuning.attend_one_warp_cell_ns, tuning.attend_one_warp_block_ns),
             _ if variant.heads == 32 => (tuning.attend_medium_cell_ns, tuning.attend_medium_block_ns),
             _ => (tuning.attend_narrow_cell_ns, tuning.attend_narrow_block_ns),
         };
         let per_cell = per_cell * if self.converts() { tuning.attend_conversion_factor } else { 1.0 };
         let per_cell =
             per_cell * if self.gpu.device.mma == MmaKind::None { tuning.attend_fma_factor } else { 1.0 };
-        let split_cells = cells.slots().div_ceil(self.splits).next_multiple_of(variant.tile_cells());
+        let split_cells = cells.slots().div_ceil(self.splits).next_multiple_of(variant.block().tile_cells);
         let block = per_block
             + per_cell * f64::from(split_cells) * f64::from(variant.key_size * variant.sides()) / 576.0;
         let split = tuning.attend_combine_ns + self.scratch_bytes() as f64 / tuning.attend_split_bytes_per_ns;
-        let waves = self.blocks().div_ceil(self.gpu.device.sms.into());
-        let in_pairs = self.blocks_per_sm() == 2 && self.lay_out(1, true, self.room(2)).is_some();
-        let saved = if in_pairs { (waves / 2) as f64 * (2.0 - tuning.attend_pair_factor) } else { 0.0 };
-        ((waves as f64 - saved) * block + if self.splits > 1 { split } else { 0.0 }) as u64
+        let blocks = self.blocks().div_ceil(self.gpu.device.sms.into());
+        let waves = blocks.div_ceil(self.blocks_per_sm().into());
+        let sharing =
+            if variant.is_one_warp() { tuning.attend_one_warp_sharing } else { tuning.attend_sharing };
+        ((waves as f64 + (blocks - waves) as f64 * sharing) * block
+            + if self.splits > 1 { split } else { 0.0 }) as u64
     }
 }
 
@@ -218,7 +239,7 @@ impl Plan<AttendBuffers> for AttendPlan {
             resident_blocks: if self.blocks() > resident_blocks.into() { resident_blocks } else { 0 },
             pipeline: Pipeline { has_pages, skewed, ..pipeline },
         };
-        let attend = self.gpu.launch_of(self.variant.kernel, 0, self.variant.threads(), shared_bytes);
+        let attend = self.gpu.launch_of(self.variant.kernel, 0, self.variant.block().threads, shared_bytes);
         let combine = self.gpu.launch_of(Kernel::Combine, 0, self.gpu.device.warp, 0);
         let combined = u64::from(self.combines())
             * u64::from(self.shape.heads)

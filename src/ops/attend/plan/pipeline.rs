@@ -28,22 +28,22 @@ impl AttendPlan {
         (self.gpu.device.shared_per_block + 1024) / blocks - 1024
     }
 
-    /// The deepest pipeline that fits beside the SM's other blocks, or alone, with its bytes. `None` if none does.
+    /// The deepest pipeline that fits beside the SM's other blocks, with its bytes. `None` if none does.
     pub fn pipeline(&self, has_bias: bool) -> Option<(Pipeline, u32)> {
-        let depths = |blocks| match (self.variant.is_hopper(), self.converts()) {
+        let blocks = self.blocks_per_sm();
+        let depths = match (self.variant.is_hopper(), self.converts()) {
             (true, true) => 1..=1,
             (true, false) => 2..=2,
-            // Two blocks hide each other's loads, and gain more from a long roster.
-            _ if blocks > 1 || !self.gpu.device.mma.has_cp_async() => 1..=1,
+            // Blocks that share an SM hide each other's loads, and gain more from a long roster.
+            _ if blocks > 1 || self.variant.is_one_warp() || !self.gpu.device.mma.has_cp_async() => 1..=1,
             _ => 1..=MOST_AHEAD,
         };
-        (1..=self.blocks_per_sm()).rev().find_map(|blocks| {
-            depths(blocks).rev().find_map(|ahead| self.lay_out(ahead, has_bias, self.room(blocks)))
-        })
+        depths.rev().find_map(|ahead| self.lay_out(ahead, has_bias, self.room(blocks)))
     }
 
     pub(super) fn lay_out(&self, ahead: u32, has_bias: bool, room: u32) -> Option<(Pipeline, u32)> {
-        let (cells, variant, tile_cells) = (&self.shape.cells, &self.variant, self.variant.tile_cells());
+        let (cells, variant, tile_cells) =
+            (&self.shape.cells, &self.variant, self.variant.block().tile_cells);
         let (converts, is_async) = (self.converts(), self.gpu.device.mma.has_cp_async());
         // Single precision is too large to stage, and is converted straight from the cache. Any other row keeps
         // its place within 16 bytes. An odd number of vectors spreads a warp's rows over the banks.
@@ -60,8 +60,12 @@ impl AttendPlan {
         let (in_use, tile_bytes) =
             (if variant.is_hopper() { 2 } else { 1 }, tile_cells * 2 * variant.key_size);
         let mut memory = SharedMemory::default();
-        let tiles = if converts || !is_async { 2 * in_use - 1 } else { in_use + ahead };
-        let tiles = Ring::new(&mut memory, tiles, [tile_bytes, tile_bytes * (variant.sides() - 1)]);
+        // A lone warp takes the sides in turn: it loads one while it uses the other, or converts each to the same tile.
+        let (tiles, sides) = match variant.is_one_warp() {
+            true => (1, if converts { 1 } else { 2 }),
+            false => (if converts || !is_async { 2 * in_use - 1 } else { in_use + ahead }, variant.sides()),
+        };
+        let tiles = Ring::new(&mut memory, tiles, [tile_bytes, tile_bytes * (sides - 1)]);
         let staging = Ring::new(&mut memory, ahead, staged_pitches.map(|pitch| pitch * tile_cells));
         // At the start, the heads pass through: on Turing, half of 64 at a time.
         let is_tight = variant.kernel == Kernel::AttendWide && !is_async;
@@ -69,6 +73,7 @@ impl AttendPlan {
         let head_slices = variant.heads * variant.slices;
         let (rope, exchange) = match variant.is_hopper() {
             true => (variant.heads * 2 * (variant.key_size - variant.value_size), 2 * 4 * variant.heads),
+            false if variant.is_one_warp() => (0, 0),
             false if self.gpu.device.mma == MmaKind::None => (0, head_slices * 4 * tile_cells / 2),
             false => (0, head_slices * 4 * tile_cells),
         };

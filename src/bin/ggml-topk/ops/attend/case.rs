@@ -50,7 +50,9 @@ pub fn table(Scope { quick, full_size, limits, .. }: Scope, attends: bool) -> Ve
             (full_size && !quick || seed < 10).then(|| host_prompt(seed, limits))
         }
     });
-    mixtures.chain(models).chain(own).collect()
+    let batches = if quick { 4 } else { 2 * KeyType::ALL.len() };
+    let batches = (0..batches).filter(|_| attends && full_size).map(|seed| large_batch(seed, limits));
+    mixtures.chain(models).chain(own).chain(batches).collect()
 }
 
 /// A prompt whose cache is in host memory, and takes a GPU several passes. The last ones outgrow its scratch too.
@@ -83,6 +85,15 @@ fn short_prompt(seed: usize, card: Option<Limits>) -> Case {
     cells.lists[1].cols = cells.lists[1].cols.min(50 - seed % 3);
     cells.lists[0] = ListSpec { page_size: 16 * (seed / 4), visible: true, holes: true, ..cells.lists[0] };
     case(cells, Some(HeadsSpec { heads: 8, ..heads }), Flags::NONE, 1000 + seed as u64, card)
+}
+
+/// So many queries with short keys that a card gives each to one warp.
+fn large_batch(seed: usize, card: Option<Limits>) -> Case {
+    let (model, key_type) = (turn(&[Model::Qwen4, Model::Minimax], seed), turn(KeyType::ALL, seed / 2));
+    let (mut cells, heads) = specs(model, key_type, 300, 20_000, 256);
+    (cells.guarded, cells.value_type) = (true, Some(turn(KeyType::ALL, seed / 2 + seed / 3 % 2)));
+    cells.lists[0] = ListSpec { mask: seed.is_multiple_of(3), holes: true, ..cells.lists[0] };
+    case(cells, Some(heads), turn(&FLAGS, seed), 2000 + seed as u64, card)
 }
 
 fn random_list(rng: &mut SmallRng, most_slots: usize) -> ListSpec {
