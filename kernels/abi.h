@@ -816,8 +816,6 @@ struct DecodeCall {
     uint32_t copy_bytes;
     /// 2^32 / a key's bytes, rounded up.
     uint32_t key_reciprocal;
-    /// The tiles that a block asks L2 for while the previous kernel still runs.
-    uint32_t prefetched_tiles;
 };
 
 /// Selects each row's picks from its list.

@@ -198,8 +198,6 @@ tuning! {
     indexer_key_cycles: u32 = 500,
     /// The same to multiply them by one panel.
     indexer_panel_cycles: u32 = 700,
-    /// Indexer: the bytes of keys that a block asks for while the previous kernel still runs.
-    indexer_prefetched_bytes: u32 = 65_536,
     /// Indexer: the most queries of a stream that `score_decode` serves. It has a bit for each, so 32 is the limit.
     indexer_decode_queries: u32 = 8,
     /// Indexer: the most panels that `score_decode` serves.

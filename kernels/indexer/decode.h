@@ -30,7 +30,6 @@ TOPK_DEVICE void score_rosters(const DecodeCall& call) {
     const Group group(call.scoring);
     const Panels heads(group, call.panels);
     CellRoster roster(group, call);
-    roster.prefetch_keys();
     roster.prefetch_masks();
     await_previous_kernel();
 

@@ -22,13 +22,6 @@ public:
     TOPK_DEVICE CellRoster(const Group& group, const DecodeCall& layout)
         : group(group), call(group.call), layout(layout), next(run_start(uniform(warp_index()))) {}
 
-    // Asks L2 for the block's first keys.
-    TOPK_DEVICE void prefetch_keys() const {
-        const u32 run = lane_index() * warp_count() + warp_index(), first = run_start(run);
-        if (run < layout.prefetched_tiles && first + WARP <= call.end_col)
-            prefetch_run(group.keys() + group.key_offset({0, first}), WARP * call.form.keys.bytes);
-    }
-
     // Asks for what the next `refill` will read.
     TOPK_DEVICE void prefetch_masks() const {
         const u32 cell = next + lane_index() / 8 * step() + lane_index() % 8 * 4;

@@ -47,8 +47,5 @@ TOPK_DEVICE void async_proxy_fence() {}
 // Each thread of the warpgroup gives up registers, or waits for more, until it has COUNT.
 template <u32 COUNT> TOPK_DEVICE void set_registers() {}
 
-// Asks for at least 32 bytes in L2, at no cost to the caller's loads. It does nothing before Hopper.
-TOPK_DEVICE void prefetch_run(const char*, u32) {}
-
 } // namespace
 } // namespace ggml_topk

@@ -9,6 +9,7 @@
 #include <utility>
 
 #define TOPK_DEVICE [[maybe_unused]] inline
+#define TOPK_OUT_OF_LINE TOPK_DEVICE
 #define TOPK_KERNEL void
 #define TOPK_ROOMY_KERNEL void
 #define TOPK_SIZED_KERNEL(threads, blocks) void

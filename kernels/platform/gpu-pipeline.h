@@ -93,18 +93,8 @@ template <u32 COUNT> TOPK_DEVICE void set_registers() {
     else
         asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
-
-// TMA takes whole vectors. The lines are the first that L2 evicts.
-TOPK_DEVICE void prefetch_run(const char* start, u32 bytes) {
-    const u32 skipped = u32(0 - uintptr_t(start)) % 16;
-    u64 policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(start + skipped),
-                 "r"((bytes - skipped) / 16 * 16), "l"(policy));
-}
 #else
 TOPK_DEVICE void async_proxy_fence() {}
-TOPK_DEVICE void prefetch_run(const char*, u32) {}
 #endif
 
 } // namespace

@@ -10,6 +10,14 @@
 #define TOPK_UNROLL _Pragma("unroll")
 #define TOPK_NO_UNROLL _Pragma("unroll 1")
 
+// For a long, rare arm, which ptxas would put in the middle of the usual path. Between a model's other
+// kernels ours start with cold instruction caches, and code far from a kernel's start is then slow to arrive.
+#if defined(TOPK_CUDA)
+#define TOPK_OUT_OF_LINE __device__ __noinline__
+#else
+#define TOPK_OUT_OF_LINE TOPK_DEVICE
+#endif
+
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
 #define TOPK_HAS_WARP_REDUCE
 #define TOPK_HAS_CP_ASYNC

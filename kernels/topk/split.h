@@ -82,22 +82,19 @@ TOPK_DEVICE void report_part(const Row<Type>& row, BlockMemory memory, const Rep
     if (thread_index() == 0) reports.thresholds[part] = count >= row.winners ? EVERY_CELL : threshold;
 }
 
-// Fills the buffer with all the row's cells that pass the selection's threshold, which no winner is below,
-// and returns their number. Those of the unproven parts come from the row.
+// Fills the buffer with all the row's cells that pass `lowest`, which no winner is below, and returns their
+// number. Those of the unproven parts come from the row.
 template <class Type>
-TOPK_DEVICE u32 repair(const Row<Type>& row, BlockMemory memory, const Reports& reports,
-                       Selection& selection) {
+TOPK_OUT_OF_LINE u32 repair(Row<Type> row, Layout layout, Reports reports, Rank lowest) {
     note(Arm::repair);
-    const Layout& layout = memory.layout;
-    const auto unproven = [&](u32 part) {
-        return part < layout.parts && reports.thresholds[part] > selection.threshold;
-    };
-    selection.candidates.each_place(
-        [&](Rank& rank, u32 place) { rank = unproven(place / layout.slot) ? 0 : rank; });
-    selection.candidates.put_back(memory, selection.threshold);
+    const BlockMemory memory{layout};
+    const auto unproven = [&](u32 part) { return part < layout.parts && reports.thresholds[part] > lowest; };
+    Candidates reported(reports.ranks, reports.size);
+    reported.each_place([&](Rank& rank, u32 place) { rank = unproven(place / layout.slot) ? 0 : rank; });
+    reported.put_back(memory, lowest);
 
     const Body<Type> body(row);
-    Rank threshold = selection.threshold;
+    Rank threshold = lowest;
     u32 count = 0;
     for (u32 first = 0; first < layout.parts; first += WARP) {
         for (LaneMask parts = warp_ballot(unproven(first + lane_index())); parts; parts &= parts - 1) {
@@ -136,7 +133,8 @@ TOPK_DEVICE Selection merge_parts(const Row<Type>& row, BlockMemory memory, cons
     for (Rank highest = proof.highest();; highest = 0) {
         selection.threshold = find_threshold(selection.candidates, memory, row.winners);
         if (!TOPK_RARELY(warp_ballot(highest > selection.threshold))) return selection;
-        selection.candidates = Candidates(memory.buffer(), repair(row, memory, reports, selection));
+        selection.candidates =
+            Candidates(memory.buffer(), repair(row, memory.layout, reports, selection.threshold));
     }
 }
 

@@ -174,8 +174,6 @@ pub struct DecodeCall {
     pub copy_bytes: u32,
     /// 2^32 / a key's bytes, rounded up.
     pub key_reciprocal: u32,
-    /// The tiles that a block asks L2 for while the previous kernel still runs.
-    pub prefetched_tiles: u32,
 }
 
 /// Selects each row's picks from its list.

@@ -61,6 +61,8 @@ impl Planner {
         gpu.ensure_radix("the indexer")?;
         let device = gpu.device;
         let roomy = device.max_threads >= LEAST_THREADS && device.shared_per_block >= LEAST_SHARED_BYTES;
+        // Between a model's other kernels, one that starts early is slower to get its instructions.
+        let gpu = Gpu { flags: gpu.flags | Flags::NO_DEPENDENT_LAUNCH, ..gpu };
         Ok(Self { gpu, rounds: roomy && !portable })
     }
 
@@ -83,8 +85,8 @@ impl Planner {
 
     /// `None` without cp.async, if the queries are too many, or a warpgroup's keys do not fit shared memory.
     pub fn decode(&self, call: &Scoring) -> Option<Planned<DecodeCall>> {
-        let Gpu { device, tuning, flags, .. } = self.gpu;
-        let Scoring { form, operands: Operands { cache, visibility, .. }, .. } = call;
+        let Gpu { device, tuning, .. } = self.gpu;
+        let Scoring { form, operands: Operands { cache, .. }, .. } = call;
         let (queries, key_bytes) = (form.batch.queries, form.keys.bytes);
         let slots = queries.saturating_mul(form.padded_heads());
         if !device.mma.has_cp_async()
@@ -108,11 +110,6 @@ impl Planner {
         if warps == 0 || warps == 4 && slots > 2 * PANEL_HEADS {
             return None;
         }
-        // Only such keys are likely to be wanted, and known to lie in one run, before anything has been read.
-        let prefetches =
-            [cache.pages.entries, visibility.starts, visibility.lengths].iter().all(|all| all.is_null())
-                && cache.sides[0].strides[0] == key_bytes.into()
-                && !flags.contains(Flags::NO_WARPGROUPS);
         let block = Block { queries, span: device.warp, per_sm: 1, start_cost: warps, span_cost: 1 };
         let call = DecodeCall {
             scoring: Scoring { grid: block.deal(call, self.gpu).0, ..*call },
@@ -122,8 +119,6 @@ impl Planner {
             staging_pitch,
             copy_bytes: form.keys.alignment(QUANTISED_LOAD_BYTES),
             key_reciprocal: u32::MAX / key_bytes + 1,
-            prefetched_tiles: u32::from(prefetches) * tuning.indexer_prefetched_bytes
-                / (device.warp * key_bytes),
         };
         // Otherwise the keys flush the scores, and the code of the selection that follows, from L2.
         let [keys, ..] = cache.spans(&form.batch, form.cols, [("keys", 1, key_bytes), ("", 1, 0)]).ok()?;
