@@ -38,6 +38,7 @@ ggml_topk_llama_feature(quick-masks      llama          HOOKED src/llama-kv-cach
 ggml_topk_llama_feature(pools            llama          HOOKED src/llama-memory-hybrid-idx.cpp src/llama-context.cpp)
 ggml_topk_llama_feature(blocks           llama          HOOKED src/llama-kv-cache-msa.cpp GLUE private/blocks.cpp)
 ggml_topk_llama_feature(host-cache       llama          HOOKED src/llama-model.cpp src/llama-memory.cpp src/llama-context.cpp GLUE private/nkvo.cpp)
+ggml_topk_llama_feature(host-cache       ggml-base      HOOKED ggml/src/ggml-backend.cpp)
 ggml_topk_llama_feature(sampler          llama          HOOKED src/llama-sampler.cpp GLUE sampling/chain.cpp sampling/host.cpp sampling/grammar.cpp)
 ggml_topk_llama_feature(grammar-prefixes llama          HOOKED src/llama-model.cpp GLUE private/prefixes.cpp)
 ggml_topk_llama_feature(backend-sampler  llama          HOOKED src/llama-context.cpp GLUE sampling/backend.cpp)

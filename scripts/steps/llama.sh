@@ -121,6 +121,8 @@ llama_operations() {
     # So does its own gather of keys and values, a KV head at a time.
     GGML_TOPK_LOG=1 topk-operations StandIn0 "$models/minimax-m3-moe.gguf" 903 1 nkvo=mapped stand-in=fuses flash=1 unified=0 place=device 2>"$log.stderr"
     grep -q " fetch(" "$log.stderr"
+    # A restore writes the dense layers' caches on the card and the mapped ones in one batch.
+    topk-operations StandIn0 "$models/minimax-m3-moe.gguf" 912 1 nkvo=mapped flash=1 unified=0 route=always
     # A shift of quantised keys, whose whole graph would be several times as large as ours.
     topk-operations StandIn0 "$models/minimax-m3-moe.gguf" 565 1 flash=1 unified=0 nkvo=mapped
     # A shallow prompt of several streams, from a cache that has to be uploaded.
@@ -250,7 +252,7 @@ llama_hooks() {
         ! grep -q shift "$features" || hooks+=(llama-kv-cache.cpp:llama_topk_shift_in_slices)
         ! grep -q blocks "$features" || hooks+=({llama-kv-cache-msa,private/blocks}.cpp:llama_topk_fill_position_mask)
         ! grep -q grammar-prefixes "$features" || hooks+=({llama-model,private/prefixes}.cpp:llama_topk_forget_vocabulary)
-        ! grep -q host-cache "$features" || hooks+=({llama-memory,private/nkvo}.cpp:llama_topk_deferred_buffer)
+        ! grep -q host-cache "$features" || hooks+=({llama-memory,private/nkvo}.cpp:llama_topk_deferred_buffer ggml-backend.cpp:ggml_topk_set_in_runs)
         ! grep -q bench-log "$features" || hooks+=(llama-bench.cpp:llama_topk_print_report)
         [[ ! -e $tree/tools/server/server-context.cpp ]] || hooks+=(server-context.cpp:llama_topk_probabilities)
         compile "$build" "${hooks[@]}"

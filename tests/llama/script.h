@@ -81,7 +81,7 @@ public:
             case Operation::RESTORE:
                 if (saved.empty()) save(other);
                 llama_memory_seq_rm(memory, one, -1, -1);
-                return note(llama_state_seq_set_data(context, saved.data(), saved.size(), one) > 0);
+                return note(llama_state_seq_set_data_ext(context, saved.data(), saved.size(), one, saved_flags) > 0);
             case Operation::RELOAD: {
                 std::vector<uint8_t> all(llama_state_get_size(context));
                 all.resize(llama_state_get_data(context, all.data(), all.size()));
@@ -103,6 +103,7 @@ private:
     bool compressed, pools_by_position, mrope, adapted = false;
     Random random;
     std::vector<uint8_t> saved;
+    llama_state_seq_flags saved_flags = 0;
 
     using Batch = std::unique_ptr<llama_batch_ext, void (*)(llama_batch_ext *)>;
     Batch new_batch() const { return {llama_batch_ext_init(context), llama_batch_ext_free}; }
@@ -113,8 +114,9 @@ private:
     llama_pos next(llama_seq_id sequence) const { return llama_memory_seq_pos_max(memory, sequence) + 1; }
 
     void save(llama_seq_id sequence) {
-        saved.resize(llama_state_seq_get_size(context, sequence));
-        saved.resize(llama_state_seq_get_data(context, saved.data(), saved.size(), sequence));
+        saved_flags = random.between(0, 2) ? 0 : LLAMA_STATE_SEQ_FLAGS_ON_DEVICE;
+        saved.resize(llama_state_seq_get_size_ext(context, sequence, saved_flags));
+        saved.resize(llama_state_seq_get_data_ext(context, saved.data(), saved.size(), sequence, saved_flags));
     }
 
     std::vector<float> numbers(int count) {

@@ -64,6 +64,18 @@ inline ggml_backend_buffer_t allocate(ggml_backend_buffer_type_t type, size_t si
     methods.memset_tensor = [](auto, auto * tensor, uint8_t value, size_t at, size_t size) { memset(bytes_of(tensor, at), value, size); };
     methods.set_tensor = [](auto, auto * tensor, auto * data, size_t at, size_t size) { memcpy(upload_to(tensor, at), data, size); };
     methods.get_tensor = [](auto, auto * tensor, auto * data, size_t at, size_t size) { memcpy(data, bytes_of(tensor, at), size); };
+    // CUDA's take every tensor of their type for one of their own buffers'.
+    static constexpr auto own = [](ggml_backend_buffer_t buffer, ggml_tensor * tensor) {
+        require(tensor->buffer->iface.free_buffer == buffer->iface.free_buffer, "a buffer writes only its own kind's tensors");
+        return tensor;
+    };
+    methods.set_tensor_n = [](auto buffer, auto * tensors, auto * data, auto * at, auto * sizes, size_t count) {
+        for (size_t i = 0; i < count; i++) ggml_backend_tensor_set(own(buffer, tensors[i]), data[i], at[i], sizes[i]);
+    };
+    methods.cpy_tensor_n = [](auto buffer, auto * from, auto * to, size_t count) {
+        for (size_t i = 0; i < count; i++) ggml_backend_tensor_copy(from[i], own(buffer, to[i]));
+        return true;
+    };
     return ggml_backend_buffer_init(type, methods, aligned_alloc(256, GGML_PAD(size + 1, 256)), size);
 }
 
