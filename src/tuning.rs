@@ -114,10 +114,11 @@ tuning! {
     wide_cheap_parts: u32 = 64,
 
     /// `AttendHopper`: what a block costs before its first cell and after its last, and for each key of 576.
-    attend_hopper_block_ns: f64 = 7900.0,
+    /// Attention's costs are fitted with cold caches, as `bench/sparse` has them.
+    attend_hopper_block_ns: f64 = 14000.0,
     attend_hopper_cell_ns: f64 = 28.0,
     /// The same for `AttendWide`.
-    attend_wide_block_ns: f64 = 8000.0,
+    attend_wide_block_ns: f64 = 14000.0,
     attend_wide_cell_ns: f64 = 60.0,
     /// The same for a block of 32 heads.
     attend_medium_block_ns: f64 = 6300.0,
@@ -126,8 +127,10 @@ tuning! {
     attend_narrow_block_ns: f64 = 5000.0,
     attend_narrow_cell_ns: f64 = 43.0,
     /// The same for a block of one warp.
-    attend_one_warp_block_ns: f64 = 6000.0,
-    attend_one_warp_cell_ns: f64 = 75.0,
+    attend_one_warp_block_ns: f64 = 9000.0,
+    attend_one_warp_cell_ns: f64 = 110.0,
+    /// Attention by several warps: shorter rows cost as much as these, since a tile's barriers stay.
+    attend_least_row_size: u32 = 400,
     /// Attention: how much more a cell costs if it is not in half precision.
     attend_conversion_factor: f64 = 1.6,
     /// The same on a card with no MMA.
@@ -135,7 +138,7 @@ tuning! {
     /// Attention: the share of a block's time that each further block on its SM adds.
     attend_sharing: f64 = 0.3,
     /// The same for blocks of one warp.
-    attend_one_warp_sharing: f64 = 0.15,
+    attend_one_warp_sharing: f64 = 0.05,
     /// Attention: the reads of each cell from which a quantised cache is first converted whole.
     attend_reads_to_dequantise: u32 = 16,
     /// Attention to a cache in host memory: the queries that pay for one more pass.
@@ -143,7 +146,7 @@ tuning! {
     /// Attention: what the launch that combines the KV splits costs.
     attend_combine_ns: f64 = 2000.0,
     /// Attention: how fast the splits' results pass through scratch.
-    attend_split_bytes_per_ns: f64 = 6000.0,
+    attend_split_bytes_per_ns: f64 = 2500.0,
     /// Attention: the most live cells that a block lists at once.
     attend_roster_cells: u32 = 1152,
     /// `Order`: the runs that a row's winners are divided into, until they are as long as a block can sort.

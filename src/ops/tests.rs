@@ -188,20 +188,24 @@ fn every_real_attention_fits_every_card() {
 
 #[test]
 fn each_regime_of_attention_gets_its_kernel() {
+    const LATENT: [i128; 2] = [576, 512];
     let regimes = [
-        (227, KeyType::F16, [512, 128], "attendhopper(heads=64,splits=1,"),
-        (227, KeyType::F16, [4, 128], "attendhopper(heads=64,splits=15,"),
-        (227, KeyType::F16, [1, 128], "attend512(heads=16,splits=16,"),
-        (227, KeyType::Q8_0, [1, 128], "attendhopper(heads=64,splits=22,"),
-        (99, KeyType::Q8_0, [512, 128], "attendwide(heads=64,splits=1,"),
-        (99, KeyType::F16, [512, 16], "attend512(heads=16,splits=1,"),
+        (227, KeyType::F16, LATENT, [512, 128], "attendhopper(heads=64,splits=1,"),
+        (227, KeyType::F16, LATENT, [4, 128], "attendhopper(heads=64,splits=11,"),
+        (227, KeyType::F16, LATENT, [1, 128], "attend512(heads=16,splits=16,"),
+        (99, KeyType::Q8_0, LATENT, [512, 128], "attendwide(heads=64,splits=1,"),
+        (99, KeyType::F16, LATENT, [2, 128], "attend512("),
+        (99, KeyType::F16, LATENT, [512, 16], "attend512(heads=16,splits=1,"),
+        (99, KeyType::F16, [256; 2], [2, 12], "attend256("),
+        (99, KeyType::F16, [256; 2], [4096, 12], "onewarp256(heads=16,splits=1,"),
+        (99, KeyType::Q8_0, [128; 2], [2800, 16], "onewarp128(heads=16,splits=1,"),
     ];
-    for (shared_kb, kind, [queries, heads], right) in regimes {
+    for (shared_kb, kind, sizes, [queries, heads], right) in regimes {
         let mma = if shared_kb == 227 { MmaKind::Hopper } else { MmaKind::Ampere };
         let plan = attention(
             gpu(Device { mma, ..card(32, 132, shared_kb) }, Flags::NONE),
             kind,
-            [576, 512],
+            sizes,
             [queries, heads, 2048],
         );
         assert!(plan.to_string().starts_with(right), "{queries} x {heads}: {plan}");

@@ -83,16 +83,18 @@ impl Planner {
         (memory, PanelLayout { head_shift: form.padded_heads().ilog2(), weights_offset, wgmma })
     }
 
-    /// `None` without cp.async, if the queries are too many, or a warpgroup's keys do not fit shared memory.
+    /// `None` without cp.async, if `many` is quicker, or if four warps' keys do not fit shared memory.
     pub fn decode(&self, call: &Scoring) -> Option<Planned<DecodeCall>> {
         let Gpu { device, tuning, .. } = self.gpu;
-        let Scoring { form, operands: Operands { cache, .. }, .. } = call;
+        let Scoring { form, operands: Operands { cache, visibility, .. }, .. } = call;
         let (queries, key_bytes) = (form.batch.queries, form.keys.bytes);
         let slots = queries.saturating_mul(form.padded_heads());
-        if !device.mma.has_cp_async()
-            || queries > tuning.indexer_decode_queries
-            || slots > tuning.indexer_decode_panels * PANEL_HEADS
-        {
+        // By single warps, more queries gain only if they see different cells, whose products this kernel skips.
+        let (most_queries, most_panels) = match self.gpu.has_wgmma() || visibility.sequence_count > 1 {
+            true => (tuning.indexer_decode_queries, tuning.indexer_decode_panels),
+            false => (2, 1),
+        };
+        if !device.mma.has_cp_async() || queries > most_queries || slots > most_panels * PANEL_HEADS {
             return None;
         }
         // Neighbouring keys must not start in the same banks.
@@ -102,12 +104,9 @@ impl Planner {
         // A warp's MMA can leave out the empty slots of a panel, and a warpgroup's cannot.
         let (mut memory, panels) = self.lay_out_panels(form, slots.div_ceil(PANEL_HEADS), slots > 4);
         let fitting = device.shared_per_block.saturating_sub(memory.bytes) / (ROSTER_BYTES + tile_bytes);
-        // Idle warps would hold the registers with which the next kernel could start early.
-        let runs = (call.end_col - call.first_col).div_ceil(device.warp).saturating_mul(call.slice.streams);
-        let busy = runs.div_ceil(device.sms).next_multiple_of(4).max(8);
-        let warps = fitting.min(busy).min(MANY_THREADS.min(device.max_threads) / device.warp) / 4 * 4;
-        // So few warps hide their copies, but not the products of many panels.
-        if warps == 0 || warps == 4 && slots > 2 * PANEL_HEADS {
+        let warps = fitting.min(MANY_THREADS.min(device.max_threads) / device.warp);
+        let warps = if panels.wgmma { warps / 4 * 4 } else { warps };
+        if warps < 4 {
             return None;
         }
         let block = Block { queries, span: device.warp, per_sm: 1, start_cost: warps, span_cost: 1 };

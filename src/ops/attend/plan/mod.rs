@@ -184,8 +184,9 @@ impl AttendPlan {
         let per_cell =
             per_cell * if self.gpu.device.mma == MmaKind::None { tuning.attend_fma_factor } else { 1.0 };
         let split_cells = cells.slots().div_ceil(self.splits).next_multiple_of(variant.block().tile_cells);
-        let block = per_block
-            + per_cell * f64::from(split_cells) * f64::from(variant.key_size * variant.sides()) / 576.0;
+        let least_size = if variant.is_one_warp() { 0 } else { tuning.attend_least_row_size };
+        let row_size = least_size.max(variant.key_size * variant.sides());
+        let block = per_block + per_cell * f64::from(split_cells) * f64::from(row_size) / 576.0;
         let split = tuning.attend_combine_ns + self.scratch_bytes() as f64 / tuning.attend_split_bytes_per_ns;
         let blocks = self.blocks().div_ceil(self.gpu.device.sms.into());
         let waves = blocks.div_ceil(self.blocks_per_sm().into());
