@@ -298,8 +298,6 @@ struct Launch {
     uint32_t shared_bytes;
     /// Whether it may start before the stream's previous kernel ends.
     bool dependent;
-    /// The address and the size of memory that it reads only once, and which L2 should evict first. It may be empty.
-    uintptr_t streamed[2];
 };
 
 /// What the planners know of a device.
@@ -310,8 +308,6 @@ struct Device {
     uint32_t max_threads;
     uint32_t max_blocks;
     uint32_t shared_per_block;
-    /// The most bytes of a launch's `streamed`: CUDA's largest access policy window.
-    uint32_t max_streamed;
     bool dependent_launch;
     MmaKind mma;
 };
@@ -510,8 +506,6 @@ struct AttendCall {
     SoftmaxState *later_softmax;
     /// The blocks of the launches before this one.
     uint32_t first_block;
-    /// The blocks that run at once, or 0 if all do.
-    uint32_t resident_blocks;
     Pipeline pipeline;
 };
 
@@ -798,8 +792,6 @@ struct ManyCall {
     uint32_t queries_offset;
     uint32_t bounds_offset;
     uint32_t queues_offset;
-    /// Whether each lane has four neighbouring cells, and stores their scores as one vector.
-    bool writes_vectors;
     /// Whether to sift only the rows whose sampled threshold failed.
     bool rescues;
 };

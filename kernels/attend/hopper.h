@@ -98,14 +98,12 @@ private:
         softmax.finish();
         for (u32 i = 0; i < Mma::ROWS; ++i) softmax_of(i) = softmax.heads[i];
         tile_barrier();
-        prefetch_next_block(call, thread_index(), WARPGROUP);
     }
 
     template <bool CONVERTS> TOPK_DEVICE void run_pv(u32 half) const {
         PvRoster roster(call);
         const Loader<KEY, VALUE, LOADER_THREADS, PvRoster> loader(roster, 0);
-        // Two tiles of halves are in flight. There is room for only one to be staged, so the second waits in
-        // L2.
+        // Two tiles of halves are in flight, but there is room to stage only one of another type.
         const char* located = nullptr;
         const auto look_ahead = [&](i32 tile) {
             if (CONVERTS && tile >= -1 && roster.live(tile + 1))
@@ -113,7 +111,6 @@ private:
             if (CONVERTS) cp_async_commit();
             roster.reach(tile + 3, most(tile - 1, 0));
             if (!CONVERTS) located = roster.live(tile + 2) ? loader.locate(tile + 2) : nullptr;
-            if (CONVERTS && roster.live(tile + 2)) loader.prefetch_rows(loader.locate(tile + 2));
         };
         const auto copy_ahead = [&](i32 tile) {
             if (!CONVERTS && roster.live(tile + 2)) loader.copy(tile + 2, located);

@@ -115,14 +115,9 @@ public:
                     for (u32 i = 0; i < 2; ++i) convert_block(type, from, 2 * pair + i, to);
                 }
             } else {
-                // Eight lanes would take a third turn for two blocks of RoPE, so each takes an octet of them.
-                const bool by_octet = SHARERS == 8 && blocks > 16 && !has_wider_range(type);
                 TOPK_NO_UNROLL
-                for (u32 block = sharer(); block < (by_octet ? 16 : blocks); block += SHARERS)
+                for (u32 block = sharer(); block < blocks; block += SHARERS)
                     convert_block(type, from, block, to);
-                if (const u32 octet = VALUE / 8 + sharer(); KEY > VALUE && by_octet)
-                    *reinterpret_cast<Vec128*>(to + Swizzled<KEY>::offset(own_row(), octet)) =
-                        type.halves(from, octet);
             }
         });
     }

@@ -58,7 +58,6 @@ template <u32 SIZE> TOPK_DEVICE void attend_in_one_warp(const AttendCall& call) 
         }
         cp_async_commit();
     }
-    prefetch_next_block(call, roster.loader, WARP);
     softmax.finish();
     write_output<CELLS>(call, 0, 0, 0, roster.count, accumulators, softmax.heads);
 }

@@ -18,13 +18,13 @@ struct Task {
     u32 split, first_head; // the head counts from the first of its KV head
     Lists lists;
 
-    // That of the block `later` after this one. Neighbouring blocks read the same rows at about the same
+    // Neighbouring blocks read the same rows at about the same
     // time, so the second finds them in L2.
     //
     // The index is opaque, so that a kernel works a task out again where it needs it, and holds no register
     // for it meanwhile.
-    TOPK_DEVICE static Task of(const AttendCall& call, u32 later = 0) {
-        const u32 block = opaque(call.first_block + block_index() + later), split = block / call.head_blocks;
+    TOPK_DEVICE static Task of(const AttendCall& call) {
+        const u32 block = opaque(call.first_block + block_index()), split = block / call.head_blocks;
         return {call, split % call.splits, block % call.head_blocks * call.block_heads,
                 Lists(call.cells, split / call.splits)};
     }
@@ -73,21 +73,6 @@ struct Task {
         });
     }
 };
-
-// The block that will take this one's place cannot start before it ends, but its heads and its picks can wait
-// in L2. `threads` threads call this.
-TOPK_DEVICE void prefetch_next_block(const AttendCall& call, u32 thread, u32 threads) {
-    if (call.resident_blocks == 0) return;
-    const Task next = Task::of(call, call.resident_blocks);
-    if (next.lists.stream >= call.cells.shape.batch.streams) return;
-    const u32 head_bytes = call.cells.shape.formats[0].size * (call.q_format == Format::f32 ? 4 : 2);
-    const char* const head = next.q(thread % call.block_heads);
-    for (u32 at = thread / call.block_heads * 64; at < head_bytes; at += threads / call.block_heads * 64)
-        prefetch(head + at);
-
-    const ListShape& shape = call.cells.shape.lists[0];
-    if (!shape.every_cell && 16 * thread < shape.k) prefetch(next.lists.picks(0) + 16 * thread);
-}
 
 } // namespace
 } // namespace ggml_topk

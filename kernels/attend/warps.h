@@ -36,25 +36,20 @@ public:
             const u32 next = tile + pipeline.ahead;
             if (tile >= 0) finish_load(tile);
             roster.reach(next + 1, most(tile, 0));
+            start_load(next);
             // If WIDE, all warps multiply. Testing that keeps ptxas from hoisting addresses, which would
             // spill.
-            const bool attends = tile >= 0 && (multiplies || !WIDE);
-            // Two warps that multiply share a scheduler. One loads later, so that they take turns at its
-            // tensor core.
-            const bool loads_late = WIDE && attends && warp() >= 4;
-            if (!loads_late) start_load(next);
-            if (!attends) continue;
+            if (tile < 0 || (WIDE && !multiplies)) continue;
             Mma::C s[1][LOGITS] = {};
             if (WIDE || multiplies) multiply_qk(tile, s);
-            if (loads_late) start_load(next);
             add_slices(s[0], WIDE || multiplies);
             if (WIDE || multiplies) multiply_pv(tile, s[0]);
         }
-        prefetch_next_block(call, roster.loader, LOADER_THREADS);
         block_sync(); // the accumulators take the place of the tiles
         if (!multiplies) return;
         softmax.finish();
-        write_output<CELLS>(call, warp(), Mma::M * group(), slice() * (VALUE / SLICES), roster.count,
+        const u32 own = warp_index(); // read again, as Turing has no register to keep it
+        write_output<CELLS>(call, own, Mma::M * (own / SLICES), own % SLICES * (VALUE / SLICES), roster.count,
                             accumulators, softmax.heads);
     }
 
@@ -94,19 +89,13 @@ private:
     TOPK_DEVICE static bool holds_next() { return mma_kind() == MmaKind::turing && !WIDE; }
 
     TOPK_DEVICE void start_load(u32 tile) {
-        if (const SideLoader loader(roster, side()); !has_cp_async() && roster.live(tile) > 0) {
+        if (const SideLoader loader(roster, side()); roster.live(tile) > 0) {
             const char* const located = loader.locate(tile);
-            holds_next() && !pipeline.converts ? loader.read(located, held) : loader.prefetch_rows(located);
-        } else if (roster.live(tile) > 0 && side() == SIDES - 1) {
-            // With short keys that half does not multiply, so it starts the copies of both sides meanwhile.
-            const char* located[SIDES];
-            TOPK_UNROLL
-            for (u32 i = 0; i < SIDES; ++i) located[i] = SideLoader(roster, i).locate(tile);
-            TOPK_UNROLL
-            for (u32 i = 0; i < SIDES; ++i) {
-                const SideLoader loader(roster, i);
-                pipeline.converts ? loader.stage(tile, located[i]) : loader.copy(tile, located[i]);
-            }
+            if (has_cp_async())
+                pipeline.converts ? loader.stage(tile, located) : loader.copy(tile, located);
+            else
+                holds_next() && !pipeline.converts ? loader.read(located, held)
+                                                   : loader.prefetch_rows(located);
         }
         cp_async_commit();
     }

@@ -69,13 +69,6 @@ struct StoreEpilogue {
         for (u32 j = 0, query = own.first_query; j < Scores::QUERIES; ++j, ++query) {
             if (query >= group.queries) continue;
             const float* scores = own.scores + j * Scores::CELLS;
-            if constexpr (Scores::CELLS == 4) {
-                if (group.many.writes_vectors && own.cells[3] != NO_CELL) {
-                    store_as(F32{}, group.score_at(query, own.cells[0] >> shift),
-                             {scores[0], scores[1], scores[2], scores[3]});
-                    continue;
-                }
-            }
             TOPK_UNROLL
             for (u32 i = 0; i < Scores::CELLS; ++i)
                 if (own.cells[i] != NO_CELL) *group.score_at(query, own.cells[i] >> shift) = scores[i];

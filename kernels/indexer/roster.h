@@ -70,10 +70,6 @@ private:
 
     TOPK_DEVICE u32 width() const { return WARP >> group.is_wide(); }
 
-    // Neighbouring row groups have neighbouring places, which spreads their loads over the banks.
-    TOPK_DEVICE static u32 place_of(u32 lane) {
-        return Mma::peer(lane) * Mma::ROW_GROUPS + Mma::row_group(lane);
-    }
     TOPK_DEVICE static u32 lane_of(u32 place) {
         return Mma::lane_of(place % Mma::ROW_GROUPS, place / Mma::ROW_GROUPS);
     }

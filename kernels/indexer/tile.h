@@ -38,6 +38,9 @@ TOPK_DEVICE bool is_blocked(KeyType type) {
     return type != KeyType::f32 && type != KeyType::f16 && type != KeyType::bf16;
 }
 
+// Which of a tile's keys a lane names. Neighbouring row groups have neighbouring keys, which load best.
+TOPK_DEVICE u32 place_of(u32 lane) { return Mma::peer(lane) * Mma::ROW_GROUPS + Mma::row_group(lane); }
+
 class KeyTile {
 public:
     Products::Operand a[2][KEY_STEPS];

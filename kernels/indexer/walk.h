@@ -6,8 +6,8 @@
 // interleave.
 #pragma once
 
-#include "../primitives/peers.h"
 #include "epilogue.h"
+#include "tile.h"
 
 namespace ggml_topk {
 namespace {
@@ -98,11 +98,12 @@ public:
             for (u32 done = 0; done < count; done += side_by_side) {
                 if (turn-- > 0) continue;
                 turn = packs ? warpgroups() - 1 : 0;
-                const u32 place = done + warp_index() % 4 * width() + own_place();
+                const u32 place = done + warp_index() % 4 * width() + place_of(lane_index());
                 u32 column = first + place;
                 if (count < span) column = first + find_shown(shown, place);
                 const bool samples = call.columns == Columns::sampled;
-                const bool exists = own_place() < width() && place < count && column < bounds().columns.end;
+                const bool exists =
+                    place_of(lane_index()) < width() && place < count && column < bounds().columns.end;
                 WarpTile tile;
                 tile.cell = !exists ? NO_CELL : samples ? sampled_cell(column) : column;
                 tile.first = warp_read(tile.cell, 0);
@@ -125,13 +126,6 @@ private:
 
     TOPK_DEVICE Bounds& bounds() const { return *shared_at<Bounds>(group.many.bounds_offset); }
     TOPK_DEVICE u32 warpgroups() const { return (warp_count() + 3) / 4; }
-
-    // Keys load best if neighbouring row groups have neighbouring cells.
-    TOPK_DEVICE u32 own_place() const {
-        const u32 lane = lane_index();
-        return group.many.writes_vectors ? Mma::row_group(lane) * Mma::PEERS + Mma::peer(lane)
-                                         : Mma::peer(lane) * Mma::ROW_GROUPS + Mma::row_group(lane);
-    }
 
     // Calls `use(load(query))` for every `step`-th query, perhaps more than once, with BATCH loads in flight.
     template <u32 BATCH, class Load, class Use>

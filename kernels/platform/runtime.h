@@ -36,7 +36,6 @@ GpuError describe_limits(const GpuProperties& card, Device& device) {
         return error;
 #if defined(TOPK_CUDA)
     device.shared_per_block = u32(card.sharedMemPerBlockOptin);
-    device.max_streamed = u32(card.accessPolicyMaxWindowSize);
     // The code decides, not the card: older PTX runs on a new card, but does not wait.
     device.dependent_launch = code.ptxVersion >= 90;
     device.mma = code.maxThreadsPerBlock == WARPGROUP_PROBE ? MmaKind::hopper
@@ -75,21 +74,12 @@ cudaError_t run(void (*entry)(Argument), const Launch& launch, const void* argum
         if (const cudaError_t error = allow_all_shared_memory(kernel)) return error;
     }
 #if CUDART_VERSION >= 12030
-    cudaLaunchAttribute attributes[2] = {};
-    u32 count = 0;
     if (launch.dependent) {
-        attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-        attributes[count++].val.programmaticStreamSerializationAllowed = 1;
-    }
-    if (const auto [start, bytes] = launch.streamed; bytes > 0) {
-        attributes[count].id = cudaLaunchAttributeAccessPolicyWindow;
-        attributes[count++].val.accessPolicyWindow = {reinterpret_cast<void*>(start), bytes, 1,
-                                                      cudaAccessPropertyStreaming,
-                                                      cudaAccessPropertyStreaming};
-    }
-    if (count > 0) {
+        cudaLaunchAttribute early = {};
+        early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+        early.val.programmaticStreamSerializationAllowed = 1;
         const cudaLaunchConfig_t config = {launch.blocks, launch.threads, launch.shared_bytes,
-                                           stream,        attributes,     count};
+                                           stream,        &early,         1};
         return cudaLaunchKernelExC(&config, kernel, arguments);
     }
 #endif

@@ -64,8 +64,6 @@ pub struct Launch {
     pub shared_bytes: u32,
     /// Whether it may start before the stream's previous kernel ends.
     pub dependent: bool,
-    /// The address and the size of memory that it reads only once, and which L2 should evict first. It may be empty.
-    pub streamed: [usize; 2],
 }
 
 /// The matrix instructions of a card's code.
@@ -105,8 +103,6 @@ pub struct Device {
     pub max_threads: u32,
     pub max_blocks: u32,
     pub shared_per_block: u32,
-    /// The most bytes of a launch's `streamed`: CUDA's largest access policy window.
-    pub max_streamed: u32,
     pub dependent_launch: bool,
     pub mma: MmaKind,
 }

@@ -85,7 +85,7 @@ impl Gpu {
     /// For a kernel that is not compiled for each type of cell.
     pub fn launch_of(&self, kernel: Kernel, blocks: u32, threads: u32, shared_bytes: u32) -> Launch {
         let dependent = self.device.dependent_launch && !self.flags.contains(Flags::NO_DEPENDENT_LAUNCH);
-        Launch { kernel, format: Format::F32, blocks, threads, shared_bytes, dependent, streamed: [0; 2] }
+        Launch { kernel, format: Format::F32, blocks, threads, shared_bytes, dependent }
     }
 
     /// Launches for that many blocks in all, each with the number of its first block.

@@ -157,7 +157,6 @@ impl Target for Width {
             max_threads,
             max_blocks,
             shared_per_block: shared_bytes,
-            max_streamed: 0,
             dependent_launch: false,
             mma,
         })

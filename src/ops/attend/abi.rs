@@ -160,7 +160,5 @@ pub struct AttendCall {
     pub later_softmax: *mut SoftmaxState,
     /// The blocks of the launches before this one.
     pub first_block: u32,
-    /// The blocks that run at once, or 0 if all do.
-    pub resident_blocks: u32,
     pub pipeline: Pipeline,
 }

@@ -154,8 +154,6 @@ pub struct ManyCall {
     pub queries_offset: u32,
     pub bounds_offset: u32,
     pub queues_offset: u32,
-    /// Whether each lane has four neighbouring cells, and stores their scores as one vector.
-    pub writes_vectors: bool,
     /// Whether to sift only the rows whose sampled threshold failed.
     pub rescues: bool,
 }

@@ -86,7 +86,7 @@ impl Planner {
     /// `None` without cp.async, if `many` is quicker, or if four warps' keys do not fit shared memory.
     pub fn decode(&self, call: &Scoring) -> Option<Planned<DecodeCall>> {
         let Gpu { device, tuning, .. } = self.gpu;
-        let Scoring { form, operands: Operands { cache, visibility, .. }, .. } = call;
+        let Scoring { form, operands: Operands { visibility, .. }, .. } = call;
         let (queries, key_bytes) = (form.batch.queries, form.keys.bytes);
         let slots = queries.saturating_mul(form.padded_heads());
         // By single warps, more queries gain only if they see different cells, whose products this kernel skips.
@@ -119,11 +119,7 @@ impl Planner {
             copy_bytes: form.keys.alignment(QUANTISED_LOAD_BYTES),
             key_reciprocal: u32::MAX / key_bytes + 1,
         };
-        // Otherwise the keys flush the scores, and the code of the selection that follows, from L2.
-        let [keys, ..] = cache.spans(&form.batch, form.cols, [("keys", 1, key_bytes), ("", 1, 0)]).ok()?;
-        let streamed = [keys.bytes.start, keys.bytes.len().min(device.max_streamed as usize)];
-        let launch = self.launch(Kernel::ScoreDecode, &call.scoring, warps * device.warp, memory);
-        Some(Planned(Launch { streamed, ..launch }, call))
+        Some(Planned(self.launch(Kernel::ScoreDecode, &call.scoring, warps * device.warp, memory), call))
     }
 
     /// Larger groups read the keys less often, and smaller ones start sooner.
@@ -136,8 +132,6 @@ impl Planner {
         let (panel_queries, has_bits) =
             (PANEL_HEADS / form.padded_heads(), !call.operands.visibility.visible.is_null());
         let side_by_side = threads.min(4 * device.warp) / form.halves();
-        let aligned = (call.scores.addr() | call.scores_stride as usize).is_multiple_of(16);
-        let has_vectors = form.padded_heads() <= 16 && form.halves() == 1 && call.slice.queries > 4;
 
         let with_panels = |panels: u32| {
             let queries = panels * panel_queries;
@@ -160,7 +154,6 @@ impl Planner {
                 queries_offset: memory.add(queries * QUERY_BYTES),
                 bounds_offset: memory.add(BOUNDS_BYTES),
                 queues_offset: memory.add(if stores { 0 } else { threads * QUEUE_LANE_BYTES }),
-                writes_vectors: stores && aligned && has_vectors,
                 rescues,
             };
             (time, Planned(self.launch(kernel, &call.scoring, threads, memory), call))

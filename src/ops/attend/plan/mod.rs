@@ -212,7 +212,6 @@ impl Plan<AttendBuffers> for AttendPlan {
         let skewed = pipeline::is_skewed(&cells, &buffers.lists);
         let (pipeline, shared_bytes) =
             self.pipeline(has_bias).expect("it fits with a mask, which takes more");
-        let resident_blocks = self.gpu.device.sms * self.blocks_per_sm();
         let (rows, step) = (cells.batch.rows(), self.step());
         let sizes = self.scratch_sizes(step);
         let array = |n: usize| match sizes[n] {
@@ -237,7 +236,6 @@ impl Plan<AttendBuffers> for AttendPlan {
             earlier_softmax: if buffers.pass > 0 { array(3 - turn).cast() } else { null_mut() },
             later_softmax: array(2 + turn).cast(),
             first_block: 0,
-            resident_blocks: if self.blocks() > resident_blocks.into() { resident_blocks } else { 0 },
             pipeline: Pipeline { has_pages, skewed, ..pipeline },
         };
         let attend = self.gpu.launch_of(self.variant.kernel, 0, self.variant.block().threads, shared_bytes);
