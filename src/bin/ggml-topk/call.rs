@@ -1,6 +1,6 @@
 //! A call of any op through the C API. Its outputs and scratch start dirty, and guard bytes show any write outside them.
 
-use crate::device::{ALIGNMENT, Buffer, Device, Replay};
+use crate::device::{ALIGNMENT, Buffer, Device, Place, Replay};
 use anyhow::{Result, bail, ensure};
 use bytemuck::Pod;
 use ggml_topk::ffi::{self, ggml_topk_exec, ggml_topk_status};
@@ -58,8 +58,8 @@ impl<'d> Guarded<'d> {
     /// `skew` lengthens the guards, and so lowers the alignment.
     fn new(device: &'d Device, name: &'static str, len: usize, skew: usize, filler: u8) -> Result<Self> {
         let guard_bytes = ALIGNMENT + skew;
-        let allocate = if name.starts_with(ON_HOST) { Buffer::mapped } else { Buffer::new };
-        let buffer = allocate(device, len + 2 * guard_bytes)?;
+        let place = if name.starts_with(ON_HOST) { Place::Host } else { Place::Device };
+        let buffer = Buffer::new(device, len + 2 * guard_bytes, place)?;
         buffer.fill(filler).map(|()| Self { name, buffer, len, guard_bytes, filler })
     }
 

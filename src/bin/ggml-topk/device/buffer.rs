@@ -1,7 +1,7 @@
 //! A device's memory.
 
 use super::queue::Direction;
-use super::{ALIGNMENT, Device};
+use super::{ALIGNMENT, Device, Place};
 use anyhow::Result;
 use bytemuck::Pod;
 
@@ -14,39 +14,18 @@ pub struct Buffer<'d> {
     start: *mut u8,
     /// The bytes to free, or 0 if the memory is borrowed, and so read-only.
     owned: usize,
-    mapped: bool,
+    place: Place,
 }
 
 impl<'d> Buffer<'d> {
-    pub fn new(device: &'d Device, len: usize) -> Result<Self> {
-        Ok(Self {
-            device,
-            len,
-            copies: 1,
-            start: device.allocate(len.max(1))?,
-            owned: len.max(1),
-            mapped: false,
-        })
-    }
-
-    /// In mapped host memory, unless the device has an arena, since freeing that would wait for other threads.
-    pub fn mapped(device: &'d Device, len: usize) -> Result<Self> {
-        if device.arena.is_some() {
-            return Self::new(device, len);
-        }
-        Ok(Self {
-            device,
-            len,
-            copies: 1,
-            start: device.queue.allocate_mapped(len)?,
-            owned: len,
-            mapped: true,
-        })
+    pub fn new(device: &'d Device, len: usize, place: Place) -> Result<Self> {
+        let owned = len.max(1);
+        Ok(Self { device, len, copies: 1, start: device.allocate(owned, place)?, owned, place })
     }
 
     pub fn holding(device: &'d Device, bytes: &[u8], copies: usize) -> Result<Self> {
         let (len, pitch) = (bytes.len(), bytes.len().next_multiple_of(ALIGNMENT));
-        let mut buffer = Self::new(device, (copies - 1) * pitch + len)?;
+        let mut buffer = Self::new(device, (copies - 1) * pitch + len, Place::Device)?;
         buffer.write(0, bytes)?;
         for copy in 1..copies {
             // SAFETY: `at` checks the target, and the source lies before it.
@@ -60,7 +39,7 @@ impl<'d> Buffer<'d> {
     pub fn lend(device: &'d Device, bytes: &'d [u8], alignment: usize) -> Result<Self> {
         let (start, len) = (bytes.as_ptr().cast_mut(), bytes.len());
         if super::on_host(device.backend) && start.addr().is_multiple_of(alignment) {
-            return Ok(Self { device, len, copies: 1, start, owned: 0, mapped: false });
+            return Ok(Self { device, len, copies: 1, start, owned: 0, place: Place::Host });
         }
         Self::holding(device, bytes, 1)
     }
@@ -100,13 +79,9 @@ impl<'d> Buffer<'d> {
 
 impl Drop for Buffer<'_> {
     fn drop(&mut self) {
-        if self.mapped {
-            let _ = self.device.queue.wait();
-            // SAFETY: `mapped` allocated exactly this, and the stream is done with it.
-            unsafe { self.device.queue.free_mapped(self.start, self.owned) }
-        } else if self.owned > 0 {
+        if self.owned > 0 {
             // SAFETY: `new` allocated exactly this.
-            unsafe { self.device.free(self.start, self.owned) }
+            unsafe { self.device.free(self.start, self.owned, self.place) }
         }
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! Memory is raw: cudarc's slices record events as they are used, which a capture would swallow.
 
-use super::queue::{Direction, Queue, Replay, Work};
+use super::queue::{Direction, Place, Queue, Replay, Work};
 use anyhow::{Context, Result, ensure};
 use cudarc::driver::{CudaContext, CudaStream, result, sys};
 use std::ffi::c_void;
@@ -58,27 +58,25 @@ impl Queue for Cuda {
         }))
     }
 
-    fn allocate(&self, bytes: usize) -> Result<*mut u8> {
+    fn allocate(&self, bytes: usize, place: Place) -> Result<*mut u8> {
         // SAFETY: `open` made the context current on this thread.
-        let start = unsafe { result::malloc_sync(bytes) };
-        Ok(start.with_context(|| format!("cannot allocate {bytes} bytes on the GPU"))? as *mut u8)
+        Ok(unsafe {
+            match place {
+                Place::Device => result::malloc_sync(bytes)? as *mut u8,
+                // With unified addressing, kernels find it at the host's address.
+                Place::Host => result::malloc_host(bytes, sys::CU_MEMHOSTALLOC_DEVICEMAP)?.cast(),
+            }
+        })
     }
 
-    unsafe fn free(&self, start: *mut u8, _: usize) {
+    unsafe fn free(&self, start: *mut u8, _: usize, place: Place) {
         // SAFETY: the caller's promise.
-        let _ = unsafe { result::free_sync(start as _) };
-    }
-
-    // With unified addressing, kernels find it at the host's address.
-    fn allocate_mapped(&self, bytes: usize) -> Result<*mut u8> {
-        // SAFETY: `open` made the context current on this thread.
-        let start = unsafe { result::malloc_host(bytes, sys::CU_MEMHOSTALLOC_DEVICEMAP) };
-        Ok(start.with_context(|| format!("cannot map {bytes} bytes of host memory"))?.cast())
-    }
-
-    unsafe fn free_mapped(&self, start: *mut u8, _: usize) {
-        // SAFETY: the caller's promise.
-        let _ = unsafe { result::free_host(start.cast()) };
+        let _ = unsafe {
+            match place {
+                Place::Device => result::free_sync(start as _),
+                Place::Host => result::free_host(start.cast()),
+            }
+        };
     }
 
     unsafe fn fill(&self, to: *mut u8, byte: u8, bytes: usize) -> Result<()> {

@@ -1,6 +1,6 @@
 //! The CPU and the emulators: host memory, and calls that finish before they return.
 
-use super::queue::{ALIGNMENT, Direction, Queue};
+use super::queue::{ALIGNMENT, Direction, Place, Queue};
 use anyhow::{Result, ensure};
 use ggml_topk::Backend;
 use std::alloc::{Layout, alloc_zeroed, dealloc};
@@ -23,14 +23,14 @@ impl Queue for Host {
         })
     }
 
-    fn allocate(&self, bytes: usize) -> Result<*mut u8> {
+    fn allocate(&self, bytes: usize, _: Place) -> Result<*mut u8> {
         // SAFETY: the size is not zero.
         let start = unsafe { alloc_zeroed(Layout::from_size_align(bytes.max(1), ALIGNMENT)?) };
-        ensure!(!start.is_null(), "cannot allocate {bytes} bytes");
+        ensure!(!start.is_null(), "out of memory");
         Ok(start)
     }
 
-    unsafe fn free(&self, start: *mut u8, bytes: usize) {
+    unsafe fn free(&self, start: *mut u8, bytes: usize, _: Place) {
         // SAFETY: `allocate` accepted the same layout.
         unsafe { dealloc(start, Layout::from_size_align_unchecked(bytes.max(1), ALIGNMENT)) }
     }

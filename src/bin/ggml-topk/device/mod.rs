@@ -16,9 +16,9 @@ mod vendor;
 pub use buffer::Buffer;
 pub use card::{Card, Limits, emulating};
 pub use host::all_threads;
-pub use queue::{ALIGNMENT, Replay};
+pub use queue::{ALIGNMENT, Place, Replay};
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use ggml_topk::{Algo, Backend};
 use queue::{Queue, Work};
 use std::cell::Cell;
@@ -65,7 +65,8 @@ impl Device {
 
     /// For one thread among others, which a GPU's own `free` would wait for. Its buffers then come from `len` bytes.
     pub fn with_arena(mut self, len: usize) -> Result<Self> {
-        self.arena = Some(Arena { start: self.queue.allocate(len)?, len, used: 0.into(), buffers: 0.into() });
+        let start = self.allocate(len, Place::Device)?;
+        self.arena = Some(Arena { start, len, used: 0.into(), buffers: 0.into() });
         Ok(self)
     }
 
@@ -79,9 +80,11 @@ impl Device {
         if self.arena.is_some() { Ok(queue::by_the_clock(work)) } else { self.queue.record(work) }
     }
 
-    fn allocate(&self, bytes: usize) -> Result<*mut u8> {
+    /// An arena serves both places, since freeing mapped memory would wait for other threads too.
+    fn allocate(&self, bytes: usize, place: Place) -> Result<*mut u8> {
         let Some(Arena { start, len, used, buffers }) = &self.arena else {
-            return self.queue.allocate(bytes);
+            let failure = || format!("cannot allocate {bytes} bytes on the {}", crate::output::word(place));
+            return self.queue.allocate(bytes, place).with_context(failure);
         };
         let offset = if buffers.get() == 0 { 0 } else { used.get() };
         ensure!(offset + bytes <= *len, "{bytes} more bytes do not fit the arena");
@@ -92,14 +95,14 @@ impl Device {
 
     /// # Safety
     /// `allocate` gave exactly this, and no later work uses it.
-    unsafe fn free(&self, start: *mut u8, bytes: usize) {
+    unsafe fn free(&self, start: *mut u8, bytes: usize, place: Place) {
         if let Some(arena) = &self.arena {
             return arena.buffers.update(|count| count - 1);
         }
         // An error here is a failed kernel's, which the next download reports.
         let _ = self.queue.wait();
         // SAFETY: the caller's promise, and the stream is done with the memory.
-        unsafe { self.queue.free(start, bytes) }
+        unsafe { self.queue.free(start, bytes, place) }
     }
 }
 
@@ -107,7 +110,7 @@ impl Drop for Device {
     fn drop(&mut self) {
         if let Some(Arena { start, len, .. }) = self.arena.take() {
             // SAFETY: `with_arena` allocated it, and every buffer borrowed the device.
-            unsafe { self.free(start, len) }
+            unsafe { self.free(start, len, Place::Device) }
         }
     }
 }

@@ -18,28 +18,24 @@ pub enum Direction {
     Within,
 }
 
+/// Where memory lies.
+#[derive(Clone, Copy, Debug)]
+pub enum Place {
+    Device,
+    /// In host memory that kernels can reach. A backend that has none gives its own.
+    Host,
+}
+
 /// Everything is ordered on its own stream. The defaults are for host memory, where work is done once it is queued.
 pub trait Queue {
     fn describe(&self) -> Result<String>;
     /// At least one byte, aligned to `ALIGNMENT`.
-    fn allocate(&self, bytes: usize) -> Result<*mut u8>;
+    fn allocate(&self, bytes: usize, place: Place) -> Result<*mut u8>;
 
     // Each of these needs its addresses inside live allocations until the next wait, and its two sides apart.
-    unsafe fn free(&self, start: *mut u8, bytes: usize);
+    unsafe fn free(&self, start: *mut u8, bytes: usize, place: Place);
     unsafe fn fill(&self, to: *mut u8, byte: u8, bytes: usize) -> Result<()>;
     unsafe fn copy(&self, to: *mut u8, from: *const u8, bytes: usize, way: Direction) -> Result<()>;
-
-    /// The same in host memory that kernels can reach. A backend that has none gives its own.
-    fn allocate_mapped(&self, bytes: usize) -> Result<*mut u8> {
-        self.allocate(bytes)
-    }
-
-    /// # Safety
-    /// As for `free`, with what `allocate_mapped` gave.
-    unsafe fn free_mapped(&self, start: *mut u8, bytes: usize) {
-        // SAFETY: the caller's promise.
-        unsafe { self.free(start, bytes) }
-    }
 
     fn wait(&self) -> Result<()> {
         Ok(())

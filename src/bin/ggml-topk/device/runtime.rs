@@ -1,6 +1,6 @@
 //! The first AMD or Moore Threads device, through the runtime that the library's kernels use.
 
-use super::queue::{Direction, Queue, Replay, Work, by_the_clock};
+use super::queue::{Direction, Place, Queue, Replay, Work, by_the_clock};
 use super::vendor;
 use anyhow::{Context, Result, bail};
 use std::ffi::{CStr, c_void};
@@ -90,32 +90,26 @@ impl Queue for Gpu {
         Ok(Box::new(move || self.wait().and_then(|()| launch())))
     }
 
-    fn allocate(&self, bytes: usize) -> Result<*mut u8> {
+    fn allocate(&self, bytes: usize, place: Place) -> Result<*mut u8> {
         let mut start = null_mut();
-        // SAFETY: it only writes `start`.
-        check(unsafe { vendor::malloc(&mut start, bytes) })
-            .with_context(|| format!("cannot allocate {bytes} bytes on the GPU"))?;
-        Ok(start.cast())
+        let status = match place {
+            #[cfg(topk_hip)]
+            // SAFETY: it only writes `start`.
+            Place::Host => unsafe { vendor::host_malloc(&mut start, bytes, vendor::MAPPED) },
+            // SAFETY: as above.
+            _ => unsafe { vendor::malloc(&mut start, bytes) },
+        };
+        check(status).map(|()| start.cast())
     }
 
-    unsafe fn free(&self, start: *mut u8, _: usize) {
+    unsafe fn free(&self, start: *mut u8, _: usize, place: Place) {
+        let free = match place {
+            #[cfg(topk_hip)]
+            Place::Host => vendor::host_free,
+            _ => vendor::free,
+        };
         // SAFETY: the caller's promise.
-        let _ = unsafe { vendor::free(start.cast()) };
-    }
-
-    #[cfg(topk_hip)]
-    fn allocate_mapped(&self, bytes: usize) -> Result<*mut u8> {
-        let mut start = null_mut();
-        // SAFETY: it only writes `start`.
-        check(unsafe { vendor::host_malloc(&mut start, bytes, vendor::MAPPED) })
-            .with_context(|| format!("cannot map {bytes} bytes of host memory"))?;
-        Ok(start.cast())
-    }
-
-    #[cfg(topk_hip)]
-    unsafe fn free_mapped(&self, start: *mut u8, _: usize) {
-        // SAFETY: the caller's promise.
-        let _ = unsafe { vendor::host_free(start.cast()) };
+        let _ = unsafe { free(start.cast()) };
     }
 
     unsafe fn fill(&self, to: *mut u8, byte: u8, bytes: usize) -> Result<()> {

@@ -1,6 +1,6 @@
 //! Rows of scores, laid out the same way on the host and on a device.
 
-use crate::device::{Buffer, Device};
+use crate::device::{Buffer, Device, Place};
 use anyhow::Result;
 use ggml_topk::{Format, bf16, f16};
 use rayon::prelude::*;
@@ -134,7 +134,7 @@ impl<'d> DeviceMatrix<'d> {
 
     /// Packed rows, which the host never holds.
     pub fn zeros(device: &'d Device, format: Format, rows: usize, cols: usize) -> Result<Self> {
-        let buffer = Buffer::new(device, rows * cols * format.size())?;
+        let buffer = Buffer::new(device, rows * cols * format.size(), Place::Device)?;
         buffer.fill(0).map(|()| Self::new(format, Layout::packed(rows, cols), buffer))
     }
 

@@ -1,7 +1,7 @@
 //! The options of `bench` that any op may sweep.
 
 use crate::call::Settings;
-use crate::device::{Buffer, Device};
+use crate::device::{Buffer, Device, Place};
 use crate::input::{Layout, Matrix};
 use anyhow::Result;
 use ggml_topk::{Algo, Format, Order};
@@ -28,7 +28,7 @@ pub struct Sweep<'a> {
 impl Sweep<'_> {
     /// Fails if the device cannot hold `bytes`. Building too large an input on the host would abort instead.
     pub fn ensure_room(&self, bytes: usize) -> Result<()> {
-        Buffer::new(self.device, bytes).map(drop)
+        Buffer::new(self.device, bytes, Place::Device).map(drop)
     }
 
     /// Builds an input for each shape, type, data and offset. `time` gets it with its k and its data's name.
