@@ -4,11 +4,11 @@ use crate::call::Settings;
 use crate::device::Device;
 use crate::files::{replace, scores::Reading};
 use crate::input::{Data, Layout, Matrix, encode};
-use crate::op::{Op, Source, Sweep, Table};
-use crate::ops;
+use crate::op::{Lists, Source, Sweep};
+use crate::ops::{self, Op};
 use anyhow::{Result, bail, ensure};
-use clap::{ArgMatches, Command, ValueEnum};
-use ggml_topk::{Algo, Flags, Format, MAX_COLS, Order};
+use clap::ValueEnum;
+use ggml_topk::{Flags, MAX_COLS};
 use itertools::Itertools;
 use std::path::{Path, PathBuf};
 
@@ -24,25 +24,12 @@ pub struct Args {
     /// The k of shapes that name none
     #[arg(short, value_name = "LIST", value_delimiter = ',')]
     k: Vec<usize>,
-    /// any, value or index
-    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "any")]
-    order: Vec<Order>,
-    /// f32, f16 or bf16
-    #[arg(long = "type", value_name = "LIST", value_delimiter = ',', default_value = "f32")]
-    format: Vec<Format>,
     /// normal, equal, few, narrow, ascending, descending, periodic, clustered, masked, causal, burst, bits,
     /// subnormal, special, crowded, nan, zeros, invalid, tiny, spiked, or a .npy or .npz file to tile
     #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "normal")]
     data: Vec<String>,
-    /// auto, radix, argsort or cub
-    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "auto")]
-    algo: Vec<Algo>,
-    /// Give every row this length, in device memory
-    #[arg(long, value_name = "LIST", value_delimiter = ',')]
-    length: Vec<u32>,
-    /// Start the input this many cells past an aligned address
-    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "0")]
-    offset: Vec<u16>,
+    #[command(flatten)]
+    lists: Lists,
     /// Use no clusters, dependent launch or warpgroup products
     #[arg(long)]
     portable: bool,
@@ -62,19 +49,8 @@ pub struct Args {
     csv: Option<PathBuf>,
     #[command(flatten)]
     reading: Reading,
-}
-
-/// Adds every op's own options. Where two have the same name, the op that `--op` names decides its meaning.
-pub fn add_op_options(mut command: Command) -> Command {
-    let line = std::env::args_os().map(|word| word.to_string_lossy().replace("--op=", "--op ")).join(" ");
-    for op in ops::ALL.iter().sorted_by_key(|op| !line.contains(&format!(" --op {}", op.name))) {
-        for option in (op.add_options)(Command::new(op.name)).get_arguments() {
-            if command.get_arguments().all(|known| known.get_id() != option.get_id()) {
-                command = command.arg(option.clone().help_heading(op.name));
-            }
-        }
-    }
-    command
+    #[command(flatten)]
+    options: ops::Options,
 }
 
 impl Args {
@@ -157,28 +133,16 @@ fn open_source(name: &str, reading: &Reading, (rows, cols): (usize, usize)) -> R
     }))
 }
 
-/// `matches` holds the op's own options.
-pub fn run(device: &Device, args: &Args, matches: &ArgMatches) -> Result<()> {
+pub fn run(device: &Device, args: &Args) -> Result<()> {
     let inputs = args.data.iter().filter(|name| is_file(name)).map(Path::new).collect_vec();
     let csv = replace::begin(&args.csv, &inputs)?;
     let shapes = args.shapes()?;
     let largest = shapes.iter().fold((0, 0), |(rows, cols), shape| (shape.0.max(rows), shape.1.max(cols)));
     let open = |name| open_source(name, &args.reading, largest).map(|source| (name, source));
-    let sweep = Sweep {
-        device,
-        settings: args.settings(),
-        shapes,
-        lengths: args.length.iter().copied().map(Some).pad_using(1, |_| None).collect(),
-        orders: &args.order,
-        algos: &args.algo,
-        sources: args.data.iter().map(String::as_str).map(open).try_collect()?,
-        formats: &args.format,
-        offsets: &args.offset,
-        matches,
-    };
-    let mut table = Table::new(device, args.op.columns)?;
-    (args.op.bench)(&sweep, &mut table)?;
-    let text = table.finish()?;
+    let sources = args.data.iter().map(String::as_str).map(open).try_collect()?;
+    let (settings, lists) = (args.settings(), &args.lists);
+    let sweep = Sweep { device, settings, shapes, sources, lists, table: Default::default() };
+    let text = sweep.tabulate(args.op.columns, || (args.op.bench)(&sweep, &args.options))?;
     csv.iter().try_for_each(|file| file.write(&text))?;
     replace::commit(&csv)
 }

@@ -1,9 +1,10 @@
 //! `ggml-topk check`: every op's cases, on one device.
 
 use crate::device::{self, Card, Device, Limits};
-use crate::op::{Case, Op, Scope};
+use crate::op::{Case, Scope};
+use crate::ops::{self, Op};
 use crate::output::{self, Progress};
-use crate::{ops, soak};
+use crate::soak;
 use anyhow::{Result, anyhow, ensure};
 use ggml_topk::{Algo, Backend, is_built};
 use itertools::Itertools;

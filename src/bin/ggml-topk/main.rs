@@ -13,7 +13,7 @@ mod output;
 mod soak;
 
 use anyhow::Result;
-use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser};
+use clap::Parser;
 use device::{Card, Device, emulating};
 use files::{sample, select};
 use ggml_topk::{Algo, Backend, is_built};
@@ -38,7 +38,7 @@ enum Command {
     /// Check every op's results on a device
     Check(check::Args),
     /// Time calls, and check their results
-    Bench(bench::Args),
+    Bench(Box<bench::Args>),
     /// Give the top k of each row of a NumPy file
     Select(select::Select),
     /// Give the top k of a NumPy file of logits, best first, with log-probabilities
@@ -48,14 +48,12 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let matches = Cli::command().mut_subcommand("bench", bench::add_op_options).get_matches();
-    let Err(error) = run(&matches) else { return ExitCode::SUCCESS };
+    let Err(error) = run(Cli::parse()) else { return ExitCode::SUCCESS };
     eprintln!("error: {error:#}");
     ExitCode::FAILURE
 }
 
-fn run(matches: &ArgMatches) -> Result<()> {
-    let cli = Cli::from_arg_matches(matches)?;
+fn run(cli: Cli) -> Result<()> {
     let named: Option<Backend> = (cli.backend != "auto").then(|| cli.backend.parse()).transpose()?;
     let open = || named.map_or_else(Device::best, Device::open);
     match cli.command {
@@ -66,9 +64,7 @@ fn run(matches: &ArgMatches) -> Result<()> {
             let device = backend.map_or_else(open, Device::open)?;
             emulating(limits, || check::run(&device, &args, limits))
         }
-        Some(Command::Bench(args)) => {
-            bench::run(&open()?, &args, matches.subcommand_matches("bench").unwrap_or(matches))
-        }
+        Some(Command::Bench(args)) => bench::run(&open()?, &args),
         Some(Command::Select(args)) => select::select(&open()?, &args),
         Some(Command::Draft(args)) => select::draft(&open()?, &args),
         Some(Command::Sample(args)) => sample::run(&open()?, &args),

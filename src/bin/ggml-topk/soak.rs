@@ -3,8 +3,8 @@
 use crate::call::Settings;
 use crate::device::{self, Device};
 use crate::input::{DeviceMatrix, rng};
-use crate::op::{Op, pick};
-use crate::ops::topk::{self, widest};
+use crate::op::pick;
+use crate::ops::{Op, topk};
 use crate::output;
 use anyhow::{Context, Result};
 use ggml_topk::Format;
@@ -45,7 +45,7 @@ pub fn run(device: &Device, ops: &[&Op], wanted: u64, first_seed: u64) -> Result
 }
 
 fn run_widest(device: &Device) -> Result<()> {
-    let case = widest::case();
+    let case = topk::widest::case();
     if case.is_skipped(device)? {
         return Ok(());
     }

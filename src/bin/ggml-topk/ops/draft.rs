@@ -1,11 +1,11 @@
 //! Draft: the top k of each row of logits, with their log-probabilities.
 
 use super::logits::{self, Logits};
+use super::{Op, Options};
 use crate::call::{Buffers, Call, Settings};
 use crate::input::{DeviceMatrix, Matrix};
-use crate::op::{Case, Op, Scope, Sweep, Table, size, turn};
+use crate::op::{Case, Scope, Sweep, size, turn};
 use anyhow::{Context, Result, ensure};
-use clap::{Args, FromArgMatches};
 use ggml_topk::ffi::{self, ggml_topk_draft_desc};
 use ggml_topk::{Normalize, reference};
 use itertools::izip;
@@ -18,19 +18,8 @@ pub const OP: Op = Op {
     shapes: "1x151936x8,15x151936x8,1x248320x10,256x151936x8",
     least_k: 1,
     columns: logits::COLUMNS,
-    add_options: Options::augment_args,
     bench,
 };
-
-#[derive(clap::Args)]
-struct Options {
-    /// Divides the logits of draft and sample
-    #[arg(long, value_name = "T", default_value_t = 0.8)]
-    temperature: f32,
-    /// row or winners
-    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "row")]
-    normalize: Vec<Normalize>,
-}
 
 #[derive(Clone, Copy)]
 pub struct Draft {
@@ -105,10 +94,9 @@ fn random_case(seed: u64) -> Case {
     case(logits, size(rng, logits.cols.min(2048)))
 }
 
-fn bench(sweep: &Sweep, table: &mut Table) -> Result<()> {
-    let Options { temperature, normalize } = Options::from_arg_matches(sweep.matches)?;
-    logits::bench(sweep, table, &normalize, |matrix, input, k, normalize| {
-        let draft = Draft { k, temperature, normalize };
+fn bench(sweep: &Sweep, options: &Options) -> Result<()> {
+    logits::bench(sweep, &options.normalize, |matrix, input, k, normalize| {
+        let draft = Draft { k, temperature: options.temperature, normalize };
         Ok((draft.call(input, sweep.settings)?, Box::new(move |call, _| draft.verify(call, matrix))))
     })
 }

@@ -4,8 +4,8 @@ use crate::call::{Call, Settings};
 use crate::input::Data::{self, *};
 use crate::input::{DeviceMatrix, Layout, Matrix};
 use crate::op::timing::{self, Graph, REPLAYS, ROTATED_BYTES};
-use crate::op::{Scope, Sweep, Table, size, turn};
-use anyhow::{Context, Result, ensure};
+use crate::op::{Scope, Sweep, size, turn};
+use anyhow::{Result, ensure};
 use ggml_topk::Format::{self, Bf16, F16, F32};
 use itertools::iproduct;
 use rand::Rng;
@@ -13,7 +13,7 @@ use rand::rngs::SmallRng;
 use std::fmt::Display;
 use std::time::Duration;
 
-pub const COLUMNS: &str = "rows cols k us call_us type mode data scratch";
+pub const COLUMNS: &str = "rows,cols,k,us,call_us,type,mode,data,scratch";
 const VOCABULARIES: [usize; 5] = [1000, 100_003, 248_320, 262_144, 262_145];
 /// A case's rows take these in turn.
 pub const DATA: [Data; 10] = [Normal, Few, Special, Zeros, Burst, Equal, Nan, Ascending, Masked, Bits];
@@ -70,29 +70,25 @@ pub type Verify<'a> = Box<dyn Fn(&Call, usize) -> Result<()> + 'a>;
 /// Adds a row for each input and mode. `prepare` gets the logits on the host and on the device, k and the mode.
 pub fn bench<Mode: Copy + Display>(
     sweep: &Sweep,
-    table: &mut Table,
     modes: &[Mode],
     prepare: impl for<'a> Fn(&'a Matrix, &'a DeviceMatrix, usize, Mode) -> Result<(Call<'a>, Verify<'a>)>,
 ) -> Result<()> {
-    ensure!(sweep.lengths == [None], "draft and sample take no lengths");
+    ensure!(sweep.lengths() == [None], "draft and sample take no lengths");
     sweep.for_each_matrix(|matrix, k, data| {
         let (format, rows, cols) = (matrix.format, matrix.layout.rows(), matrix.layout.cols);
         let turns = timing::copies(matrix.bytes.len(), ROTATED_BYTES);
         let input = matrix.upload(sweep.device, turns)?;
         for &mode in modes {
-            let timed = prepare(matrix, &input, k, mode).and_then(|(call, verify)| {
+            let row = prepare(matrix, &input, k, mode).and_then(|(call, verify)| {
                 let call_us = timing::round_trip(&call, turns)?;
                 let launches =
                     timing::launches(Duration::from_secs_f64(call_us / 1e6), 2).next_multiple_of(turns);
                 let us = Graph { launches, turns, warm_ups: 0, replays: REPLAYS }.time(&call)?;
                 verify(&call, REPLAYS * (1 + launches))?;
-                Ok((format!("{us:.2}"), format!("{call_us:.1}"), call.buffers.exec.scratch_size))
+                let scratch = call.buffers.exec.scratch_size;
+                Ok(format!("{rows},{cols},{k},{us:.2},{call_us:.1},{format},{mode},{data},{scratch}"))
             });
-            let name = || format!("{rows}x{cols} k{k} {format} {data} {mode}");
-            let Some((us, call_us, scratch)) = table.unless_failed(timed.with_context(name)) else {
-                continue;
-            };
-            table.row(&[&rows, &cols, &k, &us, &call_us, &format, &mode, &data, &scratch])?;
+            sweep.row(&format!("{rows}x{cols} k{k} {format} {data} {mode}"), row)?;
         }
         Ok(())
     })

@@ -7,14 +7,14 @@ mod model;
 mod recency;
 mod store;
 
+use super::{Op, Options};
 use crate::call::{Call, Settings};
+use crate::op::Sweep;
 use crate::op::timing::{self, FEW_REPLAYS, Graph, ROTATED_BYTES};
-use crate::op::{Op, Sweep, Table};
-use anyhow::{Context, Result};
+use anyhow::Result;
 use call::{Heads, HeadsSpec};
 use cells::{Cells, CellsSpec};
-use clap::{Args, FromArgMatches};
-use ggml_topk::{Format, KeyType};
+use ggml_topk::Format;
 use itertools::{Itertools, iproduct};
 use model::Model;
 
@@ -24,9 +24,8 @@ pub const ATTEND: Op = Op {
     random_case: |seed| case::random(seed, 300, true, None),
     shapes: "512x204800x2048,4x204800x2048,1x204800x2048",
     least_k: 1,
-    columns: "rows cols k us model heads keys page q_type scratch link_bytes link_share",
-    add_options: Options::augment_args,
-    bench: |sweep, table| bench(sweep, table, true),
+    columns: "rows,cols,k,us,model,heads,keys,page,q_type,scratch,link_bytes,link_share",
+    bench: |sweep, options| bench(sweep, options, true),
 };
 
 pub const GATHER: Op = Op {
@@ -34,30 +33,21 @@ pub const GATHER: Op = Op {
     cases: |scope| case::table(scope, false),
     random_case: |seed| case::random(seed, 300, false, None),
     shapes: "8x204800x2048,1x204800x2048",
-    bench: |sweep, table| bench(sweep, table, false),
+    bench: |sweep, options| bench(sweep, options, false),
     ..ATTEND
 };
 
 #[derive(clap::Args)]
-struct Options {
-    /// Whose attention. A row of --shape is a query, and k counts cells
+pub struct AttendOptions {
+    /// Whose attention. The k of --shape counts cells
     #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "deepseek32")]
     model: Vec<Model>,
-    /// The heads of each query [default: the model's]
-    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = clap::value_parser!(u16).range(1..))]
-    heads: Vec<u16>,
-    /// The cache's type: any that llama.cpp's -ctk takes
-    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "f16")]
-    keys: Vec<KeyType>,
     /// The type of q and of the result: f32, f16 or bf16
     #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "f32")]
     q_type: Vec<Format>,
     /// Look each pick up in a mask of halves
     #[arg(long)]
     masked: bool,
-    /// Find the first list's cells through a shuffled table, with this many to a page; 0 for none
-    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "0")]
-    page_size: Vec<u16>,
     /// Keep the cache in host memory, with a working set of this many queries' picks; 0 for the device's memory
     #[arg(long, value_name = "LISTS", default_value_t = 0)]
     working_set: u16,
@@ -67,9 +57,8 @@ struct Options {
 }
 
 /// Calls take turns at lists that together name more rows than L2 holds.
-fn bench(sweep: &Sweep, table: &mut Table, attends: bool) -> Result<()> {
-    let options = Options::from_arg_matches(sweep.matches)?;
-    let all = iproduct!(&sweep.shapes, &options.model, &options.keys, &options.page_size);
+fn bench(sweep: &Sweep, shared @ Options { attend: options, .. }: &Options, attends: bool) -> Result<()> {
+    let all = iproduct!(&sweep.shapes, &options.model, &shared.keys, &shared.page_size);
     for (&(queries, cols, k), &model, &keys, &page) in all {
         let (mut spec, own) = model::specs(model, keys, queries, cols, k);
         (spec.lists[0].mask, spec.lists[0].page_size) = (options.masked, page.into());
@@ -84,7 +73,7 @@ fn bench(sweep: &Sweep, table: &mut Table, attends: bool) -> Result<()> {
         let turns = if spec.working_set > 0 { turns.max(2) } else { turns };
         let cells = Cells::new(CellsSpec { queries: queries * turns, ..spec }, 0);
         let (settings, model) = (Settings { sets: turns, ..sweep.settings }, crate::output::word(model));
-        let all_heads = options.heads.iter().map(|&heads| heads.into()).pad_using(1, |_| own.heads);
+        let all_heads = shared.heads.iter().map(|&heads| heads.into()).pad_using(1, |_| own.heads);
         for (heads, &format) in iproduct!(all_heads, &options.q_type) {
             let timed = if attends {
                 let heads = Heads::new(&cells, HeadsSpec { heads, formats: [format; 2], ..own });
@@ -93,26 +82,19 @@ fn bench(sweep: &Sweep, table: &mut Table, attends: bool) -> Result<()> {
                 let call = call::gather(sweep.device, &cells, spec.slots(), Format::F16, settings)?;
                 time(&call, &spec, |call| call::verify_gathered(call, &cells, spec.slots(), Format::F16))
             };
-            let timed = timed.with_context(|| format!("{queries}x{cols} k{k} {model} {keys}"));
-            let Some((us, scratch, fetched)) = table.unless_failed(timed) else { continue };
-            let (bytes, share) = (
-                fetched * cell_bytes / spec.set_heads(),
-                format!("{:.3}", fetched as f64 / (queries * spec.host_slots()).max(1) as f64),
-            );
-            table.row(&[
-                &queries, &cols, &k, &us, &model, &heads, &keys, &page, &format, &scratch, &bytes, &share,
-            ])?;
+            let row = timed.map(|(us, scratch, fetched)| {
+                let bytes = fetched * cell_bytes / spec.set_heads();
+                let share = fetched as f64 / (queries * spec.host_slots()).max(1) as f64;
+                format!("{queries},{cols},{k},{us:.1},{model},{heads},{keys},{page},{format},{scratch},{bytes},{share:.3}")
+            });
+            sweep.row(&format!("{queries}x{cols} k{k} {model} {keys}"), row)?;
         }
     }
     Ok(())
 }
 
 /// The microseconds, the scratch and the filled lines of a call, whose every set of outputs is then checked.
-fn time(
-    call: &Call,
-    spec: &CellsSpec,
-    verify: impl Fn(&Call) -> Result<()>,
-) -> Result<(String, usize, usize)> {
+fn time(call: &Call, spec: &CellsSpec, verify: impl Fn(&Call) -> Result<()>) -> Result<(f64, usize, usize)> {
     let turns = call.buffers.settings.sets;
     let launches = timing::launches(timing::estimate(call)?, 1).next_multiple_of(turns);
     let us = Graph { launches, turns, warm_ups: 1, replays: FEW_REPLAYS }.time(call)?;
@@ -124,5 +106,5 @@ fn time(
         (0..turns).try_for_each(|turn| call.launch(turn))?;
         fetched = (count()? - before) / turns;
     }
-    Ok((format!("{us:.1}"), call.buffers.exec.scratch_size, fetched))
+    Ok((us, call.buffers.exec.scratch_size, fetched))
 }

@@ -5,16 +5,15 @@ mod case;
 mod inputs;
 mod sight;
 
+use super::{Op, Options};
 use crate::call::Settings;
 use crate::device::Buffer;
+use crate::op::Sweep;
 use crate::op::timing::{self, ROTATED_BYTES};
-use crate::op::{Op, Sweep, Table};
 use crate::output::word;
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use call::{Output, Request, Workload};
 use clap::builder::TypedValueParser;
-use clap::{Args, FromArgMatches};
-use ggml_topk::KeyType;
 use ggml_topk::ffi::GGML_TOPK_INDEXER_PORTABLE;
 use inputs::{Inputs, Operand, Spec};
 use itertools::{Itertools, iproduct};
@@ -27,20 +26,12 @@ pub const OP: Op = Op {
     random_case: case::random,
     shapes: "512x200000x2048,8x200000x2048,1x200000x2048",
     least_k: 1,
-    columns: "rows cols k us scores_us heads size keys mask sequences page scale order length scratch",
-    add_options: Options::augment_args,
+    columns: "rows,cols,k,us,scores_us,heads,size,keys,mask,sequences,page,scale,order,length,scratch",
     bench,
 };
 
 #[derive(clap::Args)]
-struct Options {
-    /// The heads of each query, from 1 to 64. A row of --shape is a query
-    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "64,32,4")]
-    #[arg(value_parser = clap::value_parser!(u8).range(1..=64))]
-    heads: Vec<u8>,
-    /// f16, bf16, f32, q8_0, q5_1, q5_0, q4_1, q4_0, iq4_nl or f8_e4m3
-    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "f16")]
-    keys: Vec<KeyType>,
+pub struct IndexerOptions {
     /// Which cells the queries see
     #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "open")]
     mask: Vec<Mask>,
@@ -60,9 +51,6 @@ struct Options {
     /// The sequences take runs of this many cells in turn, or with 0 any cells [default: one run each]
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     run: Vec<usize>,
-    /// Find the keys through a shuffled table, with this many to a page; 0 for none
-    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "0")]
-    page_size: Vec<u16>,
     /// Give each key a scale
     #[arg(long)]
     key_scales: bool,
@@ -86,61 +74,53 @@ struct Options {
     no_tensor_cores: bool,
 }
 
-/// Times the whole step, and its scoring alone.
-fn bench(sweep: &Sweep, table: &mut Table) -> Result<()> {
-    let options = Options::from_arg_matches(sweep.matches)?;
+fn bench(sweep: &Sweep, all @ Options { indexer: options, .. }: &Options) -> Result<()> {
     let portable = if options.no_tensor_cores { GGML_TOPK_INDEXER_PORTABLE } else { 0 };
     let output = options.block_size.map_or(Output::Picks, |size| Output::Maxima(size.get()));
-    for (&(rows, cols, k), &length) in iproduct!(&sweep.shapes, &sweep.lengths) {
+    for (&(rows, cols, k), length) in iproduct!(&sweep.shapes, sweep.lengths()) {
         let request = Request { k, options: portable, scratch_cap: options.scratch_cap };
-        for spec in options.specs(rows, cols)? {
-            time(spec, length, request, output, sweep, table)?;
+        for spec in specs(all, rows, cols)? {
+            time(sweep, spec, length, request, output)?;
         }
     }
     Ok(())
 }
 
-impl Options {
-    fn specs(&self, rows: usize, cols: usize) -> Result<Vec<Spec>> {
-        let (streams, count) = (self.streams.get(), self.sequences.get());
-        // The descriptor has only each stream's queries, so the library cannot see a remainder.
-        ensure!(rows.is_multiple_of(streams), "{streams} streams cannot share {rows} rows evenly");
-        let unmasked = count > 1 && self.apart.contains(&Apart::Mask) && self.mask.contains(&Mask::Absent);
-        ensure!(!unmasked, "an absent mask cannot keep sequences apart: add --apart");
-        let runs = self.run.iter().copied().pad_using(1, |_| cols.div_ceil(count));
-        let sequences = iproduct!(&self.apart, runs).map(|(&apart, run)| Sequences { count, apart, run });
-        let scaled = iproduct!(self.scaled.iter().copied(), self.scale.iter().copied());
-        let Self { heads, head_size, keys, mask, page_size, .. } = self;
-        let all = iproduct!(heads, head_size, keys, mask, sequences, page_size, scaled);
-        let specs = all.map(|(&heads, &head_size, &key_type, &mask, sequences, &page_size, scaled)| Spec {
-            key_type,
-            heads: heads.into(),
-            head_size,
-            queries: rows / streams,
-            streams,
-            mask_streams: streams,
-            cols,
-            mask,
-            sequences,
-            page_size: page_size.into(),
-            key_scales: self.key_scales,
-            candidates: self.candidates.map_or([0; 2], |count| [count.get().into(), 8]),
-            integers: false,
-            scaled,
-            padding: 0,
-        });
-        Ok(specs.collect())
-    }
+fn specs(options: &Options, rows: usize, cols: usize) -> Result<Vec<Spec>> {
+    let Options { heads, keys, page_size, indexer: own, .. } = options;
+    let (streams, count) = (own.streams.get(), own.sequences.get());
+    let heads = if heads.is_empty() { &[64, 32, 4][..] } else { heads };
+    ensure!(heads.iter().all(|&heads| heads <= 64), "the indexer has from 1 to 64 heads");
+    // The descriptor has only each stream's queries, so the library cannot see a remainder.
+    ensure!(rows.is_multiple_of(streams), "{streams} streams cannot share {rows} rows evenly");
+    let unmasked = count > 1 && own.apart.contains(&Apart::Mask) && own.mask.contains(&Mask::Absent);
+    ensure!(!unmasked, "an absent mask cannot keep sequences apart: add --apart");
+    let runs = own.run.iter().copied().pad_using(1, |_| cols.div_ceil(count));
+    let sequences = iproduct!(&own.apart, runs).map(|(&apart, run)| Sequences { count, apart, run });
+    let scaled = iproduct!(own.scaled.iter().copied(), own.scale.iter().copied());
+    let all = iproduct!(heads, &own.head_size, keys, &own.mask, sequences, page_size, scaled);
+    let specs = all.map(|(&heads, &head_size, &key_type, &mask, sequences, &page_size, scaled)| Spec {
+        key_type,
+        heads: heads.into(),
+        head_size,
+        queries: rows / streams,
+        streams,
+        mask_streams: streams,
+        cols,
+        mask,
+        sequences,
+        page_size: page_size.into(),
+        key_scales: own.key_scales,
+        candidates: own.candidates.map_or([0; 2], |count| [count.get().into(), 8]),
+        integers: false,
+        scaled,
+        padding: 0,
+    });
+    Ok(specs.collect())
 }
 
-fn time(
-    spec: Spec,
-    length: Option<u32>,
-    request: Request,
-    output: Output,
-    sweep: &Sweep,
-    table: &mut Table,
-) -> Result<()> {
+/// Times the whole step in each order, and its scoring alone.
+fn time(sweep: &Sweep, spec: Spec, length: Option<u32>, request: Request, output: Output) -> Result<()> {
     let Spec { key_type, heads, head_size, cols, mask, sequences, page_size, scaled, .. } = spec;
     let (rows, k, mask, sequences) = (spec.rows(), request.k, word(mask), sequences.name());
     sweep.ensure_room((4 * rows + spec.key_bytes() * spec.streams) * cols + 4 * head_size * heads * rows)?;
@@ -151,27 +131,22 @@ fn time(
     let copies = timing::copies(inputs.keys.len(), ROTATED_BYTES / 4);
     let keys = Buffer::holding(sweep.device, &inputs.keys, copies)?;
     let workload = Workload { inputs: &inputs, keys, request };
-    let name = || format!("{rows}x{cols} k{k} heads={heads} {key_type}");
+    let name = format!("{rows}x{cols} k{k} heads={heads} {key_type}");
     let scale =
         if scaled.1 == 1.0 { "1".into() } else { format!("{:?}*{:e}", scaled.0, scaled.1).to_lowercase() };
 
     let scoring = workload.call(Output::Scores, sweep.settings)?;
-    let scores_us = format!("{:.1}", timing::on_device(&scoring, copies)?);
-    let Some(scores) = table.unless_failed(workload.verified_scores(&scoring).with_context(name)) else {
-        return Ok(());
+    let (scores_us, length) = (timing::on_device(&scoring, copies)?, length.iter().join(""));
+    let scores = match workload.verified_scores(&scoring) {
+        Ok(scores) => scores,
+        Err(error) => return sweep.row(&name, Err(error)),
     };
     drop(scoring);
-    for &order in sweep.orders {
+    let input = format!("{heads},{head_size},{key_type},{mask},{sequences},{page_size},{scale}");
+    sweep.lists.order.iter().try_for_each(|&order| {
         let call = workload.call(output, Settings { order, ..sweep.settings })?;
-        let us = format!("{:.1}", timing::on_device(&call, copies)?);
-        let Some(()) = table.unless_failed(workload.verify(output, &call, &scores).with_context(name)) else {
-            continue;
-        };
-        let (length, scratch) = (length.iter().join(""), call.buffers.exec.scratch_size);
-        table.row(&[
-            &rows, &cols, &k, &us, &scores_us, &heads, &head_size, &key_type, &mask, &sequences, &page_size,
-            &scale, &order, &length, &scratch,
-        ])?;
-    }
-    Ok(())
+        let (us, scratch) = (timing::on_device(&call, copies)?, call.buffers.exec.scratch_size);
+        let row = format!("{rows},{cols},{k},{us:.1},{scores_us:.1},{input},{order},{length},{scratch}");
+        sweep.row(&name, workload.verify(output, &call, &scores).map(|()| row))
+    })
 }

@@ -3,12 +3,11 @@
 pub mod call;
 mod case;
 
-use super::logits;
+use super::{Op, Options, logits};
 use crate::input::Matrix;
-use crate::op::{Op, Sweep, Table};
+use crate::op::Sweep;
 use anyhow::Result;
 use call::Requests;
-use clap::{Args, FromArgMatches};
 use ggml_topk::{Generator, Order, Penalty, SampleParams, SamplePath, reference};
 use std::num::NonZeroU16;
 
@@ -20,16 +19,12 @@ pub const OP: Op = Op {
     // Its k is top-k, and 0 turns that stage off.
     least_k: 0,
     columns: logits::COLUMNS,
-    add_options: Options::augment_args,
     bench,
 };
 
 // The defaults are llama.cpp's, with penalties on.
 #[derive(clap::Args)]
-struct Options {
-    /// Divides the logits of draft and sample
-    #[arg(long, value_name = "T", default_value_t = 0.8)]
-    temperature: f32,
+pub struct SampleOptions {
     /// 1 is off
     #[arg(long, value_name = "P", default_value_t = 0.95)]
     top_p: f32,
@@ -53,22 +48,21 @@ struct Options {
     path: Vec<SamplePath>,
 }
 
-fn bench(sweep: &Sweep, table: &mut Table) -> Result<()> {
-    let options = Options::from_arg_matches(sweep.matches)?;
-    logits::bench(sweep, table, &options.path, |matrix, input, k, path| {
-        let (requests, listed) = (options.requests(matrix, k)?, options.listed.into());
+fn bench(sweep: &Sweep, &Options { temperature, sample: ref options, .. }: &Options) -> Result<()> {
+    logits::bench(sweep, &options.path, |matrix, input, k, path| {
+        let (requests, listed) = (options.requests(matrix, k, temperature)?, options.listed.into());
         let call = requests.call(input, listed, path, sweep.settings)?;
         let answer = move |runs: usize| requests.answer(matrix, listed, runs as u64 - 1);
         Ok((call, Box::new(move |call, runs| call::verify(call, &answer(runs)))))
     })
 }
 
-impl Options {
-    fn requests(&self, matrix: &Matrix, k: usize) -> Result<Requests> {
+impl SampleOptions {
+    fn requests(&self, matrix: &Matrix, k: usize, temperature: f32) -> Result<Requests> {
         let mut params = SampleParams::default();
         (params.top_k, params.top_p, params.min_p) = (k as i32, self.top_p, self.min_p);
         (params.temperature, params.repeat_penalty, params.min_keep) =
-            (self.temperature, 1.1, self.min_keep.into());
+            (temperature, 1.1, self.min_keep.into());
         (params.frequency_penalty, params.presence_penalty) = (0.1, 0.1);
         params.check()?;
         let (rows, cols, count) = (matrix.layout.rows(), matrix.layout.cols, usize::from(self.penalties));

@@ -6,13 +6,14 @@ mod case;
 mod table;
 pub mod widest;
 
+use super::{Op, Options};
 use crate::call::Settings;
 use crate::device::Device;
 use crate::input::{DeviceMatrix, Matrix};
+use crate::op::Sweep;
 use crate::op::timing::{self, FEW_REPLAYS, Graph, REPLAYS, ROTATED_BYTES};
-use crate::op::{Op, Sweep, Table};
 use answer::Answer;
-use anyhow::{Context, Result};
+use anyhow::Result;
 use itertools::{Itertools, iproduct};
 use rayon::prelude::*;
 use std::time::Duration;
@@ -27,24 +28,23 @@ pub const OP: Op = Op {
         1x200000x2048,8x65536x2048,1x24576x512,1x4096x512,1x1048576x2048,\
         1x151936x40,15x151936x8,64x248320x64,4096x256x8,1x128x8",
     least_k: 1,
-    columns: "rows cols k us type order data scratch algo length offset",
-    add_options: |command| command,
+    columns: "rows,cols,k,us,type,order,data,scratch,algo,length,offset",
     bench,
 };
 
-fn bench(sweep: &Sweep, table: &mut Table) -> Result<()> {
+fn bench(sweep: &Sweep, _: &Options) -> Result<()> {
     sweep.for_each_matrix(|matrix, k, data| {
         let (format, rows, cols) = (matrix.format, matrix.layout.rows(), matrix.layout.cols);
-        for &length in &sweep.lengths {
+        for length in sweep.lengths() {
             let workload = Workload::new(sweep.device, matrix, k, length)?;
-            for (&algo, &order) in iproduct!(sweep.algos, sweep.orders) {
-                let timed = workload.time(Settings { order, algo, ..sweep.settings });
-                let name = || format!("{rows}x{cols} k{k} {format} {data} {algo} {order}");
-                let Some((us, scratch)) = table.unless_failed(timed.with_context(name)) else { continue };
-                let (us, length, offset) = (format!("{us:.2}"), length.iter().join(""), matrix.layout.offset);
-                table.row(&[
-                    &rows, &cols, &k, &us, &format, &order, &data, &scratch, &algo, &length, &offset,
-                ])?;
+            let (length, offset) = (length.iter().join(""), matrix.layout.offset);
+            for (&algo, &order) in iproduct!(&sweep.lists.algo, &sweep.lists.order) {
+                let row = workload.time(Settings { order, algo, ..sweep.settings }).map(|(us, scratch)| {
+                    format!(
+                        "{rows},{cols},{k},{us:.2},{format},{order},{data},{scratch},{algo},{length},{offset}"
+                    )
+                });
+                sweep.row(&format!("{rows}x{cols} k{k} {format} {data} {algo} {order}"), row)?;
             }
         }
         Ok(())
