@@ -9,7 +9,7 @@ use crate::op::{Case, Scope, pick, size, turn};
 use clap::ValueEnum;
 use ggml_topk::ffi::{self, ggml_topk_attend_desc, ggml_topk_cells, ggml_topk_exec};
 use ggml_topk::{Backend, Flags, Format, KeyType, MmaKind};
-use itertools::iproduct;
+use itertools::{Itertools, iproduct};
 use rand::Rng;
 use rand::rngs::SmallRng;
 
@@ -41,18 +41,17 @@ pub fn table(Scope { quick, full_size, limits, .. }: Scope, attends: bool) -> Ve
             (turn(&[0, 0, 0, 0, 64], seed), turn(&[0, 0, 0, 0, 0, 4, 4], seed));
         case(cells, attends.then_some(heads), turn(&FLAGS, seed / 2 % 4), seed as u64, limits)
     });
-    let own = (0..14).filter_map(|seed| {
-        if !attends {
-            Some(super::store::case(seed as u64, 4 * most_slots))
-        } else if seed < 6 {
-            Some(short_prompt(seed, limits))
-        } else {
-            (full_size && !quick || seed < 10).then(|| host_prompt(seed, limits))
-        }
-    });
+    let mut all = mixtures.chain(models).collect_vec();
+    if attends {
+        let prompts = if full_size && !quick { 14 } else { 10 };
+        all.extend((0..6).map(|seed| short_prompt(seed, limits)));
+        all.extend((6..prompts).map(|seed| host_prompt(seed, limits)));
+    } else {
+        all.extend((0..14).map(|seed| super::store::case(seed, 4 * most_slots)));
+    }
     let batches = if quick { 4 } else { 2 * KeyType::ALL.len() };
-    let batches = (0..batches).filter(|_| attends && full_size).map(|seed| large_batch(seed, limits));
-    mixtures.chain(models).chain(own).chain(batches).collect()
+    all.extend((0..batches).filter(|_| attends && full_size).map(|seed| large_batch(seed, limits)));
+    all
 }
 
 /// A prompt whose cache is in host memory, and takes a GPU several passes. The last ones outgrow its scratch too.
@@ -68,12 +67,8 @@ fn host_prompt(seed: usize, card: Option<Limits>) -> Case {
     if cells.lists[1].every_cell {
         (cells.lists[1].k, cells.lists[1].cols) = (k, k);
     }
-    let heads = HeadsSpec {
-        heads: if seed < 10 { cells.kv_heads.max(2) } else { heads.heads },
-        spread: 4.0,
-        ..heads
-    };
-    case(cells, Some(heads), Flags::NONE, 1000 + seed as u64, card)
+    let count = if seed < 10 { cells.kv_heads.max(2) } else { heads.heads };
+    case(cells, Some(HeadsSpec { heads: count, spread: 4.0, ..heads }), Flags::NONE, 1000 + seed as u64, card)
 }
 
 /// So many queries in so short a quantised cache that a GPU converts it whole.
@@ -99,23 +94,11 @@ fn large_batch(seed: usize, card: Option<Limits>) -> Case {
 fn random_list(rng: &mut SmallRng, most_slots: usize) -> ListSpec {
     let block = pick(rng, &[None, None, None, Some(4), Some(7)]);
     let k = rng.random_range(1..=most_slots).min(size(rng, 4 * most_slots)).div_ceil(block.unwrap_or(1));
-    let [table, every_cell, by_head, lengths, mask, visible] = [(); 6].map(|()| rng.random_ratio(1, 4));
-    let (cols, holes) = (size(rng, 4) * k * block.unwrap_or(1) + rng.random_range(0..40), rng.random());
-    let page_size = pick(rng, &[0, 0, 0, 1, 16, 64]);
-    ListSpec {
-        k,
-        cols,
-        block,
-        page_size,
-        table,
-        every_cell,
-        by_head,
-        lengths,
-        mask,
-        visible,
-        holes,
-        local: false,
-    }
+    let mut list = ListSpec { k, block, ..ListSpec::default() };
+    [list.table, list.every_cell, list.by_head, list.lengths, list.mask, list.visible] =
+        [(); 6].map(|()| rng.random_ratio(1, 4));
+    let cols = size(rng, 4) * k * block.unwrap_or(1) + rng.random_range(0..40);
+    ListSpec { cols, holes: rng.random(), page_size: pick(rng, &[0, 0, 0, 1, 16, 64]), ..list }
 }
 
 /// Consecutive seeds go through every type and shape.
@@ -127,8 +110,6 @@ pub fn random(seed: u64, most_slots: usize, attends: bool, card: Option<Limits>)
     let lists = [true, seed % 4 == 1]
         .map(|used| if used { random_list(rng, most_slots) } else { ListSpec::default() });
     let (queries, streams) = (size(rng, 3 + most_slots / 200), pick(rng, &[1, 1, 1, 3]));
-    let (mask_streams, guarded) = (rng.random_range(1..=streams), true);
-    let working_set = turn(&[0, 0, 1, 0, 2], seed as usize);
     let cells = CellsSpec {
         key_type,
         value_type,
@@ -136,10 +117,10 @@ pub fn random(seed: u64, most_slots: usize, attends: bool, card: Option<Limits>)
         kv_heads,
         queries,
         streams,
-        mask_streams,
+        mask_streams: rng.random_range(1..=streams),
         lists,
-        guarded,
-        working_set,
+        guarded: true,
+        working_set: turn(&[0, 0, 1, 0, 2], seed as usize),
     };
     let heads = HeadsSpec {
         heads: kv_heads * if rng.random() { most_heads } else { rng.random_range(1..=most_heads) },

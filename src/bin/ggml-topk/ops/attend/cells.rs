@@ -197,8 +197,9 @@ impl Cells {
         cells.options = if spec.value_type.is_none() { GGML_TOPK_CELLS_VALUES_IN_KEYS } else { 0 };
         cells.value_type = spec.value_type.unwrap_or(spec.key_type) as u32;
         (cells.streams, cells.mask_streams) = (streams, spec.mask_streams as i64);
-        for (to, list, sizes) in izip!(&mut cells.lists, &self.lists, spec.lists) {
+        for (to, list, sizes, on_host) in izip!(&mut cells.lists, &self.lists, spec.lists, spec.on_host()) {
             to.options = if sizes.every_cell { GGML_TOPK_LIST_EVERY_CELL } else { 0 };
+            to.options |= if on_host { GGML_TOPK_LIST_ON_HOST } else { 0 };
             [to.k, to.cols, to.block_size] =
                 [sizes.k, sizes.cols, sizes.block.unwrap_or(0)].map(|size| size as i64);
             to.blocks = (list.table.len() / sizes.block_size()) as i64;
@@ -210,19 +211,10 @@ impl Cells {
                 [to.page_size, to.page_count, strides[2]] = list.pages.describe();
             }
         }
-        for (list, _) in izip!(&mut cells.lists, spec.on_host()).filter(|list| list.1) {
-            list.options |= GGML_TOPK_LIST_ON_HOST;
-        }
+        let set = &mut cells.working_set;
+        (set.capacity, set.heads) = ((spec.working_set * spec.host_slots()) as i64, spec.set_heads() as i64);
         // The call has neither the first stream of the cache, nor all its cells.
-        let (capacity, cols) = ((spec.working_set * spec.host_slots()) as i64, cells.lists[0].cols + 3);
-        cells.working_set = ggml_topk_working_set {
-            capacity,
-            cols,
-            streams: streams + 1,
-            first_stream: 1,
-            heads: spec.set_heads() as i64,
-            ..Default::default()
-        };
+        (set.first_stream, set.streams, set.cols) = (1, streams + 1, cells.lists[0].cols + 3);
         cells
     }
 

@@ -37,18 +37,16 @@ pub fn specs(
         Model::Qwen4 => (16, 2, [256, 256], pools(4)),
         Model::Minimax => (64, 4, [128, 128], [ListSpec { by_head: true, ..blocks(128) }, cells(0, 0)]),
     };
-    let value_type = (kv_heads > 1).then_some(key_type);
-    let (streams, mask_streams, guarded) = (1, 1, false);
     let cells = CellsSpec {
         key_type,
-        value_type,
+        value_type: (kv_heads > 1).then_some(key_type),
         sizes,
         kv_heads,
         queries,
-        streams,
-        mask_streams,
+        streams: 1,
+        mask_streams: 1,
         lists,
-        guarded,
+        guarded: false,
         working_set: 0,
     };
     let sinks = matches!(model, Model::Deepseek4);

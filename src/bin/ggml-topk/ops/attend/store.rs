@@ -14,9 +14,8 @@ use rand::Rng;
 const TURNS: usize = 8;
 
 pub fn case(seed: u64, most_picks: usize) -> Case {
-    Case::new(format!("store and fetch host seed={seed}."), TURNS, move |device| {
-        run(device, seed, most_picks)
-    })
+    let name = format!("store and fetch host seed={seed}.");
+    Case::new(name, TURNS, move |device| run(device, seed, most_picks))
 }
 
 fn run(device: &Device, seed: u64, most_picks: usize) -> Result<()> {
@@ -71,11 +70,9 @@ fn run(device: &Device, seed: u64, most_picks: usize) -> Result<()> {
         // SAFETY: as above.
         succeed(unsafe { ffi::ggml_topk_store(&store, &buffers.exec) })?;
         for cell in written {
-            cache
-                .chunks_mut(bytes)
-                .nth(cell as usize)
-                .into_iter()
-                .for_each(|old| _ = old.iter_mut().set_from(row(cell)));
+            if let Some(old) = cache.chunks_mut(bytes).nth(cell as usize) {
+                old.iter_mut().set_from(row(cell));
+            }
         }
     }
     ensure!(buffers.read::<u8>("host keys")? == cache, "the cache does not hold what was stored");

@@ -6,7 +6,6 @@ use crate::device::Buffer;
 use crate::ops::topk::answer::{Answer, compare_values};
 use anyhow::{Context, Result, bail, ensure};
 use ggml_topk::ffi::{self, ggml_topk_indexer_desc};
-use itertools::Itertools;
 use rayon::prelude::*;
 
 /// About how many products of a head and a key the reference computes. A larger matrix is sampled.
@@ -116,16 +115,13 @@ impl Workload<'_> {
         }
         let (Request { k, options, .. }, results) = (self.request, call.results::<i32>()?);
         let (order, drops) = (call.buffers.settings.order, options & ffi::GGML_TOPK_INDEXER_DROP_MASKED != 0);
-        let inputs = self.inputs;
-        let rows = scores.par_chunks(inputs.spec.cols).zip(results[0].par_chunks(k));
+        let rows = scores.par_chunks(self.inputs.spec.cols).zip(results[0].par_chunks(k));
         rows.enumerate().try_for_each(|(row, (scores, given))| {
-            let sees = inputs.sees(row);
-            let seen = (0..scores.len() as i32).filter(|&col| sees(col as usize)).collect_vec();
-            let candidates = seen.iter().map(|&col| scores[col as usize]).collect_vec();
-            let answer = Answer::by_partition(&candidates, k).among(&seen);
+            let sees = self.inputs.sees(row);
+            let seen = scores.iter().copied().zip(0..).filter(|cell| sees(cell.1 as usize));
             let kept = |index| !drops || index >= 0 && scores[index as usize] != f32::NEG_INFINITY;
             let values = results.get(1).map_or(&[][..], |values| &values[row * k..]);
-            let outcome = answer.compare_kept(given, order, kept);
+            let outcome = Answer::by_partition(seen, k).compare_kept(given, order, kept);
             let outcome = outcome.and_then(|()| compare_values(given, values, |col| scores[col]));
             outcome.with_context(|| format!("row {row}"))
         })

@@ -75,8 +75,7 @@ fn case(sizes: Sizes, key_type: KeyType, variant: usize, portable: bool) -> Case
     let (heads, queries, streams, cols, k, scratch_cap) = sizes;
     // Each choice cycles with its own period, so that the cases cover many combinations.
     let mask = [Mask::Patchy, Mask::Open, Mask::Causal, Mask::Absent, Mask::Patchy][variant % 5];
-    let mask_streams = [streams, 1, 2 - streams % 2][variant / 3 % 3];
-    let (integers, padding) = (variant % 3 != 1, usize::from(variant % 7 < 2));
+    let integers = variant % 3 != 1;
     let dropping = if variant % 11 < 4 { GGML_TOPK_INDEXER_DROP_MASKED } else { 0 };
     let options = dropping | if portable { GGML_TOPK_INDEXER_PORTABLE } else { 0 };
     let apart = [Apart::Mask, Apart::Bits, Apart::Mask, Apart::Starts, Apart::Shared][variant % 19 % 5];
@@ -96,7 +95,7 @@ fn case(sizes: Sizes, key_type: KeyType, variant: usize, portable: bool) -> Case
         head_size,
         queries,
         streams,
-        mask_streams,
+        mask_streams: [streams, 1, 2 - streams % 2][variant / 3 % 3],
         cols,
         mask,
         sequences,
@@ -105,7 +104,7 @@ fn case(sizes: Sizes, key_type: KeyType, variant: usize, portable: bool) -> Case
         candidates,
         integers,
         scaled: (operand, if integers || (variant % 37).is_multiple_of(2) { 1.0 } else { factor }),
-        padding,
+        padding: usize::from(variant % 7 < 2),
     };
     let (data, mask, sequences) =
         (if integers { "integers" } else { "normal" }, word(mask), sequences.name());

@@ -18,11 +18,12 @@ impl Answer {
     }
 
     /// The same in linear time, by comparing floats: it shares no code with any backend.
-    pub fn by_partition(row: &[f32], k: usize) -> Self {
+    /// Each of the `cells` is a value and its index.
+    pub fn by_partition(cells: impl Iterator<Item = (f32, i32)>, k: usize) -> Self {
         let better_first = |a: &(f32, i32), b: &(f32, i32)| {
             b.0.partial_cmp(&a.0).unwrap_or_else(|| a.0.is_nan().cmp(&b.0.is_nan())).then(a.1.cmp(&b.1))
         };
-        let mut cells: Vec<(f32, i32)> = row.iter().copied().zip(0..).collect();
+        let mut cells: Vec<(f32, i32)> = cells.collect();
         if k < cells.len() {
             cells.select_nth_unstable_by(k, better_first);
             cells.truncate(k);
@@ -33,12 +34,6 @@ impl Answer {
 
     fn new(by_value: Vec<i32>) -> Self {
         Self { by_index: ascending(&by_value), by_value }
-    }
-
-    /// For a row that was made of these `cells`, in ascending order, of a longer one.
-    pub fn among(&self, cells: &[i32]) -> Self {
-        let cell = |&index: &i32| usize::try_from(index).map_or(-1, |at| cells[at]);
-        Self::new(self.by_value.iter().map(cell).collect())
     }
 
     /// For a result in which the winners that are not `kept` have become -1.
@@ -131,12 +126,10 @@ mod tests {
             (5, Order::Index, [2, 0, 1], None, Some("slot 0 holds 2, not 0")),
             (5, Order::Index, [0, 1, 2], Some([1.0, 0.0, 2.0]), Some("the value 0e0, not -0e0")),
         ] {
-            let results: Vec<_> = [indices]
-                .into_iter()
-                .chain(values.map(bytemuck::cast::<[f32; 3], _>))
-                .map(Vec::from)
-                .collect();
-            for answer in [Answer::by_sorting, Answer::by_partition].map(|make| make(&row[..length], 3)) {
+            let mut results = vec![indices.to_vec()];
+            results.extend(values.map(|values: [f32; 3]| bytemuck::cast_slice(&values).to_vec()));
+            let cells = row[..length].iter().copied().zip(0..);
+            for answer in [Answer::by_sorting(&row[..length], 3), Answer::by_partition(cells, 3)] {
                 let error = compare(&input, &[&answer], order, &results).err().map(|error| error.to_string());
                 assert_eq!(error.is_some(), complaint.is_some(), "{indices:?}: {error:?}");
                 assert!(

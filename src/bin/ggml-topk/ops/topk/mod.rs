@@ -64,8 +64,8 @@ impl<'a> Workload<'a> {
     pub fn new(device: &'a Device, matrix: &'a Matrix, k: usize, length: Option<u32>) -> Result<Self> {
         let (rows, cols) = (matrix.layout.rows(), matrix.layout.cols);
         let live = length.map_or(cols, |length| cols.min(length as usize));
-        let answers = (0..rows).into_par_iter().map(|row| Answer::by_partition(&matrix.row(row, live), k));
-        let answers = answers.collect();
+        let answer = |row| Answer::by_partition(matrix.row(row, live).into_iter().zip(0..), k);
+        let answers = (0..rows).into_par_iter().map(answer).collect();
         let lengths = length.map_or(Vec::new(), |_| vec![live as i32; rows]);
         let input = matrix.upload(device, timing::copies(matrix.bytes.len(), ROTATED_BYTES))?;
         Ok(Self { matrix, k, answers, input, lengths })
