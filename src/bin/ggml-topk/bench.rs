@@ -19,7 +19,7 @@ use std::path::{Path, PathBuf};
 )]
 pub struct Args {
     /// ROWSxCOLS, or ROWSxCOLSxK [default: the op's typical shapes]
-    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = shape)]
     shape: Vec<Shape>,
     /// The k of shapes that name none
     #[arg(short, value_name = "LIST", value_delimiter = ',')]
@@ -55,10 +55,10 @@ pub struct Args {
 
 impl Args {
     fn shapes(&self) -> Result<Vec<(usize, usize, usize)>> {
-        let typical: Vec<Shape> = self.op.shapes.split(',').map(str::parse).try_collect()?;
+        let typical: Vec<Shape> = self.op.shapes.split(',').map(shape).try_collect()?;
         let least_k = self.op.least_k;
         let mut shapes = Vec::new();
-        for &Shape { rows, cols, k } in if self.shape.is_empty() { &typical } else { &self.shape } {
+        for &(rows, cols, k) in if self.shape.is_empty() { &typical } else { &self.shape } {
             ensure!(k.is_some() || !self.k.is_empty(), "the shape {rows}x{cols} has no k: add -k K");
             for k in k.map_or(self.k.clone(), |k| vec![k]) {
                 let allowed = (least_k..=cols).contains(&k);
@@ -79,28 +79,20 @@ impl Args {
     }
 }
 
-#[derive(Clone, Copy)]
-struct Shape {
-    rows: usize,
-    cols: usize,
-    k: Option<usize>,
-}
+/// Rows, columns and perhaps k.
+type Shape = (usize, usize, Option<usize>);
 
-impl std::str::FromStr for Shape {
-    type Err = anyhow::Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let sizes: Option<Vec<usize>> = text.split('x').map(|size| size.parse().ok()).collect();
-        let (rows, cols, k) = match sizes.as_deref() {
-            Some(&[rows, cols]) => (rows, cols, None),
-            Some(&[rows, cols, k]) => (rows, cols, Some(k)),
-            _ => bail!("write ROWSxCOLS or ROWSxCOLSxK"),
-        };
-        ensure!(rows >= 1, "there must be a row to time");
-        ensure!((1..=MAX_COLS).contains(&cols), "the columns must be from 1 to {MAX_COLS}");
-        ensure!(rows.checked_mul(cols).is_some_and(|cells| cells < 1 << 48), "no memory holds so many cells");
-        Ok(Self { rows, cols, k })
-    }
+fn shape(text: &str) -> Result<Shape> {
+    let sizes: Option<Vec<usize>> = text.split('x').map(|size| size.parse().ok()).collect();
+    let (rows, cols, k) = match sizes.as_deref() {
+        Some(&[rows, cols]) => (rows, cols, None),
+        Some(&[rows, cols, k]) => (rows, cols, Some(k)),
+        _ => bail!("write ROWSxCOLS or ROWSxCOLSxK"),
+    };
+    ensure!(rows >= 1, "there must be a row to time");
+    ensure!((1..=MAX_COLS).contains(&cols), "the columns must be from 1 to {MAX_COLS}");
+    ensure!(rows.checked_mul(cols).is_some_and(|cells| cells < 1 << 48), "no memory holds so many cells");
+    Ok((rows, cols, k))
 }
 
 fn is_file(name: &str) -> bool {

@@ -56,7 +56,7 @@ fn run_widest(device: &Device) -> Result<()> {
 fn hog(device: &Device, over: &AtomicBool) -> Result<()> {
     let (rows, cols) = (if device::on_host(device.backend) { 1 } else { 1024 }, 16_384);
     let zeros = DeviceMatrix::zeros(device, Format::F32, rows, cols)?;
-    let call = topk::call::new(&zeros, &[], 16, Settings::default())?;
+    let call = topk::call(&zeros, &[], 16, Settings::default())?;
     while !over.load(Relaxed) {
         (0..16).try_for_each(|_| call.launch(0))?;
         zeros.buffer.read::<u8>(0, 1).with_context(|| format!("the {} device is lost", device.backend))?;

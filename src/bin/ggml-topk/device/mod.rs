@@ -4,7 +4,6 @@ mod buffer;
 mod card;
 #[cfg(topk_cuda)]
 mod cuda;
-mod host;
 mod queue;
 #[cfg(any(topk_hip, topk_musa))]
 mod runtime;
@@ -15,8 +14,7 @@ mod vendor;
 
 pub use buffer::Buffer;
 pub use card::{Card, Limits, emulating};
-pub use host::all_threads;
-pub use queue::{ALIGNMENT, Place, Replay};
+pub use queue::{ALIGNMENT, Place, Replay, all_threads};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use ggml_topk::{Algo, Backend};
@@ -46,7 +44,7 @@ impl Device {
                 let feature = backend.name().trim_end_matches(char::is_numeric);
                 bail!("the {backend} backend was not built: it needs the cargo feature `{feature}`")
             }
-            _ if on_host(backend) => Box::new(host::Host(backend)),
+            _ if on_host(backend) => Box::new(queue::Host(backend)),
             #[cfg(topk_cuda)]
             Backend::Cuda => Box::new(cuda::Cuda::open()?),
             #[cfg(any(topk_hip, topk_musa))]

@@ -2,7 +2,7 @@
 
 use super::{FLOAT32, INT32, Input, Output};
 use crate::device::Device;
-use crate::ops::sample::call::Requests;
+use crate::ops::sample::Requests;
 use anyhow::{Context, Result, ensure};
 use ggml_topk::{Bias, Generator, Penalty, SampleParams, SamplePath};
 use itertools::Itertools;

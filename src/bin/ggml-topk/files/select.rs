@@ -82,7 +82,7 @@ pub fn select(device: &Device, args @ Select { winners, .. }: &Select) -> Result
         let given = lengths.as_ref().map_or(all_rows, Vec::len);
         ensure!(given == all_rows, "there are {given} lengths for {all_rows} rows");
         let lengths = lengths.as_ref().map_or(&[][..], |all| &all[rows]);
-        let call = topk::call::new(input, lengths, winners.k, settings)?;
+        let call = topk::call(input, lengths, winners.k, settings)?;
         call.launch(0).and_then(|()| call.results())
     })
 }

@@ -132,7 +132,7 @@ impl Prepared {
         let lengths = vec![i32::MAX; if case.steps.is_empty() { 0 } else { case.layout.rows() }];
         for (n, &order) in case.orders.iter().enumerate() {
             let settings = Settings { order, values: case.settings.values != (n == 1), ..case.settings };
-            let call = super::call::new(&input, &lengths, case.k, settings)?;
+            let call = super::call(&input, &lengths, case.k, settings)?;
             self.walk(&call, &input.buffer).with_context(|| format!("{order} order"))?;
         }
         if case.steps.is_empty() {

@@ -1,19 +1,19 @@
 //! Top-k.
 
 pub mod answer;
-pub mod call;
 mod case;
 mod table;
 pub mod widest;
 
 use super::{Op, Options};
-use crate::call::Settings;
+use crate::call::{Buffers, Call, Settings};
 use crate::device::Device;
 use crate::input::{DeviceMatrix, Matrix};
 use crate::op::Sweep;
 use crate::op::timing::{self, FEW_REPLAYS, Graph, REPLAYS, ROTATED_BYTES};
 use answer::Answer;
 use anyhow::Result;
+use ggml_topk::ffi::{self, ggml_topk_desc};
 use itertools::{Itertools, iproduct};
 use rayon::prelude::*;
 use std::time::Duration;
@@ -31,6 +31,29 @@ pub const OP: Op = Op {
     columns: "rows,cols,k,us,type,order,data,scratch,algo,length,offset",
     bench,
 };
+
+/// Its results are the indices and, if the settings ask for them, the values.
+pub fn call<'a>(input: &'a DeviceMatrix, lengths: &[i32], k: usize, settings: Settings) -> Result<Call<'a>> {
+    let DeviceMatrix { format, layout, .. } = *input;
+    let mut desc = ggml_topk_desc {
+        rows: layout.extents.map(|extent| extent as i64),
+        input_strides: input.strides(),
+        order: settings.order as u32,
+        algo: settings.algo as u32,
+        ..ggml_topk_desc::packed(format, 0, layout.cols as i64, k.try_into().unwrap_or(i64::MAX))
+    };
+    let mut buffers = Buffers::new(input.buffer.device, settings, ffi::ggml_topk_scratch_size, &desc)?;
+    assert!(lengths.is_empty() || lengths.len() == layout.rows(), "the lengths are none, or one a row");
+    desc.lengths = buffers.input("lengths", lengths)?;
+    let [indices, values] = buffers.winners(layout.rows(), k)?;
+    (desc.indices_stride, desc.values_stride) = (indices.stride, values.stride);
+    let describe = move |turn| {
+        let (indices, values) = (indices.start(turn), values.start(turn));
+        ggml_topk_desc { input: input.first_row(turn), indices, values, ..desc }
+    };
+    // SAFETY: the input is borrowed for as long as the call.
+    Ok(unsafe { buffers.calling(ffi::ggml_backend_topk, describe) })
+}
 
 fn bench(sweep: &Sweep, _: &Options) -> Result<()> {
     sweep.for_each_matrix(|matrix, k, data| {
@@ -73,7 +96,7 @@ impl<'a> Workload<'a> {
 
     /// Returns the microseconds and the scratch bytes of a call. Each copy of the input has its own outputs.
     pub fn time(&self, settings: Settings) -> Result<(f64, usize)> {
-        let call = |sets| call::new(&self.input, &self.lengths, self.k, Settings { sets, ..settings });
+        let call = |sets| call(&self.input, &self.lengths, self.k, Settings { sets, ..settings });
         let estimated = timing::estimate(&call(1)?)?;
         let launches = timing::launches(estimated, 2);
         let turns = launches.min(self.input.buffer.copies);

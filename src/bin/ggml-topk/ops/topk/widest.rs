@@ -17,7 +17,7 @@ fn run(device: &Device) -> Result<()> {
     let input = DeviceMatrix::zeros(device, Format::F16, ROWS, MAX_COLS)?;
     (1..=ROWS).try_for_each(|row| input.buffer.write(row * MAX_COLS * 2 - 2, &[f16::ONE.to_bits()]))?;
     for (order, right) in [(Order::Value, [i32::MAX - 1, 0]), (Order::Index, [0, i32::MAX - 1])] {
-        let call = super::call::new(&input, &[], 2, Settings { order, ..Settings::default() })?;
+        let call = super::call(&input, &[], 2, Settings { order, ..Settings::default() })?;
         let given = call.launch(0).and_then(|()| call.results::<i32>())?.remove(0);
         ensure!(given == right.repeat(ROWS), "{order} order: the rows hold {given:?}, not {right:?} each");
     }
