@@ -16,7 +16,7 @@ lint() {
     git grep -l -E '^#!/.*sh$' | xargs shellcheck -x scripts/tools.sh scripts/steps/*
     "$VENV/bin/ruff" check bench tests
     "$VENV/bin/ruff" format --check bench tests
-    for program in bench/*.py bench/*/; do
+    for program in bench/*.py bench/{cpu,gpu}; do
         "$VENV/bin/mypy" --strict --ignore-missing-imports --cache-dir "$work/mypy" "$program"
     done
     # Clippy reads only the Rust, so it gets the kernels that compile fastest.
