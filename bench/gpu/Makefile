@@ -20,12 +20,12 @@ peers: $(addprefix $(OUT)/,floor.so ggml.so ggml-cccl-3.5.so cub-3.5.so cub-3.6.
 
 $(OUT)/%.so: $(OUT)/%.o
 	$(LINK)
-$(OUT)/ours.so: $(OUT)/ours-sparse.o $(ARCHIVE)
+$(OUT)/ours.so: $(ARCHIVE)
 $(OUT)/ggml.so: $(OUT)/top-k.o $(OUT)/argsort.o
 $(OUT)/ggml-cccl-3.5.so: $(OUT)/ggml.o $(OUT)/top-k-cccl-3.5.o $(OUT)/argsort.o
 	$(LINK)
 
-$(OUT)/ours.o $(OUT)/ours-sparse.o: $(OUT)/%.o: contenders/%.cpp contenders/contender.h contenders/ours.h ../../include/ggml-topk.h
+$(OUT)/ours.o: contenders/ours.cpp contenders/contender.h ../../include/ggml-topk.h
 	$(COMPILE) $(OWN) -I../../include
 $(OUT)/floor.o: contenders/floor.cu contenders/contender.h
 	$(COMPILE) $(OWN)

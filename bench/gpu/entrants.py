@@ -38,6 +38,7 @@ class Call(ctypes.Structure):
         *((name, ctypes.c_void_p) for name in ("input", "indices", "scratch")),
         ("scratch_size", ctypes.c_size_t),
         ("stream", ctypes.c_void_p),
+        ("row_bytes", ctypes.c_int64),
         *((name, ctypes.c_int32) for name in ("rows", "cols", "k", "type", "setting")),
     )
 
@@ -48,7 +49,7 @@ def native(library: Path, symbol: str, setting: int) -> Run:
 
     def run(scores: torch.Tensor, indices: torch.Tensor, scratch: torch.Tensor) -> int:
         buffers = (scores.data_ptr(), indices.data_ptr(), scratch.data_ptr(), scratch.nbytes)
-        shape = (*scores.shape, indices.shape[1], TYPES[scores.dtype])
+        shape = (scores.stride(0) * scores.element_size(), *scores.shape, indices.shape[1], TYPES[scores.dtype])
         return int(function(ctypes.byref(Call(*buffers, torch.cuda.current_stream().cuda_stream, *shape, setting))))
 
     return run

@@ -18,6 +18,7 @@ from pathlib import Path
 import deep_gemm
 import flash_mla
 import torch
+from entrants import native
 from measure import elapsed_us
 from torch import Tensor
 
@@ -42,10 +43,10 @@ class SparseCall(ctypes.Structure):
 
 def ours(library: Path, op: str, output: Tensor, **fields: Tensor | float | None) -> Tensor:
     function = ctypes.CDLL(str(library))[op]
-    function.restype = ctypes.c_bool
+    function.restype = ctypes.c_int64
     fields |= {"scratch": torch.empty(32_000_000, dtype=torch.uint8), "stream": torch.cuda.current_stream().cuda_stream}
     numbers = {name: value.data_ptr() if isinstance(value, Tensor) else value for name, value in fields.items()}
-    assert function(ctypes.byref(SparseCall(**numbers)))
+    assert function(ctypes.byref(SparseCall(**numbers))) >= 0
     return output
 
 
@@ -136,8 +137,8 @@ class Indexer:
 
         # No peer's top-k is as quick as ours, so DeepGEMM's scores get that.
         def select(score: Callable[[], Tensor]) -> Tensor:
-            scores = score()
-            return ours(library, "top_k", picks, **fields | {"keys": scores, "key_size": scores.stride(0)})
+            assert native(library, "any_order", 0)(score()[:, :CELLS], picks, torch.empty(32_000_000 // 4)) >= 0
+            return picks
 
         (q, q_scales), (keys, key_scales) = in_fp8(self.q), in_fp8(self.keys)
         weights, ends = self.weights * q_scales, torch.full((self.queries, 1), CELLS, dtype=torch.int32)

@@ -11,7 +11,7 @@ constexpr uint64_t SEED = 1;
 static int top_k;
 static float top_p, min_p;
 
-extern "C" __attribute__((visibility("default"))) void set_stages(int k, float p, float least_p) {
+EXPORTED void set_stages(int k, float p, float least_p) {
     top_k = k, top_p = p, min_p = least_p;
 }
 
