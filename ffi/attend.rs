@@ -9,7 +9,7 @@ use crate::exec::Exec;
 use crate::ops::Op;
 use crate::ops::attend::abi::HeadBuffers;
 use crate::ops::attend::{AttendBuffers, AttendShape};
-use crate::ops::host_cache::{SetBuffers, through::Through};
+use crate::ops::host_cache::through::Through;
 use libc::{c_void, size_t};
 
 /// What to attend to.
@@ -71,7 +71,7 @@ impl ggml_topk_attend_desc {
 unsafe impl Descriptor for ggml_topk_attend_desc {
     type Op = Through<AttendShape>;
 
-    fn parse(&self) -> Result<(Self::Op, (AttendBuffers, SetBuffers))> {
+    fn parse(&self) -> Result<(Self::Op, AttendBuffers)> {
         let (cells, fetch, lists) = self.cells.parse()?;
         let formats = [self.q_type.try_into()?, self.result_type.try_into()?];
         let shape = AttendShape::new(cells, self.heads.into(), formats, self.scale)?;
@@ -81,8 +81,7 @@ unsafe impl Descriptor for ggml_topk_attend_desc {
         let result_strides = resolve(result_bytes, counts, self.result_strides);
         let (q, result) = (self.q.cast(), self.result.cast());
         let heads = HeadBuffers { q, q_strides, sinks: self.sinks, result, result_strides };
-        let buffers = AttendBuffers { lists, heads, pass: 0 };
-        Ok((Through::new(shape, fetch), (buffers, self.cells.working_set.buffers())))
+        Ok((Through::new(shape, fetch), self.cells.buffers(lists, heads)))
     }
 
     fn scratch_size(&self, exec: &Exec) -> Result<usize> {

@@ -6,6 +6,7 @@ use super::{GGML_TOPK_PACKED, ggml_topk_working_set};
 use crate::KeyType;
 use crate::error::{Result, ensure};
 use crate::ops::attend::abi::{CellsShape, ListBuffers, ListShape};
+use crate::ops::attend::cells::CellBuffers;
 use crate::ops::cache::abi::{PageTable, Visibility};
 use crate::ops::host_cache::fetch::FetchShape;
 use libc::c_void;
@@ -196,6 +197,10 @@ impl ggml_topk_cells {
         let by_head = self.lists.iter().any(|list| list.k > 0 && list.pick_strides[0] != 0);
         let fetch = || FetchShape::new(shape, on_host, by_head, self.working_set.shape()?);
         Ok((shape, on_host.contains(&true).then(fetch).transpose()?, [first?, second?]))
+    }
+
+    pub(super) fn buffers<T>(&self, lists: [ListBuffers; 2], own: T) -> CellBuffers<T> {
+        CellBuffers { lists, set: self.working_set.buffers(), pass: 0, own }
     }
 
     /// The same cells with every buffer that must be there at an aligned address, for checking strides alone.

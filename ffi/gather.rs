@@ -7,7 +7,7 @@ use crate::Format;
 use crate::error::{Result, ensure};
 use crate::ops::gather::abi::Gathered;
 use crate::ops::gather::{GatherBuffers, GatherShape};
-use crate::ops::host_cache::{SetBuffers, through::Through};
+use crate::ops::host_cache::through::Through;
 use libc::{c_void, size_t};
 
 /// Keys and values are gathered in half precision.
@@ -57,7 +57,7 @@ impl ggml_topk_gather_desc {
 unsafe impl Descriptor for ggml_topk_gather_desc {
     type Op = Through<GatherShape>;
 
-    fn parse(&self) -> Result<(Self::Op, (GatherBuffers, SetBuffers))> {
+    fn parse(&self) -> Result<(Self::Op, GatherBuffers)> {
         let (cells, fetch, lists) = self.cells.parse()?;
         let slots = if self.slots == GGML_TOPK_PACKED { cells.slots().into() } else { self.slots };
         let code = self.gathered_type;
@@ -66,7 +66,7 @@ unsafe impl Descriptor for ggml_topk_gather_desc {
         let rows = [self.gathered_keys.cast(), self.gathered_values.cast()];
         let to = Gathered { rows, mask: self.gathered_mask.cast() };
         let shape = Through::new(GatherShape::new(cells, slots.into(), format)?, fetch);
-        Ok((shape, (GatherBuffers { lists, to }, self.cells.working_set.buffers())))
+        Ok((shape, self.cells.buffers(lists, to)))
     }
 }
 

@@ -5,7 +5,7 @@ use super::strides::resolve_row;
 use super::{ggml_topk_cells, ggml_topk_exec, ggml_topk_status, ggml_topk_working_set};
 use crate::error::{Error, Result, Status};
 use crate::ops::host_cache::fetch::{FetchBuffers, FetchShape};
-use crate::ops::host_cache::store::{StoreBuffers, StoreShape};
+use crate::ops::host_cache::{abi::StoreCall, store::StoreShape};
 use libc::{c_void, size_t};
 
 /// New keys, or new values, for a cache in host memory.
@@ -35,11 +35,13 @@ pub struct ggml_topk_store_desc {
 unsafe impl Descriptor for ggml_topk_store_desc {
     type Op = StoreShape;
 
-    fn parse(&self) -> Result<(StoreShape, StoreBuffers)> {
+    fn parse(&self) -> Result<(StoreShape, StoreCall)> {
         let shape = StoreShape::new(self.count.into(), self.row_bytes.into(), self.working_set.shape()?)?;
-        let (rows, cache, set) = (self.rows.cast(), self.cache.cast(), self.working_set.buffers());
+        let (StoreShape { count, row_bytes, .. }, set) =
+            (shape, shape.set.locate(&self.working_set.buffers()));
+        let (cells, rows, cache) = (self.cells, self.rows.cast(), self.cache.cast());
         let cache_stride = resolve_row(self.row_bytes, self.cache_stride);
-        Ok((shape, StoreBuffers { cells: self.cells, rows, cache, cache_stride, set }))
+        Ok((shape, StoreCall { count, row_bytes, cells, rows, cache, cache_stride, set, blocks: 0 }))
     }
 }
 
@@ -63,7 +65,7 @@ unsafe impl Descriptor for ggml_topk_fetch_desc {
     fn parse(&self) -> Result<(FetchShape, FetchBuffers)> {
         let (_, fetch, lists) = self.cells.parse()?;
         let shape = fetch.ok_or_else(|| Error::new(Status::InvalidArgument, "no list is on the host"))?;
-        Ok((shape, FetchBuffers { lists, set: self.cells.working_set.buffers(), lines: self.lines }))
+        Ok((shape, self.cells.buffers(lists, self.lines)))
     }
 }
 

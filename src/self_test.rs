@@ -108,7 +108,8 @@ unsafe fn trial<D: Descriptor>(exec: &Exec, describe: impl Fn(&mut Arrays) -> D)
                 ensure!(
                     given == right || close,
                     Device,
-                    "{op} gave {given:#x} where the CPU gives {right:#x}"
+                    "{} gave {given:#x} where the CPU gives {right:#x}",
+                    op.describe()
                 );
             }
         }

@@ -11,6 +11,10 @@ pub(crate) struct Span {
     pub bytes: Range<usize>,
 }
 
+/// Some spans: an array where a call must not allocate, or else a vector.
+pub(crate) trait Spans: AsRef<[Span]> {}
+impl<T: AsRef<[Span]>> Spans for T {}
+
 impl Span {
     /// Rows of `row_bytes` from `start`, repeated along each of `axes`: a count and a stride in bytes.
     #[inline(always)]

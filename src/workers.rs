@@ -1,6 +1,7 @@
 //! The one way to deal a CPU call's work and scratch to threads.
 
 use crate::error::{Result, ensure};
+use crate::exec::Exec;
 use libc::c_void;
 use std::ops::Range;
 
@@ -89,6 +90,19 @@ impl Workers {
         starts.take_while(move |&start| start < items).map(move |start| start..items.min(start + run))
     }
 
+    /// Calls `job(item, scratch)` for each of `items`, with the scratch of the worker that it is dealt to.
+    ///
+    /// # Safety
+    /// No item's job touches what another's writes, beyond its worker's scratch.
+    pub unsafe fn each(&self, exec: &Exec, items: u64, job: impl Fn(u64, *mut u8)) {
+        let work = |worker| {
+            let scratch = self.scratch(exec.scratch, worker);
+            self.deal(worker, items, 1).flatten().for_each(|item| job(item, scratch));
+        };
+        // SAFETY: the caller's promise.
+        unsafe { self.run(exec.threads, &work) }
+    }
+
     /// Calls `work(worker)` for the workers that are this caller's, side by side. It is `dyn` so that the vector
     /// code behind it is compiled once.
     ///
@@ -119,4 +133,15 @@ impl Workers {
             }),
         }
     }
+}
+
+/// Runs `job` once for each row, and waits for all. It is for work that is too little to start threads for.
+///
+/// # Safety
+/// No row's job touches what another's writes.
+pub(crate) unsafe fn share_rows(rows: u32, exec: &Exec, job: impl Fn(u64)) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe { Workers::new(exec.threads.available(1), 0)?.each(exec, rows.into(), |row, _| job(row)) };
+    exec.threads.wait();
+    Ok(())
 }

@@ -15,28 +15,25 @@ pub(crate) mod topk;
 use crate::error::Result;
 use crate::exec::Exec;
 use crate::gpu::Gpu;
-use crate::span::Span;
+use crate::span::{Span, Spans};
 use crate::workers::Threads;
 use crate::{Backend, switch};
 use once_cell::sync::Lazy;
-use std::fmt::Display;
 use std::io::Write;
 
 /// The shape of one call: its checked sizes, types and options. A plan follows from the shape alone, so a
 /// scratch query and the call agree.
-pub(crate) trait Op: Display {
+pub(crate) trait Op {
     /// The caller's pointers and strides.
     type Buffers;
 
+    /// For the log and for messages.
+    fn describe(&self) -> String;
     fn plan_cpu(&self, threads: Threads) -> Result<impl Plan<Self::Buffers>>;
     fn plan_gpu(&self, gpu: Gpu) -> Result<impl Plan<Self::Buffers>>;
 
     /// The bytes that the call writes, and those that it reads. Refuses null, misaligned and overflowing buffers.
-    fn spans(
-        &self,
-        buffers: &Self::Buffers,
-        backend: Backend,
-    ) -> Result<(impl AsRef<[Span]>, impl AsRef<[Span]>)>;
+    fn spans(&self, buffers: &Self::Buffers, backend: Backend) -> Result<(impl Spans, impl Spans)>;
 
     fn scratch_size(&self, exec: &Exec) -> Result<usize> {
         Ok(match exec.backend {
@@ -60,12 +57,37 @@ pub(crate) trait Op: Display {
 }
 
 /// How one call will run on one backend.
-pub(crate) trait Plan<Buffers>: Display {
+pub(crate) trait Plan<Buffers> {
+    /// For the log.
+    fn describe(&self) -> String;
     fn scratch_size(&self) -> usize;
 
     /// # Safety
     /// As for `Op::call`, with buffers that were checked and at least `scratch_size` bytes of scratch.
     unsafe fn run(&self, buffers: &Buffers, exec: &Exec) -> Result<()>;
+}
+
+/// A plan that is one function. Only `Plan::run` calls that, so it may rely on the promise made there.
+pub(crate) fn plan_of<B>(
+    name: impl ToString,
+    scratch: usize,
+    run: impl Fn(&B, &Exec) -> Result<()>,
+) -> impl Plan<B> {
+    struct Function<N, R>(N, usize, R);
+    impl<B, N: ToString, R: Fn(&B, &Exec) -> Result<()>> Plan<B> for Function<N, R> {
+        fn describe(&self) -> String {
+            self.0.to_string()
+        }
+
+        fn scratch_size(&self) -> usize {
+            self.1
+        }
+
+        unsafe fn run(&self, buffers: &B, exec: &Exec) -> Result<()> {
+            self.2(buffers, exec)
+        }
+    }
+    Function(name, scratch, run)
 }
 
 /// With `GGML_TOPK_LOG=1` each call prints a line, which shows a host's users that they reach the library.
@@ -86,8 +108,9 @@ pub(crate) unsafe fn check_and_run<O: Op + ?Sized>(
     let (written, read) = (written.as_ref(), read.as_ref());
     Span::ensure_apart(written, &scratch, read)?;
     if *LOGGING && exec.logged && exec.threads.leads() {
+        let line = format!("ggml-topk: {} {} {}\n", exec.backend, op.describe(), plan.describe());
         // A closed stderr must not fail the call.
-        let _ = std::io::stderr().write_all(format!("ggml-topk: {} {op} {plan}\n", exec.backend).as_bytes());
+        let _ = std::io::stderr().write_all(line.as_bytes());
     }
     // SAFETY: the caller's promise, and the buffers were just checked.
     let run = || unsafe { plan.run(buffers, exec) };

@@ -49,7 +49,11 @@ fn assert_fits(plan: &GpuPlan, rows: u64, device: &Device, scratch_cap: usize, c
             && (1..=device.max_blocks).contains(&plan.launch(step, rows).blocks)
             && step.layout.slot >= step.layout.keep
     });
-    assert!(fits && plan.scratch_size <= scratch_cap, "{case:?}: {plan} for {rows} rows on {device:?}");
+    assert!(
+        fits && plan.scratch_size <= scratch_cap,
+        "{case:?}: {} for {rows} rows on {device:?}",
+        plan.describe()
+    );
 }
 
 #[test]
@@ -127,7 +131,7 @@ fn each_regime_of_an_h100_gets_its_kernels() {
     ];
     for ([rows, cols, k], right) in regimes {
         let shape = Shape::new(Format::F32, [rows, 1, 1], cols, k, crate::Order::Index, Algo::Auto).unwrap();
-        assert_eq!(kernels(GpuPlan::new(&shape, Algo::Radix, h100)), right, "{shape}");
+        assert_eq!(kernels(GpuPlan::new(&shape, Algo::Radix, h100)), right, "{shape:?}");
     }
 
     let draft = |sizes| DraftShape::new(Format::F32, sizes, 1.0, Normalize::Row).unwrap();
@@ -181,7 +185,8 @@ fn every_real_attention_fits_every_card() {
         );
         assert!(
             plan.pipeline(true).unwrap().1 <= device.shared_per_block && plan.scratch_size() <= 32_000_000,
-            "{plan}"
+            "{}",
+            plan.describe()
         );
     }
 }
@@ -207,7 +212,8 @@ fn each_regime_of_attention_gets_its_kernel() {
             kind,
             sizes,
             [queries, heads, 2048],
-        );
-        assert!(plan.to_string().starts_with(right), "{queries} x {heads}: {plan}");
+        )
+        .describe();
+        assert!(plan.starts_with(right), "{queries} x {heads}: {plan}");
     }
 }

@@ -4,14 +4,26 @@ use super::abi::{CellsShape, LISTS, ListBuffers, ListShape, PickedCells};
 use crate::error::{Result, count, ensure};
 use crate::ops::cache::abi::{Batch, PageTable, RowFormat, Visibility};
 use crate::ops::cache::{MAX_COUNT, at};
+use crate::ops::host_cache::SetBuffers;
 use crate::span::{Span, advance};
 use crate::{Backend, KeyType, f16};
-use std::{fmt, slice};
+use std::slice;
 
 /// The most slots of one list, so that those of all lists fit 31 bits.
 const MAX_SLOTS: u32 = 1 << 29;
 /// A GPU reads quantised rows by words.
 pub(super) const QUANTISED_LOAD_BYTES: u32 = 4;
+
+/// The buffers of an op that reads the cells which its lists name.
+#[derive(Clone, Copy)]
+pub(crate) struct CellBuffers<T> {
+    pub lists: [ListBuffers; LISTS],
+    /// Unused unless a list is on the host.
+    pub set: SetBuffers,
+    /// The passes before this one.
+    pub pass: u32,
+    pub own: T,
+}
 
 impl ListShape {
     /// `table_blocks` is 0 without a table of the blocks' cells.
@@ -44,6 +56,12 @@ impl CellsShape {
             MAX_COUNT,
         )?;
         Ok(Self { lists, formats: [keys, values], sides: 1 + u32::from(value_type.is_some()), batch })
+    }
+
+    pub fn describe(&self) -> String {
+        let ([keys, values], rows, cols, slots) =
+            (self.formats, self.batch.rows(), self.lists[0].cols, self.slots());
+        format!("{rows}x{cols} {} slots={slots} keys={} values={}", keys.kind, keys.size, values.size)
     }
 
     /// The KV heads of all queries. Each has its own slots.
@@ -109,14 +127,6 @@ impl CellsShape {
             spans.extend(list.cache.spans(batch, shape.cols, [side("keys", 0), side("values", 1)])?);
         }
         Ok(spans)
-    }
-}
-
-impl fmt::Display for CellsShape {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let ([keys, values], rows, cols, slots) =
-            (self.formats, self.batch.rows(), self.lists[0].cols, self.slots());
-        write!(f, "{rows}x{cols} {} slots={slots} keys={} values={}", keys.kind, keys.size, values.size)
     }
 }
 

@@ -8,12 +8,12 @@ use crate::exec::Exec;
 use crate::ops::Plan;
 use crate::ops::cache::{MAX_ROW_SIZE, at};
 use crate::span::prefetch;
-use crate::workers::{ALIGNMENT, Threads, Workers};
+use crate::workers::{ALIGNMENT, Threads, Workers, share_rows};
 use fearless_simd::{Level, dispatch, f32x16, prelude::*};
 use std::array::from_fn;
 use std::mem::replace;
 use std::ops::Range;
-use std::{fmt, slice};
+use std::slice;
 
 /// The cells that are decoded at once.
 const TILE: usize = 16;
@@ -74,42 +74,16 @@ impl CpuPlan {
         }
     }
 
-    /// Attends to one split of a task's slots, and leaves a `Partial` in `scratch`.
+    /// Attends to one split of a task's slots, with `UNROLL` sums under way at once, and leaves a `Partial` in `scratch`.
     ///
     /// # Safety
     /// As for `run`, with a worker's scratch.
     #[inline(always)]
-    unsafe fn accumulate<S: Simd>(
+    unsafe fn accumulate<S: Simd, const WIDTH: usize, const UNROLL: usize>(
         &self,
         simd: S,
         buffers: &AttendBuffers,
-        task: u32,
-        split: u32,
-        scratch: *mut u8,
-    ) {
-        // Eight registers of sums keep a core's multipliers busy, and with AVX2 a sum takes two.
-        // SAFETY: the caller's promise.
-        unsafe {
-            match (self.width, S::f32s::LEN == LANES) {
-                (1, true) => self.accumulate_as::<S, 1, 8>(simd, buffers, task, split, scratch),
-                (1, false) => self.accumulate_as::<S, 1, 4>(simd, buffers, task, split, scratch),
-                (_, true) => self.accumulate_as::<S, 2, 8>(simd, buffers, task, split, scratch),
-                (_, false) => self.accumulate_as::<S, 2, 4>(simd, buffers, task, split, scratch),
-            }
-        }
-    }
-
-    /// `accumulate`, with `UNROLL` sums under way at once.
-    ///
-    /// # Safety
-    /// The same.
-    #[inline(always)]
-    unsafe fn accumulate_as<S: Simd, const WIDTH: usize, const UNROLL: usize>(
-        &self,
-        simd: S,
-        buffers: &AttendBuffers,
-        task: u32,
-        split: u32,
+        [task, split]: [u32; 2],
         scratch: *mut u8,
     ) {
         let (shape, (place @ [_, query, stream], heads)) = (&self.shape, self.place(task));
@@ -130,10 +104,8 @@ impl CpuPlan {
         q.fill([0.0; LANES]);
         accumulators.fill([0.0; LANES]);
         for (lane, head) in (0..).step_by(WIDTH).zip(heads) {
-            let (head, kind) = (
-                at(buffers.heads.q, [head, query, stream], buffers.heads.q_strides),
-                shape.q_format.key_type(),
-            );
+            let (head, kind) =
+                (at(buffers.own.q, [head, query, stream], buffers.own.q_strides), shape.q_format.key_type());
             // SAFETY: the caller's promise.
             kind.decode_row(
                 unsafe { slice::from_raw_parts(head, kind.row_size(key_size)) },
@@ -181,15 +153,13 @@ impl CpuPlan {
         *kept = [softmax.base.into(), softmax.sum.into()];
     }
 
-    /// Writes a task's result from the scratch of its splits, which begins with that of `first_worker`.
+    /// Writes a task's result from the scratch of its splits' workers, which begins at `scratch`.
     ///
     /// # Safety
     /// As for `run`. Those workers have accumulated, and no other thread uses their scratch.
-    unsafe fn finish(&self, buffers: &HeadBuffers, task: u32, scratch: *mut u8, first_worker: usize) {
+    unsafe fn finish(&self, buffers: &HeadBuffers, task: u32, scratch: *mut u8) {
         // SAFETY: the caller's promise.
-        let partial = |split: u32| unsafe {
-            self.partial(self.workers.scratch(scratch, first_worker + split as usize))
-        };
+        let partial = |split: u32| unsafe { self.partial(self.workers.scratch(scratch, split as usize)) };
         let mut whole = partial(0);
         (1..self.splits).for_each(|split| whole.absorb(&partial(split)));
 
@@ -211,6 +181,11 @@ impl CpuPlan {
     }
 }
 
+#[inline(always)]
+fn is_wide<S: Simd>(_: S) -> bool {
+    S::f32s::LEN == LANES
+}
+
 impl Partial<'_> {
     fn absorb(&mut self, other: &Self) {
         let base: Lanes = from_fn(|lane| self.softmax[0][lane].max(other.softmax[0][lane]));
@@ -226,6 +201,10 @@ impl Partial<'_> {
 }
 
 impl Plan<AttendBuffers> for CpuPlan {
+    fn describe(&self) -> String {
+        "attend".into()
+    }
+
     fn scratch_size(&self) -> usize {
         self.workers.scratch_size()
     }
@@ -235,39 +214,25 @@ impl Plan<AttendBuffers> for CpuPlan {
         // SAFETY: the caller's promise. Each split of a task has one worker, and with several splits no worker has
         // another, so its scratch lasts until it is read between the two waits.
         unsafe {
-            self.workers.run(exec.threads, &|worker| {
-                let scratch = self.workers.scratch(exec.scratch, worker);
-                for item in self.workers.deal(worker, (tasks * splits).into(), 1).flatten() {
-                    let (task, split) = (item as u32 / splits, item as u32 % splits);
-                    dispatch!(Level::new(), simd => self.accumulate(simd, buffers, task, split, scratch));
-                    if splits == 1 {
-                        self.finish(&buffers.heads, task, exec.scratch, worker);
-                    }
+            self.workers.each(exec, (tasks * splits).into(), |item, scratch| {
+                let item @ [task, _] = [item as u32 / splits, item as u32 % splits];
+                // Eight registers of sums keep a core's multipliers busy, and with AVX2 a sum takes two.
+                dispatch!(Level::new(), simd => match (self.width, is_wide(simd)) {
+                    (1, true) => self.accumulate::<_, 1, 8>(simd, buffers, item, scratch),
+                    (1, false) => self.accumulate::<_, 1, 4>(simd, buffers, item, scratch),
+                    (_, true) => self.accumulate::<_, 2, 8>(simd, buffers, item, scratch),
+                    (_, false) => self.accumulate::<_, 2, 4>(simd, buffers, item, scratch),
+                });
+                if splits == 1 {
+                    self.finish(&buffers.own, task, scratch);
                 }
             });
             if splits > 1 {
                 exec.threads.wait();
-                // Joining is too little work to start threads for.
-                let joiners = Workers::new(exec.threads.available(1), 0)?;
-                joiners.run(exec.threads, &|joiner| {
-                    for task in joiners.deal(joiner, tasks.into(), 1).flatten() {
-                        self.finish(
-                            &buffers.heads,
-                            task as u32,
-                            exec.scratch,
-                            task as usize * splits as usize,
-                        );
-                    }
-                });
-                exec.threads.wait();
+                let first = |task: u64| self.workers.scratch(exec.scratch, task as usize * splits as usize);
+                share_rows(tasks, exec, |task| self.finish(&buffers.own, task as u32, first(task)))?;
             }
         }
         Ok(())
-    }
-}
-
-impl fmt::Display for CpuPlan {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("attend")
     }
 }

@@ -11,13 +11,12 @@ use crate::ops::cache::abi::{Batch, Cache, CacheRows, PageTable, RowFormat, Visi
 use crate::ops::gather::{GatherBuffers, GatherShape, abi::Gathered};
 use crate::ops::{Op, Plan};
 use crate::{Format, KeyType, SCRATCH_ALIGNMENT};
-use std::{fmt, ptr};
+use std::ptr;
 
 pub(super) struct GpuPlan {
-    gpu: Gpu,
     direct: AttendPlan,
-    /// The shape in `f16` and its plan, if that pays and the longest cache fits.
-    dequantised: Option<(CellsShape, AttendPlan)>,
+    /// The plan in `f16`, if that pays and the longest cache fits.
+    dequantised: Option<AttendPlan>,
 }
 
 /// The bytes of each side of a list's cache, and of the mask that gather writes too.
@@ -30,6 +29,11 @@ fn copy_bytes(cells: &CellsShape, list: &ListShape) -> [u64; 3] {
     })
 }
 
+fn in_halves(cells: CellsShape) -> CellsShape {
+    let half = |format: RowFormat| RowFormat { kind: KeyType::F16, bytes: 2 * format.size, ..format };
+    CellsShape { formats: cells.formats.map(half), ..cells }
+}
+
 fn aligned(bytes: u64) -> u64 {
     bytes.next_multiple_of(SCRATCH_ALIGNMENT as u64)
 }
@@ -37,7 +41,7 @@ fn aligned(bytes: u64) -> u64 {
 impl GpuPlan {
     pub fn new(shape: &AttendShape, gpu: Gpu) -> Result<Self> {
         let direct = AttendPlan::new(shape, gpu)?;
-        let mut cells = shape.cells;
+        let cells = shape.cells;
         // f32 and bf16 would lose their range.
         let is_quantised =
             |format: &RowFormat| ![KeyType::F16, KeyType::Bf16, KeyType::F32].contains(&format.kind);
@@ -48,45 +52,34 @@ impl GpuPlan {
             && cells.sides().iter().all(is_quantised)
             && reads >= u64::from(gpu.tuning.attend_reads_to_dequantise) * u64::from(cols);
 
-        cells.formats =
-            cells.formats.map(|format| RowFormat { kind: KeyType::F16, bytes: 2 * format.size, ..format });
+        let cells = in_halves(cells);
         let plan = pays.then(|| AttendPlan::new(&AttendShape { cells, ..*shape }, gpu).ok()).flatten();
         let fits = |plan: &AttendPlan| {
             let longest =
                 cells.lists.iter().map(|list| copy_bytes(&cells, list).iter().sum()).fold(0, u64::max);
             aligned(plan.scratch_size() as u64) + longest <= SCRATCH_CAP
         };
-        Ok(Self { gpu, direct, dequantised: plan.filter(fits).map(|plan| (cells, plan)) })
+        Ok(Self { direct, dequantised: plan.filter(fits) })
     }
 
     /// Queues the conversion of one list's cache into `to`, and returns the new cache.
     ///
     /// # Safety
     /// As for `Plan::run`, and `to` has the list's `copy_bytes`.
-    unsafe fn convert(
-        &self,
-        halves: &CellsShape,
-        list: usize,
-        from: &ListBuffers,
-        to: *mut u8,
-        exec: &Exec,
-    ) -> Result<Cache> {
-        let (stored, cols) = (self.direct.cells(), halves.lists[list].cols);
+    unsafe fn convert(&self, list: usize, from: &AttendBuffers, to: *mut u8, exec: &Exec) -> Result<Cache> {
+        let AttendPlan { shape: AttendShape { cells: stored, .. }, gpu, .. } = self.direct;
+        let (halves, cols, set) = (in_halves(stored), stored.lists[list].cols, from.set);
         let lists = [ListShape::new([cols.into(), cols.into(), 1, 0], true)?, ListShape::new([0; 4], false)?];
         let every_cell = CellsShape { lists, batch: Batch { queries: 1, ..stored.batch }, ..stored };
         let (picks, visibility) = (ptr::null(), Visibility::default());
-        let from = ListBuffers { picks, lengths: picks, block_cells: picks, visibility, ..*from };
+        let from = ListBuffers { picks, lengths: picks, block_cells: picks, visibility, ..from.lists[list] };
 
-        let [keys, values, _] = copy_bytes(halves, &halves.lists[list]).map(|bytes| bytes as usize);
+        let [keys, values, _] = copy_bytes(&halves, &halves.lists[list]).map(|bytes| bytes as usize);
         let rows = [to, if values > 0 { to.wrapping_add(keys) } else { ptr::null_mut() }];
-        let buffers = GatherBuffers {
-            lists: [from; 2],
-            to: Gathered { rows, mask: to.wrapping_add(keys + values).cast() },
-        };
+        let own = Gathered { rows, mask: to.wrapping_add(keys + values).cast() };
+        let gather = GatherShape::new(every_cell, cols.into(), Format::F16)?;
         // SAFETY: the caller's promise.
-        unsafe {
-            GatherShape::new(every_cell, cols.into(), Format::F16)?.plan_gpu(self.gpu)?.run(&buffers, exec)?
-        };
+        unsafe { gather.plan_gpu(gpu)?.run(&GatherBuffers { lists: [from; 2], set, pass: 0, own }, exec)? };
 
         let side = |side: usize| {
             let row = i64::from(halves.formats[side].bytes);
@@ -97,7 +90,8 @@ impl GpuPlan {
     }
 
     /// Where each list's copy begins in scratch, and where the last one ends.
-    fn offsets(halves: &CellsShape, plan: &AttendPlan) -> [u64; 3] {
+    fn offsets(plan: &AttendPlan) -> [u64; 3] {
+        let halves = &plan.shape.cells;
         let [first, second] = halves.lists.map(|list| copy_bytes(halves, &list).iter().sum::<u64>());
         let start = aligned(plan.scratch_size() as u64);
         [start, start + first, start + first + second]
@@ -105,41 +99,37 @@ impl GpuPlan {
 }
 
 impl Plan<AttendBuffers> for GpuPlan {
+    fn describe(&self) -> String {
+        let (step, plan) = self.dequantised.map_or(("", self.direct), |plan| ("dequantise+", plan));
+        format!("{step}{} scratch={}", plan.describe(), self.scratch_size())
+    }
+
     fn scratch_size(&self) -> usize {
-        let copies =
-            self.dequantised.map_or(0, |(halves, plan)| Self::offsets(&halves, &plan)[2].min(SCRATCH_CAP));
+        let copies = self.dequantised.map_or(0, |plan| Self::offsets(&plan)[2].min(SCRATCH_CAP));
         self.direct.scratch_size().max(copies as usize)
     }
 
     unsafe fn run(&self, buffers: &AttendBuffers, exec: &Exec) -> Result<()> {
-        let Some((halves, plan)) = &self.dequantised else {
+        let Some(plan) = &self.dequantised else {
             // SAFETY: the caller's promise.
             return unsafe { self.direct.run(buffers, exec) };
         };
         // A tail is a second list of the first one's cache, and shares its copy.
-        let ([first, second], mut lists) = (halves.lists, buffers.lists);
+        let ([first, second], mut lists) = (plan.shape.cells.lists, buffers.lists);
         let shared = first.k > 0 && first.cols == second.cols && lists[0].cache == lists[1].cache;
-        let (copies, offsets) = (if shared { 1 } else { 2 }, Self::offsets(halves, plan));
+        let (copies, offsets) = (if shared { 1 } else { 2 }, Self::offsets(plan));
         // SAFETY: the caller's promise, and the copies lie within the scratch, after the plan's own.
         unsafe {
             if offsets[copies] > SCRATCH_CAP {
                 return self.direct.run(buffers, exec);
             }
             gpu::discard_scratch(exec, self.scratch_size());
-            for list in (0..copies).filter(|&list| halves.lists[list].k > 0) {
+            for list in (0..copies).filter(|&list| [first, second][list].k > 0) {
                 let to = exec.scratch.wrapping_add(offsets[list] as usize).cast();
-                lists[list].cache = self.convert(halves, list, &lists[list], to, exec)?;
+                lists[list].cache = self.convert(list, buffers, to, exec)?;
             }
             lists[1].cache = lists[copies - 1].cache;
             plan.run(&AttendBuffers { lists, ..*buffers }, exec)
         }
-    }
-}
-
-impl fmt::Display for GpuPlan {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (step, plan) =
-            self.dequantised.as_ref().map_or(("", &self.direct), |(_, plan)| ("dequantise+", plan));
-        write!(f, "{step}{plan} scratch={}", self.scratch_size())
     }
 }

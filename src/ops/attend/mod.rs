@@ -13,11 +13,10 @@ use super::host_cache::through::ReadsCells;
 use super::{Op, Plan};
 use crate::error::{Result, count, ensure};
 use crate::gpu::Gpu;
-use crate::span::Span;
+use crate::span::{Span, Spans};
 use crate::workers::Threads;
 use crate::{Backend, Format};
-use abi::{CellsShape, HeadBuffers, LISTS, ListBuffers};
-use std::fmt;
+use abi::{CellsShape, HeadBuffers};
 
 /// The most scratch that a call asks for, on any backend.
 const SCRATCH_CAP: u64 = 32_000_000;
@@ -33,13 +32,7 @@ pub(crate) struct AttendShape {
     in_passes: bool,
 }
 
-#[derive(Clone, Copy)]
-pub(crate) struct AttendBuffers {
-    pub lists: [ListBuffers; LISTS],
-    pub heads: HeadBuffers,
-    /// The passes before this one.
-    pub pass: u32,
-}
+pub(crate) type AttendBuffers = cells::CellBuffers<HeadBuffers>;
 
 impl AttendShape {
     pub fn new(
@@ -75,6 +68,10 @@ impl AttendShape {
 impl Op for AttendShape {
     type Buffers = AttendBuffers;
 
+    fn describe(&self) -> String {
+        format!("{} heads={}", self.cells.describe(), self.heads)
+    }
+
     fn plan_cpu(&self, threads: Threads) -> Result<impl Plan<AttendBuffers>> {
         cpu::CpuPlan::new(self, threads)
     }
@@ -84,12 +81,8 @@ impl Op for AttendShape {
         dequantise::GpuPlan::new(self, gpu)
     }
 
-    fn spans(
-        &self,
-        all: &AttendBuffers,
-        backend: Backend,
-    ) -> Result<(impl AsRef<[Span]>, impl AsRef<[Span]>)> {
-        let HeadBuffers { q, q_strides, sinks, result, result_strides } = all.heads;
+    fn spans(&self, all: &AttendBuffers, backend: Backend) -> Result<(impl Spans, impl Spans)> {
+        let HeadBuffers { q, q_strides, sinks, result, result_strides } = all.own;
         let axes = |strides| self.cells.batch.axes(self.heads, strides);
         let alignment = |format: Format| if backend == Backend::Cpu { format.size() } else { 16 };
         let bytes =
@@ -106,15 +99,13 @@ impl Op for AttendShape {
 }
 
 impl ReadsCells for AttendShape {
+    type Own = HeadBuffers;
+
     fn cells(&mut self) -> &mut CellsShape {
         &mut self.cells
     }
 
-    fn lists(buffers: &mut AttendBuffers) -> &mut [ListBuffers; LISTS] {
-        &mut buffers.lists
-    }
-
-    fn skip(&self, AttendBuffers { heads, .. }: &mut AttendBuffers, query: u32, stream: u32) {
+    fn skip(&self, heads: &mut HeadBuffers, query: u32, stream: u32) {
         heads.q = at(heads.q, [0, query, stream], heads.q_strides);
         heads.result = at(heads.result, [0, query, stream], heads.result_strides).cast_mut();
     }
@@ -124,14 +115,7 @@ impl ReadsCells for AttendShape {
         (self.result_format == Format::F32).then_some(Self { in_passes: true, ..*self })
     }
 
-    fn begin_pass(buffers: &mut AttendBuffers, pass: u32, is_last: bool) {
-        buffers.pass = pass;
-        buffers.heads.sinks = if is_last { buffers.heads.sinks } else { std::ptr::null() };
-    }
-}
-
-impl fmt::Display for AttendShape {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} heads={}", self.cells, self.heads)
+    fn before_last_pass(heads: &mut HeadBuffers) {
+        heads.sinks = std::ptr::null();
     }
 }

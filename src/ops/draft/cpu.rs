@@ -4,60 +4,32 @@ use super::DraftShape;
 use super::exp_sum::exp_sum;
 use crate::cell::with_cell;
 use crate::error::Result;
-use crate::exec::Exec;
-use crate::ops::Plan;
-use crate::ops::topk::Buffers;
 use crate::ops::topk::cpu::Keyed;
+use crate::ops::topk::{Buffers, Shape};
+use crate::ops::{Plan, plan_of};
 use crate::span::advance;
-use crate::workers::{Threads, Workers};
+use crate::workers::Threads;
 use crate::{Normalize, Order};
-use fearless_simd::Level;
-use fearless_simd::Simd;
-use std::{fmt, slice};
+use fearless_simd::{Level, Simd};
+use std::slice::{from_raw_parts, from_raw_parts_mut};
 
-pub(super) struct CpuPlan {
-    shape: DraftShape,
-    workers: Workers,
-}
-
-impl CpuPlan {
-    pub fn new(shape: &DraftShape, threads: Threads) -> Result<Self> {
-        let workers =
-            shape.logits.workers(threads, shape.logits.select_scratch_size(shape.top.k, Order::Value)?)?;
-        Ok(Self { shape: *shape, workers })
-    }
-}
-
-impl Plan<Buffers> for CpuPlan {
-    fn scratch_size(&self) -> usize {
-        self.workers.scratch_size()
-    }
-
-    unsafe fn run(&self, buffers: &Buffers, exec: &Exec) -> Result<()> {
-        let (Self { shape, workers }, to) = (self, buffers.outputs);
-        let (logits, k) = (shape.logits, shape.top.k as usize);
-        // SAFETY: the caller's promise, and each row has one worker.
-        unsafe {
-            workers.run(exec.threads, &|worker| {
-                for row in workers.deal(worker, logits.rows, 1).flatten() {
-                    let cells = advance(buffers.input, row, buffers.input_strides[0]);
-                    let ids = slice::from_raw_parts_mut(advance(to.indices, row, to.indices_stride).cast_mut(), k);
-                    let logprobs = slice::from_raw_parts_mut(advance(to.values, row, to.values_stride).cast_mut(), k);
-                    logits.select(cells, ids, Order::Value, workers.scratch(exec.scratch, worker));
-                    with_cell!(Level::new(), logits.format, simd, T => {
-                        normalize(simd, shape, slice::from_raw_parts(cells.cast::<T>(), logits.cols as usize), ids, logprobs)
-                    });
-                }
+pub(super) fn plan(shape: &DraftShape, threads: Threads) -> Result<impl Plan<Buffers>> {
+    let top @ Shape { format, rows, cols, k, .. } = shape.top;
+    let workers = top.workers(threads, top.select_scratch_size(k, Order::Value)?)?;
+    // SAFETY: the promise of `Plan::run`, and each row has one worker.
+    Ok(plan_of("draft", workers.scratch_size(), move |buffers: &Buffers, exec| unsafe {
+        workers.each(exec, rows, |row, scratch| {
+            let (cells, to) =
+                (advance(buffers.input, row, buffers.input_strides[0]), buffers.outputs.after(row));
+            let (ids, logprobs) =
+                (from_raw_parts_mut(to.indices, k as usize), from_raw_parts_mut(to.values, k as usize));
+            top.select(cells, ids, Order::Value, scratch);
+            with_cell!(Level::new(), format, simd, T => {
+                normalize(simd, shape, from_raw_parts(cells.cast::<T>(), cols as usize), ids, logprobs)
             });
-        }
+        });
         Ok(())
-    }
-}
-
-impl fmt::Display for CpuPlan {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("draft")
-    }
+    }))
 }
 
 #[inline(always)]

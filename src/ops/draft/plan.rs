@@ -8,9 +8,8 @@ use crate::gpu::abi::Kernel::{DraftFinish, DraftMerge, DraftRows, DraftSplit};
 use crate::gpu::{self, Gpu};
 use crate::ops::Plan;
 use crate::ops::topk::abi::{Buffers, CONTROL_BYTES};
-use crate::ops::topk::plan::{GpuPlan, ScanRequest, Step};
+use crate::ops::topk::plan::{GpuPlan, Step};
 use crate::{Algo, Normalize};
-use std::fmt;
 
 pub(crate) struct DraftPlan {
     shape: DraftShape,
@@ -20,30 +19,27 @@ pub(crate) struct DraftPlan {
 
 impl DraftPlan {
     pub fn new(shape: &DraftShape, gpu: Gpu) -> Self {
-        let (logits, k, device) = (shape.logits, shape.top.k, gpu.device);
-        let request = ScanRequest {
-            logits,
-            usual_k: k,
-            most_k: k,
-            shared_bytes: device.shared_per_block / 8 * 5,
-            whole: DraftRows,
-            split: Some([DraftSplit, DraftMerge]),
-        };
-        let Some(mut launches) = GpuPlan::scan(&request, gpu) else {
+        let (top, device) = (shape.top, gpu.device);
+        let Some(mut launches) = GpuPlan::scan(top, top.k, DraftRows, Some([DraftSplit, DraftMerge]), gpu)
+        else {
             // Short rows or a huge k: any kernels of top-k, and then a launch that reads the row again.
-            let mut launches = GpuPlan::new(&shape.top, Algo::Radix, gpu);
-            let threads = logits.cols.min(device.max_threads).next_multiple_of(device.warp);
+            let mut launches = GpuPlan::new(&top, Algo::Radix, gpu);
+            let threads = top.cols.min(device.max_threads).next_multiple_of(device.warp);
             launches.steps.push(Step::new(DraftFinish, threads, CONTROL_BYTES));
             return Self { shape: *shape, launches, partials_offset: 0 };
         };
         let partials_offset = launches.scratch_size;
         launches.scratch_size +=
-            logits.rows as usize * launches.steps[0].layout.parts as usize * size_of::<Partial>();
+            top.rows as usize * launches.steps[0].layout.parts as usize * size_of::<Partial>();
         Self { shape: *shape, launches, partials_offset }
     }
 }
 
 impl Plan<Buffers> for DraftPlan {
+    fn describe(&self) -> String {
+        self.launches.describe()
+    }
+
     fn scratch_size(&self) -> usize {
         self.launches.scratch_size
     }
@@ -60,11 +56,5 @@ impl Plan<Buffers> for DraftPlan {
                 _ => gpu::launch(launch, &select, exec),
             })
         }
-    }
-}
-
-impl fmt::Display for DraftPlan {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.launches.fmt(f)
     }
 }

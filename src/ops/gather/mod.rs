@@ -2,20 +2,19 @@
 
 pub(crate) mod abi;
 
-use super::attend::abi::{CellsShape, LISTS, ListBuffers, PickedCells};
+use super::attend::abi::{CellsShape, PickedCells};
+use super::attend::cells::CellBuffers;
 use super::cache::MAX_ROW_SIZE;
 use super::host_cache::through::ReadsCells;
-use super::{Op, Plan};
+use super::{Op, Plan, plan_of};
 use crate::error::{Result, count, ensure};
-use crate::exec::Exec;
 use crate::gpu::abi::Kernel;
 use crate::gpu::{self, Gpu};
-use crate::span::{Span, advance};
+use crate::span::{Span, Spans, advance};
 use crate::workers::{Threads, Workers};
 use crate::{Backend, Format, f16};
 use abi::{GATHER_LANES, GatherCall, Gathered};
 use fearless_simd::{Level, dispatch};
-use std::fmt;
 
 /// The slots that pay for starting a thread.
 const SLOTS_PER_THREAD: u64 = 4096;
@@ -30,11 +29,7 @@ pub(crate) struct GatherShape {
     format: Format,
 }
 
-#[derive(Clone, Copy)]
-pub(crate) struct GatherBuffers {
-    pub lists: [ListBuffers; LISTS],
-    pub to: Gathered,
-}
+pub(crate) type GatherBuffers = CellBuffers<Gathered>;
 
 impl GatherShape {
     pub fn new(cells: CellsShape, slots: i128, format: Format) -> Result<Self> {
@@ -42,26 +37,48 @@ impl GatherShape {
         ensure!(slots >= needed, InvalidArgument, "slots is {slots}, but the lists have {needed}");
         Ok(Self { cells, slots, format })
     }
+
+    fn argument(&self, &GatherBuffers { lists, own: to, .. }: &GatherBuffers) -> GatherCall {
+        let Self { cells: shape, slots, format } = *self;
+        GatherCall { cells: PickedCells { shape, lists }, to, format, slots, slot_blocks: 0, first_block: 0 }
+    }
 }
 
 impl Op for GatherShape {
     type Buffers = GatherBuffers;
 
-    fn plan_cpu(&self, _: Threads) -> Result<impl Plan<GatherBuffers>> {
-        Ok(GatherPlan { shape: *self, gpu: None })
+    fn describe(&self) -> String {
+        self.cells.describe()
+    }
+
+    fn plan_cpu(&self, threads: Threads) -> Result<impl Plan<GatherBuffers>> {
+        let (groups, runs) = (u64::from(self.cells.groups()), u64::from(self.slots.div_ceil(RUN)));
+        let workers = Workers::new(threads.available(groups * u64::from(self.slots) / SLOTS_PER_THREAD), 0)?;
+        // SAFETY: the promise of `Plan::run`, and each run of slots has one worker.
+        Ok(plan_of("gather", 0, move |buffers, exec| unsafe {
+            let call = self.argument(buffers);
+            workers.each(exec, groups * runs, |run, _| {
+                dispatch!(Level::new(), _ => copy_run(&call, (run / runs) as u32, (run % runs) as u32 * RUN))
+            });
+            Ok(())
+        }))
     }
 
     fn plan_gpu(&self, gpu: Gpu) -> Result<impl Plan<GatherBuffers>> {
         gpu.ensure_radix("gather")?;
-        Ok(GatherPlan { shape: *self, gpu: Some(gpu) })
+        let launch = gpu.launch_of(Kernel::Gather, 0, THREADS.min(gpu.device.max_threads), 0);
+        let slot_blocks = self.slots.div_ceil(launch.threads / GATHER_LANES);
+        let blocks = u64::from(self.cells.groups()) * u64::from(slot_blocks);
+        Ok(plan_of("gather", 0, move |buffers, exec| {
+            // SAFETY: the promise of `Plan::run`.
+            gpu.grids(launch, blocks).try_for_each(|(launch, first_block)| unsafe {
+                gpu::launch(&launch, &GatherCall { slot_blocks, first_block, ..self.argument(buffers) }, exec)
+            })
+        }))
     }
 
-    fn spans(
-        &self,
-        all: &GatherBuffers,
-        backend: Backend,
-    ) -> Result<(impl AsRef<[Span]>, impl AsRef<[Span]>)> {
-        let Gathered { rows: [keys, values], mask } = all.to;
+    fn spans(&self, all: &GatherBuffers, backend: Backend) -> Result<(impl Spans, impl Spans)> {
+        let Gathered { rows: [keys, values], mask } = all.own;
         let unused = self.cells.sides == 2 || values.is_null();
         ensure!(unused, InvalidArgument, "gathered_values is set, but the values are in the keys");
         let slots = i128::from(self.slots) * i128::from(self.cells.groups());
@@ -77,66 +94,19 @@ impl Op for GatherShape {
 }
 
 impl ReadsCells for GatherShape {
+    type Own = Gathered;
+
     fn cells(&mut self) -> &mut CellsShape {
         &mut self.cells
     }
 
-    fn lists(buffers: &mut GatherBuffers) -> &mut [ListBuffers; LISTS] {
-        &mut buffers.lists
-    }
-
-    fn skip(&self, GatherBuffers { to, .. }: &mut GatherBuffers, query: u32, stream: u32) {
+    fn skip(&self, to: &mut Gathered, query: u32, stream: u32) {
         let batch = self.cells.batch;
         let slots = batch.row(query, stream) * u64::from(batch.kv_heads) * u64::from(self.slots);
         to.mask = advance(to.mask, slots, 2).cast_mut();
         for (rows, format) in to.rows.iter_mut().zip(self.cells.formats) {
             *rows = advance(*rows, slots, i64::from(format.size) * self.format.size() as i64).cast_mut();
         }
-    }
-}
-
-impl fmt::Display for GatherShape {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.cells.fmt(f)
-    }
-}
-
-struct GatherPlan {
-    shape: GatherShape,
-    gpu: Option<Gpu>,
-}
-
-impl Plan<GatherBuffers> for GatherPlan {
-    fn scratch_size(&self) -> usize {
-        0
-    }
-
-    unsafe fn run(&self, buffers: &GatherBuffers, exec: &Exec) -> Result<()> {
-        let GatherShape { cells: shape, slots, format } = self.shape;
-        let (cells, groups) = (PickedCells { shape, lists: buffers.lists }, u64::from(shape.groups()));
-        let call = GatherCall { cells, to: buffers.to, format, slots, slot_blocks: 0, first_block: 0 };
-        if let Some(gpu) = self.gpu {
-            let launch = gpu.launch_of(Kernel::Gather, 0, THREADS.min(gpu.device.max_threads), 0);
-            let slot_blocks = slots.div_ceil(launch.threads / GATHER_LANES);
-            for (launch, first_block) in gpu.grids(launch, groups * u64::from(slot_blocks)) {
-                // SAFETY: the caller's promise.
-                unsafe { gpu::launch(&launch, &GatherCall { slot_blocks, first_block, ..call }, exec)? };
-            }
-            return Ok(());
-        }
-
-        let runs = u64::from(slots.div_ceil(RUN));
-        let workers = Workers::new(exec.threads.available(groups * u64::from(slots) / SLOTS_PER_THREAD), 0)?;
-        // SAFETY: the caller's promise, and each run of slots has one worker.
-        unsafe {
-            workers.run(exec.threads, &|worker| {
-                for run in workers.deal(worker, groups * runs, 1).flatten() {
-                    let (group, first) = ((run / runs) as u32, (run % runs) as u32 * RUN);
-                    dispatch!(Level::new(), _ => copy_run(&call, group, first));
-                }
-            });
-        }
-        Ok(())
     }
 }
 
@@ -169,11 +139,5 @@ unsafe fn copy_run(&GatherCall { ref cells, to, format, slots, .. }: &GatherCall
                 }
             }
         }
-    }
-}
-
-impl fmt::Display for GatherPlan {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("gather")
     }
 }

@@ -7,12 +7,12 @@ use crate::error::{Result, ensure};
 use crate::exec::Exec;
 use crate::gpu::abi::Kernel;
 use crate::gpu::{self, Gpu};
-use crate::ops::attend::abi::{CellsShape, LISTS, ListBuffers, PickedCells};
+use crate::ops::attend::abi::{CellsShape, LISTS, PickedCells};
+use crate::ops::attend::cells::CellBuffers;
 use crate::ops::cache::abi::{Batch, Cache, CacheRows, PageTable};
-use crate::ops::{Op, Plan};
-use crate::span::Span;
+use crate::ops::{Op, Plan, plan_of};
+use crate::span::{Span, Spans};
 use crate::workers::Threads;
-use std::fmt;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct FetchShape {
@@ -23,11 +23,8 @@ pub(crate) struct FetchShape {
     pub set: SetShape,
 }
 
-pub(crate) struct FetchBuffers {
-    pub lists: [ListBuffers; LISTS],
-    pub set: SetBuffers,
-    pub lines: *mut i32,
-}
+/// Its own is the array of lines.
+pub(crate) type FetchBuffers = CellBuffers<*mut i32>;
 
 impl FetchShape {
     pub fn new(cells: CellsShape, on_host: [bool; LISTS], by_head: bool, set: SetShape) -> Result<Self> {
@@ -105,7 +102,7 @@ impl FetchShape {
     }
 
     /// The state and the rows of the working set.
-    pub fn set_spans(&self, lists: &[ListBuffers; LISTS], set: &SetBuffers) -> Result<[Span; 3]> {
+    pub fn set_spans<T>(&self, CellBuffers { lists, set, .. }: &CellBuffers<T>) -> Result<[Span; 3]> {
         let alike = self.on_host != [true; 2] || lists[0].cache == lists[1].cache;
         ensure!(alike, InvalidArgument, "both lists are on the host, but their caches differ");
         let rows = |name, side: usize| {
@@ -114,7 +111,7 @@ impl FetchShape {
             Span::new(name, set.rows[side], 16, rows * i128::from(bytes), &[])
         };
         Ok([
-            self.set.state_span(set)?,
+            self.set.state_span(set.state)?,
             rows("the working set's keys", 0)?,
             rows("the working set's values", 1)?,
         ])
@@ -124,7 +121,7 @@ impl FetchShape {
     /// As for `Plan::run`. Within its lists' ranges, the batch cannot name more cells than the working set holds.
     pub unsafe fn run(&self, gpu: Option<Gpu>, buffers: &FetchBuffers, exec: &Exec) -> Result<()> {
         let Self { cells: shape, on_host, shared_heads, set } = *self;
-        let (cells, lines) = (PickedCells { shape, lists: buffers.lists }, buffers.lines);
+        let (cells, lines) = (PickedCells { shape, lists: buffers.lists }, buffers.own);
         let call =
             FetchCall { cells, on_host, shared_heads, set: set.locate(&buffers.set), lines, blocks: 0 };
         let Some(gpu) = gpu else {
@@ -132,7 +129,7 @@ impl FetchShape {
             exec.threads.wait();
             if exec.threads.leads() {
                 // SAFETY: the caller's promise, and the rest of the team waits.
-                unsafe { set.forget(None, &buffers.set, exec).map(|()| cpu::fetch(&call))? };
+                unsafe { set.forget(None, call.set, exec).map(|()| cpu::fetch(&call))? };
             }
             exec.threads.wait();
             return Ok(());
@@ -147,7 +144,7 @@ impl FetchShape {
             strided(&gpu, Kernel::Fill, rows.saturating_mul(gpu.device.warp.into()), 0),
         ];
         // SAFETY: the caller's promise.
-        unsafe { set.forget(Some(gpu), &buffers.set, exec)? };
+        unsafe { set.forget(Some(gpu), call.set, exec)? };
         for launch in launches.iter().filter(|_| slots > 0) {
             // SAFETY: the caller's promise, and both take this argument.
             unsafe { gpu::launch(launch, &FetchCall { blocks: launch.blocks, ..call }, exec)? };
@@ -155,9 +152,11 @@ impl FetchShape {
         Ok(())
     }
 
-    fn plan(&self, gpu: Option<Gpu>) -> Result<FetchPlan> {
-        self.ensure_room(self.cells.batch.queries, self.cells.batch.streams)
-            .map(|()| FetchPlan { shape: *self, gpu })
+    fn plan(&self, gpu: Option<Gpu>) -> Result<impl Plan<FetchBuffers>> {
+        self.ensure_room(self.cells.batch.queries, self.cells.batch.streams)?;
+        let name = format!("fetch(capacity={})", self.set.capacity);
+        // SAFETY: the promise of `Plan::run`, and there is room.
+        Ok(plan_of(name, 0, move |buffers, exec| unsafe { self.run(gpu, buffers, exec) }))
     }
 }
 
@@ -169,6 +168,10 @@ pub(super) fn ensure_can_wait(threads: Threads) -> Result<()> {
 impl Op for FetchShape {
     type Buffers = FetchBuffers;
 
+    fn describe(&self) -> String {
+        self.cells.describe()
+    }
+
     fn plan_cpu(&self, threads: Threads) -> Result<impl Plan<FetchBuffers>> {
         ensure_can_wait(threads).and(self.plan(None))
     }
@@ -177,41 +180,9 @@ impl Op for FetchShape {
         gpu.ensure_radix("fetch").and(self.plan(Some(gpu)))
     }
 
-    fn spans(
-        &self,
-        all: &FetchBuffers,
-        backend: Backend,
-    ) -> Result<(impl AsRef<[Span]>, impl AsRef<[Span]>)> {
-        let [state, keys, values] = self.set_spans(&all.lists, &all.set)?;
-        let lines = Span::optional("lines", all.lines, self.cells.slots(), self.lists().into())?;
+    fn spans(&self, all: &FetchBuffers, backend: Backend) -> Result<(impl Spans, impl Spans)> {
+        let [state, keys, values] = self.set_spans(all)?;
+        let lines = Span::optional("lines", all.own, self.cells.slots(), self.lists().into())?;
         Ok(([state, keys, values, lines], self.cells.spans(&all.lists, backend)?))
-    }
-}
-
-impl fmt::Display for FetchShape {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.cells.fmt(f)
-    }
-}
-
-struct FetchPlan {
-    shape: FetchShape,
-    gpu: Option<Gpu>,
-}
-
-impl Plan<FetchBuffers> for FetchPlan {
-    fn scratch_size(&self) -> usize {
-        0
-    }
-
-    unsafe fn run(&self, buffers: &FetchBuffers, exec: &Exec) -> Result<()> {
-        // SAFETY: the caller's promise, and `plan` made sure of the room.
-        unsafe { self.shape.run(self.gpu, buffers, exec) }
-    }
-}
-
-impl fmt::Display for FetchPlan {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "fetch(capacity={})", self.shape.set.capacity)
     }
 }

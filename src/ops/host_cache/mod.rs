@@ -63,11 +63,11 @@ impl SetShape {
         self.offsets()[3].next_multiple_of(16)
     }
 
-    fn state_span(&self, buffers: &SetBuffers) -> Result<Span> {
-        Span::new("state", buffers.state, 16, self.state_bytes().into(), &[])
+    fn state_span(&self, state: *const u8) -> Result<Span> {
+        Span::new("state", state, 16, self.state_bytes().into(), &[])
     }
 
-    fn locate(&self, &SetBuffers { state, rows }: &SetBuffers) -> WorkingSet {
+    pub fn locate(&self, &SetBuffers { state, rows }: &SetBuffers) -> WorkingSet {
         let [tags, misses, table, _] = self.offsets().map(|offset| state.wrapping_add(offset as usize));
         let Self { capacity, streams, first_stream, heads, .. } = *self;
         let (cols, cells) = (self.cols * heads, self.cols * heads * streams);
@@ -79,8 +79,8 @@ impl SetShape {
     ///
     /// # Safety
     /// As for `Plan::run`. On the CPU, no other thread uses the working set.
-    unsafe fn forget(&self, gpu: Option<Gpu>, buffers: &SetBuffers, exec: &Exec) -> Result<()> {
-        let (set, Some(preloaded)) = (self.locate(buffers), self.forget) else { return Ok(()) };
+    unsafe fn forget(&self, gpu: Option<Gpu>, set: WorkingSet, exec: &Exec) -> Result<()> {
+        let Some(preloaded) = self.forget else { return Ok(()) };
         let Some(gpu) = gpu else {
             // SAFETY: the caller's promise.
             unsafe { cpu::forget(&set, preloaded) };
@@ -95,10 +95,6 @@ impl SetShape {
 /// A launch whose threads stride over at most `threads` of work. It fills the card once, which keeps the link full.
 fn strided(gpu: &Gpu, kernel: Kernel, threads: u64, shared_bytes: u32) -> Launch {
     let size = gpu.device.max_threads;
-    gpu.launch_of(
-        kernel,
-        threads.div_ceil(size.into()).clamp(1, gpu.device.sms.into()) as u32,
-        size,
-        shared_bytes,
-    )
+    let blocks = threads.div_ceil(size.into()).clamp(1, gpu.device.sms.into());
+    gpu.launch_of(kernel, blocks as u32, size, shared_bytes)
 }

@@ -1,31 +1,21 @@
 //! Store: writes new rows to a cache in host memory, and drops their cells from its working set.
 
 use super::abi::StoreCall;
-use super::{SetBuffers, SetShape, cpu, strided};
+use super::{SetShape, cpu, strided};
 use crate::Backend;
 use crate::error::{Result, count, ensure};
-use crate::exec::Exec;
 use crate::gpu::abi::Kernel;
 use crate::gpu::{self, Gpu};
 use crate::ops::cache::MAX_COUNT;
-use crate::ops::{Op, Plan};
-use crate::span::Span;
+use crate::ops::{Op, Plan, plan_of};
+use crate::span::{Span, Spans};
 use crate::workers::Threads;
-use std::fmt;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct StoreShape {
-    count: u32,
-    row_bytes: u32,
-    set: SetShape,
-}
-
-pub(crate) struct StoreBuffers {
-    pub cells: *const i64,
-    pub rows: *const u8,
-    pub cache: *mut u8,
-    pub cache_stride: i64,
-    pub set: SetBuffers,
+    pub count: u32,
+    pub row_bytes: u32,
+    pub set: SetShape,
 }
 
 impl StoreShape {
@@ -38,78 +28,38 @@ impl StoreShape {
 }
 
 impl Op for StoreShape {
-    type Buffers = StoreBuffers;
+    type Buffers = StoreCall;
 
-    fn plan_cpu(&self, _: Threads) -> Result<impl Plan<StoreBuffers>> {
-        Ok(StorePlan { shape: *self, gpu: None })
+    fn describe(&self) -> String {
+        format!("{}x{} bytes", self.count, self.row_bytes)
     }
 
-    fn plan_gpu(&self, gpu: Gpu) -> Result<impl Plan<StoreBuffers>> {
-        gpu.ensure_radix("store").map(|()| StorePlan { shape: *self, gpu: Some(gpu) })
+    fn plan_cpu(&self, _: Threads) -> Result<impl Plan<StoreCall>> {
+        Ok(plan_of("store", 0, |call: &StoreCall, exec| match exec.threads.leads() {
+            // SAFETY: the promise of `Plan::run`, and no other thread takes part.
+            true => unsafe { self.set.forget(None, call.set, exec).map(|()| cpu::store(call)) },
+            false => Ok(()),
+        }))
     }
 
-    fn spans(&self, all: &StoreBuffers, _: Backend) -> Result<(impl AsRef<[Span]>, impl AsRef<[Span]>)> {
+    fn plan_gpu(&self, gpu: Gpu) -> Result<impl Plan<StoreCall>> {
+        gpu.ensure_radix("store")?;
+        let launch = strided(&gpu, Kernel::Store, u64::from(self.count) * u64::from(gpu.device.warp), 0);
+        // SAFETY: the promise of `Plan::run`.
+        Ok(plan_of("store", 0, move |call: &StoreCall, exec| unsafe {
+            self.set.forget(Some(gpu), call.set, exec)?;
+            gpu::launch(&launch, &StoreCall { blocks: launch.blocks, ..*call }, exec)
+        }))
+    }
+
+    fn spans(&self, all: &StoreCall, _: Backend) -> Result<(impl Spans, impl Spans)> {
         let (Self { count, row_bytes, set }, halves) = (*self, self.row_bytes / 2);
-        let cache = Span::output(
-            "cache",
-            all.cache.cast::<u16>(),
-            halves,
-            (set.cols * set.streams).into(),
-            all.cache_stride,
-        )?;
+        let cells = u64::from(set.cols * set.streams);
+        let cache = Span::output("cache", all.cache.cast::<u16>(), halves, cells, all.cache_stride)?;
         let rows = Span::of("rows", all.rows.cast::<u16>(), halves, &[(count.into(), row_bytes.into())])?;
-        Ok(([cache, set.state_span(&all.set)?], [Span::of("cells", all.cells, count, &[])?, rows]))
-    }
-}
-
-impl fmt::Display for StoreShape {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}x{} bytes", self.count, self.row_bytes)
-    }
-}
-
-struct StorePlan {
-    shape: StoreShape,
-    gpu: Option<Gpu>,
-}
-
-impl Plan<StoreBuffers> for StorePlan {
-    fn scratch_size(&self) -> usize {
-        0
-    }
-
-    unsafe fn run(&self, buffers: &StoreBuffers, exec: &Exec) -> Result<()> {
-        let (StoreShape { count, row_bytes, set }, &StoreBuffers { cells, rows, cache, cache_stride, .. }) =
-            (self.shape, buffers);
-        let call = StoreCall {
-            count,
-            row_bytes,
-            cells,
-            rows,
-            cache,
-            cache_stride,
-            set: set.locate(&buffers.set),
-            blocks: 0,
-        };
-        if self.gpu.is_some() || exec.threads.leads() {
-            // SAFETY: the caller's promise, and no other thread takes part.
-            unsafe { set.forget(self.gpu, &buffers.set, exec)? };
-        }
-        if let Some(gpu) = self.gpu {
-            let launch = strided(&gpu, Kernel::Store, u64::from(count) * u64::from(gpu.device.warp), 0);
-            // SAFETY: the caller's promise.
-            return unsafe { gpu::launch(&launch, &StoreCall { blocks: launch.blocks, ..call }, exec) };
-        }
-        if exec.threads.leads() {
-            // SAFETY: the caller's promise, and no other thread takes part.
-            unsafe { cpu::store(&call) };
-        }
-        Ok(())
-    }
-}
-
-impl fmt::Display for StorePlan {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("store")
+        Ok((
+            [cache, set.state_span(all.set.header.cast())?],
+            [Span::of("cells", all.cells, count, &[])?, rows],
+        ))
     }
 }

@@ -3,31 +3,32 @@
 //! A prompt's attention on a GPU makes a pass for each range of the cache that fits, so no row crosses the link twice.
 //! Any other batch runs in slices of its queries, and each finds most rows of those before it still there.
 
-use super::SetBuffers;
 use super::fetch::{FetchBuffers, FetchShape, ensure_can_wait};
 use crate::Backend;
 use crate::error::Result;
 use crate::exec::Exec;
 use crate::gpu::Gpu;
-use crate::ops::attend::abi::{CellsShape, LISTS, ListBuffers};
+use crate::ops::attend::abi::CellsShape;
+use crate::ops::attend::cells::CellBuffers;
 use crate::ops::cache::abi::Batch;
 use crate::ops::{Op, Plan};
-use crate::span::Span;
+use crate::span::Spans;
 use crate::workers::Threads;
-use std::fmt;
 
 /// An op that reads the cells that its lists name.
-pub(crate) trait ReadsCells: Op<Buffers: Copy> + Copy {
+pub(crate) trait ReadsCells: Op<Buffers = CellBuffers<Self::Own>> + Copy {
+    type Own: Copy;
+
     fn cells(&mut self) -> &mut CellsShape;
-    fn lists(buffers: &mut Self::Buffers) -> &mut [ListBuffers; LISTS];
     /// Moves its own arrays on to this query of this stream.
-    fn skip(&self, buffers: &mut Self::Buffers, query: u32, stream: u32);
+    fn skip(&self, own: &mut Self::Own, query: u32, stream: u32);
 
     /// The same op, if a GPU can add the cells of one pass after another to its result.
     fn in_passes(&self) -> Option<Self> {
         None
     }
-    fn begin_pass(_: &mut Self::Buffers, _pass: u32, _is_last: bool) {}
+    /// Takes away what only the last pass may read.
+    fn before_last_pass(_: &mut Self::Own) {}
 }
 
 /// What runs at a time: some queries of some streams, in so many passes.
@@ -75,7 +76,11 @@ impl<O: ReadsCells> Through<O> {
 }
 
 impl<O: ReadsCells> Op for Through<O> {
-    type Buffers = (O::Buffers, SetBuffers);
+    type Buffers = O::Buffers;
+
+    fn describe(&self) -> String {
+        self.whole.describe()
+    }
 
     fn plan_cpu(&self, threads: Threads) -> Result<impl Plan<Self::Buffers>> {
         let part = &self.sliced;
@@ -90,20 +95,10 @@ impl<O: ReadsCells> Op for Through<O> {
         Ok(ThroughPlan { op: self, part, plan: part.op.plan_gpu(gpu)?, gpu: Some(gpu) })
     }
 
-    fn spans(
-        &self,
-        (own, set): &Self::Buffers,
-        backend: Backend,
-    ) -> Result<(impl AsRef<[Span]>, impl AsRef<[Span]>)> {
-        let (written, read) = self.whole.spans(own, backend)?;
-        let set = self.sliced.fetch.map(|fetch| fetch.set_spans(O::lists(&mut { *own }), set)).transpose()?;
+    fn spans(&self, all: &O::Buffers, backend: Backend) -> Result<(impl Spans, impl Spans)> {
+        let (written, read) = self.whole.spans(all, backend)?;
+        let set = self.sliced.fetch.map(|fetch| fetch.set_spans(all)).transpose()?;
         Ok(([written.as_ref(), set.as_slice().as_flattened()].concat(), read))
-    }
-}
-
-impl<O: fmt::Display> fmt::Display for Through<O> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.whole.fmt(f)
     }
 }
 
@@ -117,16 +112,12 @@ struct ThroughPlan<'a, O, P> {
 impl<O: ReadsCells, P: Plan<O::Buffers>> ThroughPlan<'_, O, P> {
     /// # Safety
     /// As for `Plan::run`, with the buffers of one part.
-    unsafe fn run_pass(
-        &self,
-        fetch: &FetchShape,
-        pass: u32,
-        (mut own, set): (O::Buffers, SetBuffers),
-        exec: &Exec,
-    ) -> Result<()> {
-        let is_last = pass + 1 == self.part.passes;
-        O::begin_pass(&mut own, pass, is_last);
-        let (lists, step) = (O::lists(&mut own), fetch.set.whole_cells());
+    unsafe fn run_pass(&self, fetch: &FetchShape, mut buffers: O::Buffers, exec: &Exec) -> Result<()> {
+        let CellBuffers { set, pass, ref mut lists, ref mut own } = buffers;
+        let (is_last, step) = (pass + 1 == self.part.passes, fetch.set.whole_cells());
+        if !is_last {
+            O::before_last_pass(own);
+        }
         for (list, on_host) in lists.iter_mut().zip(fetch.on_host) {
             // The last pass also has any list that is not on the host.
             let step = u32::from(on_host) * step;
@@ -134,21 +125,33 @@ impl<O: ReadsCells, P: Plan<O::Buffers>> ThroughPlan<'_, O, P> {
         }
         // SAFETY: the caller's promise, and `Through::new` sized the part for the working set.
         unsafe {
-            fetch.run(self.gpu, &FetchBuffers { lists: *lists, set, lines: std::ptr::null_mut() }, exec)?;
+            fetch.run(
+                self.gpu,
+                &FetchBuffers { lists: *lists, set, pass, own: std::ptr::null_mut() },
+                exec,
+            )?;
             for (list, _) in lists.iter_mut().zip(fetch.on_host).filter(|list| list.1) {
                 list.cache = fetch.fetched(&set);
             }
-            self.plan.run(&own, exec)
+            self.plan.run(&buffers, exec)
         }
     }
 }
 
-impl<O: ReadsCells, P: Plan<O::Buffers>> Plan<(O::Buffers, SetBuffers)> for ThroughPlan<'_, O, P> {
+impl<O: ReadsCells, P: Plan<O::Buffers>> Plan<O::Buffers> for ThroughPlan<'_, O, P> {
+    fn describe(&self) -> String {
+        let Part { fetch: Some(FetchShape { cells, set, .. }), passes, .. } = self.part else {
+            return self.plan.describe();
+        };
+        let (capacity, queries) = (set.capacity, cells.batch.rows());
+        format!("fetch(capacity={capacity},queries={queries},passes={passes})+{}", self.plan.describe())
+    }
+
     fn scratch_size(&self) -> usize {
         self.plan.scratch_size()
     }
 
-    unsafe fn run(&self, &(ref all, set): &(O::Buffers, SetBuffers), exec: &Exec) -> Result<()> {
+    unsafe fn run(&self, all: &O::Buffers, exec: &Exec) -> Result<()> {
         let Some(mut fetch) = self.part.fetch else {
             // SAFETY: the caller's promise.
             return unsafe { self.plan.run(all, exec) };
@@ -156,25 +159,16 @@ impl<O: ReadsCells, P: Plan<O::Buffers>> Plan<(O::Buffers, SetBuffers)> for Thro
         let (batch, step, first_stream) = (self.op.batch(), fetch.cells.batch, fetch.set.first_stream);
         // Even a call with no query forgets.
         for (query, stream) in batch.parts(&step) {
-            let mut own = *all;
-            self.op.whole.skip(&mut own, query, stream);
-            O::lists(&mut own).iter_mut().for_each(|list| list.skip(&batch, query, stream));
+            let mut part = *all;
+            self.op.whole.skip(&mut part.own, query, stream);
+            part.lists.iter_mut().for_each(|list| list.skip(&batch, query, stream));
             fetch.set.first_stream = first_stream + stream;
             for pass in 0..self.part.passes {
                 // SAFETY: the caller's promise, and the part lies within the batch.
-                unsafe { self.run_pass(&fetch, pass, (own, set), exec)? };
+                unsafe { self.run_pass(&fetch, CellBuffers { pass, ..part }, exec)? };
                 fetch.set.forget = None;
             }
         }
         Ok(())
-    }
-}
-
-impl<O, P: fmt::Display> fmt::Display for ThroughPlan<'_, O, P> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if let Part { fetch: Some(FetchShape { cells, set, .. }), passes, .. } = self.part {
-            write!(f, "fetch(capacity={},queries={},passes={passes})+", set.capacity, cells.batch.rows())?;
-        }
-        self.plan.fmt(f)
     }
 }

@@ -2,29 +2,31 @@
 //! so they skip what no row of a group sees. A call with more rows than those bits have room for runs in parts.
 
 use super::abi::{CandidateCall, Candidates, Columns, Form, Operands};
-use super::steps::{Steps, working_exec};
+use super::sift::SiftingPlan;
+use super::steps::{PiecewisePlan, Steps, working_exec};
 use super::{IndexerBuffers, IndexerShape};
 use crate::error::{Result, ensure};
 use crate::exec::Exec;
 use crate::ops::Plan;
 use crate::ops::cache::abi::{Batch, Visibility};
 use crate::ops::cache::at;
-use crate::ops::topk::Shape;
 use crate::span::advance;
-use std::fmt;
 
-pub(super) struct CandidatesPlan<S, P> {
+pub(super) struct IndexerPlan<S> {
     batch: Batch,
-    /// What runs at a time: the whole call, or some queries of one stream.
-    part: IndexerShape,
     /// They start the scratch. 0 if there are no candidates.
     bits_bytes: u64,
-    steps: S,
-    plan: P,
+    /// For what runs at a time: the whole call, or some queries of one stream. That sifts if it can.
+    pieces: PiecewisePlan<S>,
+    sifting: Option<SiftingPlan>,
 }
 
-impl<S: Steps, P> CandidatesPlan<S, P> {
-    pub fn new(shape: &IndexerShape, steps: S, plan: impl Fn(&IndexerShape) -> Result<P>) -> Result<Self> {
+impl<S: Steps> IndexerPlan<S> {
+    pub fn new(
+        shape: &IndexerShape,
+        steps: S,
+        sift: impl Fn(&IndexerShape) -> Option<SiftingPlan>,
+    ) -> Result<Self> {
         let (Form { batch, cols, .. }, cap) = (shape.form, shape.scratch_cap);
         let (mut part, mut bits_bytes) = (*shape, 0);
         if shape.has_candidates && batch.rows() > 0 {
@@ -35,28 +37,39 @@ impl<S: Steps, P> CandidatesPlan<S, P> {
             if batch.rows() > most.into() || batch.mask_streams < batch.streams {
                 let queries = batch.queries.div_ceil(batch.queries.div_ceil(most));
                 part.form.batch = Batch { queries, streams: 1, mask_streams: 1, ..batch };
-                part.top = Shape { extents: [queries.into(), 1, 1], rows: queries.into(), ..shape.top };
+                part.top = shape.top.with_rows(queries);
             }
             bits_bytes = (part.top.rows * row_bytes).next_multiple_of(256);
             part.scratch_cap -= bits_bytes;
         }
-        Ok(Self { batch, part, bits_bytes, steps, plan: plan(&part)? })
+        Ok(Self { batch, bits_bytes, pieces: PiecewisePlan::new(&part, steps)?, sifting: sift(&part) })
+    }
+
+    fn of_part(&self) -> &dyn Plan<IndexerBuffers> {
+        self.sifting.as_ref().map_or(&self.pieces, |sifting| sifting)
     }
 }
 
-impl<S: Steps, P: Plan<IndexerBuffers>> Plan<IndexerBuffers> for CandidatesPlan<S, P> {
+impl<S: Steps> Plan<IndexerBuffers> for IndexerPlan<S> {
+    fn describe(&self) -> String {
+        match self.bits_bytes {
+            0 => self.of_part().describe(),
+            _ => format!("candidates(rows={})+{}", self.pieces.shape.top.rows, self.of_part().describe()),
+        }
+    }
+
     fn scratch_size(&self) -> usize {
-        self.bits_bytes as usize + self.plan.scratch_size()
+        self.bits_bytes as usize + self.of_part().scratch_size()
     }
 
     unsafe fn run(&self, all: &IndexerBuffers, exec: &Exec) -> Result<()> {
         if self.bits_bytes == 0 {
             // SAFETY: the caller's promise.
-            return unsafe { self.plan.run(all, exec) };
+            return unsafe { self.of_part().run(all, exec) };
         }
         let Some(exec) = working_exec(exec) else { return Ok(()) };
         let rest = Exec { scratch: exec.scratch.wrapping_add(self.bits_bytes as usize), ..exec };
-        let (part, Form { batch: step, cols, .. }) = (&self.part, self.part.form);
+        let (part, Form { batch: step, cols, .. }) = (&self.pieces.shape, self.pieces.shape.form);
         let (bits, pitch) = (exec.scratch.cast::<u32>(), 4 * i64::from(cols.div_ceil(32)));
         for (query, stream) in self.batch.parts(&step) {
             let operands = all.operands.after(&self.batch, query, stream);
@@ -71,8 +84,8 @@ impl<S: Steps, P: Plan<IndexerBuffers>> Plan<IndexerBuffers> for CandidatesPlan<
                 (Operands { visibility, ..operands }, all.outputs.after(self.batch.row(query, stream)));
             // SAFETY: the caller's promise, the part lies within the batch, and the scratch has its bits.
             unsafe {
-                self.steps.mark(&CandidateCall { scoring, bits }, &exec)?;
-                self.plan.run(&IndexerBuffers { operands, outputs }, &rest)?;
+                self.pieces.steps.mark(&CandidateCall { scoring, bits }, &exec)?;
+                self.of_part().run(&IndexerBuffers { operands, outputs }, &rest)?;
             }
         }
         Ok(())
@@ -92,14 +105,5 @@ impl Operands {
             visibility: self.visibility.after(batch, query, stream),
             ..*self
         }
-    }
-}
-
-impl<S, P: fmt::Display> fmt::Display for CandidatesPlan<S, P> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.bits_bytes > 0 {
-            write!(f, "candidates(rows={})+", self.part.top.rows)?;
-        }
-        self.plan.fmt(f)
     }
 }

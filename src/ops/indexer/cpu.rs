@@ -9,7 +9,7 @@ use crate::exec::Exec;
 use crate::ops::topk::{Buffers, Shape, stated_cells};
 use crate::ops::{Op, Plan};
 use crate::span::advance;
-use crate::workers::{Threads, Workers};
+use crate::workers::{Threads, Workers, share_rows};
 use std::ops::Range;
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
@@ -125,20 +125,6 @@ impl Steps for Cpu {
             })
         }
     }
-}
-
-/// Runs `job` once for each row, and waits for all.
-///
-/// # Safety
-/// No row's job touches what another's writes.
-unsafe fn share_rows(rows: u32, exec: &Exec, job: impl Fn(u64)) -> Result<()> {
-    let workers = Workers::new(exec.threads.available(1), 0)?;
-    // SAFETY: the caller's promise.
-    unsafe {
-        workers.run(exec.threads, &|worker| workers.deal(worker, rows.into(), 1).flatten().for_each(&job))
-    };
-    exec.threads.wait();
-    Ok(())
 }
 
 /// `kernels/indexer/carry.h` explains the steps.

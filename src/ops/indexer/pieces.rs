@@ -1,7 +1,8 @@
 //! Divides the matrix of scores into pieces that fit the scratch cap: slices of its rows, in chunks of its columns.
 
 use super::abi::RowSlice;
-use super::problem::IndexerShape;
+use super::problem::{IndexerShape, Yields};
+use super::steps::Steps;
 use crate::Order;
 use crate::error::{Error, Result, Status, ensure};
 use crate::ops::topk::Shape;
@@ -34,23 +35,20 @@ pub(super) struct Pieces {
 }
 
 impl Pieces {
-    pub fn new(
-        shape: &IndexerShape,
-        limits: &RowLimits,
-        selection_bytes: impl Fn(&Shape) -> Result<usize>,
-    ) -> Result<Self> {
+    pub fn new(shape: &IndexerShape, steps: &impl Steps) -> Result<Self> {
+        let limits = &steps.row_limits();
         let IndexerShape { top: Shape { rows, cols, k, .. }, scratch_cap: cap, .. } = *shape;
-        if shape.block_shift > 0 && rows > 0 {
+        if matches!(shape.yields, Yields::Maxima(_)) && rows > 0 {
             return Self::for_maxima(shape, limits);
         }
-        if shape.all_scores || rows == 0 {
+        if !shape.yields.picks() || rows == 0 {
             let whole = Self::of(shape, shape.slice_of(limits.most), cols);
             return Ok(Self { scratch_size: 0, ..whole });
         }
         // The selection's need is known only once the pieces are.
         let mut room = cap.min(isize::MAX as u64);
         while let Some(mut pieces) = Self::within(room, shape, limits) {
-            let mut needs = pieces.selections(shape).into_iter().map(|selection| selection_bytes(&selection));
+            let mut needs = pieces.selections(shape).into_iter().map(|top| steps.selection_bytes(&top));
             pieces.scratch_size += needs.try_fold(0, |most, need| need.map(|need| need.max(most)))? as u64;
             if pieces.scratch_size <= cap {
                 return Ok(pieces);
@@ -114,10 +112,10 @@ impl Pieces {
     /// that a tie still goes to the lower index.
     pub fn selection(&self, shape: &IndexerShape, rows: u32, first_col: u32) -> Shape {
         let Shape { cols, k, order, .. } = shape.top;
-        let (rows, left) = (u64::from(rows), cols - first_col);
+        let left = cols - first_col;
         let cols = left.min(self.chunk) + if first_col > 0 { k } else { 0 };
         let order = if left > self.chunk { Order::Index } else { order };
-        Shape { extents: [rows, 1, 1], rows, cols, order, ..shape.top }
+        Shape { cols, order, ..shape.top.with_rows(rows) }
     }
 
     /// Every selection that a call makes is one of these.

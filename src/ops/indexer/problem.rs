@@ -9,7 +9,6 @@ use crate::ops::cache::abi::{Batch, RowFormat};
 use crate::ops::topk::{Outputs, Shape};
 use crate::span::Span;
 use crate::{Algo, Backend, Format, KeyType, Order};
-use std::fmt;
 use std::ptr::null_mut;
 
 /// The values of a head, and of a key, unless the caller says otherwise.
@@ -26,13 +25,26 @@ pub(crate) struct IndexerShape {
     pub top: Shape,
     pub form: Form,
     pub portable: bool,
-    /// Whether the matrix itself is the result.
-    pub all_scores: bool,
-    /// If not 0, that result has only the best of each 2^this cells.
-    pub block_shift: u32,
-    pub drop_masked: bool,
+    pub yields: Yields,
     pub has_candidates: bool,
     pub scratch_cap: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Yields {
+    /// The matrix itself.
+    Scores,
+    /// The best of each 2^this cells.
+    Maxima(u32),
+    Picks {
+        drop_masked: bool,
+    },
+}
+
+impl Yields {
+    pub fn picks(self) -> bool {
+        matches!(self, Self::Picks { .. })
+    }
 }
 
 impl IndexerShape {
@@ -52,17 +64,7 @@ impl IndexerShape {
         let top = Shape::new(Format::F32, extents, cols, cols, Order::Index, Algo::Auto)?;
         let keys = RowFormat::new("head_size", key_type, head_size)?;
         let form = Form { batch, keys, heads: heads as u32, cols: top.cols };
-        let (block_shift, drop_masked, has_candidates) = Default::default();
-        Ok(Self {
-            top,
-            form,
-            portable,
-            all_scores: true,
-            block_shift,
-            drop_masked,
-            has_candidates,
-            scratch_cap,
-        })
+        Ok(Self { top, form, portable, yields: Yields::Scores, has_candidates: false, scratch_cap })
     }
 
     /// A call for the best score of each block of cells.
@@ -71,13 +73,13 @@ impl IndexerShape {
         let served = (least.into()..=most.into()).contains(&block_size) && block_size.count_ones() == 1;
         ensure!(served, Unsupported, "block_size is {block_size}: use a power of two from {least} to {most}");
         let top = Shape { k: self.top.cols.div_ceil(block_size as u32), ..self.top };
-        Ok(Self { top, block_shift: block_size.ilog2(), ..self })
+        Ok(Self { top, yields: Yields::Maxima(block_size.ilog2()), ..self })
     }
 
     pub fn picking(self, k: i128, order: Order, drop_masked: bool) -> Result<Self> {
         let Shape { format, extents, cols, algo, .. } = self.top;
         let top = Shape::new(format, extents.map(i128::from), cols.into(), k, order, algo)?;
-        Ok(Self { top, all_scores: false, drop_masked, ..self })
+        Ok(Self { top, yields: Yields::Picks { drop_masked }, ..self })
     }
 
     /// The first slice of at most `rows`.
@@ -131,12 +133,6 @@ impl IndexerShape {
 impl RowSlice {
     pub fn rows(&self) -> u32 {
         self.streams * self.queries
-    }
-}
-
-impl fmt::Display for IndexerShape {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.top.fmt(f)
     }
 }
 

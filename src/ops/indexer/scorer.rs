@@ -5,6 +5,7 @@ use super::problem::MAX_HEAD_SIZE;
 use super::range::{is_extreme, narrow, normalise};
 use crate::KeyType;
 use crate::ops::cache::{RowMask, at};
+use crate::ops::topk::cpu::set_bits;
 use crate::span::{advance, prefetch};
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch, f32x4, f64x4};
@@ -117,7 +118,7 @@ impl<'a> Scorer<'a> {
                         tile.len(),
                     );
                     let open = self.write_biases(query, &tile, scores);
-                    for cell in set_bits(open & !decoded) {
+                    for cell in set_bits((open & !decoded).into()) {
                         self.decode(cell, tile.start + cell as u32);
                     }
                     decoded |= open;
@@ -135,7 +136,7 @@ impl<'a> Scorer<'a> {
         scores.fill(if self.call.columns == Columns::All { f32::NEG_INFINITY } else { f32::NAN });
         // SAFETY: the caller's promise.
         let (mask, mut open) = (unsafe { self.call.row_mask(self.first_row + query) }, 0);
-        for cell in set_bits(mask.seen(tile)) {
+        for cell in set_bits(mask.seen(tile).into()) {
             // SAFETY: the query sees it.
             let bias = unsafe { mask.bias_of_seen(tile.start + cell as u32) };
             scores[cell] = if bias.to_bits() == 0 { 0.0 } else { bias.to_f32() };
@@ -188,7 +189,7 @@ impl<'a> Scorer<'a> {
                     *factor *= normalise(copy);
                 }
             }
-            let (factors, mut cells) = (f64x4::from_slice(simd, &factors), set_bits(open));
+            let (factors, mut cells) = (f64x4::from_slice(simd, &factors), set_bits(open.into()));
             while let Some(one) = cells.next() {
                 // The last of an odd number is paired with itself.
                 let pair = [one, cells.next().unwrap_or(one)];
@@ -201,7 +202,7 @@ impl<'a> Scorer<'a> {
                 }
             }
         }
-        for cell in set_bits(open) {
+        for cell in set_bits(open.into()) {
             let score = narrow(sums[cell].reduce_sum() * self.factors[cell] + f64::from(scores[cell]));
             scores[cell] = if score.is_nan() { self.call.floor } else { score };
         }
@@ -240,13 +241,4 @@ fn sum_each<S: Simd>(simd: S, [a, b, c, d]: [S::f32s; 4]) -> f32x4<S> {
         sums += f32x4::from_slice(simd, &all.as_slice()[first..][..4]);
     }
     sums
-}
-
-#[inline(always)]
-fn set_bits(mut bits: u32) -> impl Iterator<Item = usize> {
-    std::iter::from_fn(move || {
-        let lowest = (bits != 0).then_some(bits.trailing_zeros() as usize);
-        bits &= bits.wrapping_sub(1);
-        lowest
-    })
 }

@@ -8,8 +8,8 @@
 
 use super::abi::{COUNT_PITCH, Columns, Form, ListedCall, RowSlice, SAMPLE_SHIFT, Scoring, Shortlists};
 use super::plan::{Epilogue, Planner};
+use super::problem::{IndexerBuffers, IndexerShape, Yields};
 use super::steps::Steps;
-use super::{IndexerBuffers, IndexerShape};
 use crate::Order;
 use crate::error::Result;
 use crate::exec::Exec;
@@ -17,7 +17,6 @@ use crate::gpu::{self, Gpu, abi::Kernel};
 use crate::ops::Plan;
 use crate::ops::topk::plan::GpuPlan;
 use crate::ops::topk::{Buffers, Outputs, Shape};
-use std::fmt;
 
 pub(super) struct SiftingPlan {
     shape: IndexerShape,
@@ -25,10 +24,9 @@ pub(super) struct SiftingPlan {
     slice: RowSlice,
     /// With no memory yet.
     lists: Shortlists,
-    /// Where each array starts in scratch. The lists come first, and the sample's scores lie there before them.
-    counts_offset: u64,
-    best_offset: u64,
-    selection_offset: u64,
+    /// Where the counts, the sample's best and the selection's own start in scratch. The lists come first, and the
+    /// sample's scores lie there before them.
+    offsets: [u64; 3],
     scratch_size: u64,
 }
 
@@ -41,7 +39,7 @@ impl SiftingPlan {
         let large = rows.saturating_mul(cols.into()) > most_stored
             && cols >= tuning.indexer_sifted_cells * device.max_threads;
         // One query's scores are little beside its keys, which `score_decode` reads faster.
-        if !planner.rounds || shape.all_scores || !large || shape.form.batch.queries == 1 {
+        if !planner.rounds || !shape.yields.picks() || !large || shape.form.batch.queries == 1 {
             return None;
         }
 
@@ -68,18 +66,10 @@ impl SiftingPlan {
                 .slice_rows(slice)
                 .map(|rows| planner.selection_bytes(&sample_selection(shape, rows, lists.depth)).ok());
             let scratch_size = selection_offset + first?.max(last?) as u64;
-            Some(Self {
-                shape: *shape,
-                planner,
-                slice,
-                lists,
-                counts_offset,
-                best_offset,
-                selection_offset,
-                scratch_size,
-            })
+            let offsets = [counts_offset, best_offset, selection_offset];
+            Some(Self { shape: *shape, planner, slice, lists, offsets, scratch_size })
         };
-        let row_bytes = plan(1)?.selection_offset;
+        let row_bytes = plan(1)?.offsets[2];
         let mut most_rows =
             (scratch_cap.min(isize::MAX as u64) / row_bytes).min(planner.row_limits().most.into());
         // The selection's own scratch is known only once the rows are.
@@ -100,8 +90,7 @@ impl SiftingPlan {
 
 /// Selects the best `depth` of each row's sample.
 fn sample_selection(shape: &IndexerShape, rows: u32, depth: u32) -> Shape {
-    let (rows, cols) = (u64::from(rows), shape.top.cols >> SAMPLE_SHIFT);
-    Shape { extents: [rows, 1, 1], rows, cols, k: depth, order: Order::Value, ..shape.top }
+    Shape { cols: shape.top.cols >> SAMPLE_SHIFT, k: depth, order: Order::Value, ..shape.top.with_rows(rows) }
 }
 
 /// The cells from one row of the sample's scores to the next.
@@ -110,27 +99,29 @@ fn sample_pitch(shape: &IndexerShape) -> u32 {
 }
 
 impl Plan<IndexerBuffers> for SiftingPlan {
+    fn describe(&self) -> String {
+        let (Form { heads, keys, .. }, rows, capacity) =
+            (self.shape.form, self.slice.rows(), self.lists.capacity);
+        let (kind, scratch) = (keys.kind, self.scratch_size);
+        format!("indexer(tensor,heads={heads},keys={kind},lists={rows}x{capacity}) scratch={scratch}")
+    }
+
     fn scratch_size(&self) -> usize {
         self.scratch_size as usize
     }
 
     unsafe fn run(&self, IndexerBuffers { operands, outputs }: &IndexerBuffers, exec: &Exec) -> Result<()> {
         let Self { ref shape, planner, .. } = *self;
-        let at = |offset: u64| exec.scratch.wrapping_add(offset as usize);
-        let sample_places = at(self.best_offset).cast::<i32>();
+        let [counts, best, selecting] = self.offsets.map(|offset| exec.scratch.wrapping_add(offset as usize));
+        let (ranks, counts, sample_places) = (exec.scratch.cast(), counts.cast(), best.cast::<i32>());
         let sample_scores =
             sample_places.wrapping_add(self.slice.rows() as usize * self.lists.depth as usize).cast::<f32>();
-        let lists = Shortlists {
-            ranks: at(0).cast(),
-            counts: at(self.counts_offset).cast(),
-            sample_places,
-            sample_scores,
-            ..self.lists
-        };
-        let (scores, scores_stride) = (at(0).cast(), 4 * i64::from(sample_pitch(shape)));
+        let lists = Shortlists { ranks, counts, sample_places, sample_scores, ..self.lists };
+        let drop_masked = shape.yields == Yields::Picks { drop_masked: true };
+        let (scores, scores_stride) = (exec.scratch.cast(), 4 * i64::from(sample_pitch(shape)));
         let sample = Buffers {
             outputs: Outputs::packed(sample_places, sample_scores, lists.depth as usize),
-            ..Buffers::reading(at(0), scores_stride)
+            ..Buffers::reading(exec.scratch, scores_stride)
         };
 
         for slice in shape.slices(self.slice) {
@@ -138,38 +129,21 @@ impl Plan<IndexerBuffers> for SiftingPlan {
                 let scoring = Scoring { scores, scores_stride, ..shape.scoring(operands, slice, columns) };
                 planner.many(&scoring, epilogue, lists)
             };
-            let rows = u64::from(slice.rows());
-            let picking = GpuPlan::listed(
-                &Shape { extents: [rows, 1, 1], rows, ..shape.top },
-                Kernel::PickListed,
-                lists.capacity,
-                planner.gpu,
-            );
+            let (top, sampled) =
+                (shape.top.with_rows(slice.rows()), sample_selection(shape, slice.rows(), lists.depth));
+            let picking = GpuPlan::listed(&top, Kernel::PickListed, lists.capacity, planner.gpu);
             let picks = Buffers { outputs: outputs.after(slice.first_row), ..Buffers::default() };
             // SAFETY: the caller's promise, `new` sized each part of the scratch, and the kernel takes a `ListedCall`.
             unsafe {
                 scorer(Columns::Sampled, Epilogue::Store).run(exec)?;
-                planner.select(
-                    &sample_selection(shape, slice.rows(), lists.depth),
-                    &sample,
-                    &Exec { scratch: at(self.selection_offset), ..*exec },
-                )?;
+                planner.select(&sampled, &sample, &Exec { scratch: selecting, ..*exec })?;
                 scorer(Columns::Seen, Epilogue::Sift).run(exec)?;
                 scorer(Columns::Seen, Epilogue::Rescue).run(exec)?;
                 picking.expect("`new` planned it").each_launch(&picks, exec, |launch, call| {
-                    gpu::launch(launch, &ListedCall { call, lists, drop_masked: shape.drop_masked }, exec)
+                    gpu::launch(launch, &ListedCall { call, lists, drop_masked }, exec)
                 })?;
             }
         }
         Ok(())
-    }
-}
-
-impl fmt::Display for SiftingPlan {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (Form { heads, keys, .. }, rows, capacity) =
-            (self.shape.form, self.slice.rows(), self.lists.capacity);
-        let (kind, scratch) = (keys.kind, self.scratch_size);
-        write!(f, "indexer(tensor,heads={heads},keys={kind},lists={rows}x{capacity}) scratch={scratch}")
     }
 }

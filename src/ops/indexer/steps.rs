@@ -8,7 +8,7 @@
 
 use super::abi::{CandidateCall, Carry, Columns, Form, LEAST_BLOCK_CELLS, MaximaCall, Scoring, SeenCall};
 use super::pieces::{Pieces, RowLimits};
-use super::{IndexerBuffers, IndexerShape};
+use super::problem::{IndexerBuffers, IndexerShape, Yields};
 use crate::error::Result;
 use crate::exec::Exec;
 use crate::ops::Plan;
@@ -17,7 +17,6 @@ use crate::ops::topk::{Buffers, Outputs, Shape};
 use crate::span::advance;
 use crate::workers::Threads;
 use crate::{Backend, Order};
-use std::fmt;
 use std::ops::Range;
 use std::ptr::{null, null_mut};
 
@@ -51,12 +50,21 @@ pub(super) fn working_exec(exec: &Exec) -> Option<Exec> {
 }
 
 pub(super) struct PiecewisePlan<S> {
-    shape: IndexerShape,
-    steps: S,
+    pub shape: IndexerShape,
+    pub steps: S,
     pieces: Pieces,
 }
 
 impl<S: Steps> Plan<IndexerBuffers> for PiecewisePlan<S> {
+    fn describe(&self) -> String {
+        let (Form { heads, keys: RowFormat { kind, .. }, .. }, Pieces { slice, chunk, .. }) =
+            (self.shape.form, self.pieces);
+        let op = if self.shape.yields.picks() { "indexer" } else { "scores" };
+        let name = if self.steps.rounds() { "tensor" } else { "portable" };
+        let (rows, scratch) = (slice.rows(), self.scratch_size());
+        format!("{op}({name},heads={heads},keys={kind},piece={rows}x{chunk}) scratch={scratch}")
+    }
+
     fn scratch_size(&self) -> usize {
         self.pieces.scratch_size as usize
     }
@@ -66,17 +74,16 @@ impl<S: Steps> Plan<IndexerBuffers> for PiecewisePlan<S> {
             return Ok(());
         };
         for slice in self.shape.slices(self.pieces.slice) {
-            let outputs = outputs.after(slice.first_row);
+            let columns = if self.shape.yields.picks() { Columns::Seen } else { Columns::All };
+            let (whole, outputs) =
+                (self.shape.scoring(operands, slice, columns), outputs.after(slice.first_row));
+            let (scores, scores_stride) = (outputs.values, outputs.values_stride);
             // SAFETY: the caller's promise; a slice's rows are among the call's.
             unsafe {
-                if self.shape.block_shift > 0 {
-                    self.reduce(&self.shape.scoring(operands, slice, Columns::All), &outputs, exec)?;
-                } else if self.shape.all_scores {
-                    let scoring = self.shape.scoring(operands, slice, Columns::All);
-                    let (scores, scores_stride) = (outputs.values, outputs.values_stride);
-                    self.steps.score(&Scoring { scores, scores_stride, ..scoring }, exec)?;
-                } else {
-                    self.pick(&self.shape.scoring(operands, slice, Columns::Seen), &outputs, exec)?;
+                match self.shape.yields {
+                    Yields::Scores => self.steps.score(&Scoring { scores, scores_stride, ..whole }, exec)?,
+                    Yields::Maxima(shift) => self.reduce(&whole, shift, &outputs, exec)?,
+                    Yields::Picks { drop_masked } => self.pick(&whole, drop_masked, &outputs, exec)?,
                 }
             }
         }
@@ -86,14 +93,13 @@ impl<S: Steps> Plan<IndexerBuffers> for PiecewisePlan<S> {
 
 impl<S: Steps> PiecewisePlan<S> {
     pub fn new(shape: &IndexerShape, steps: S) -> Result<Self> {
-        let pieces = Pieces::new(shape, &steps.row_limits(), |top| steps.selection_bytes(top))?;
-        Ok(Self { shape: *shape, steps, pieces })
+        Ok(Self { shape: *shape, pieces: Pieces::new(shape, &steps)?, steps })
     }
 
     /// # Safety
     /// As for `pick`.
-    unsafe fn reduce(&self, whole: &Scoring, outputs: &Outputs, exec: &Exec) -> Result<()> {
-        let (chunk, shift, scores) = (self.pieces.chunk, self.shape.block_shift, exec.scratch.cast::<f32>());
+    unsafe fn reduce(&self, whole: &Scoring, shift: u32, outputs: &Outputs, exec: &Exec) -> Result<()> {
+        let (chunk, scores) = (self.pieces.chunk, exec.scratch.cast::<f32>());
         (0..whole.end_col).step_by(chunk as usize).try_for_each(|first_col| {
             let (cols, scores_stride) = (chunk.min(whole.end_col - first_col), 4 * i64::from(chunk));
             let scoring = Scoring { scores, scores_stride, first_col, end_col: first_col + cols, ..*whole };
@@ -114,8 +120,8 @@ impl<S: Steps> PiecewisePlan<S> {
 
     /// # Safety
     /// As for `run`, with `outputs` at the first row of `whole`.
-    unsafe fn pick(&self, whole: &Scoring, outputs: &Outputs, exec: &Exec) -> Result<()> {
-        let IndexerShape { top: Shape { cols, k, order, .. }, drop_masked, .. } = self.shape;
+    unsafe fn pick(&self, whole: &Scoring, drop_masked: bool, outputs: &Outputs, exec: &Exec) -> Result<()> {
+        let Shape { cols, k, order, .. } = self.shape.top;
         let Pieces { chunk, front, pitch, selection_offset, .. } = self.pieces;
         let Visibility { starts, lengths, visible, .. } = whole.operands.visibility;
         let [starts, lengths] = [starts, lengths].map(|all| advance(all, whole.slice.first_row, 4));
@@ -146,6 +152,7 @@ impl<S: Steps> PiecewisePlan<S> {
             let (last, next_col) = (end_col == cols, self.pieces.next_chunk(cols, end_col, &live));
             let scoring = Scoring { scores, scores_stride, first_col, end_col, ..*whole };
 
+            let selection = self.pieces.selection(&self.shape, rows, first_col);
             let listed = if chunked {
                 Outputs::packed(picks, null_mut(), k as usize)
             } else {
@@ -191,11 +198,7 @@ impl<S: Steps> PiecewisePlan<S> {
                 if !unscored {
                     self.steps.score(&scoring, exec)?;
                 }
-                self.steps.select(
-                    &self.pieces.selection(&self.shape, rows, first_col),
-                    &buffers,
-                    &selecting,
-                )?;
+                self.steps.select(&selection, &buffers, &selecting)?;
                 if carries {
                     self.steps.carry(&carry, exec)?;
                 }
@@ -203,23 +206,5 @@ impl<S: Steps> PiecewisePlan<S> {
             (picks, earlier, first_col) = (earlier, picks, next_col);
         }
         Ok(())
-    }
-}
-
-impl Outputs {
-    pub(super) fn after(&self, rows: u64) -> Self {
-        let indices = advance(self.indices, rows, self.indices_stride).cast_mut();
-        Self { indices, values: advance(self.values, rows, self.values_stride).cast_mut(), ..*self }
-    }
-}
-
-impl<S: Steps> fmt::Display for PiecewisePlan<S> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (Form { heads, keys: RowFormat { kind, .. }, .. }, Pieces { slice, chunk, .. }) =
-            (self.shape.form, self.pieces);
-        let op = if self.shape.all_scores { "scores" } else { "indexer" };
-        let name = if self.steps.rounds() { "tensor" } else { "portable" };
-        let (rows, scratch) = (slice.rows(), self.scratch_size());
-        write!(f, "{op}({name},heads={heads},keys={kind},piece={rows}x{chunk}) scratch={scratch}")
     }
 }

@@ -9,21 +9,20 @@ mod rules;
 
 pub(crate) use abi::SampleBuffers;
 
-use super::topk::Logits;
+use super::topk::Shape;
 use super::{Op, Plan};
 use crate::error::{Result, count, ensure};
 use crate::gpu::Gpu;
-use crate::span::Span;
+use crate::span::{Span, Spans};
 use crate::workers::Threads;
 use crate::{Backend, Format, MAX_COLS, SamplePath};
-use std::fmt;
 
 /// The longest list of biases or of penalties.
 const MAX_PAIRS: u32 = 1 << 30;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct SampleShape {
-    logits: Logits,
+    logits: Shape,
     biases: u32,
     penalties: u32,
     listed: u32,
@@ -34,7 +33,7 @@ impl SampleShape {
     pub fn new(format: Format, sizes: [i128; 5], path: SamplePath) -> Result<Self> {
         let [rows, cols, biases, penalties, listed] = sizes;
         Ok(Self {
-            logits: Logits::new(format, rows, cols)?,
+            logits: Shape::of_logits(format, [rows, cols, cols])?,
             biases: count("bias_count", biases, MAX_PAIRS)?,
             penalties: count("penalty_count", penalties, MAX_PAIRS)?,
             listed: count("listed", listed, MAX_COLS as u32)?,
@@ -51,8 +50,13 @@ impl SampleShape {
 impl Op for SampleShape {
     type Buffers = SampleBuffers;
 
+    fn describe(&self) -> String {
+        let Shape { rows, cols, format, .. } = self.logits;
+        format!("{rows}x{cols} {format} pairs={} listed={}", self.pairs(), self.listed)
+    }
+
     fn plan_cpu(&self, threads: Threads) -> Result<impl Plan<SampleBuffers>> {
-        cpu::CpuPlan::new(self, threads)
+        cpu::plan(self, threads)
     }
 
     fn plan_gpu(&self, gpu: Gpu) -> Result<impl Plan<SampleBuffers>> {
@@ -60,8 +64,8 @@ impl Op for SampleShape {
         Ok(plan::SamplePlan::new(self, gpu))
     }
 
-    fn spans(&self, all: &SampleBuffers, _: Backend) -> Result<(impl AsRef<[Span]>, impl AsRef<[Span]>)> {
-        let Logits { rows, cols, format } = self.logits;
+    fn spans(&self, all: &SampleBuffers, _: Backend) -> Result<(impl Spans, impl Spans)> {
+        let Shape { rows, cols, format, .. } = self.logits;
         let (given, generated) = (!all.uniforms.is_null(), !all.generators.is_null());
         ensure!(given || generated || rows == 0, NullPointer, "uniforms and generators are both null");
         ensure!(!(given && generated), InvalidArgument, "uniforms and generators are both set");
@@ -82,12 +86,5 @@ impl Op for SampleShape {
             Span::optional("probs", all.probs, self.listed, rows)?,
         ];
         Ok((written, read))
-    }
-}
-
-impl fmt::Display for SampleShape {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Logits { rows, cols, format } = self.logits;
-        write!(f, "{rows}x{cols} {format} pairs={} listed={}", self.pairs(), self.listed)
     }
 }

@@ -11,9 +11,9 @@ use crate::exec::Exec;
 use crate::gpu::abi::Kernel::{SampleDraw, SampleRows, SampleSurvey};
 use crate::gpu::{self, Gpu, SharedMemory};
 use crate::ops::Plan;
+use crate::ops::topk::Shape;
 use crate::ops::topk::abi::{Buffers, CANDIDATES_PER_THREAD, Layout};
-use crate::ops::topk::plan::{GpuPlan, ScanRequest, Step};
-use std::fmt;
+use crate::ops::topk::plan::{GpuPlan, Step};
 
 /// In `SampleRows`, the block has a thread for each token of a shortlist.
 const ROWS_THREADS: u32 = 512;
@@ -96,7 +96,7 @@ impl Planner<'_> {
         let batch = even_batch(logits.rows, most_rows)?;
         let steps =
             [survey, draw].map(|step| Step { layout: Layout { scratch_pitch, ..step.layout }, ..step });
-        let launches = GpuPlan::reading(logits, steps, batch, scratch_pitch.into(), self.gpu);
+        let launches = GpuPlan::reading(logits, &steps, batch, scratch_pitch.into(), self.gpu);
         Some(SamplePlan { launches, samplings: vec![surveying, Sampling { patches, ..drawing }] })
     }
 
@@ -167,15 +167,9 @@ impl Planner<'_> {
             return None;
         }
         let (logits, most_wanted) = (shape.logits, ROWS_THREADS.min(most_threads));
-        let request = ScanRequest {
-            logits,
-            usual_k: logits.cols.min(gpu.tuning.sample_usual_k + shape.pairs()),
-            most_k: logits.cols.min(most_wanted + shape.pairs()),
-            shared_bytes: gpu.device.shared_per_block / 8 * 5,
-            whole: SampleRows,
-            split: None,
-        };
-        let mut launches = GpuPlan::scan(&request, gpu)?;
+        let [usual_k, k] =
+            [gpu.tuning.sample_usual_k, most_wanted].map(|k| logits.cols.min(k + shape.pairs()));
+        let mut launches = GpuPlan::scan(Shape { k, ..logits }, usual_k, SampleRows, None, gpu)?;
 
         // The buffer grows to serve the largest top-k.
         let (step, growth) = (launches.steps.last_mut()?, most_wanted / 4 * 5);
@@ -197,7 +191,7 @@ impl Planner<'_> {
         });
         let (sampling, step) = found.expect("every device has room for a small block");
         let launches =
-            GpuPlan::reading(self.shape.logits, [step], self.gpu.device.max_blocks.into(), 0, self.gpu);
+            GpuPlan::reading(self.shape.logits, &[step], self.gpu.device.max_blocks.into(), 0, self.gpu);
         SamplePlan { launches, samplings: vec![sampling] }
     }
 
@@ -237,6 +231,10 @@ fn common_offsets(memory: &mut SharedMemory, threads: u32, sorted: u32, longest_
 }
 
 impl Plan<SampleBuffers> for SamplePlan {
+    fn describe(&self) -> String {
+        self.launches.describe()
+    }
+
     fn scratch_size(&self) -> usize {
         self.launches.scratch_size
     }
@@ -252,11 +250,5 @@ impl Plan<SampleBuffers> for SamplePlan {
                 gpu::launch(launch, &SampleCall { select, sampling }, exec)
             })
         }
-    }
-}
-
-impl fmt::Display for SamplePlan {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.launches.fmt(f)
     }
 }

@@ -10,7 +10,6 @@ use crate::exec::Exec;
 use crate::gpu::abi::{Kernel, MmaKind};
 use crate::gpu::{self, Gpu};
 use crate::ops::Plan;
-use std::fmt;
 use std::iter::successors;
 use std::ptr::null_mut;
 
@@ -71,8 +70,8 @@ impl Variant {
 
 #[derive(Clone, Copy)]
 pub(crate) struct AttendPlan {
-    shape: AttendShape,
-    gpu: Gpu,
+    pub(super) shape: AttendShape,
+    pub(super) gpu: Gpu,
     variant: Variant,
     pub splits: u32,
 }
@@ -119,10 +118,6 @@ impl AttendPlan {
                 format!("no kernel attends to {sizes} on this GPU: gather instead"),
             )
         })
-    }
-
-    pub fn cells(&self) -> CellsShape {
-        self.shape.cells
     }
 
     fn converts(&self) -> bool {
@@ -198,6 +193,12 @@ impl AttendPlan {
 }
 
 impl Plan<AttendBuffers> for AttendPlan {
+    fn describe(&self) -> String {
+        let (pipeline, shared) = self.pipeline(false).unwrap_or_default();
+        let (name, heads) = (format!("{:?}", self.variant.kernel).to_lowercase(), self.variant.heads);
+        format!("{name}(heads={heads},splits={},shared={shared},ahead={})", self.splits, pipeline.ahead)
+    }
+
     fn scratch_size(&self) -> usize {
         self.scratch_bytes() as usize
     }
@@ -222,7 +223,7 @@ impl Plan<AttendBuffers> for AttendPlan {
         let turn = buffers.pass as usize % 2;
         let call = AttendCall {
             cells: PickedCells { shape: cells, lists },
-            buffers: buffers.heads,
+            buffers: buffers.own,
             q_format,
             result_format,
             group_heads: self.shape.group_heads(),
@@ -256,14 +257,5 @@ impl Plan<AttendBuffers> for AttendPlan {
             }
         }
         Ok(())
-    }
-}
-
-impl fmt::Display for AttendPlan {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (pipeline, shared) = self.pipeline(false).unwrap_or_default();
-        let (name, heads) = (format!("{:?}", self.variant.kernel).to_lowercase(), self.variant.heads);
-        let (splits, ahead) = (self.splits, pipeline.ahead);
-        write!(f, "{name}(heads={heads},splits={splits},shared={shared},ahead={ahead})")
     }
 }

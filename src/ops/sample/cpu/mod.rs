@@ -17,16 +17,15 @@ use super::reference::{self, Survivor};
 use super::{SampleBuffers, SampleShape};
 use crate::cell::with_cell;
 use crate::error::{Error, Result};
-use crate::exec::Exec;
-use crate::ops::Plan;
-use crate::ops::topk::Logits;
+use crate::ops::topk::Shape;
 use crate::ops::topk::cpu::{Keyed, Pool, SLACK};
+use crate::ops::{Plan, plan_of};
 use crate::span::advance;
-use crate::workers::{Threads, Workers};
+use crate::workers::Threads;
 use crate::{Bias, Format, Order, Penalty, SampleParams, SamplePath};
 use fearless_simd::{Level, prelude::*};
 use stages::Stages;
-use std::{fmt, slice};
+use std::slice;
 
 /// With a pair for more than one token in this many, copying the row costs less than sorting the pairs' ids.
 const TOKENS_PER_PAIR: usize = 80;
@@ -35,23 +34,24 @@ const TOKENS_PER_WINNER: usize = 16;
 /// In a shorter row, exact masses cost less than the bins of quick ones.
 const QUICK_TOKENS: usize = 2048;
 
-pub(super) struct CpuPlan {
-    shape: SampleShape,
-    workers: Workers,
-}
-
-impl CpuPlan {
-    pub fn new(shape: &SampleShape, threads: Threads) -> Result<Self> {
-        let logits = shape.logits;
-        let bytes =
-            8 * Memory::slots(logits) as u64 + logits.select_scratch_size(logits.cols, Order::Index)?;
-        let bytes = if shape.path == SamplePath::Reference { 0 } else { bytes };
-        Ok(Self { shape: *shape, workers: logits.workers(threads, bytes)? })
-    }
+pub(super) fn plan(shape: &SampleShape, threads: Threads) -> Result<impl Plan<SampleBuffers>> {
+    let logits = shape.logits;
+    let bytes = 8 * Memory::slots(logits) as u64 + logits.select_scratch_size(logits.cols, Order::Index)?;
+    let workers = logits.workers(threads, if shape.path == SamplePath::Reference { 0 } else { bytes })?;
+    // SAFETY: the promise of `Plan::run`, and each row has one worker.
+    Ok(plan_of("sample", workers.scratch_size(), move |buffers: &SampleBuffers, exec| unsafe {
+        for row in 0..logits.rows {
+            let checked = (*advance(buffers.params, row, buffers.params_stride)).check();
+            checked.map_err(|error| Error::new(error.status(), format!("row {row}: {error}")))?;
+        }
+        workers.each(exec, logits.rows, |row, scratch| Request::new(shape, buffers, row).serve(scratch));
+        Ok(())
+    }))
 }
 
 /// A worker's scratch.
 struct Memory<'a> {
+    logits: Shape,
     /// The bits of an `f32` for each token, and later room for keys.
     row: &'a mut [i32],
     indices: &'a mut [i32],
@@ -60,24 +60,24 @@ struct Memory<'a> {
 }
 
 impl<'a> Memory<'a> {
-    fn slots(logits: Logits) -> usize {
+    fn slots(logits: Shape) -> usize {
         (logits.cols as usize + SLACK).next_multiple_of(32)
     }
 
     /// # Safety
     /// `scratch` is a worker's during `'a`.
-    unsafe fn new(logits: Logits, scratch: *mut u8) -> Self {
+    unsafe fn new(logits: Shape, scratch: *mut u8) -> Self {
         let slots = Self::slots(logits);
         // SAFETY: the arrays follow each other within the worker's share, and any bits are valid in them.
         unsafe {
             let (row, indices) = slice::from_raw_parts_mut(scratch.cast(), 2 * slots).split_at_mut(slots);
-            Self { row, indices, rest: scratch.add(8 * slots) }
+            Self { logits, row, indices, rest: scratch.add(8 * slots) }
         }
     }
 
     /// Starts `indices` with those of the best `k` cells, in ascending order.
-    fn select<T: Keyed>(&mut self, cells: *const T, cols: usize, k: usize) {
-        let logits = Logits { format: T::FORMAT, rows: 1, cols: cols as u32 };
+    fn select<T: Keyed>(&mut self, cells: *const T, k: usize) {
+        let logits = Shape { format: T::FORMAT, ..self.logits };
         // SAFETY: callers pass a whole row, and `rest` was sized for any k.
         unsafe { logits.select(cells.cast(), &mut self.indices[..k], Order::Index, self.rest) };
     }
@@ -93,36 +93,6 @@ impl<'a> Memory<'a> {
 fn as_logits(bits: &mut [i32]) -> &mut [f32] {
     // SAFETY: the two types have one layout, and any bits are valid in both.
     unsafe { slice::from_raw_parts_mut(bits.as_mut_ptr().cast(), bits.len()) }
-}
-
-impl Plan<SampleBuffers> for CpuPlan {
-    fn scratch_size(&self) -> usize {
-        self.workers.scratch_size()
-    }
-
-    unsafe fn run(&self, buffers: &SampleBuffers, exec: &Exec) -> Result<()> {
-        let Self { shape, workers } = self;
-        // SAFETY: the caller's promise, and each row has one worker.
-        unsafe {
-            for row in 0..shape.logits.rows {
-                let checked = (*advance(buffers.params, row, buffers.params_stride)).check();
-                checked.map_err(|error| Error::new(error.status(), format!("row {row}: {error}")))?;
-            }
-            workers.run(exec.threads, &|worker| {
-                let scratch = workers.scratch(exec.scratch, worker);
-                for row in workers.deal(worker, shape.logits.rows, 1).flatten() {
-                    Request::new(shape, buffers, row).serve(scratch);
-                }
-            });
-        }
-        Ok(())
-    }
-}
-
-impl fmt::Display for CpuPlan {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("sample")
-    }
 }
 
 struct Request<'a> {
@@ -219,7 +189,7 @@ impl<'a> Request<'a> {
             return Some(drawn.survivors);
         }
 
-        let (ids, row) = (&mut indices[..listed], Logits { format: Format::F32, rows: 1, cols: cols as u32 });
+        let (ids, row) = (&mut indices[..listed], Shape { format: Format::F32, ..self.shape.logits });
         // SAFETY: `logits` is a whole row, and `rest` was sized for any k.
         unsafe { row.select(logits.as_ptr().cast(), ids, Order::Index, rest) };
         quick::sort_best_first(ids, logits);
@@ -246,7 +216,7 @@ impl<'a> Request<'a> {
         let wanted = self.params.limit(cols as u32) as usize + pairs;
         let shortlisted =
             (wanted <= cols / TOKENS_PER_WINNER && pairs <= cols / TOKENS_PER_PAIR).then(|| {
-                memory.select(cells.as_ptr(), cols, wanted);
+                memory.select(cells.as_ptr(), wanted);
                 let len = self.add_touched(memory.indices, wanted);
                 for &id in &memory.indices[..len] {
                     memory.row[id as usize] = Into::<f32>::into(cells[id as usize]).to_bits() as i32;

@@ -50,8 +50,7 @@ impl<S: Simd> Stages<'_, S> {
             || {
                 let (cols, limit) = (self.request.shape.logits.cols as usize, self.limit() as usize);
                 let shortlisted = shortlisted.or_else(|| {
-                    (limit < cols)
-                        .then(|| (memory.select(memory.row.as_ptr().cast::<f32>(), cols, limit), limit).1)
+                    (limit < cols).then(|| (memory.select(memory.row.as_ptr().cast::<f32>(), limit), limit).1)
                 });
                 let pooled = match shortlisted {
                     Some(len) => self.pool_shortlist(memory, len),
@@ -117,7 +116,7 @@ impl<S: Simd> Stages<'_, S> {
     fn pool_row<'m>(&self, mut memory: Memory<'m>) -> Option<(&'m mut [i32], Pool<'m>, Survey)> {
         let (simd, cols) = (self.simd, self.request.shape.logits.cols as usize);
         let least = self.request.params.least_kept().min(cols);
-        memory.select(memory.row.as_ptr().cast::<f32>(), cols, least);
+        memory.select(memory.row.as_ptr().cast::<f32>(), least);
         let (row, mut pool) = memory.into_pool(0);
         let keys = pool.indices[..least].iter().map(|&id| key_of(row[id as usize]));
         let (best, last) = (keys.clone().max().filter(|&key| key > VALID.key)?, keys.clone().min()?);

@@ -10,12 +10,12 @@ mod scan;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use filter::{Bits, Filter, WORD};
+pub(crate) use filter::{Bits, Filter, WORD, set_bits};
 pub(crate) use key::Keyed;
 pub(crate) use plan::CpuPlan;
 pub(crate) use pool::{Divide, Pool, SLACK};
 
-use super::{Buffers, Logits, Shape};
+use super::{Buffers, Shape};
 use crate::error::Result;
 use crate::exec::Exec;
 use crate::ops::Plan;
@@ -26,14 +26,14 @@ use crate::{Backend, Order};
 const LOGITS_PER_THREAD: u64 = 1 << 19;
 
 /// For the ops that give each row of logits to one worker, which starts by selecting from it.
-impl Logits {
+impl Shape {
     pub fn workers(&self, threads: Threads, bytes_each: u64) -> Result<Workers> {
         let worthwhile = self.rows.saturating_mul(self.cols.into()) / LOGITS_PER_THREAD;
         Workers::new(threads.available(worthwhile).min(self.rows), bytes_each)
     }
 
     fn one_row(&self, k: u32, order: Order) -> Result<CpuPlan> {
-        CpuPlan::new(&Shape { order, ..Self { rows: 1, ..*self }.best(k) }, Threads::Own(1))
+        CpuPlan::new(&Self { k, order, ..self.with_rows(1) }, Threads::Own(1))
     }
 
     pub fn select_scratch_size(&self, k: u32, order: Order) -> Result<u64> {

@@ -15,7 +15,7 @@ use crate::ops::topk::{Buffers, Shape};
 use crate::workers::{ALIGNMENT, Threads, Workers};
 use fearless_simd::{Level, Simd};
 use std::ops::Range;
-use std::{fmt, slice};
+use std::slice;
 
 /// The cells that pay for starting a thread.
 const CELLS_PER_THREAD: u64 = 1 << 21;
@@ -180,6 +180,10 @@ fn part_of(length: usize, worker: usize, parts: usize) -> Range<usize> {
 }
 
 impl Plan<Buffers> for CpuPlan {
+    fn describe(&self) -> String {
+        "select".into()
+    }
+
     fn scratch_size(&self) -> usize {
         self.workers.scratch_size()
     }
@@ -188,11 +192,5 @@ impl Plan<Buffers> for CpuPlan {
         // SAFETY: the caller's promise.
         unsafe { self.run_with(Level::new(), buffers, exec) };
         Ok(())
-    }
-}
-
-impl fmt::Display for CpuPlan {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("select")
     }
 }

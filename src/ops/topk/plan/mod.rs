@@ -6,15 +6,14 @@ mod sorting;
 mod split;
 mod wide;
 
+use super::Shape;
 use super::abi::{Buffers, Call, EDGES, Layout};
-use super::{Logits, Shape};
 use crate::error::Result;
 use crate::exec::Exec;
 use crate::gpu::abi::{Kernel, Launch};
 use crate::gpu::{self, Gpu};
 use crate::ops::Plan;
 use crate::{Algo, Flags};
-use std::fmt;
 
 /// One kernel of a plan.
 #[derive(Clone, Copy, Debug)]
@@ -54,20 +53,6 @@ pub(crate) struct GpuPlan {
     pub scratch_size: usize,
 }
 
-/// What an op asks for when its own kernels scan rows of logits for their best cells.
-pub(crate) struct ScanRequest {
-    pub logits: Logits,
-    /// The winners to size the buffers for. More cost repairs, but are still exact.
-    pub usual_k: u32,
-    pub most_k: u32,
-    /// The shared memory that the scan may take.
-    pub shared_bytes: u32,
-    /// The op's kernel for a block a row.
-    pub whole: Kernel,
-    /// Its kernels for a split and its merge, if it wants one.
-    pub split: Option<[Kernel; 2]>,
-}
-
 impl GpuPlan {
     /// `algo` is one that was built.
     pub fn new(shape: &Shape, algo: Algo, gpu: Gpu) -> Self {
@@ -79,30 +64,31 @@ impl GpuPlan {
         }
     }
 
-    /// `None` if the rows are too short to scan, or the winners too many.
-    pub fn scan(request: &ScanRequest, gpu: Gpu) -> Option<Self> {
-        let ScanRequest { logits, usual_k, most_k, shared_bytes, whole, split } = *request;
-        if logits.cols < 2 * EDGES {
+    /// For an op whose own kernels scan rows of logits for their best cells: `whole` has a block a row, and `split`
+    /// names a split and its merge, if it wants one. Buffers are sized for `usual_k` winners. More cost repairs, but
+    /// are still exact. `None` if the rows are too short to scan, or the winners too many.
+    pub fn scan(
+        shape: Shape,
+        usual_k: u32,
+        whole: Kernel,
+        split: Option<[Kernel; 2]>,
+        gpu: Gpu,
+    ) -> Option<Self> {
+        if shape.cols < 2 * EDGES {
             return None;
         }
+        // The rest of shared memory is the op's.
+        let shared_bytes = gpu.device.shared_per_block / 8 * 5;
         let planner =
-            Planner { shared_bytes, holds_short_rows: false, ..Planner::new(logits.best(usual_k), gpu) };
-        let long = logits.cols > gpu.tuning.logits_unsplit_cells * gpu.device.max_threads;
+            Planner { shape: Shape { k: usual_k, ..shape }, gpu, shared_bytes, holds_short_rows: false };
+        let long = shape.cols > gpu.tuning.logits_unsplit_cells * gpu.device.max_threads;
         let plan = split.filter(|_| long).and_then(|kernels| planner.split(kernels));
-        let plan = plan.or_else(|| Some(planner.plan([planner.rows(whole)?])))?;
-        Some(Self { shape: logits.best(most_k), ..plan })
+        Some(Self { shape, ..plan.or_else(|| Some(planner.plan([planner.rows(whole)?])))? })
     }
 
     /// For an op's own kernels, which read rows of logits in batches of at most `batch`.
-    pub fn reading(
-        logits: Logits,
-        steps: impl Into<Vec<Step>>,
-        batch: u64,
-        scratch_each: u64,
-        gpu: Gpu,
-    ) -> Self {
-        let scratch_size = logits.rows.min(batch) * scratch_each;
-        Planner::new(logits.best(logits.cols), gpu).batched(steps, batch, scratch_size)
+    pub fn reading(shape: Shape, steps: &[Step], batch: u64, scratch_each: u64, gpu: Gpu) -> Self {
+        Planner::new(shape, gpu).batched(steps, batch, shape.rows.min(batch) * scratch_each)
     }
 
     /// For an op whose one kernel selects among at most `capacity` ranks of each row. `None` if no block holds them.
@@ -154,6 +140,15 @@ impl GpuPlan {
 }
 
 impl Plan<Buffers> for GpuPlan {
+    fn describe(&self) -> String {
+        let steps = self.steps.iter().map(|Step { kernel, threads, shared_bytes, layout, .. }| {
+            let name = format!("{kernel:?}").to_lowercase();
+            let parts = if layout.parts > 0 { format!("parts={},", layout.parts) } else { String::new() };
+            format!("{name}({parts}threads={threads},shared={shared_bytes}) ")
+        });
+        format!("{}scratch={}", steps.collect::<String>(), self.scratch_size)
+    }
+
     fn scratch_size(&self) -> usize {
         self.scratch_size
     }
@@ -169,17 +164,6 @@ impl Plan<Buffers> for GpuPlan {
         }
         let planner = Planner::new(self.shape, self.gpu);
         run(&planner.plan([Step::new(Kernel::Shift, planner.whole_warps(self.shape.k), 0)]))
-    }
-}
-
-impl fmt::Display for GpuPlan {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for Step { kernel, threads, shared_bytes, layout, .. } in &self.steps {
-            let name = format!("{kernel:?}").to_lowercase();
-            let parts = if layout.parts > 0 { format!("parts={},", layout.parts) } else { String::new() };
-            write!(f, "{name}({parts}threads={threads},shared={shared_bytes}) ")?;
-        }
-        write!(f, "scratch={}", self.scratch_size)
     }
 }
 
