@@ -173,41 +173,23 @@ impl Format {
     }
 }
 
-/// Restrictions on how a GPU call runs. None changes its result, beyond attention's rounding.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Flags(u32);
-
-impl Flags {
-    /// No restriction.
-    pub const NONE: Self = Self(0);
-    /// Never launch thread block clusters, whose sizes a graph update leaves stale.
-    pub const NO_CLUSTERS: Self = Self(1);
-    /// Never use programmatic dependent launch.
-    pub const NO_DEPENDENT_LAUNCH: Self = Self(2);
-    /// Run the code for the capacity, however short a row's length is.
-    pub const PLAIN_ROUTE: Self = Self(4);
-    /// Never use Hopper's warpgroup products.
-    pub const NO_WARPGROUPS: Self = Self(8);
-
-    /// Use no more shared memory than a consumer card with the same MMA: 99 KB a block, 64 with Turing's and 48 with none.
-    pub const SMALL_SHARED_MEMORY: Self = Self(16);
-
-    /// The number that the C API takes.
-    pub const fn bits(self) -> u32 {
-        self.0
-    }
-
-    /// Whether all of `other` are set.
-    pub const fn contains(self, other: Self) -> bool {
-        self.0 & other.0 == other.0
-    }
-}
-
-impl std::ops::BitOr for Flags {
-    type Output = Self;
-
-    fn bitor(self, other: Self) -> Self {
-        Self(self.0 | other.0)
+bitflags::bitflags! {
+    /// Restrictions on how a GPU call runs. None changes its result, beyond attention's rounding. The C API takes
+    /// their `bits`.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct Flags: u32 {
+        /// No restriction.
+        const NONE = 0;
+        /// Never launch thread block clusters, whose sizes a graph update leaves stale.
+        const NO_CLUSTERS = 1;
+        /// Never use programmatic dependent launch.
+        const NO_DEPENDENT_LAUNCH = 2;
+        /// Run the code for the capacity, however short a row's length is.
+        const PLAIN_ROUTE = 4;
+        /// Never use Hopper's warpgroup products.
+        const NO_WARPGROUPS = 8;
+        /// Use no more shared memory than a consumer card with the same MMA: 99 KB a block, 64 with Turing's and 48 with none.
+        const SMALL_SHARED_MEMORY = 16;
     }
 }
 
@@ -215,9 +197,8 @@ impl TryFrom<u32> for Flags {
     type Error = Error;
 
     fn try_from(bits: u32) -> Result<Self> {
-        // The flags are the lowest bits, up to this one.
-        let unknown = bits & !(2 * Self::SMALL_SHARED_MEMORY.0 - 1);
+        let unknown = bits & !Self::all().bits();
         ensure!(unknown == 0, InvalidArgument, "unknown flags {unknown:#x}");
-        Ok(Self(bits))
+        Ok(Self::from_bits_retain(bits))
     }
 }

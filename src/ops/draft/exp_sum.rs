@@ -5,6 +5,7 @@
 use crate::ops::exp2::exp2_factors;
 use crate::ops::topk::cpu::Keyed;
 use fearless_simd::prelude::*;
+use fearless_simd_macros::simd;
 use std::f64::consts::LOG2_E;
 
 /// The vectors that are summed in single precision.
@@ -21,52 +22,47 @@ const fn power_of_two(exponent: i32) -> f32 {
 }
 
 /// `top` is the largest of the logits, or `f32::MIN` if none is above -inf.
-#[inline(always)]
+#[simd]
 pub fn exp_sum<S: Simd, T: Keyed>(simd: S, logits: &[T], top: f32, temperature: f32) -> f64 {
-    simd.vectorize(
-        #[inline(always)]
-        || {
-            let top_bits = S::i32s::splat(simd, top.to_bits() as i32);
-            if f64::from(top.abs()) >= f64::from(temperature) * f64::from(power_of_two(32)) {
-                // Even the next float below `top` adds nothing. This covers +inf.
-                let one = 1f32.to_bits() as i32;
-                sum_of(
-                    simd,
-                    logits,
-                    #[inline(always)]
-                    |bits, sum| sum + (bits.simd_eq(top_bits).to_vector() & one).bitcast::<S::f32s>(),
-                )
-            } else if temperature < TINY_TEMPERATURE {
-                let terms = Terms::new(boosted::<S>(top_bits)[0], temperature * power_of_two(BOOST));
-                sum_of(
-                    simd,
-                    logits,
-                    #[inline(always)]
-                    |bits, sum| terms.add::<S>(boosted::<S>(bits), sum),
-                )
-            } else {
-                let negligible = (temperature * power_of_two(-30)).to_bits() as i32;
-                let top = flushed::<S>(top_bits, negligible)[0];
-                if temperature > HUGE_TEMPERATURE {
-                    let shrink = power_of_two(-BOOST);
-                    let terms = Terms::new(top * shrink, temperature * shrink);
-                    return sum_of(
-                        simd,
-                        logits,
-                        #[inline(always)]
-                        |bits, sum| terms.add::<S>(flushed::<S>(bits, negligible) * shrink, sum),
-                    );
-                }
-                let terms = Terms::new(top, temperature);
-                sum_of(
-                    simd,
-                    logits,
-                    #[inline(always)]
-                    |bits, sum| terms.add::<S>(flushed::<S>(bits, negligible), sum),
-                )
-            }
-        },
-    )
+    let top_bits = S::i32s::splat(simd, top.to_bits() as i32);
+    if f64::from(top.abs()) >= f64::from(temperature) * f64::from(power_of_two(32)) {
+        // Even the next float below `top` adds nothing. This covers +inf.
+        let one = 1f32.to_bits() as i32;
+        sum_of(
+            simd,
+            logits,
+            #[inline(always)]
+            |bits, sum| sum + (bits.simd_eq(top_bits).to_vector() & one).bitcast::<S::f32s>(),
+        )
+    } else if temperature < TINY_TEMPERATURE {
+        let terms = Terms::new(boosted::<S>(top_bits)[0], temperature * power_of_two(BOOST));
+        sum_of(
+            simd,
+            logits,
+            #[inline(always)]
+            |bits, sum| terms.add::<S>(boosted::<S>(bits), sum),
+        )
+    } else {
+        let negligible = (temperature * power_of_two(-30)).to_bits() as i32;
+        let top = flushed::<S>(top_bits, negligible)[0];
+        if temperature > HUGE_TEMPERATURE {
+            let shrink = power_of_two(-BOOST);
+            let terms = Terms::new(top * shrink, temperature * shrink);
+            return sum_of(
+                simd,
+                logits,
+                #[inline(always)]
+                |bits, sum| terms.add::<S>(flushed::<S>(bits, negligible) * shrink, sum),
+            );
+        }
+        let terms = Terms::new(top, temperature);
+        sum_of(
+            simd,
+            logits,
+            #[inline(always)]
+            |bits, sum| terms.add::<S>(flushed::<S>(bits, negligible), sum),
+        )
+    }
 }
 
 /// `add(bits, sum)` adds the terms of a vector of logits.

@@ -4,6 +4,7 @@
 //! integers, which sum alike in any order.
 
 use fearless_simd::prelude::*;
+use fearless_simd_macros::simd;
 use std::f64::consts::{LN_2, LOG2_E, SQRT_2};
 
 /// Below this, e^x is zero even as an `f32`.
@@ -81,51 +82,44 @@ impl Scale {
     }
 
     /// `mass` for each logit. They come eight vectors at a time, which go through the series side by side, to hide its latency.
-    #[inline(always)]
+    #[simd]
     pub fn masses<S: Simd>(&self, simd: S, logits: &[f32], masses: &mut [u64]) {
         // Adding one of these rounds to a multiple of 1 or of 2^32, which it leaves in the low bits.
         const ONES: f64 = (3u64 << 51) as f64;
         const HIGH: f64 = (1u128 << 84) as f64;
-        simd.vectorize(
-            #[inline(always)]
-            || {
-                let (lanes, zero) = (S::f64s::LEN, S::f64s::splat(simd, 0.0));
-                let unit_exponent = (self.unit.to_bits() >> 52) as f64;
-                let top = f64::from(self.top);
-                for (logits, masses) in logits.chunks_exact(8 * lanes).zip(masses.chunks_exact_mut(8 * lanes))
-                {
-                    let (mut rest, mut power) = ([zero; 8], [zero; 8]);
-                    for i in 0..8 {
-                        let logits = &logits[i * lanes..][..lanes];
-                        let logits = S::f64s::from_fn(
-                            simd,
-                            #[inline(always)]
-                            |lane| logits[lane].into(),
-                        );
-                        let x = logits.simd_eq(top).select(zero, (logits - top) * self.inverse_temperature);
-                        // At the least exponent, a mass rounds to zero.
-                        let x = x.simd_gt(LEAST_EXPONENT).select(x, zero + LEAST_EXPONENT);
-                        let octaves = (x * LOG2_E).round_ties_even();
-                        rest[i] = octaves.mul_add_precise(-LN_2, x);
-                        power[i] = ((octaves + (ONES + unit_exponent)).bitcast::<S::u64s>() << 52).bitcast();
-                    }
-                    let mut series = [S::f64s::splat(simd, EXP_SERIES[13]); 8];
-                    for &term in EXP_SERIES[..13].iter().rev() {
-                        for i in 0..8 {
-                            series[i] = series[i].mul_add_precise(rest[i], term);
-                        }
-                    }
-                    for i in 0..8 {
-                        // Before AVX-512 no instruction converts to 64 bits, so a mass goes in two halves.
-                        let mass = series[i].mul_add(power[i], 0.5).floor();
-                        let (high, low) = (mass + HIGH, mass - (mass + HIGH - HIGH) + ONES);
-                        let mass =
-                            (high.bitcast::<S::u64s>() << 32) + low.bitcast::<S::u64s>() - ONES.to_bits();
-                        mass.store_slice(&mut masses[i * lanes..][..lanes]);
-                    }
+        let (lanes, zero) = (S::f64s::LEN, S::f64s::splat(simd, 0.0));
+        let unit_exponent = (self.unit.to_bits() >> 52) as f64;
+        let top = f64::from(self.top);
+        for (logits, masses) in logits.chunks_exact(8 * lanes).zip(masses.chunks_exact_mut(8 * lanes)) {
+            let (mut rest, mut power) = ([zero; 8], [zero; 8]);
+            for i in 0..8 {
+                let logits = &logits[i * lanes..][..lanes];
+                let logits = S::f64s::from_fn(
+                    simd,
+                    #[inline(always)]
+                    |lane| logits[lane].into(),
+                );
+                let x = logits.simd_eq(top).select(zero, (logits - top) * self.inverse_temperature);
+                // At the least exponent, a mass rounds to zero.
+                let x = x.simd_gt(LEAST_EXPONENT).select(x, zero + LEAST_EXPONENT);
+                let octaves = (x * LOG2_E).round_ties_even();
+                rest[i] = octaves.mul_add_precise(-LN_2, x);
+                power[i] = ((octaves + (ONES + unit_exponent)).bitcast::<S::u64s>() << 52).bitcast();
+            }
+            let mut series = [S::f64s::splat(simd, EXP_SERIES[13]); 8];
+            for &term in EXP_SERIES[..13].iter().rev() {
+                for i in 0..8 {
+                    series[i] = series[i].mul_add_precise(rest[i], term);
                 }
-            },
-        )
+            }
+            for i in 0..8 {
+                // Before AVX-512 no instruction converts to 64 bits, so a mass goes in two halves.
+                let mass = series[i].mul_add(power[i], 0.5).floor();
+                let (high, low) = (mass + HIGH, mass - (mass + HIGH - HIGH) + ONES);
+                let mass = (high.bitcast::<S::u64s>() << 32) + low.bitcast::<S::u64s>() - ONES.to_bits();
+                mass.store_slice(&mut masses[i * lanes..][..lanes]);
+            }
+        }
     }
 
     /// A logit below which no token has more than this mass.

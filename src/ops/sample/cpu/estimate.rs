@@ -1,6 +1,7 @@
 //! Masses in single precision, which cost a quarter of exact ones, and how far their errors can move a stage.
 
 use fearless_simd::prelude::*;
+use fearless_simd_macros::simd;
 use std::f32::consts::LN_2;
 use std::f64::consts::LOG2_E;
 
@@ -60,12 +61,9 @@ impl Masses {
         masses
     }
 
-    #[inline(always)]
+    #[simd]
     pub fn of_one<S: Simd>(&self, simd: S, logit: f32) -> f64 {
-        simd.vectorize(
-            #[inline(always)]
-            || self.of::<S, 1>([S::f32s::splat(simd, logit)])[0][0].into(),
-        )
+        self.of::<S, 1>([S::f32s::splat(simd, logit)])[0][0].into()
     }
 }
 

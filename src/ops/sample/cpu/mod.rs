@@ -157,7 +157,7 @@ impl<'a> Request<'a> {
             }
             let mut memory = memory();
             let shortlisted = self.load(simd, cells, &mut memory);
-            Stages { simd, request: self, kept_alone: survivors.is_some() }.run(memory, shortlisted);
+            Stages { simd, request: self, kept_alone: survivors.is_some() }.run(simd, memory, shortlisted);
         })
     }
 
@@ -197,10 +197,7 @@ impl<'a> Request<'a> {
         // A probability needs the exact total.
         let scale = Scale::new(logits[ids[0] as usize], self.params.divisor(), cols as u32);
         let floor = drawn.floor.max(f32::MIN);
-        let (all, count) = simd.vectorize(
-            #[inline(always)]
-            || masses::total_within(simd, logits, [floor, f32::INFINITY], &scale),
-        );
+        let (all, count) = masses::total_within(simd, logits, [floor, f32::INFINITY], &scale);
         let total = all - (count - drawn.survivors) as u64 * scale.mass(floor);
         let list = ids.iter().map(|&id| Survivor::new(id, logits[id as usize], &self.params, &scale, total));
         self.write(drawn.token as i32, drawn.survivors, list);

@@ -10,6 +10,7 @@ use crate::SampleParams;
 use crate::ops::sample::math::Scale;
 use crate::ops::topk::cpu::{Pool, WORD};
 use fearless_simd::prelude::*;
+use fearless_simd_macros::simd;
 use std::cmp::Reverse;
 
 /// The vectors that go through the series side by side, to hide its latency.
@@ -32,7 +33,7 @@ pub struct Drawn {
 }
 
 /// For top-k off, and leaving `min_keep` aside. The pool is empty, and has room for the row.
-#[inline(always)]
+#[simd]
 pub fn draw<S: Simd>(
     simd: S,
     logits: &[f32],
@@ -40,37 +41,31 @@ pub fn draw<S: Simd>(
     uniform: f64,
     pool: Pool,
 ) -> Option<Drawn> {
-    simd.vectorize(
-        #[inline(always)]
-        || {
-            let mut row = Row::new(simd, logits, 0.0, 0.0);
-            let maxima = row.maxima();
-            row.top = maxima.into_iter().fold(f32::NEG_INFINITY, f32::max);
-            row.least = Some(params.min_logit(row.top)).filter(|&least| least <= row.top)?;
-            let masses =
-                [Masses::new(row.top, 1.0)?, Masses::new(row.top, params.divisor())?.down_to(row.least)];
-            if params.draws_by_id() {
-                row.draw_by_id(masses[1], uniform)
-            } else {
-                // A top-k of the whole row also draws best first, and its top-p may be off.
-                let top_p = params.has_top_p().then_some(f64::from(params.top_p));
-                let Pool { keys, indices, .. } = pool;
-                let bound = row.bound(&maxima, masses[0], top_p.unwrap_or(1.0));
-                let (logits, dropped) = match bound {
-                    Some(bound) => row.thin(bound, masses[0], as_logits(keys), indices),
-                    None => (logits, 0.0),
-                };
-                let rest = Dropped {
-                    mass: dropped,
-                    by_min_p: bound.is_none_or(|bound| bound == row.least),
-                    row: row.logits,
-                };
-                let drawn = Row::new(simd, logits, row.top, row.least)
-                    .draw_best_first(masses, top_p, uniform, rest)?;
-                Some(Drawn { token: bound.map_or(drawn.token, |_| indices[drawn.token] as usize), ..drawn })
-            }
-        },
-    )
+    let mut row = Row::new(simd, logits, 0.0, 0.0);
+    let maxima = row.maxima();
+    row.top = maxima.into_iter().fold(f32::NEG_INFINITY, f32::max);
+    row.least = Some(params.min_logit(row.top)).filter(|&least| least <= row.top)?;
+    let masses = [Masses::new(row.top, 1.0)?, Masses::new(row.top, params.divisor())?.down_to(row.least)];
+    if params.draws_by_id() {
+        row.draw_by_id(masses[1], uniform)
+    } else {
+        // A top-k of the whole row also draws best first, and its top-p may be off.
+        let top_p = params.has_top_p().then_some(f64::from(params.top_p));
+        let Pool { keys, indices, .. } = pool;
+        let bound = row.bound(&maxima, masses[0], top_p.unwrap_or(1.0));
+        let (logits, dropped) = match bound {
+            Some(bound) => row.thin(bound, masses[0], as_logits(keys), indices),
+            None => (logits, 0.0),
+        };
+        let rest = Dropped {
+            mass: dropped,
+            by_min_p: bound.is_none_or(|bound| bound == row.least),
+            row: row.logits,
+        };
+        let drawn =
+            Row::new(simd, logits, row.top, row.least).draw_best_first(masses, top_p, uniform, rest)?;
+        Some(Drawn { token: bound.map_or(drawn.token, |_| indices[drawn.token] as usize), ..drawn })
+    }
 }
 
 /// The light tokens that were left out of a row.
@@ -281,10 +276,7 @@ impl<'a, S: Simd> Row<'a, S> {
     ) -> Option<usize> {
         let scale = Scale::new(self.top, 1.0, row.len() as u32);
         let first = logits.clone().next().filter(|_| top_p > NEAR_ONE)?;
-        let (tail, _) = self.simd.vectorize(
-            #[inline(always)]
-            || total_within(self.simd, row, [f32::MIN, first], &scale),
-        );
+        let (tail, _) = total_within(self.simd, row, [f32::MIN, first], &scale);
         Target::in_tail(tail, total * scale.mass(self.top) as f64, top_p, row.len())
             .reach(logits.map(|logit| scale.mass(logit) as f64))
     }

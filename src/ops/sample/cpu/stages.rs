@@ -6,6 +6,7 @@ use crate::ops::sample::math::{Scale, share};
 use crate::ops::sample::reference::Survivor;
 use crate::ops::topk::cpu::{Bits, Divide, Filter, Keyed, Pool, WORD};
 use fearless_simd::prelude::*;
+use fearless_simd_macros::simd;
 use std::cmp::{Reverse, max_by_key, min_by_key};
 
 /// Keeps every token that may survive: all but NaN and -inf.
@@ -43,25 +44,20 @@ pub struct Stages<'a, S> {
 
 impl<S: Simd> Stages<'_, S> {
     /// The arguments are as `Request::load` leaves them.
-    #[inline(always)]
-    pub fn run(&self, mut memory: Memory, shortlisted: Option<usize>) {
-        self.simd.vectorize(
-            #[inline(always)]
-            || {
-                let (cols, limit) = (self.request.shape.logits.cols as usize, self.limit() as usize);
-                let shortlisted = shortlisted.or_else(|| {
-                    (limit < cols).then(|| (memory.select(memory.row.as_ptr().cast::<f32>(), limit), limit).1)
-                });
-                let pooled = match shortlisted {
-                    Some(len) => self.pool_shortlist(memory, len),
-                    None => self.pool_row(memory),
-                };
-                match pooled {
-                    Some((spare, pool, survey)) => self.draw(pool, spare, survey),
-                    None => self.request.write(-1, 0, std::iter::empty()),
-                }
-            },
-        )
+    #[simd]
+    pub fn run(&self, _: S, mut memory: Memory, shortlisted: Option<usize>) {
+        let (cols, limit) = (self.request.shape.logits.cols as usize, self.limit() as usize);
+        let shortlisted = shortlisted.or_else(|| {
+            (limit < cols).then(|| (memory.select(memory.row.as_ptr().cast::<f32>(), limit), limit).1)
+        });
+        let pooled = match shortlisted {
+            Some(len) => self.pool_shortlist(memory, len),
+            None => self.pool_row(memory),
+        };
+        match pooled {
+            Some((spare, pool, survey)) => self.draw(pool, spare, survey),
+            None => self.request.write(-1, 0, std::iter::empty()),
+        }
     }
 
     fn limit(&self) -> u32 {

@@ -3,6 +3,7 @@
 use super::key::Keyed;
 use super::pool::{Pool, SLACK};
 use fearless_simd::{i32x4, i32x16, prelude::*};
+use fearless_simd_macros::simd;
 
 /// One cell in this many is sampled.
 pub const SAMPLE_STRIDE: usize = 48;
@@ -45,17 +46,12 @@ pub fn guess<S: Simd, T: Keyed>(
 pub const MOST_SURE: usize = 128;
 
 /// A threshold that at least k of `cells` pass and, unless many tie, few more. `None` if the cells are too few.
-#[inline(always)]
+#[simd]
 pub fn sure_threshold<S: Simd, T: Keyed>(simd: S, cells: &[T::Bits], k: usize) -> Option<i32> {
-    simd.vectorize(
-        #[inline(always)]
-        || {
-            let maxima = &mut Pool { keys: &mut [0; 2 * MOST_SURE + SLACK], indices: &mut [], len: 0 };
-            offer_maxima::<S, T>(simd, cells, k, maxima)?;
-            let divide = maxima.divide(simd, k);
-            Some(divide.key - i32::from(divide.ties > 0))
-        },
-    )
+    let maxima = &mut Pool { keys: &mut [0; 2 * MOST_SURE + SLACK], indices: &mut [], len: 0 };
+    offer_maxima::<S, T>(simd, cells, k, maxima)?;
+    let divide = maxima.divide(simd, k);
+    Some(divide.key - i32::from(divide.ties > 0))
 }
 
 /// Pools the best key of each of some interleaved groups, and returns their number. At least k cells reach the

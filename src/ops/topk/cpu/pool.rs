@@ -5,6 +5,7 @@
 
 use super::filter::WORD;
 use fearless_simd::prelude::*;
+use fearless_simd_macros::simd;
 
 /// The slots that a pool needs past its capacity: for the word that fills it, and for padding.
 pub const SLACK: usize = 2 * WORD;
@@ -48,13 +49,10 @@ impl Pool<'_> {
     }
 
     /// Needs `1 <= k <= len`.
-    #[inline(always)]
+    #[simd]
     pub fn divide<S: Simd>(&mut self, simd: S, k: usize) -> Divide {
         let (len, keys) = (self.len, self.padded::<S>());
-        simd.vectorize(
-            #[inline(always)]
-            || if len <= FEW { compare_all(simd, keys, len, k) } else { bisect(simd, keys, len, k) },
-        )
+        if len <= FEW { compare_all(simd, keys, len, k) } else { bisect(simd, keys, len, k) }
     }
 
     /// Keeps the best `k` of more than `k`. No later cell can win unless its key is above the one returned.
@@ -66,16 +64,8 @@ impl Pool<'_> {
     }
 
     /// Keeps what lies on the better side of `divide`.
-    #[inline(always)]
+    #[simd]
     pub fn keep<S: Simd>(&mut self, simd: S, divide: Divide) {
-        simd.vectorize(
-            #[inline(always)]
-            || self.compress(simd, divide),
-        );
-    }
-
-    #[inline(always)]
-    fn compress<S: Simd>(&mut self, simd: S, divide: Divide) {
         let lanes = S::i32s::LEN;
         self.keys[self.len..][..lanes].fill(PADDING);
         self.indices[self.len..][..lanes].fill(0);
