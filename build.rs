@@ -22,30 +22,6 @@ use std::{env, fs, path::PathBuf};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
-/// The one GPU toolchain of a build.
-enum Gpu {
-    Cuda(cuda::Cuda),
-    Hip(hip::Hip),
-    Musa(clang::Clang),
-    None,
-}
-
-impl Gpu {
-    fn find() -> Result<Self> {
-        Ok(match ["CUDA", "HIP", "MUSA"].map(feature) {
-            [required, false, false] if feature("DETECT_CUDA") => {
-                cuda::Cuda::find(required)?.map_or(Self::None, Self::Cuda)
-            }
-            [false, true, false] => Self::Hip(hip::find()?),
-            [false, false, true] => Self::Musa(musa::find()?),
-            [false, false, false] => Self::None,
-            _ => {
-                return Err("a build serves one vendor: choose one of the features cuda, hip and musa".into());
-            }
-        })
-    }
-}
-
 fn main() {
     if let Err(error) = build() {
         error.to_string().lines().for_each(|line| println!("cargo::error={line}"));
@@ -55,18 +31,23 @@ fn main() {
 fn build() -> Result<()> {
     println!("cargo::rerun-if-changed=kernels");
     flags::hide_host_flags();
-    let gpu = Gpu::find()?;
-    let (vendor, toolchain, description) = match &gpu {
-        Gpu::Cuda(cuda) => ("cuda", Toolchain::Cuda { cccl: cuda.cccl }, cuda.describe()),
-        Gpu::Hip(hip) => ("hip", Toolchain::Hip { has_cub: hip.has_cub }, hip.clang.describe()),
-        Gpu::Musa(clang) => ("musa", Toolchain::Musa, clang.describe()),
-        Gpu::None => ("", Toolchain::None, "toolchain: none\n".into()),
+    let (cuda, clang) = match ["CUDA", "HIP", "MUSA"].map(feature) {
+        [required, false, false] if feature("DETECT_CUDA") => (cuda::Cuda::find(required)?, None),
+        [false, true, false] => (None, Some(hip::find()?)),
+        [false, false, true] => (None, Some(musa::find()?)),
+        [false, false, false] => (None, None),
+        _ => return Err("a build serves one vendor: choose one of the features cuda, hip and musa".into()),
+    };
+    let (vendor, toolchain, description) = match (&cuda, &clang) {
+        (Some(cuda), _) => ("CUDA", Toolchain::Cuda { cccl: cuda.cccl }, cuda.describe()),
+        (_, Some(clang)) => (clang.vendor, clang.toolchain, clang.describe()),
+        _ => ("", Toolchain::None, "toolchain: none\n".into()),
     };
     let select = setting("GGML_TOPK_SELECT").unwrap_or("auto".into());
     let gates = gate::gates(&select, toolchain)?;
 
     let algorithms = [("radix", gates.radix), ("argsort", gates.argsort), ("cub", gates.cub)];
-    let backends = ["cuda", "hip", "musa"].map(|name| (name, name == vendor));
+    let backends = ["cuda", "hip", "musa"].map(|name| (name, name.eq_ignore_ascii_case(vendor)));
     let facts = [("gpu", toolchain != Toolchain::None), ("ggml_uses_radix", gates.ggml_uses_radix)];
     for (name, on) in algorithms.into_iter().chain(backends).chain(facts) {
         println!("cargo::rustc-check-cfg=cfg(topk_{name})");
@@ -89,10 +70,10 @@ fn build() -> Result<()> {
     );
     fs::write(PathBuf::from(env::var("OUT_DIR")?).join("build-info.txt"), info)?;
 
-    match gpu {
-        Gpu::Cuda(cuda) => cuda.compile(kernel_build(gates))?,
-        Gpu::Hip(hip::Hip { clang, .. }) | Gpu::Musa(clang) => clang.compile(kernel_build(gates))?,
-        Gpu::None => {}
+    if let Some(cuda) = cuda {
+        cuda.compile(kernel_build(gates))?;
+    } else if let Some(clang) = clang {
+        clang.compile(kernel_build(gates))?;
     }
     if feature("EMU") {
         emu::compile(kernel_build(gates))?;

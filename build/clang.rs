@@ -1,11 +1,12 @@
 //! Compiles the kernels with a vendor's clang, as HIP and MUSA both do.
 
-use crate::{Result, flags, is_msvc, switched_on};
+use crate::{Result, Toolchain, flags, is_msvc, switched_on};
 use std::{env, path::PathBuf};
 
 pub struct Clang {
     /// `HIP` or `MUSA`.
     pub vendor: &'static str,
+    pub toolchain: Toolchain,
     pub compiler: PathBuf,
     pub architectures: Vec<String>,
     /// The language, the toolkit and the architectures.

@@ -1,16 +1,11 @@
 //! Finds ROCm as ggml's CMake does. `hip-sys` links its runtime.
 
 use crate::clang::Clang;
-use crate::{Result, entries, setting};
+use crate::{Result, Toolchain, entries, setting};
 use std::env::consts::EXE_EXTENSION;
 use std::path::{Path, PathBuf};
 
-pub struct Hip {
-    pub clang: Clang,
-    pub has_cub: bool,
-}
-
-pub fn find() -> Result<Hip> {
+pub fn find() -> Result<Clang> {
     // AMD's installer for Windows sets only HIP_PATH, and puts clang++ in bin.
     let roots = ["ROCM_PATH", "HIP_PATH"].map(setting).into_iter().flatten().chain(["/opt/rocm".into()]);
     let root = roots.map(PathBuf::from).find(|root| root.exists()).unwrap_or("/usr".into());
@@ -33,6 +28,6 @@ pub fn find() -> Result<Hip> {
         flags.push(format!("--rocm-path={}", root.display()));
     }
     flags.extend(architectures.iter().map(|name| format!("--offload-arch={name}")));
-    let has_cub = root.join("include/hipcub").is_dir();
-    Ok(Hip { clang: Clang { vendor: "HIP", compiler, architectures, flags }, has_cub })
+    let toolchain = Toolchain::Hip { has_cub: root.join("include/hipcub").is_dir() };
+    Ok(Clang { vendor: "HIP", toolchain, compiler, architectures, flags })
 }

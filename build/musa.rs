@@ -1,7 +1,7 @@
 //! Finds the MUSA toolkit as ggml's CMake does.
 
 use crate::clang::Clang;
-use crate::{Result, entries, setting};
+use crate::{Result, Toolchain, entries, setting};
 use std::path::PathBuf;
 
 /// The first architecture with warps of 32 lanes. Earlier ones have 128.
@@ -27,5 +27,5 @@ pub fn find() -> Result<Clang> {
     flags.extend(architectures.iter().map(|name| format!("--cuda-gpu-arch=mp_{name}")));
     println!("cargo::rustc-link-search=native={}", root.join("lib").display());
     println!("cargo::rustc-link-lib=musart");
-    Ok(Clang { vendor: "MUSA", compiler, architectures, flags })
+    Ok(Clang { vendor: "MUSA", toolchain: Toolchain::Musa, compiler, architectures, flags })
 }

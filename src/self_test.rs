@@ -1,5 +1,6 @@
 //! A known-answer test of an op on a GPU: small seeded calls, whose outputs must be the CPU's.
 
+use crate::KeyType::{F16, Q8_0};
 use crate::error::{Result, ensure};
 use crate::exec::Exec;
 use crate::ffi::*;
@@ -53,7 +54,7 @@ impl Arrays {
             block
         };
         match kind {
-            KeyType::Q8_0 => self.input(numbers / 32, block),
+            Q8_0 => self.input(numbers / 32, block),
             _ => self.input(numbers, |bits| f16::from_f32(small(bits))),
         }
     }
@@ -69,6 +70,17 @@ fn logit(bits: u32) -> f32 {
 }
 
 /// # Safety
+/// As for `trial`.
+unsafe fn trials<C: Copy, D: Descriptor>(
+    exec: &Exec,
+    describe: fn(&mut Arrays, C) -> D,
+    cases: &[C],
+) -> Result<()> {
+    // SAFETY: the caller's promise.
+    cases.iter().try_for_each(|&case| unsafe { trial(exec, |arrays| describe(arrays, case)) })
+}
+
+/// # Safety
 /// `exec` has `GGML_TOPK_SELF_TEST_BYTES` of scratch. `describe` takes every buffer from its argument.
 unsafe fn trial<D: Descriptor>(exec: &Exec, describe: impl Fn(&mut Arrays) -> D) -> Result<()> {
     let mut arrays =
@@ -81,6 +93,7 @@ unsafe fn trial<D: Descriptor>(exec: &Exec, describe: impl Fn(&mut Arrays) -> D)
 
     let (real, cpu) = (Gpu::open(exec)?, Exec { logged: false, ..Exec::new(Backend::Cpu) });
     let (scratch, scratch_size) = (exec.scratch.wrapping_add(used), exec.scratch_size - used);
+    let (target, own) = (gpu::target(exec.backend), Exec { scratch, scratch_size, logged: false, ..*exec });
     // SAFETY: both copies of the arrays have `used` bytes, and the device's scratch follows its copy.
     unsafe {
         let blank = std::slice::from_raw_parts(host.cast::<u32>(), used / 4).to_vec();
@@ -90,15 +103,10 @@ unsafe fn trial<D: Descriptor>(exec: &Exec, describe: impl Fn(&mut Arrays) -> D)
         // A card of one SM would get the kernels of a large batch.
         for sms in [real.device.sms, 1] {
             let mut given = blank.clone();
-            gpu::copy(exec.scratch, given.as_ptr().cast(), used, true, exec)?;
+            target.copy(exec.scratch, given.as_ptr().cast(), used, true, exec)?;
             let gpu = Gpu { device: Device { sms, ..real.device }, ..real };
-            check_and_run(
-                &op,
-                &op.plan_gpu(gpu)?,
-                &on_device,
-                &Exec { scratch, scratch_size, logged: false, ..*exec },
-            )?;
-            gpu::copy(given.as_mut_ptr().cast(), exec.scratch, used, false, exec)?;
+            check_and_run(&op, &op.plan_gpu(gpu)?, &on_device, &own)?;
+            target.copy(given.as_mut_ptr().cast(), exec.scratch, used, false, exec)?;
             for (at, tolerance) in
                 outputs.iter().flat_map(|(words, tolerance)| words.clone().map(|at| (at, *tolerance)))
             {
@@ -142,7 +150,10 @@ fn sample(arrays: &mut Arrays, [rows, cols, top_k]: [i64; 3]) -> ggml_topk_sampl
     }
 }
 
-fn indexer(arrays: &mut Arrays, kind: KeyType, [heads, queries, cols]: [i64; 3]) -> ggml_topk_indexer_desc {
+fn indexer(
+    arrays: &mut Arrays,
+    (kind, [heads, queries, cols]): (KeyType, [i64; 3]),
+) -> ggml_topk_indexer_desc {
     const K: i64 = 64;
     ggml_topk_indexer_desc {
         q: arrays.input(queries * heads * 128, small),
@@ -156,13 +167,13 @@ fn indexer(arrays: &mut Arrays, kind: KeyType, [heads, queries, cols]: [i64; 3])
 }
 
 fn among_candidates(arrays: &mut Arrays) -> ggml_topk_indexer_desc {
-    let picking = indexer(arrays, KeyType::F16, [2, 4, 1024]);
+    let picking = indexer(arrays, (F16, [2, 4, 1024]));
     let candidates = arrays.input(4 * 30, |bits| (bits % 128) as i32);
     ggml_topk_indexer_desc { candidates, candidate_count: 30, candidate_size: 8, ..picking }
 }
 
 fn block_maxima(arrays: &mut Arrays) -> ggml_topk_indexer_desc {
-    let picking = indexer(arrays, KeyType::F16, [2, 4, 1024]);
+    let picking = indexer(arrays, (F16, [2, 4, 1024]));
     let (options, values) = (GGML_TOPK_INDEXER_ALL_SCORES, arrays.output(4 * 8, 0.0));
     ggml_topk_indexer_desc { options, values, block_size: 128, ..picking }
 }
@@ -181,63 +192,37 @@ fn cells(arrays: &mut Arrays, kind: KeyType, sizes: [i64; 2], queries: i64) -> g
     cells
 }
 
-fn attend(
-    arrays: &mut Arrays,
-    kind: KeyType,
-    sizes: [i64; 2],
-    [queries, heads]: [i64; 2],
-) -> ggml_topk_attend_desc {
-    let (q, result) =
-        (arrays.input(queries * heads * sizes[0], small), arrays.output(queries * heads * sizes[1], 1e-2));
-    ggml_topk_attend_desc {
-        q,
-        result,
-        ..ggml_topk_attend_desc::packed(cells(arrays, kind, sizes, queries), heads, 0.02)
-    }
+fn attend(arrays: &mut Arrays, (kind, sizes): (KeyType, [i64; 4])) -> ggml_topk_attend_desc {
+    let [key_size, value_size, queries, heads] = sizes;
+    let q = arrays.input(queries * heads * key_size, small);
+    let result = arrays.output(queries * heads * value_size, 1e-2);
+    let cells = cells(arrays, kind, [key_size, value_size], queries);
+    ggml_topk_attend_desc { q, result, ..ggml_topk_attend_desc::packed(cells, heads, 0.02) }
 }
 
 /// With `heads`, through a working set that holds one query's picks. Two heads take the place of the two queries.
-fn gather(arrays: &mut Arrays, kind: KeyType, heads: Option<i64>) -> ggml_topk_gather_desc {
+fn gather(arrays: &mut Arrays, (kind, heads): (KeyType, Option<i64>)) -> ggml_topk_gather_desc {
     let mut cells = cells(arrays, kind, [576, 512], 2);
     let k = cells.lists[0].k;
     if let Some(heads) = heads {
-        let (list, capacity, options) = (&mut cells.lists[0], heads * k, GGML_TOPK_WORKING_SET_FORGET);
-        let (state, keys) = (arrays.input(4096, |_| 0xffu8), arrays.cache(kind, capacity * 576));
+        let (list, set) = (&mut cells.lists[0], &mut cells.working_set);
         (cells.kv_heads, cells.queries, list.cols) = (heads, 2 / heads, list.cols / heads);
         (list.options, list.pick_strides[0]) = (GGML_TOPK_LIST_ON_HOST, GGML_TOPK_PACKED);
-        cells.working_set = ggml_topk_working_set {
-            options,
-            capacity,
-            cols: list.cols,
-            heads,
-            state,
-            keys,
-            ..Default::default()
-        };
+        (set.options, set.capacity) = (GGML_TOPK_WORKING_SET_FORGET, heads * k);
+        (set.cols, set.heads) = (list.cols, heads);
+        (set.state, set.keys) = (arrays.input(4096, |_| 0xffu8), arrays.cache(kind, set.capacity * 576));
     }
     let (gathered_keys, gathered_mask) = (arrays.output(k * 576, 0.0), arrays.output(k, 0.0));
     ggml_topk_gather_desc { gathered_keys, gathered_mask, ..ggml_topk_gather_desc::packed(cells, k) }
 }
 
 fn store(arrays: &mut Arrays) -> ggml_topk_store_desc {
-    let working_set = ggml_topk_working_set {
-        capacity: 1,
-        cols: 8,
-        state: arrays.input(256, |_| 0u8),
-        ..Default::default()
-    };
+    let state = arrays.input(256, |_| 0u8);
+    let working_set = ggml_topk_working_set { capacity: 1, cols: 8, state, ..Default::default() };
+    let sizes = ggml_topk_store_desc { count: 1, row_bytes: 1024, cache_stride: 1024, ..Default::default() };
     let (rows, cells, cache) =
         (arrays.input(256, |bits| bits), arrays.input(1, |_| 5i64), arrays.output(8 * 256, 0.0));
-    ggml_topk_store_desc {
-        count: 1,
-        row_bytes: 1024,
-        rows,
-        cells,
-        cache,
-        cache_stride: 1024,
-        working_set,
-        ..Default::default()
-    }
+    ggml_topk_store_desc { rows, cells, cache, working_set, ..sizes }
 }
 
 /// # Safety
@@ -246,40 +231,28 @@ pub(crate) unsafe fn run(op: u32, exec: &Exec) -> Result<()> {
     ensure!(exec.backend != Backend::Cpu, InvalidArgument, "the CPU is what a self-test compares with");
     exec.scratch_span(GGML_TOPK_SELF_TEST_BYTES as usize)?;
     const LOGITS: [[i64; 3]; 3] = [[1, 100_000, 40], [3, 30_000, 0], [40, 256, 8]];
-    let kinds = [KeyType::F16, KeyType::Q8_0];
+    const ATTENDED: [[i64; 4]; 3] = [[576, 512, 2, 64], [256, 256, 4, 12], [128, 128, 4, 16]];
     // SAFETY: the caller's promise, and the size was just checked.
     unsafe {
         match op {
-            GGML_TOPK_OP_TOP_K => [[1, 100_000, 2048], [8, 4096, 512], LOGITS[2]]
-                .iter()
-                .try_for_each(|&sizes| trial(exec, |all| top_k(all, sizes))),
-            GGML_TOPK_OP_DRAFT => {
-                [LOGITS[0], LOGITS[2]].iter().try_for_each(|&sizes| trial(exec, |all| draft(all, sizes)))
+            GGML_TOPK_OP_TOP_K => trials(exec, top_k, &[[1, 100_000, 2048], [8, 4096, 512], LOGITS[2]]),
+            GGML_TOPK_OP_DRAFT => trials(exec, draft, &[LOGITS[0], LOGITS[2]]),
+            GGML_TOPK_OP_SAMPLE => trials(exec, sample, &LOGITS),
+            GGML_TOPK_OP_INDEXER => {
+                trials(exec, indexer, &[(F16, [64, 1, 2048]), (Q8_0, [4, 1, 2048])])?;
+                trials(exec, indexer, &[(F16, [4, 40, 1024]), (Q8_0, [64, 6, 1024])])?;
+                trial(exec, block_maxima)?;
+                trial(exec, among_candidates)
             }
-            GGML_TOPK_OP_SAMPLE => LOGITS.iter().try_for_each(|&sizes| trial(exec, |all| sample(all, sizes))),
-            GGML_TOPK_OP_INDEXER => [
-                (kinds[0], [64, 1, 2048]),
-                (kinds[1], [4, 1, 2048]),
-                (kinds[0], [4, 40, 1024]),
-                (kinds[1], [64, 6, 1024]),
-            ]
-            .iter()
-            .try_for_each(|&(kind, sizes)| trial(exec, |all| indexer(all, kind, sizes)))
-            .and_then(|()| trial(exec, block_maxima))
-            .and_then(|()| trial(exec, among_candidates)),
-            GGML_TOPK_OP_ATTEND => kinds.iter().try_for_each(|&kind| {
-                let shapes = [([576, 512], [2, 64]), ([256, 256], [4, 12]), ([128, 128], [4, 16])];
-                shapes
-                    .iter()
-                    .try_for_each(|&(sizes, counts)| trial(exec, |all| attend(all, kind, sizes, counts)))
-            }),
-            GGML_TOPK_OP_GATHER => {
-                kinds.iter().try_for_each(|&kind| trial(exec, |all| gather(all, kind, None)))
+            GGML_TOPK_OP_ATTEND => {
+                trials(exec, attend, &ATTENDED.map(|sizes| (F16, sizes)))?;
+                trials(exec, attend, &ATTENDED.map(|sizes| (Q8_0, sizes)))
             }
-            GGML_TOPK_OP_HOST_CACHE => [(kinds[0], 1), (kinds[1], 2)]
-                .iter()
-                .try_for_each(|&(kind, heads)| trial(exec, |all| gather(all, kind, Some(heads))))
-                .and(trial(exec, store)),
+            GGML_TOPK_OP_GATHER => trials(exec, gather, &[(F16, None), (Q8_0, None)]),
+            GGML_TOPK_OP_HOST_CACHE => {
+                trials(exec, gather, &[(F16, Some(1)), (Q8_0, Some(2))])?;
+                trial(exec, store)
+            }
             _ => Err(crate::Error::new(crate::Status::InvalidArgument, format!("unknown op {op}"))),
         }
     }

@@ -12,14 +12,15 @@ macro_rules! tuning {
         pub(crate) struct Tuning { $($(#[$doc])* pub $name: $type,)+ }
 
         impl Tuning {
-            #[cfg_attr(feature = "tuning", allow(dead_code))]
             pub const H100: Self = Self { $($name: $value,)+ };
 
-            /// For the sweep: the variable `GGML_TOPK_TUNE_name` replaces that number.
-            #[cfg(feature = "tuning")]
-            fn from_environment() -> Self {
-                Self { $($name: std::env::var(concat!("GGML_TOPK_TUNE_", stringify!($name)))
-                    .map_or($value, |text| text.parse().expect(stringify!($name))),)+ }
+            /// For the sweep, with the feature `tuning`: the variable `GGML_TOPK_TUNE_name` replaces that number.
+            pub fn current() -> &'static Self {
+                static SWEPT: once_cell::sync::Lazy<Tuning> = once_cell::sync::Lazy::new(|| Tuning {
+                    $($name: std::env::var(concat!("GGML_TOPK_TUNE_", stringify!($name)))
+                        .map_or($value, |text| text.parse().expect(stringify!($name))),)+
+                });
+                if cfg!(feature = "tuning") { &SWEPT } else { &Self::H100 }
             }
         }
     };
@@ -213,17 +214,4 @@ tuning! {
     indexer_sifted_cells: u32 = 48,
     /// Indexer: they must also be this many times as long as their lists.
     indexer_sifted_margin: f64 = 3.0,
-}
-
-impl Tuning {
-    pub fn current() -> &'static Self {
-        #[cfg(feature = "tuning")]
-        {
-            static SWEPT: once_cell::sync::Lazy<Tuning> =
-                once_cell::sync::Lazy::new(Tuning::from_environment);
-            &SWEPT
-        }
-        #[cfg(not(feature = "tuning"))]
-        &Self::H100
-    }
 }

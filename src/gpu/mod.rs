@@ -14,19 +14,23 @@ use abi::{Device, Kernel, Launch, MmaKind};
 use libc::c_void;
 
 /// What runs kernels.
-trait Target {
+pub(crate) trait Target {
     fn device(&self) -> Result<Device>;
 
     /// # Safety
     /// As for the function `launch`.
     unsafe fn launch(&self, launch: &Launch, argument: *const c_void, exec: &Exec) -> Result<()>;
 
+    /// Says that the next launch must expect garbage in its scratch. The emulator puts some there.
+    ///
     /// # Safety
-    /// As for the function `discard_scratch`.
+    /// The scratch has that many bytes.
     unsafe fn discard(&self, _scratch: *mut u8, _bytes: usize) {}
 
+    /// Copies `up` to the device, or down from it, after the stream's work, and waits.
+    ///
     /// # Safety
-    /// As for the function `copy`.
+    /// Each side has that many bytes.
     unsafe fn copy(&self, to: *mut u8, from: *const u8, bytes: usize, _up: bool, _: &Exec) -> Result<()> {
         // SAFETY: the caller's promise, and an emulator's memory is the host's.
         unsafe { to.copy_from_nonoverlapping(from, bytes) };
@@ -35,7 +39,7 @@ trait Target {
 }
 
 /// `backend` was built.
-fn target(backend: Backend) -> &'static dyn Target {
+pub(crate) fn target(backend: Backend) -> &'static dyn Target {
     match backend {
         #[cfg(topk_gpu)]
         Backend::Cuda | Backend::Hip | Backend::Musa => &runtime::Runtime,
@@ -116,22 +120,4 @@ impl SharedMemory {
 pub(crate) unsafe fn launch<A>(launch: &Launch, argument: &A, exec: &Exec) -> Result<()> {
     // SAFETY: the caller's promise.
     unsafe { target(exec.backend).launch(launch, std::ptr::from_ref(argument).cast(), exec) }
-}
-
-/// Copies `up` to the device, or down from it, after the stream's work, and waits.
-///
-/// # Safety
-/// Each side has that many bytes.
-pub(crate) unsafe fn copy(to: *mut u8, from: *const u8, bytes: usize, up: bool, exec: &Exec) -> Result<()> {
-    // SAFETY: the caller's promise.
-    unsafe { target(exec.backend).copy(to, from, bytes, up, exec) }
-}
-
-/// Says that the next launch must expect garbage in its scratch. The emulator puts some there.
-///
-/// # Safety
-/// The scratch has that many bytes.
-pub(crate) unsafe fn discard_scratch(exec: &Exec, bytes: usize) {
-    // SAFETY: the caller's promise.
-    unsafe { target(exec.backend).discard(exec.scratch, bytes) }
 }

@@ -123,7 +123,7 @@ impl Plan<AttendBuffers> for GpuPlan {
             if offsets[copies] > SCRATCH_CAP {
                 return self.direct.run(buffers, exec);
             }
-            gpu::discard_scratch(exec, self.scratch_size());
+            gpu::target(exec.backend).discard(exec.scratch, self.scratch_size());
             for list in (0..copies).filter(|&list| [first, second][list].k > 0) {
                 let to = exec.scratch.wrapping_add(offsets[list] as usize).cast();
                 lists[list].cache = self.convert(list, buffers, to, exec)?;

@@ -16,12 +16,7 @@ use std::slice::{from_raw_parts, from_raw_parts_mut};
 /// The products of a head and a key that pay for starting a thread.
 const DOTS_PER_THREAD: u64 = 1 << 16;
 
-#[derive(Clone, Copy)]
-pub(super) struct Cpu {
-    pub threads: Threads,
-}
-
-impl Steps for Cpu {
+impl Steps for Threads {
     fn rounds(&self) -> bool {
         false
     }
@@ -31,7 +26,7 @@ impl Steps for Cpu {
     }
 
     fn selection_bytes(&self, shape: &Shape) -> Result<usize> {
-        Ok(shape.plan_cpu(self.threads)?.scratch_size())
+        Ok(shape.plan_cpu(*self)?.scratch_size())
     }
 
     unsafe fn live_cols(&self, scoring: &Scoring) -> Range<u32> {

@@ -7,24 +7,152 @@ mod gpu;
 mod grid;
 mod pieces;
 mod plan;
-mod problem;
 mod range;
 mod scorer;
 mod sift;
 mod steps;
 
 pub(crate) use abi::{Candidates, Operands};
-pub use problem::HEAD_SIZE;
-pub(crate) use problem::{DEFAULT_SCRATCH_CAP, IndexerBuffers, IndexerShape};
 
+use super::cache::MAX_COUNT;
+use super::cache::abi::{Batch, RowFormat};
+use super::topk::{Outputs, Shape};
 use super::{Op, Plan};
-use crate::Backend;
-use crate::error::Result;
+use crate::error::{Result, count, ensure};
 use crate::exec::Exec;
 use crate::gpu::Gpu;
-use crate::span::Spans;
+use crate::span::{Span, Spans};
 use crate::workers::Threads;
+use crate::{Algo, Backend, Format, KeyType, Order};
+use abi::{Columns, Form, Grid, LEAST_BLOCK_CELLS, MOST_BLOCK_CELLS, RowSlice, Scoring};
 use candidates::IndexerPlan;
+use std::ptr::null_mut;
+
+/// The values of a head, and of a key, unless the caller says otherwise.
+pub const HEAD_SIZE: usize = 128;
+const MAX_HEAD_SIZE: usize = 256;
+const MAX_HEADS: usize = 64;
+/// A GPU reads quantised keys two words at a time.
+const QUANTISED_LOAD_BYTES: u32 = 8;
+pub(crate) const DEFAULT_SCRATCH_CAP: u64 = 32_000_000;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct IndexerShape {
+    /// The selection from the matrix of scores. Its rows are the queries of each stream.
+    pub top: Shape,
+    pub form: Form,
+    pub portable: bool,
+    pub yields: Yields,
+    pub has_candidates: bool,
+    pub scratch_cap: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Yields {
+    /// The matrix itself.
+    Scores,
+    /// The best of each 2^this cells.
+    Maxima(u32),
+    Picks {
+        drop_masked: bool,
+    },
+}
+
+impl Yields {
+    pub fn picks(self) -> bool {
+        matches!(self, Self::Picks { .. })
+    }
+}
+
+impl IndexerShape {
+    /// A call for all the scores.
+    pub fn new(
+        key_type: KeyType,
+        batch: Batch,
+        [heads, head_size, cols]: [i128; 3],
+        portable: bool,
+        scratch_cap: u64,
+    ) -> Result<Self> {
+        ensure!(heads >= 1, InvalidArgument, "heads is {heads}, and must be at least 1");
+        ensure!(heads <= MAX_HEADS as i128, Unsupported, "heads is {heads}, over the limit of {MAX_HEADS}");
+        let served = matches!(head_size, 64 | 128 | 256);
+        ensure!(served, Unsupported, "head_size is {head_size}: use 64, 128 or 256");
+        let extents = [batch.queries.into(), batch.streams.into(), 1];
+        let top = Shape::new(Format::F32, extents, cols, cols, Order::Index, Algo::Auto)?;
+        let keys = RowFormat::new("head_size", key_type, head_size)?;
+        let form = Form { batch, keys, heads: heads as u32, cols: top.cols };
+        Ok(Self { top, form, portable, yields: Yields::Scores, has_candidates: false, scratch_cap })
+    }
+
+    /// A call for the best score of each block of cells.
+    pub fn in_blocks(self, block_size: i64) -> Result<Self> {
+        let (least, most) = (LEAST_BLOCK_CELLS, MOST_BLOCK_CELLS);
+        let served = (least.into()..=most.into()).contains(&block_size) && block_size.count_ones() == 1;
+        ensure!(served, Unsupported, "block_size is {block_size}: use a power of two from {least} to {most}");
+        let top = Shape { k: self.top.cols.div_ceil(block_size as u32), ..self.top };
+        Ok(Self { top, yields: Yields::Maxima(block_size.ilog2()), ..self })
+    }
+
+    pub fn picking(self, k: i128, order: Order, drop_masked: bool) -> Result<Self> {
+        let Shape { format, extents, cols, algo, .. } = self.top;
+        let top = Shape::new(format, extents.map(i128::from), cols.into(), k, order, algo)?;
+        Ok(Self { top, yields: Yields::Picks { drop_masked }, ..self })
+    }
+
+    /// Whether the call would round to halves, or why it cannot run.
+    pub fn support(&self, operands: &Operands, exec: &Exec) -> Result<bool> {
+        operands.anywhere().spans(&self.form, exec.backend)?;
+        self.scratch_size(exec)?;
+        Ok(exec.backend != Backend::Cpu && plan::Planner::new(Gpu::open(exec)?, self.portable)?.rounds)
+    }
+
+    /// The first slice of at most `rows`.
+    fn slice_of(&self, rows: u32) -> RowSlice {
+        let queries = self.form.batch.queries.clamp(1, rows);
+        let streams = (rows / queries).min(self.form.batch.streams).max(1);
+        RowSlice { first_row: 0, first_stream: 0, streams, first_query: 0, queries }
+    }
+
+    /// All the rows, in slices like `first`.
+    fn slices(&self, first: RowSlice) -> impl Iterator<Item = RowSlice> + use<> {
+        let Batch { streams, queries: all_queries, .. } = self.form.batch;
+        let all_streams = if all_queries == 0 { 0 } else { streams };
+        (0..all_streams).step_by(first.streams as usize).flat_map(move |first_stream| {
+            (0..all_queries).step_by(first.queries as usize).map(move |first_query| RowSlice {
+                first_row: u64::from(first_stream) * u64::from(all_queries) + u64::from(first_query),
+                first_stream,
+                streams: first.streams.min(all_streams - first_stream),
+                first_query,
+                queries: first.queries.min(all_queries - first_query),
+            })
+        })
+    }
+
+    /// Each of those slices has one of these numbers of rows.
+    fn slice_rows(&self, first: RowSlice) -> [u32; 2] {
+        let last = |all: u32, each: u32| (all - 1) % each + 1;
+        [
+            first.rows(),
+            last(self.form.batch.streams, first.streams) * last(self.form.batch.queries, first.queries),
+        ]
+    }
+
+    /// The whole rows of a slice, with nowhere to go yet.
+    fn scoring(&self, operands: &Operands, slice: RowSlice, columns: Columns) -> Scoring {
+        Scoring {
+            operands: *operands,
+            form: self.form,
+            slice,
+            columns,
+            floor: if operands.visibility.visible.is_null() { f32::NAN } else { f32::NEG_INFINITY },
+            first_col: 0,
+            end_col: self.top.cols,
+            scores: null_mut(),
+            scores_stride: 0,
+            grid: Grid::default(),
+        }
+    }
+}
 
 impl Op for IndexerShape {
     type Buffers = IndexerBuffers;
@@ -34,7 +162,7 @@ impl Op for IndexerShape {
     }
 
     fn plan_cpu(&self, threads: Threads) -> Result<impl Plan<IndexerBuffers>> {
-        IndexerPlan::new(self, cpu::Cpu { threads }, |_| None)
+        IndexerPlan::new(self, threads, |_| None)
     }
 
     fn plan_gpu(&self, gpu: Gpu) -> Result<impl Plan<IndexerBuffers>> {
@@ -49,11 +177,56 @@ impl Op for IndexerShape {
     }
 }
 
-impl IndexerShape {
-    /// Whether the call would round to halves, or why it cannot run.
-    pub fn support(&self, operands: &Operands, exec: &Exec) -> Result<bool> {
-        operands.anywhere().spans(&self.form, exec.backend)?;
-        self.scratch_size(exec)?;
-        Ok(exec.backend != Backend::Cpu && plan::Planner::new(Gpu::open(exec)?, self.portable)?.rounds)
+impl RowSlice {
+    pub fn rows(&self) -> u32 {
+        self.streams * self.queries
+    }
+}
+
+pub(crate) struct IndexerBuffers {
+    pub operands: Operands,
+    pub outputs: Outputs,
+}
+
+impl Candidates {
+    pub fn new(blocks: *const i32, block_count: i128, size: i128) -> Result<Self> {
+        let size = count("candidate_size", size, MAX_COUNT)?;
+        let count = count("candidate_count", block_count, MAX_COUNT)?;
+        let absent = blocks.is_null() && count == 0;
+        ensure!(size > 0 || absent, InvalidArgument, "there are candidates, but candidate_size is 0");
+        Ok(Self { blocks, count, size })
+    }
+}
+
+impl Operands {
+    /// The same strides with every array that may be there at an aligned address, for checking strides alone.
+    fn anywhere(mut self) -> Self {
+        fn somewhere<T>(present: bool) -> *const T {
+            std::ptr::without_provenance(usize::from(present) << (usize::BITS - 2))
+        }
+        let Self { q, weights, cache, visibility: seen, candidates, .. } = &mut self;
+        (*q, *weights, seen.mask, seen.visible) =
+            (somewhere(true), somewhere(true), somewhere(true), somewhere(true));
+        cache.sides.iter_mut().for_each(|rows| rows.start = somewhere(true));
+        (cache.pages.entries, seen.sequences) =
+            (somewhere(cache.pages.count > 0), somewhere(seen.sequence_count > 0));
+        (seen.starts, seen.lengths) = (somewhere(false), somewhere(false));
+        candidates.blocks = somewhere(true);
+        self
+    }
+
+    fn spans(&self, &Form { batch, keys, heads, cols }: &Form, backend: Backend) -> Result<[Span; 11]> {
+        let (q_alignment, key_alignment) =
+            if backend == Backend::Cpu { (4, 1) } else { (16, keys.alignment(QUANTISED_LOAD_BYTES)) };
+        let (q_axes, [query, stream]) = (batch.axes(heads, self.q_strides), self.weight_strides);
+        let q = Span::new("q", self.q.cast(), q_alignment, 4 * i128::from(keys.size), &q_axes)?;
+        let scale_bytes = if self.cache.sides[1].start.is_null() { 0 } else { 4 };
+        let sides = [("keys", key_alignment, keys.bytes), ("key_scales", 4, scale_bytes)];
+        let [keys, scales, pages] = self.cache.spans(&batch, cols, sides)?;
+        let weights = Span::of("weights", self.weights, heads, &batch.axes(1, [0, query, stream]))?;
+        let [mask, visible, sequences, starts, lengths] = self.visibility.spans(&batch, cols)?;
+        let Candidates { blocks, count, .. } = self.candidates;
+        let blocks = Span::of("candidates", blocks, count, &[(batch.rows(), 4 * i64::from(count))])?;
+        Ok([q, keys, scales, pages, weights, mask, visible, sequences, starts, lengths, blocks])
     }
 }

@@ -1,8 +1,8 @@
 //! Divides the matrix of scores into pieces that fit the scratch cap: slices of its rows, in chunks of its columns.
 
 use super::abi::RowSlice;
-use super::problem::{IndexerShape, Yields};
 use super::steps::Steps;
+use super::{IndexerShape, Yields};
 use crate::Order;
 use crate::error::{Error, Result, Status, ensure};
 use crate::ops::topk::Shape;

@@ -1,8 +1,8 @@
 //! Plans a launch of each GPU scorer: its block, and that block's shared memory.
 
+use super::QUANTISED_LOAD_BYTES;
 use super::abi::*;
 use super::grid::Block;
-use super::problem::QUANTISED_LOAD_BYTES;
 use crate::error::Result;
 use crate::exec::Exec;
 use crate::gpu::abi::{Kernel, Launch};

@@ -1,7 +1,7 @@
 //! Scores tiles of one stream's cells on the CPU. Products are `f32`, and their weighted sum is `f64`.
 
+use super::MAX_HEAD_SIZE;
 use super::abi::{Columns, Form, Scoring};
-use super::problem::MAX_HEAD_SIZE;
 use super::range::{is_extreme, narrow, normalise};
 use crate::KeyType;
 use crate::ops::cache::{RowMask, at};

@@ -8,8 +8,8 @@
 
 use super::abi::{COUNT_PITCH, Columns, Form, ListedCall, RowSlice, SAMPLE_SHIFT, Scoring, Shortlists};
 use super::plan::{Epilogue, Planner};
-use super::problem::{IndexerBuffers, IndexerShape, Yields};
 use super::steps::Steps;
+use super::{IndexerBuffers, IndexerShape, Yields};
 use crate::Order;
 use crate::error::Result;
 use crate::exec::Exec;

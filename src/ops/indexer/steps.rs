@@ -8,7 +8,7 @@
 
 use super::abi::{CandidateCall, Carry, Columns, Form, LEAST_BLOCK_CELLS, MaximaCall, Scoring, SeenCall};
 use super::pieces::{Pieces, RowLimits};
-use super::problem::{IndexerBuffers, IndexerShape, Yields};
+use super::{IndexerBuffers, IndexerShape, Yields};
 use crate::error::Result;
 use crate::exec::Exec;
 use crate::ops::Plan;

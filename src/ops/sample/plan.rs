@@ -1,10 +1,7 @@
 //! The sampler on a GPU: two launches that share each row among many blocks, or a block for each row.
 
 use super::SampleShape;
-use super::abi::{DRAW_THREADS, SampleBuffers, SampleCall, SampleOffsets, Sampling};
-use super::abi::{
-    GROUP_STRIPES, HEAD_BYTES, HISTOGRAM_WEIGHTS, LISTED_PER_THREAD, NOTES_BYTES, OCTAVE_STEPS, TILE_GROUPS,
-};
+use super::abi::*;
 use crate::SamplePath;
 use crate::error::Result;
 use crate::exec::Exec;

@@ -246,7 +246,7 @@ impl Plan<AttendBuffers> for AttendPlan {
             * u64::from(self.variant.value_size / 128);
         for first_row in (0..rows).step_by(step.max(1) as usize) {
             // SAFETY: the caller's promise.
-            unsafe { gpu::discard_scratch(exec, (sizes[0] + sizes[1]) as usize) };
+            unsafe { gpu::target(exec.backend).discard(exec.scratch, (sizes[0] + sizes[1]) as usize) };
             for (launch, row_blocks) in [(attend, self.blocks() / rows), (combine, combined)] {
                 for (launch, later) in self.gpu.grids(launch, step.min(rows - first_row) * row_blocks) {
                     let (first_row, first_block) =

@@ -126,7 +126,7 @@ impl GpuPlan {
         for first_row in (0..self.shape.rows).step_by(self.batch as usize) {
             let rows = self.batch.min(self.shape.rows - first_row);
             // SAFETY: the caller's promise.
-            unsafe { gpu::discard_scratch(exec, self.scratch_size) };
+            unsafe { gpu::target(exec.backend).discard(exec.scratch, self.scratch_size) };
             for step @ &Step { layout, .. } in &self.steps {
                 let call =
                     Call { buffers, extents, first_row, rows, scratch, scratch_size, cols, k, order, layout };
