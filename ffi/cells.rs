@@ -180,6 +180,7 @@ impl ggml_topk_cells {
             };
             let sides = [side(0, list.keys, list.key_strides), side(1, list.values, list.value_strides)];
             let mask = list.mask.cast();
+            // No sequences, starts or lengths: a kernel finds the masks before it may read memory, and picks say it all.
             let seen = Visibility { mask, mask_strides, visible, visible_strides, ..Visibility::default() };
             // A stated stride between KV heads may be the outermost, so no packed one steps over it.
             let inner_heads = if list.pick_strides[0] == GGML_TOPK_PACKED { kv_heads } else { 0 };

@@ -81,7 +81,6 @@ impl ggml_topk_exec {
             stream: self.stream,
             scratch: self.scratch.cast(),
             scratch_size: self.scratch_size,
-            logged: true,
             threads: match count {
                 0 => Threads::Own(self.threads.max(1) as usize),
                 _ => Threads::Team { index, count, barrier },

@@ -19,22 +19,12 @@ pub(crate) struct Exec {
     pub scratch: *mut u8,
     pub scratch_size: usize,
     pub threads: Threads,
-    /// `GGML_TOPK_LOG` shows only the host's own calls.
-    pub logged: bool,
 }
 
 impl Exec {
     pub fn new(backend: Backend) -> Self {
         let (stream, scratch) = (null_mut(), null_mut());
-        Self {
-            backend,
-            flags: Flags::NONE,
-            stream,
-            scratch,
-            scratch_size: 0,
-            threads: Threads::Own(1),
-            logged: true,
-        }
+        Self { backend, flags: Flags::NONE, stream, scratch, scratch_size: 0, threads: Threads::Own(1) }
     }
 
     /// The part of the scratch that a call needing `needed` bytes will write.

@@ -6,7 +6,7 @@ use crate::exec::Exec;
 use crate::ffi::*;
 use crate::gpu::abi::Device;
 use crate::gpu::{self, Gpu};
-use crate::ops::{Op, check_and_run};
+use crate::ops::{Op, Plan, check_and_run};
 use crate::{Backend, Format, KeyType, SampleParams, f16};
 use std::ops::Range;
 
@@ -91,21 +91,22 @@ unsafe fn trial<D: Descriptor>(exec: &Exec, describe: impl Fn(&mut Arrays) -> D)
     (arrays.base, arrays.used) = (exec.scratch, 0);
     let (_, on_device) = describe(&mut arrays).parse()?;
 
-    let (real, cpu) = (Gpu::open(exec)?, Exec { logged: false, ..Exec::new(Backend::Cpu) });
+    let (real, cpu) = (Gpu::open(exec)?, Exec::new(Backend::Cpu));
     let (scratch, scratch_size) = (exec.scratch.wrapping_add(used), exec.scratch_size - used);
-    let (target, own) = (gpu::target(exec.backend), Exec { scratch, scratch_size, logged: false, ..*exec });
+    let (target, own) = (gpu::target(exec.backend), Exec { scratch, scratch_size, ..*exec });
     // SAFETY: both copies of the arrays have `used` bytes, and the device's scratch follows its copy.
     unsafe {
         let blank = std::slice::from_raw_parts(host.cast::<u32>(), used / 4).to_vec();
-        crate::api::with_scratch(op.scratch_size(&cpu)?, |scratch| {
-            op.call(&on_host, &Exec { scratch, scratch_size: usize::MAX, ..cpu })
+        let plan = op.plan_cpu(cpu.threads)?;
+        crate::api::with_scratch(plan.scratch_size(), |scratch| {
+            check_and_run(&op, &plan, &on_host, &Exec { scratch, scratch_size: usize::MAX, ..cpu }, false)
         })?;
         // A card of one SM would get the kernels of a large batch.
         for sms in [real.device.sms, 1] {
             let mut given = blank.clone();
             target.copy(exec.scratch, given.as_ptr().cast(), used, true, exec)?;
             let gpu = Gpu { device: Device { sms, ..real.device }, ..real };
-            check_and_run(&op, &op.plan_gpu(gpu)?, &on_device, &own)?;
+            check_and_run(&op, &op.plan_gpu(gpu)?, &on_device, &own, false)?;
             target.copy(given.as_mut_ptr().cast(), exec.scratch, used, false, exec)?;
             for (at, tolerance) in
                 outputs.iter().flat_map(|(words, tolerance)| words.clone().map(|at| (at, *tolerance)))

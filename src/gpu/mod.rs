@@ -86,6 +86,11 @@ impl Gpu {
         built.map(drop).map_err(|error| Error::new(error.status(), format!("{op} cannot run: {error}")))
     }
 
+    /// The block size that is nearest to `wanted` threads.
+    pub fn whole_warps(&self, wanted: u32) -> u32 {
+        wanted.clamp(1, self.device.max_threads).next_multiple_of(self.device.warp)
+    }
+
     /// For a kernel that is not compiled for each type of cell.
     pub fn launch_of(&self, kernel: Kernel, blocks: u32, threads: u32, shared_bytes: u32) -> Launch {
         let dependent = self.device.dependent_launch && !self.flags.contains(Flags::NO_DEPENDENT_LAUNCH);

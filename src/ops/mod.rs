@@ -49,8 +49,8 @@ pub(crate) trait Op {
         // SAFETY: the caller's promise.
         unsafe {
             match exec.backend {
-                Backend::Cpu => check_and_run(self, &self.plan_cpu(exec.threads)?, buffers, exec),
-                _ => check_and_run(self, &self.plan_gpu(Gpu::open(exec)?)?, buffers, exec),
+                Backend::Cpu => check_and_run(self, &self.plan_cpu(exec.threads)?, buffers, exec, *LOGGING),
+                _ => check_and_run(self, &self.plan_gpu(Gpu::open(exec)?)?, buffers, exec, *LOGGING),
             }
         }
     }
@@ -90,7 +90,7 @@ pub(crate) fn plan_of<B>(
     Function(name, scratch, run)
 }
 
-/// With `GGML_TOPK_LOG=1` each call prints a line, which shows a host's users that they reach the library.
+/// With `GGML_TOPK_LOG=1` each of a host's own calls prints a line, which shows its users that they reach the library.
 static LOGGING: Lazy<bool> =
     Lazy::new(|| std::env::var("GGML_TOPK_LOG").is_ok_and(|value| switch::is_on(&value)));
 
@@ -102,12 +102,13 @@ pub(crate) unsafe fn check_and_run<O: Op + ?Sized>(
     plan: &impl Plan<O::Buffers>,
     buffers: &O::Buffers,
     exec: &Exec,
+    logged: bool,
 ) -> Result<()> {
     let scratch = exec.scratch_span(plan.scratch_size())?;
     let (written, read) = op.spans(buffers, exec.backend)?;
     let (written, read) = (written.as_ref(), read.as_ref());
     Span::ensure_apart(written, &scratch, read)?;
-    if *LOGGING && exec.logged && exec.threads.leads() {
+    if logged && exec.threads.leads() {
         let line = format!("ggml-topk: {} {} {}\n", exec.backend, op.describe(), plan.describe());
         // A closed stderr must not fail the call.
         let _ = std::io::stderr().write_all(line.as_bytes());

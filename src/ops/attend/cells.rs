@@ -2,7 +2,7 @@
 
 use super::abi::{CellsShape, LISTS, ListBuffers, ListShape, PickedCells};
 use crate::error::{Result, count, ensure};
-use crate::ops::cache::abi::{Batch, PageTable, RowFormat, Visibility};
+use crate::ops::cache::abi::{Batch, PageTable, RowFormat};
 use crate::ops::cache::{MAX_COUNT, at};
 use crate::ops::host_cache::SetBuffers;
 use crate::span::{Span, advance};
@@ -105,10 +105,6 @@ impl CellsShape {
             ensure!(picks > 0 || list.picks.is_null(), InvalidArgument, "a list of every cell has picks too");
             let unused = self.sides == 2 || list.cache.sides[1].start.is_null();
             ensure!(unused, InvalidArgument, "values is set, but the values are said to be in the keys");
-            // A kernel finds a query's masks before it may read memory. Its picks say all that these would.
-            let Visibility { sequences, starts, lengths, .. } = list.visibility;
-            let by_row = [sequences, starts, lengths].iter().any(|array| !array.is_null());
-            ensure!(!by_row, Unsupported, "a list's cells have no sequences, starts or lengths");
             // A kernel lists a cell as its page and its place there, in 31 bits.
             let PageTable { count, shift, .. } = list.cache.pages;
             let cells = u64::from(count) << shift;

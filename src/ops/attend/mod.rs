@@ -6,7 +6,6 @@ mod cpu;
 mod dequantise;
 mod lanes;
 pub(crate) mod plan;
-pub(crate) mod reference;
 
 use super::cache::at;
 use super::host_cache::through::ReadsCells;

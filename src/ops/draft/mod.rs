@@ -4,7 +4,6 @@ mod abi;
 mod cpu;
 mod exp_sum;
 pub(crate) mod plan;
-pub(crate) mod reference;
 
 use super::topk::{Buffers, Shape};
 use super::{Op, Plan};

@@ -19,13 +19,12 @@ pub(crate) struct DraftPlan {
 
 impl DraftPlan {
     pub fn new(shape: &DraftShape, gpu: Gpu) -> Self {
-        let (top, device) = (shape.top, gpu.device);
+        let top = shape.top;
         let Some(mut launches) = GpuPlan::scan(top, top.k, DraftRows, Some([DraftSplit, DraftMerge]), gpu)
         else {
             // Short rows or a huge k: any kernels of top-k, and then a launch that reads the row again.
             let mut launches = GpuPlan::new(&top, Algo::Radix, gpu);
-            let threads = top.cols.min(device.max_threads).next_multiple_of(device.warp);
-            launches.steps.push(Step::new(DraftFinish, threads, CONTROL_BYTES));
+            launches.steps.push(Step::new(DraftFinish, gpu.whole_warps(top.cols), CONTROL_BYTES));
             return Self { shape: *shape, launches, partials_offset: 0 };
         };
         let partials_offset = launches.scratch_size;

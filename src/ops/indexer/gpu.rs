@@ -6,8 +6,8 @@ use super::plan::{Epilogue, Planner};
 use super::steps::Steps;
 use crate::error::Result;
 use crate::exec::Exec;
+use crate::gpu;
 use crate::gpu::abi::{Device, Kernel, Launch};
-use crate::gpu::{self, Gpu};
 use crate::ops::topk::abi::CONTROL_BYTES;
 use crate::ops::topk::{Buffers, Shape};
 use crate::ops::{Op, Plan};
@@ -56,8 +56,10 @@ impl Steps for Planner {
     }
 
     unsafe fn carry(&self, carry: &Carry, exec: &Exec) -> Result<()> {
+        let launch =
+            self.gpu.launch_of(Kernel::Carry, carry.rows, self.gpu.whole_warps(carry.k), CONTROL_BYTES);
         // SAFETY: the caller's promise.
-        unsafe { gpu::launch(&block_per_row(self.gpu, Kernel::Carry, carry.rows, carry.k), carry, exec) }
+        unsafe { gpu::launch(&launch, carry, exec) }
     }
 
     unsafe fn pick_seen(&self, &(mut call): &SeenCall, exec: &Exec) -> Result<()> {
@@ -76,19 +78,14 @@ impl Steps for Planner {
 }
 
 impl Planner {
-    /// Gives each row of `scoring` a block.
+    /// Gives each row of `scoring` a block, with a thread for each cell if it can have that many.
     fn by_row(&self, kernel: Kernel, scoring: &mut Scoring) -> Launch {
         scoring.grid = Grid { queries: 1, groups: scoring.slice.queries, span: 0, parts: 1 };
-        block_per_row(self.gpu, kernel, scoring.slice.rows(), scoring.form.cols)
+        self.gpu.launch_of(
+            kernel,
+            scoring.slice.rows(),
+            self.gpu.whole_warps(scoring.form.cols),
+            CONTROL_BYTES,
+        )
     }
-}
-
-/// With a thread for each of a row's slots, if a block can have that many.
-fn block_per_row(gpu: Gpu, kernel: Kernel, rows: u32, slots: u32) -> Launch {
-    gpu.launch_of(
-        kernel,
-        rows,
-        slots.min(gpu.device.max_threads).next_multiple_of(gpu.device.warp),
-        CONTROL_BYTES,
-    )
 }

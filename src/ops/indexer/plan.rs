@@ -67,12 +67,8 @@ impl Planner {
     }
 
     fn launch(&self, kernel: Kernel, call: &Scoring, threads: u32, memory: SharedMemory) -> Launch {
-        self.gpu.launch_of(
-            kernel,
-            call.slice.streams * call.grid.groups * call.grid.parts,
-            threads,
-            memory.bytes,
-        )
+        let blocks = call.slice.streams * call.grid.groups * call.grid.parts;
+        self.gpu.launch_of(kernel, blocks, threads, memory.bytes)
     }
 
     /// Shared memory starts with the panels and their weights.

@@ -3,7 +3,6 @@
 pub(crate) mod abi;
 pub(crate) mod cpu;
 pub(crate) mod plan;
-pub(crate) mod reference;
 
 pub(crate) use abi::{Buffers, Outputs};
 

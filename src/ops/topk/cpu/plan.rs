@@ -147,8 +147,8 @@ impl CpuPlan {
 
             let mut scan = Scan::<S, T>::new(simd, row.bits(), k, &mut pool, next_row);
             if phase == Phase::Read {
-                scan.guess(0);
-                scan.read(part_of(length, worker, parts));
+                scan.guess(simd, 0);
+                scan.read(simd, part_of(length, worker, parts));
             } else {
                 scan.resume(*paused);
                 for other in worker + 1..worker + parts {

@@ -13,6 +13,7 @@ use super::key::Keyed;
 use super::pool::Pool;
 use crate::span::prefetch;
 use fearless_simd::prelude::*;
+use fearless_simd_macros::simd;
 use std::ops::Range;
 
 /// The words that are marked at a time. Their cells are still in the nearest cache when they join the pool.
@@ -84,53 +85,40 @@ impl<'a, 'p, S: Simd, T: Keyed> Scan<'a, 'p, S, T> {
     }
 
     /// The guess is the same for every thread that shares the row.
-    #[inline(always)]
-    pub fn guess(&mut self, attempt: u32) {
-        let simd = self.simd;
-        simd.vectorize(
-            #[inline(always)]
-            || {
-                if let Some(guess) = guess::<S, T>(simd, self.row, self.k, attempt, self.pool) {
-                    (self.guess, self.limit, self.certain) = (guess.threshold, guess.limit, guess.certain);
-                }
-            },
-        )
+    #[simd]
+    pub fn guess(&mut self, simd: S, attempt: u32) {
+        if let Some(guess) = guess::<S, T>(simd, self.row, self.k, attempt, self.pool) {
+            (self.guess, self.limit, self.certain) = (guess.threshold, guess.limit, guess.certain);
+        }
     }
 
     /// Pools the cells of `part` that may win, if the guess holds.
-    #[inline(always)]
-    pub fn read(&mut self, part: Range<usize>) {
-        let simd = self.simd;
-        simd.vectorize(
-            #[inline(always)]
-            || {
-                self.pool.len = 0;
-                let mut threshold = self.guess;
-                let mut at = if threshold < T::NAN { self.take_all(part.clone()) } else { part.start };
-                while at < part.end {
-                    if self.pool.len >= self.limit {
-                        threshold = threshold.max(self.pool.keep_best(simd, self.k));
-                    }
-                    let (filter, listed, rest) = (Filter::new::<T>(threshold), self.pool.len, part.end - at);
-                    let unaligned =
-                        self.row[at..].as_ptr().addr().wrapping_neg() % CACHE_LINE / size_of::<T>();
-                    if rest >= WORD && self.row.len() <= DENSE * S::i32s::LEN * self.k {
-                        at = Filter::widened::<T>(threshold).specialised(
-                            #[inline(always)]
-                            |filter| self.pack(at..part.end, filter),
-                        );
-                        self.make_keys(listed);
-                        continue;
-                    }
-                    at = match rest {
-                        ..WORD => self.list_few(at..part.end, filter),
-                        TILE.. if unaligned > 0 => self.list_few(at..at + unaligned, filter),
-                        _ => self.list_tile(at..at + rest.min(TILE), &mut threshold),
-                    };
-                    self.fetch_keys(listed);
-                }
-            },
-        )
+    #[simd]
+    pub fn read(&mut self, simd: S, part: Range<usize>) {
+        self.pool.len = 0;
+        let mut threshold = self.guess;
+        let mut at = if threshold < T::NAN { self.take_all(part.clone()) } else { part.start };
+        while at < part.end {
+            if self.pool.len >= self.limit {
+                threshold = threshold.max(self.pool.keep_best(simd, self.k));
+            }
+            let (filter, listed, rest) = (Filter::new::<T>(threshold), self.pool.len, part.end - at);
+            let unaligned = self.row[at..].as_ptr().addr().wrapping_neg() % CACHE_LINE / size_of::<T>();
+            if rest >= WORD && self.row.len() <= DENSE * S::i32s::LEN * self.k {
+                at = Filter::widened::<T>(threshold).specialised(
+                    #[inline(always)]
+                    |filter| self.pack(at..part.end, filter),
+                );
+                self.make_keys(listed);
+                continue;
+            }
+            at = match rest {
+                ..WORD => self.list_few(at..part.end, filter),
+                TILE.. if unaligned > 0 => self.list_few(at..at + unaligned, filter),
+                _ => self.list_tile(at..at + rest.min(TILE), &mut threshold),
+            };
+            self.fetch_keys(listed);
+        }
     }
 
     /// Leaves no more than k cells for the merge.
@@ -163,9 +151,9 @@ impl<'a, 'p, S: Simd, T: Keyed> Scan<'a, 'p, S, T> {
         while !self.certain && self.guess >= T::NAN && self.pool.count_above(self.simd, self.guess) < self.k {
             (self.guess, attempt) = (NO_GUESS, attempt + 1);
             if attempt < GUESSES {
-                self.guess(attempt);
+                self.guess(self.simd, attempt);
             }
-            self.read(0..self.row.len());
+            self.read(self.simd, 0..self.row.len());
         }
         self.keep_best();
     }

@@ -83,14 +83,9 @@ impl Planner {
         16 / self.shape.format.size() as u32
     }
 
-    /// The block size that is nearest to `wanted` threads.
-    pub(super) fn whole_warps(&self, wanted: u32) -> u32 {
-        wanted.clamp(1, self.gpu.device.max_threads).next_multiple_of(self.gpu.device.warp)
-    }
-
     /// A block size that is a power of two, as scans need, and holds `candidates` if any can.
     pub(super) fn holding(&self, candidates: u32, wanted: u32) -> u32 {
-        self.whole_warps(wanted.max(candidates.div_ceil(CANDIDATES_PER_THREAD))).next_power_of_two()
+        self.gpu.whole_warps(wanted.max(candidates.div_ceil(CANDIDATES_PER_THREAD))).next_power_of_two()
     }
 }
 

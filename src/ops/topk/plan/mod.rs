@@ -163,7 +163,7 @@ impl Plan<Buffers> for GpuPlan {
             return Ok(());
         }
         let planner = Planner::new(self.shape, self.gpu);
-        run(&planner.plan([Step::new(Kernel::Shift, planner.whole_warps(self.shape.k), 0)]))
+        run(&planner.plan([Step::new(Kernel::Shift, self.gpu.whole_warps(self.shape.k), 0)]))
     }
 }
 

@@ -26,7 +26,7 @@ impl Planner {
         // With SMs to spare, a whole block and its shortcut beat a warp on the longer rows.
         let idle = k <= HANDFUL && self.rows_per_sm() == 1;
         let cells = if idle { tuning.lanes_cells_when_idle.min(LANE_CELLS) } else { LANE_CELLS };
-        let threads = self.whole_warps(rows.min(tuning.lanes_rows.into()) as u32 * warp);
+        let threads = self.gpu.whole_warps(rows.min(tuning.lanes_rows.into()) as u32 * warp);
         let step = Step { grid: Grid::RowsPerBlock(threads / warp), ..Step::new(Kernel::Lanes, threads, 0) };
         (k <= u32::BITS && cols <= cells * warp).then_some(step)
     }
@@ -34,7 +34,7 @@ impl Planner {
     /// Every cell wins, and none needs reading.
     fn whole_rows(&self) -> Option<Step> {
         let Shape { cols, k, order, .. } = self.shape;
-        let step = self.step(Kernel::Resident, self.whole_warps(cols / 4), Layout::default(), 0);
+        let step = self.step(Kernel::Resident, self.gpu.whole_warps(cols / 4), Layout::default(), 0);
         step.filter(|_| k == cols && order != Order::Value)
     }
 
@@ -61,7 +61,12 @@ impl Planner {
         let threads = if takes_shortcut { SMALL_BLOCK.min(most_threads) } else { most_threads };
         let stripes = cols.div_ceil(threads).next_multiple_of(4).max(GUARD_STRIPES >> u32::from(spreads));
         let sorted = if order == Order::Value { k } else { 0 };
-        self.step(Kernel::Resident, self.whole_warps(cols.div_ceil(stripes)), Layout::default(), 8 * sorted)
+        self.step(
+            Kernel::Resident,
+            self.gpu.whole_warps(cols.div_ceil(stripes)),
+            Layout::default(),
+            8 * sorted,
+        )
     }
 
     /// A block scans each row. Blocks that share an SM keep its loads going while one of them selects.

@@ -13,7 +13,7 @@ impl Planner {
     fn sorting(&self, kernel: Kernel, preferred: u32) -> Step {
         let capacity = preferred.max(2 * self.shape.k).min(self.shape.cols);
         let layout = Layout { capacity, ..Layout::default() };
-        Step { layout, ..Step::new(kernel, self.whole_warps(capacity / 2), 0) }
+        Step { layout, ..Step::new(kernel, self.gpu.whole_warps(capacity / 2), 0) }
     }
 
     pub(super) fn argsort(&self) -> GpuPlan {
