@@ -165,14 +165,11 @@ unsafe impl Descriptor for ggml_topk_indexer_desc {
         let candidates =
             Candidates::new(self.candidates, self.candidate_count.into(), self.candidate_size.into())?;
         shape.has_candidates = candidates.size > 0;
+        let picks = !has(GGML_TOPK_INDEXER_ALL_SCORES);
         if self.block_size != 0 {
             shape = shape.in_blocks(self.block_size)?;
-            ensure!(
-                has(GGML_TOPK_INDEXER_ALL_SCORES),
-                InvalidArgument,
-                "block_size is set, but the call picks"
-            );
-        } else if !has(GGML_TOPK_INDEXER_ALL_SCORES) {
+            ensure!(!picks, InvalidArgument, "block_size is set, but the call picks");
+        } else if picks {
             shape =
                 shape.picking(self.k.into(), self.order.try_into()?, has(GGML_TOPK_INDEXER_DROP_MASKED))?;
         }

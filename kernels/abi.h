@@ -986,16 +986,4 @@ struct SampleCall {
     Sampling sampling;
 };
 
-
-
-
-
-
-
-
-
-
-
-
-
 }  // namespace ggml_topk

@@ -1,11 +1,8 @@
 //! Attention over the picks, and gather.
 
-use super::memory::{Host, Locate, Located, Memory, Slices, distinct_masks, wide};
+use super::memory::{Host, Locate, Memory, Slices, distinct_masks, wide};
 use crate::error::{Result, ensure};
 use crate::ffi::{self, Descriptor, ggml_topk_attend_desc, ggml_topk_cells, ggml_topk_gather_desc};
-use crate::ops::attend::AttendShape;
-use crate::ops::gather::GatherShape;
-use crate::ops::host_cache::through::Through;
 use crate::{Backend, Cell, Flags, Format, KeyType, TopK, WorkingSet, f16};
 
 /// For each head of each query, a softmax over the cells that the query's lists name, and the weighted sum of
@@ -167,8 +164,7 @@ impl Attention {
 
     /// Attends to one or two lists in host memory. `result` receives a value's numbers for each head of each row.
     pub fn attend<Q: Cell, R: Cell>(&self, lists: &[List], heads: &Heads<Q>, result: &mut [R]) -> Result<()> {
-        // SAFETY: `attending` checks the slices' sizes.
-        unsafe { self.top.on_host(self.attending(None, lists, heads, result, &mut Slices)?) }
+        self.attending(None, lists, heads, result, &mut Slices)
     }
 
     /// Copies the rows that the lists name, so that other attention can finish on them.
@@ -185,8 +181,7 @@ impl Attention {
     /// # Ok::<(), ggml_topk::Error>(())
     /// ```
     pub fn gather<T: Cell>(&self, lists: &[List], to: Slots<Host, T>) -> Result<()> {
-        // SAFETY: `gathering` checks the slices' sizes.
-        unsafe { self.top.on_host(self.gathering(None, lists, to, &mut Slices)?) }
+        self.gathering(None, lists, to, &mut Slices)
     }
 
     pub(super) fn attending<'a, Q: Cell, R: Cell, M: Memory>(
@@ -196,14 +191,15 @@ impl Attention {
         heads: &Heads<'a, Q, M>,
         result: &'a mut M::Array<R>,
         memory: &mut impl Locate<'a, M>,
-    ) -> Result<Located<Through<AttendShape>>> {
+    ) -> Result<()> {
         let mut desc = heads.describe(self.locate(set, lists, memory)?, R::FORMAT);
         desc.parse()?;
         let (all_heads, [key_size, value_size]) = (self.top.rows * heads.count, self.sizes);
         desc.q = memory.input("q", Some(heads.q), [all_heads, key_size])?.cast();
         desc.sinks = memory.input("sinks", heads.sinks, [1, heads.count])?;
         desc.result = memory.output("result", Some(result), [all_heads, value_size])?.cast();
-        desc.parse()
+        // SAFETY: `memory` found each array, and checked its size.
+        unsafe { memory.run(&self.top, desc.parse()?) }
     }
 
     pub(super) fn gathering<'a, M: Memory, T: Cell>(
@@ -212,14 +208,15 @@ impl Attention {
         lists: &[List<'a, M>],
         to: Slots<'a, M, T>,
         memory: &mut impl Locate<'a, M>,
-    ) -> Result<Located<Through<GatherShape>>> {
+    ) -> Result<()> {
         let mut desc = ggml_topk_gather_desc::packed(self.locate(set, lists, memory)?, wide(to.slots))
             .of_type(T::FORMAT);
         let slots = (self.top.rows * self.kv_heads).saturating_mul(to.slots);
         desc.gathered_keys = memory.output("keys", Some(to.keys), [slots, self.sizes[0]])?.cast();
         desc.gathered_values = memory.output("values", to.values, [slots, self.sizes[1]])?.cast();
         desc.gathered_mask = memory.output("mask", Some(to.mask), [slots, 1])?.cast();
-        desc.parse()
+        // SAFETY: `memory` found each array, and checked its size.
+        unsafe { memory.run(&self.top, desc.parse()?) }
     }
 
     /// The sizes and options, with no buffers yet.

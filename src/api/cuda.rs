@@ -31,10 +31,15 @@ impl Memory for Cuda {
 /// The buffers of one call. Each guard records a buffer's use on the stream when it drops, after the launch.
 struct Uses<'a> {
     stream: &'a CudaStream,
+    scratch: Option<&'a mut CudaSlice<u8>>,
     guards: Vec<SyncOnDrop<'a>>,
 }
 
 impl<'a> Uses<'a> {
+    fn new(stream: &'a CudaStream, scratch: Option<&'a mut CudaSlice<u8>>) -> Self {
+        Self { stream, scratch, guards: Vec::new() }
+    }
+
     fn reading<T>(&mut self, name: &str, buffer: &'a impl DevicePtr<T>) -> Result<Extent<*const T>> {
         self.ensure_same_device(name, buffer.stream())?;
         let (address, guard) = buffer.device_ptr(self.stream);
@@ -64,6 +69,13 @@ impl<'a> Locate<'a, Cuda> for Uses<'a> {
 
     fn write<T>(&mut self, name: &str, array: &'a mut CudaSlice<T>) -> Result<Extent<*mut T>> {
         self.writing(name, array)
+    }
+
+    unsafe fn run<O: Op>(&mut self, settings: &TopK, (op, buffers): Located<O>) -> Result<()> {
+        let scratch = self.scratch.take().map(|buffer| self.writing("scratch", buffer)).transpose()?;
+        let (scratch, scratch_size) = scratch.unwrap_or_default();
+        // SAFETY: the buffers are this device's, and cudarc frees none before its stream's recorded uses are done.
+        unsafe { op.call(&buffers, &Exec { scratch, scratch_size, ..settings.cuda_exec(self.stream)? }) }
     }
 }
 
@@ -98,29 +110,11 @@ impl TopK {
         values: Option<&mut CudaSlice<f32>>,
         scratch: Option<&mut CudaSlice<u8>>,
     ) -> Result<()> {
+        let uses = &mut Uses::new(stream, scratch);
+        let (input, indices) = (uses.reading("input", input)?, uses.writing("indices", indices)?);
+        let call = self.locate(input, [starts, lengths], indices, values, uses)?;
         // SAFETY: `locate` checks the sizes.
-        unsafe {
-            self.queue(stream, scratch, |uses| {
-                let (input, indices) = (uses.reading("input", input)?, uses.writing("indices", indices)?);
-                self.locate(input, [starts, lengths], indices, values, uses)
-            })
-        }
-    }
-
-    /// # Safety
-    /// `locate` finds every buffer through its argument, and refuses one that is too short.
-    unsafe fn queue<'a, O: Op>(
-        &self,
-        stream: &'a CudaStream,
-        scratch: Option<&'a mut CudaSlice<u8>>,
-        locate: impl FnOnce(&mut Uses<'a>) -> Result<Located<O>>,
-    ) -> Result<()> {
-        let mut uses = Uses { stream, guards: Vec::new() };
-        let (op, buffers) = locate(&mut uses)?;
-        let scratch = scratch.map(|buffer| uses.writing("scratch", buffer)).transpose()?;
-        let (scratch, scratch_size) = scratch.unwrap_or_default();
-        // SAFETY: the buffers are this device's, and cudarc frees none before its stream's recorded uses are done.
-        unsafe { op.call(&buffers, &Exec { scratch, scratch_size, ..self.cuda_exec(stream)? }) }
+        unsafe { uses.run(self, call) }
     }
 
     /// Also makes the stream's device the thread's current one.
@@ -145,13 +139,11 @@ impl Draft {
         logprobs: &mut impl DevicePtrMut<f32>,
         scratch: Option<&mut CudaSlice<u8>>,
     ) -> Result<()> {
+        let uses = &mut Uses::new(stream, scratch);
+        let (input, ids) = (uses.reading("input", input)?, uses.writing("ids", ids)?);
+        let call = self.locate(input, ids, uses.writing("logprobs", logprobs)?)?;
         // SAFETY: `locate` checks the sizes.
-        unsafe {
-            self.top.queue(stream, scratch, |uses| {
-                let (input, ids) = (uses.reading("input", input)?, uses.writing("ids", ids)?);
-                self.locate(input, ids, uses.writing("logprobs", logprobs)?)
-            })
-        }
+        unsafe { uses.run(&self.top, call) }
     }
 }
 
@@ -169,10 +161,10 @@ impl Sampler {
         batch: Batch<'a, Cuda>,
         scratch: Option<&'a mut CudaSlice<u8>>,
     ) -> Result<()> {
+        let uses = &mut Uses::new(stream, scratch);
+        let call = self.locate(uses.reading("input", input)?, batch, uses)?;
         // SAFETY: `locate` checks the sizes.
-        unsafe {
-            self.top.queue(stream, scratch, |uses| self.locate(uses.reading("input", input)?, batch, uses))
-        }
+        unsafe { uses.run(&self.top, call) }
     }
 }
 
@@ -192,10 +184,7 @@ impl Indexer {
         values: Option<&mut CudaSlice<f32>>,
         scratch: &mut CudaSlice<u8>,
     ) -> Result<()> {
-        // SAFETY: `locate` checks the sizes.
-        unsafe {
-            self.top.queue(stream, Some(scratch), |uses| self.locate(inputs, Some(indices), values, uses))
-        }
+        self.running(inputs, Some(indices), values, &mut Uses::new(stream, Some(scratch)))
     }
 
     /// The same for [`scores`](Self::scores), which needs no scratch.
@@ -205,8 +194,7 @@ impl Indexer {
         inputs: &IndexerInputs<Cuda>,
         scores: &mut CudaSlice<f32>,
     ) -> Result<()> {
-        // SAFETY: `locate` checks the sizes.
-        unsafe { self.top.queue(stream, None, |uses| self.locate(inputs, None, Some(scores), uses)) }
+        self.running(inputs, None, Some(scores), &mut Uses::new(stream, None))
     }
 
     /// The same with a [`block_size`](Self::block_size), which does need scratch.
@@ -217,8 +205,7 @@ impl Indexer {
         maxima: &mut CudaSlice<f32>,
         scratch: &mut CudaSlice<u8>,
     ) -> Result<()> {
-        // SAFETY: `locate` checks the sizes.
-        unsafe { self.top.queue(stream, Some(scratch), |uses| self.locate(inputs, None, Some(maxima), uses)) }
+        self.running(inputs, None, Some(maxima), &mut Uses::new(stream, Some(scratch)))
     }
 }
 
@@ -244,8 +231,7 @@ impl Attention {
         result: &'a mut CudaSlice<R>,
         scratch: Option<&'a mut CudaSlice<u8>>,
     ) -> Result<()> {
-        // SAFETY: `attending` checks the sizes.
-        unsafe { self.top.queue(stream, scratch, |uses| self.attending(None, lists, heads, result, uses)) }
+        self.attending(None, lists, heads, result, &mut Uses::new(stream, scratch))
     }
 
     /// The same for [`gather`](Self::gather), which needs no scratch.
@@ -255,8 +241,7 @@ impl Attention {
         lists: &[List<'a, Cuda>],
         to: Slots<'a, Cuda, T>,
     ) -> Result<()> {
-        // SAFETY: `gathering` checks the sizes.
-        unsafe { self.top.queue(stream, None, |uses| self.gathering(None, lists, to, uses)) }
+        self.gathering(None, lists, to, &mut Uses::new(stream, None))
     }
 
     /// The scratch of [`attend_through_cuda`](Self::attend_through_cuda).
@@ -281,10 +266,7 @@ impl Attention {
         result: &'a mut CudaSlice<R>,
         scratch: Option<&'a mut CudaSlice<u8>>,
     ) -> Result<()> {
-        // SAFETY: `attending` checks the sizes.
-        unsafe {
-            self.top.queue(stream, scratch, |uses| self.attending(Some(set), lists, heads, result, uses))
-        }
+        self.attending(Some(set), lists, heads, result, &mut Uses::new(stream, scratch))
     }
 
     /// Queues [`gather_through`](Self::gather_through).
@@ -295,8 +277,7 @@ impl Attention {
         lists: &[List<'a, Cuda>],
         to: Slots<'a, Cuda, T>,
     ) -> Result<()> {
-        // SAFETY: `gathering` checks the sizes.
-        unsafe { self.top.queue(stream, None, |uses| self.gathering(Some(set), lists, to, uses)) }
+        self.gathering(Some(set), lists, to, &mut Uses::new(stream, None))
     }
 
     /// Queues [`fetch`](Self::fetch).
@@ -307,8 +288,7 @@ impl Attention {
         lists: &[List<'a, Cuda>],
         lines: &'a mut CudaSlice<i32>,
     ) -> Result<()> {
-        // SAFETY: `fetching` checks the sizes.
-        unsafe { self.top.queue(stream, None, |uses| self.fetching(set, lists, lines, uses)) }
+        self.fetching(set, lists, lines, &mut Uses::new(stream, None))
     }
 
     /// Queues [`store`](Self::store).
@@ -318,7 +298,6 @@ impl Attention {
         set: WorkingSet<'a, Cuda>,
         new: NewRows<'a, Cuda>,
     ) -> Result<()> {
-        // SAFETY: `storing` checks the sizes.
-        unsafe { self.top.queue(stream, None, |uses| self.storing(set, new, uses)) }
+        self.storing(set, new, &mut Uses::new(stream, None))
     }
 }

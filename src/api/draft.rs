@@ -1,6 +1,6 @@
 //! Top-k with log-probabilities.
 
-use super::memory::{Extent, Located, ensure_holds, extent, extent_mut};
+use super::memory::{Extent, Locate, Located, Slices, ensure_holds, extent, extent_mut};
 use crate::error::Result;
 use crate::ops::draft::DraftShape;
 use crate::ops::topk::{Buffers, Outputs};
@@ -41,7 +41,7 @@ impl Draft {
     /// Drafts from host memory.
     pub fn select<T: Cell>(&self, input: &[T], ids: &mut [i32], logprobs: &mut [f32]) -> Result<()> {
         // SAFETY: `locate` checks the slices' sizes.
-        unsafe { self.top.on_host(self.locate(extent(input), extent_mut(ids), extent_mut(logprobs))?) }
+        unsafe { Slices.run(&self.top, self.locate(extent(input), extent_mut(ids), extent_mut(logprobs))?) }
     }
 
     pub(super) fn shape<T: Cell>(&self) -> Result<DraftShape> {

@@ -1,9 +1,8 @@
 //! A cache in host memory, and its working set.
 
-use super::memory::{Host, Locate, Located, Memory, Slices, wide};
+use super::memory::{Host, Locate, Memory, Slices, wide};
 use crate::error::Result;
 use crate::ffi::{self, Descriptor, ggml_topk_fetch_desc, ggml_topk_store_desc, ggml_topk_working_set};
-use crate::ops::host_cache::{fetch::FetchShape, store::StoreShape};
 use crate::{Attention, Cell, Heads, List, Slots};
 
 /// The most recently picked cells of the lists that are [`on_host`](List::on_host). Each takes one line.
@@ -82,19 +81,11 @@ impl<'a, M: Memory> WorkingSet<'a, M> {
 
     /// The sizes and options, with no buffers yet.
     pub(super) fn describe(&self) -> ggml_topk_working_set {
-        let [capacity, cols, streams, first_stream, heads, preloaded] =
-            [self.capacity, self.cols, self.streams, self.first_stream, self.heads, self.preloaded].map(wide);
         let options = if self.forget { ffi::GGML_TOPK_WORKING_SET_FORGET } else { 0 };
-        ggml_topk_working_set {
-            options,
-            capacity,
-            cols,
-            streams,
-            first_stream,
-            heads,
-            preloaded,
-            ..Default::default()
-        }
+        let mut set = ggml_topk_working_set { options, ..Default::default() };
+        [set.capacity, set.cols, set.streams, set.first_stream, set.heads, set.preloaded] =
+            [self.capacity, self.cols, self.streams, self.first_stream, self.heads, self.preloaded].map(wide);
+        set
     }
 
     /// The same with the buffers, for cells whose keys and values have these bytes.
@@ -136,27 +127,23 @@ impl Attention {
         heads: &Heads<Q>,
         result: &mut [R],
     ) -> Result<()> {
-        // SAFETY: `attending` checks the slices' sizes.
-        unsafe { self.top.on_host(self.attending(Some(set), lists, heads, result, &mut Slices)?) }
+        self.attending(Some(set), lists, heads, result, &mut Slices)
     }
 
     /// The same for [`gather`](Self::gather).
     pub fn gather_through<T: Cell>(&self, set: WorkingSet, lists: &[List], to: Slots<Host, T>) -> Result<()> {
-        // SAFETY: `gathering` checks the slices' sizes.
-        unsafe { self.top.on_host(self.gathering(Some(set), lists, to, &mut Slices)?) }
+        self.gathering(Some(set), lists, to, &mut Slices)
     }
 
     /// Brings every cell that the lists name into `set`, for a host's own kernels. `lines` receives the line of each slot
     /// of each row, or of each of its KV heads if those have their own picks, or -1.
     pub fn fetch(&self, set: WorkingSet, lists: &[List], lines: &mut [i32]) -> Result<()> {
-        // SAFETY: `fetching` checks the slices' sizes.
-        unsafe { self.top.on_host(self.fetching(set, lists, lines, &mut Slices)?) }
+        self.fetching(set, lists, lines, &mut Slices)
     }
 
     /// Writes rows to a cache in host memory, and drops their cells from `set`.
     pub fn store(&self, set: WorkingSet, new: NewRows) -> Result<()> {
-        // SAFETY: `storing` checks the slices' sizes.
-        unsafe { self.top.on_host(self.storing(set, new, &mut Slices)?) }
+        self.storing(set, new, &mut Slices)
     }
 
     pub(super) fn fetching<'a, M: Memory>(
@@ -165,14 +152,15 @@ impl Attention {
         lists: &[List<'a, M>],
         lines: &'a mut M::Array<i32>,
         memory: &mut impl Locate<'a, M>,
-    ) -> Result<Located<FetchShape>> {
+    ) -> Result<()> {
         let (size, cells) =
             (size_of::<ggml_topk_fetch_desc>() as u32, self.locate(Some(set), lists, memory)?);
         let desc = ggml_topk_fetch_desc { size, cells, ..Default::default() };
         let (shape, _) = desc.parse()?;
         let lines =
             memory.output("lines", Some(lines), [shape.lists() as usize, shape.cells.slots() as usize])?;
-        ggml_topk_fetch_desc { lines, ..desc }.parse()
+        // SAFETY: `memory` found each array, and checked its size.
+        unsafe { memory.run(&self.top, ggml_topk_fetch_desc { lines, ..desc }.parse()?) }
     }
 
     pub(super) fn storing<'a, M: Memory>(
@@ -180,7 +168,7 @@ impl Attention {
         set: WorkingSet<'a, M>,
         new: NewRows<'a, M>,
         memory: &mut impl Locate<'a, M>,
-    ) -> Result<Located<StoreShape>> {
+    ) -> Result<()> {
         let (count, cells) = (self.top.rows, set.cols.saturating_mul(set.streams.max(1)));
         let desc = ggml_topk_store_desc {
             size: size_of::<ggml_topk_store_desc>() as u32,
@@ -192,6 +180,7 @@ impl Attention {
             cache_stride: ffi::GGML_TOPK_PACKED,
             working_set: set.locate([0; 2], memory)?,
         };
-        desc.parse()
+        // SAFETY: `memory` found each array, and checked its size.
+        unsafe { memory.run(&self.top, desc.parse()?) }
     }
 }

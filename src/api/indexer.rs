@@ -1,9 +1,9 @@
 //! The indexer.
 
-use super::memory::{Host, Locate, Located, Memory, Slices, distinct_masks, wide};
+use super::memory::{Host, Locate, Memory, Slices, distinct_masks, wide};
 use crate::error::Result;
 use crate::ffi::{self, Descriptor, ggml_topk_indexer_desc};
-use crate::ops::indexer::{DEFAULT_SCRATCH_CAP, HEAD_SIZE, IndexerShape};
+use crate::ops::indexer::{DEFAULT_SCRATCH_CAP, HEAD_SIZE};
 use crate::{KeyType, TopK, f16};
 
 /// Scores each cell by the sum over heads of weight x max(q . key, 0), plus a mask, and picks each query's best.
@@ -133,14 +133,12 @@ impl Indexer {
         indices: &mut [i32],
         values: Option<&mut [f32]>,
     ) -> Result<()> {
-        // SAFETY: `locate` checks the slices' sizes.
-        unsafe { self.top.on_host(self.locate(inputs, Some(indices), values, &mut Slices)?) }
+        self.running(inputs, Some(indices), values, &mut Slices)
     }
 
     /// Writes every score, with -inf where a row sees no cell.
     pub fn scores(&self, inputs: &IndexerInputs, scores: &mut [f32]) -> Result<()> {
-        // SAFETY: `locate` checks the slices' sizes.
-        unsafe { self.top.on_host(self.locate(inputs, None, Some(scores), &mut Slices)?) }
+        self.running(inputs, None, Some(scores), &mut Slices)
     }
 
     /// The sizes and options, with no buffers yet. Unless it `picks`, the call gives all scores.
@@ -168,14 +166,14 @@ impl Indexer {
         })
     }
 
-    /// Refuses arrays that are too short for the sizes. Without `indices`, the call gives all scores.
-    pub(super) fn locate<'a, M: Memory>(
+    /// Runs the call, unless an array is too short for the sizes. Without `indices`, it gives all scores.
+    pub(super) fn running<'a, M: Memory>(
         &self,
         inputs: &IndexerInputs<'a, M>,
         indices: Option<&'a mut M::Array<i32>>,
         values: Option<&'a mut M::Array<f32>>,
         memory: &mut impl Locate<'a, M>,
-    ) -> Result<Located<IndexerShape>> {
+    ) -> Result<()> {
         let mut desc = self.describe(indices.is_some())?;
         let (TopK { rows, cols, .. }, slots) = (self.top, desc.parse()?.0.top.k as usize);
         let (queries, masks) = (desc.queries as usize, distinct_masks(self.streams, self.mask_streams));
@@ -198,6 +196,7 @@ impl Indexer {
         desc.candidates = memory.input("candidates", inputs.candidates, [rows, self.candidates[0]])?;
         desc.indices = memory.output("indices", indices, [rows, slots])?;
         desc.values = memory.output("values", values, [rows, slots])?;
-        desc.parse()
+        // SAFETY: `memory` found each array, and checked its size.
+        unsafe { memory.run(&self.top, desc.parse()?) }
     }
 }

@@ -1,9 +1,10 @@
 //! Where a caller's arrays lie, and whether they are long enough.
 
-use crate::SCRATCH_ALIGNMENT;
 use crate::cell::sealed::Sealed;
 use crate::error::{Result, ensure};
+use crate::exec::Exec;
 use crate::ops::Op;
+use crate::{Backend, SCRATCH_ALIGNMENT, TopK};
 use std::cell::Cell;
 use std::ptr::{null, null_mut};
 
@@ -27,10 +28,14 @@ pub(crate) type Extent<P> = (P, usize);
 /// A call's shape, and buffers that are long enough for it.
 pub(super) type Located<O> = (O, <O as Op>::Buffers);
 
-/// Finds the arrays of one kind of memory.
+/// Finds the arrays of one kind of memory, and runs a call on them.
 pub(super) trait Locate<'a, M: Memory> {
     fn read<T>(&mut self, name: &str, array: &'a M::Array<T>) -> Result<Extent<*const T>>;
     fn write<T>(&mut self, name: &str, array: &'a mut M::Array<T>) -> Result<Extent<*mut T>>;
+
+    /// # Safety
+    /// Every buffer is an array of this memory that is long enough, and is still borrowed.
+    unsafe fn run<O: Op>(&mut self, settings: &TopK, call: Located<O>) -> Result<()>;
 
     /// The start of `rows` packed rows of `width`, or null.
     fn input<T>(
@@ -65,6 +70,20 @@ impl<'a> Locate<'a, Host> for Slices {
 
     fn write<T>(&mut self, _: &str, array: &'a mut [T]) -> Result<Extent<*mut T>> {
         Ok(extent_mut(array))
+    }
+
+    /// On the CPU or an emulator, with the scratch that the call asks for.
+    unsafe fn run<O: Op>(&mut self, settings: &TopK, (op, buffers): Located<O>) -> Result<()> {
+        let backend = settings.backend;
+        let on_host = matches!(backend, Backend::Cpu | Backend::Emu32 | Backend::Emu64);
+        ensure!(on_host, InvalidArgument, "slices are host memory, which the {backend} backend cannot read");
+
+        let exec = settings.exec(backend);
+        let scratch_size = op.scratch_size(&exec)?;
+        // SAFETY: the caller's promise, and host backends finish before they return.
+        with_scratch(scratch_size, |scratch| unsafe {
+            op.call(&buffers, &Exec { scratch, scratch_size, ..exec })
+        })
     }
 }
 

@@ -84,7 +84,7 @@ impl Sampler {
     /// Samples from host memory.
     pub fn sample<T: Cell>(&self, input: &[T], batch: Batch) -> Result<()> {
         // SAFETY: `locate` checks the slices' sizes.
-        unsafe { self.top.on_host(self.locate(extent(input), batch, &mut Slices)?) }
+        unsafe { Slices.run(&self.top, self.locate(extent(input), batch, &mut Slices)?) }
     }
 
     pub(super) fn shape<T: Cell>(&self) -> Result<SampleShape> {

@@ -1,11 +1,8 @@
 //! Top-k, and what the other ops' builders take from it.
 
-use super::memory::{
-    Extent, Locate, Located, Memory, Slices, ensure_holds, extent, extent_mut, with_scratch,
-};
+use super::memory::{Extent, Locate, Located, Memory, Slices, ensure_holds, extent, extent_mut};
 use crate::error::{Result, ensure};
 use crate::exec::Exec;
-use crate::ops::Op;
 use crate::ops::topk::{Buffers, Outputs, Shape};
 use crate::workers::Threads;
 use crate::{Algo, Backend, Cell, Flags, Order};
@@ -31,7 +28,7 @@ pub struct TopK {
     pub(super) order: Order,
     algo: Algo,
     flags: Flags,
-    backend: Backend,
+    pub(super) backend: Backend,
     threads: usize,
 }
 
@@ -79,24 +76,7 @@ impl TopK {
     ) -> Result<()> {
         let (input, indices) = (extent(input), extent_mut(indices));
         // SAFETY: `locate` checks the slices' sizes.
-        unsafe { self.on_host(self.locate(input, [starts, lengths], indices, values, &mut Slices)?) }
-    }
-
-    /// Runs a call on the CPU or an emulator, with the scratch that it asks for.
-    ///
-    /// # Safety
-    /// The buffers are initialised host memory with the extents that `op` states.
-    pub(super) unsafe fn on_host<O: Op>(&self, (op, buffers): Located<O>) -> Result<()> {
-        let backend = self.backend;
-        let on_host = matches!(backend, Backend::Cpu | Backend::Emu32 | Backend::Emu64);
-        ensure!(on_host, InvalidArgument, "slices are host memory, which the {backend} backend cannot read");
-
-        let exec = self.exec(backend);
-        let scratch_size = op.scratch_size(&exec)?;
-        // SAFETY: the caller's promise, and host backends finish before they return.
-        with_scratch(scratch_size, |scratch| unsafe {
-            op.call(&buffers, &Exec { scratch, scratch_size, ..exec })
-        })
+        unsafe { Slices.run(self, self.locate(input, [starts, lengths], indices, values, &mut Slices)?) }
     }
 
     pub(crate) fn shape<T: Cell>(&self) -> Result<Shape> {

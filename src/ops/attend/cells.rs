@@ -22,6 +22,7 @@ pub(crate) struct CellBuffers<T> {
     pub set: SetBuffers,
     /// The passes before this one.
     pub pass: u32,
+    /// The op's other arrays.
     pub own: T,
 }
 

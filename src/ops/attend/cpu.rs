@@ -181,6 +181,7 @@ impl CpuPlan {
     }
 }
 
+/// Whether one register holds a lane for each head.
 #[inline(always)]
 fn is_wide<S: Simd>(_: S) -> bool {
     S::f32s::LEN == LANES

@@ -23,7 +23,7 @@ pub(crate) struct FetchShape {
     pub set: SetShape,
 }
 
-/// Its own is the array of lines.
+/// Its `own` array receives each slot's line, and may be null.
 pub(crate) type FetchBuffers = CellBuffers<*mut i32>;
 
 impl FetchShape {

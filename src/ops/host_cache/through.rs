@@ -123,13 +123,10 @@ impl<O: ReadsCells, P: Plan<O::Buffers>> ThroughPlan<'_, O, P> {
             let step = u32::from(on_host) * step;
             list.range = [pass * step, if is_last { list.range[1] } else { (pass + 1) * step }];
         }
+        let fetching = FetchBuffers { lists: *lists, set, pass, own: std::ptr::null_mut() };
         // SAFETY: the caller's promise, and `Through::new` sized the part for the working set.
         unsafe {
-            fetch.run(
-                self.gpu,
-                &FetchBuffers { lists: *lists, set, pass, own: std::ptr::null_mut() },
-                exec,
-            )?;
+            fetch.run(self.gpu, &fetching, exec)?;
             for (list, _) in lists.iter_mut().zip(fetch.on_host).filter(|list| list.1) {
                 list.cache = fetch.fetched(&set);
             }

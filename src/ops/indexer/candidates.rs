@@ -3,14 +3,16 @@
 
 use super::abi::{CandidateCall, Candidates, Columns, Form, Operands};
 use super::sift::SiftingPlan;
-use super::steps::{PiecewisePlan, Steps, working_exec};
+use super::steps::{PiecewisePlan, Steps};
 use super::{IndexerBuffers, IndexerShape};
+use crate::Backend;
 use crate::error::{Result, ensure};
 use crate::exec::Exec;
 use crate::ops::Plan;
 use crate::ops::cache::abi::{Batch, Visibility};
 use crate::ops::cache::at;
 use crate::span::advance;
+use crate::workers::Threads;
 
 pub(super) struct IndexerPlan<S> {
     batch: Batch,
@@ -63,11 +65,16 @@ impl<S: Steps> Plan<IndexerBuffers> for IndexerPlan<S> {
     }
 
     unsafe fn run(&self, all: &IndexerBuffers, exec: &Exec) -> Result<()> {
+        // Workers that cannot wait for each other leave to the first any steps that meet in scratch.
+        let alone = exec.backend == Backend::Cpu && !exec.threads.can_wait() && self.scratch_size() > 0;
+        if alone && !exec.threads.leads() {
+            return Ok(());
+        }
+        let exec = if alone { Exec { threads: Threads::Own(1), ..*exec } } else { *exec };
         if self.bits_bytes == 0 {
             // SAFETY: the caller's promise.
-            return unsafe { self.of_part().run(all, exec) };
+            return unsafe { self.of_part().run(all, &exec) };
         }
-        let Some(exec) = working_exec(exec) else { return Ok(()) };
         let rest = Exec { scratch: exec.scratch.wrapping_add(self.bits_bytes as usize), ..exec };
         let (part, Form { batch: step, cols, .. }) = (&self.pieces.shape, self.pieces.shape.form);
         let (bits, pitch) = (exec.scratch.cast::<u32>(), 4 * i64::from(cols.div_ceil(32)));

@@ -9,14 +9,13 @@
 use super::abi::{CandidateCall, Carry, Columns, Form, LEAST_BLOCK_CELLS, MaximaCall, Scoring, SeenCall};
 use super::pieces::{Pieces, RowLimits};
 use super::{IndexerBuffers, IndexerShape, Yields};
+use crate::Order;
 use crate::error::Result;
 use crate::exec::Exec;
 use crate::ops::Plan;
 use crate::ops::cache::abi::{RowFormat, Visibility};
 use crate::ops::topk::{Buffers, Outputs, Shape};
 use crate::span::advance;
-use crate::workers::Threads;
-use crate::{Backend, Order};
 use std::ops::Range;
 use std::ptr::{null, null_mut};
 
@@ -37,16 +36,6 @@ pub(super) trait Steps {
     unsafe fn carry(&self, carry: &Carry, exec: &Exec) -> Result<()>;
     unsafe fn pick_seen(&self, call: &SeenCall, exec: &Exec) -> Result<()>;
     unsafe fn block_maxima(&self, call: &MaximaCall, exec: &Exec) -> Result<()>;
-}
-
-/// Workers that cannot wait for each other leave the steps to the first. The others get `None`.
-pub(super) fn working_exec(exec: &Exec) -> Option<Exec> {
-    let alone = exec.backend == Backend::Cpu && !exec.threads.can_wait();
-    if alone {
-        exec.threads.leads().then_some(Exec { threads: Threads::Own(1), ..*exec })
-    } else {
-        Some(*exec)
-    }
 }
 
 pub(super) struct PiecewisePlan<S> {
@@ -70,9 +59,6 @@ impl<S: Steps> Plan<IndexerBuffers> for PiecewisePlan<S> {
     }
 
     unsafe fn run(&self, IndexerBuffers { operands, outputs }: &IndexerBuffers, exec: &Exec) -> Result<()> {
-        let Some(exec) = &(if self.scratch_size() > 0 { working_exec(exec) } else { Some(*exec) }) else {
-            return Ok(());
-        };
         for slice in self.shape.slices(self.pieces.slice) {
             let columns = if self.shape.yields.picks() { Columns::Seen } else { Columns::All };
             let (whole, outputs) =
