@@ -14,6 +14,7 @@ use crate::op::timing::{self, FEW_REPLAYS, Graph, ROTATED_BYTES};
 use anyhow::Result;
 use call::{Heads, HeadsSpec};
 use cells::{Cells, CellsSpec};
+use clap::ValueEnum;
 use ggml_topk::Format;
 use itertools::{Itertools, iproduct};
 use model::Model;
@@ -72,7 +73,8 @@ fn bench(sweep: &Sweep, shared @ Options { attend: options, .. }: &Options, atte
         let turns = (ROTATED_BYTES / 4 / (queries * spec.slots() * cell_bytes)).clamp(1, 64);
         let turns = if spec.working_set > 0 { turns.max(2) } else { turns };
         let cells = Cells::new(CellsSpec { queries: queries * turns, ..spec }, 0);
-        let (settings, model) = (Settings { sets: turns, ..sweep.settings }, crate::output::word(model));
+        let settings = Settings { sets: turns, ..sweep.settings };
+        let model = model.to_possible_value().expect("--model names each").get_name().to_owned();
         let all_heads = shared.heads.iter().map(|&heads| heads.into()).pad_using(1, |_| own.heads);
         for (heads, &format) in iproduct!(all_heads, &options.q_type) {
             let timed = if attends {
