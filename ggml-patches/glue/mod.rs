@@ -11,25 +11,26 @@ mod settled;
 #[cfg(test)]
 mod tests;
 
-/// Items that C++ lends for a call.
+/// Items that C++ lends for a call, and that only it can make. As with a reference, it promises that they are valid, and
+/// that nothing else refers to those that the call writes.
 #[repr(C)]
 pub struct Span<T> {
     data: *mut T,
     size: usize,
 }
 
-impl<T> Span<T> {
-    /// # Safety
-    /// Unless it is empty, the span is readable for `'a`.
-    unsafe fn items<'a>(&self) -> &'a [T] {
-        // SAFETY: the caller's promise.
+impl<T> std::ops::Deref for Span<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        // SAFETY: its maker's promise.
         if self.size == 0 { &[] } else { unsafe { std::slice::from_raw_parts(self.data, self.size) } }
     }
+}
 
-    /// # Safety
-    /// Unless it is empty, the span is writable for `'a`, and nothing else refers to it.
-    unsafe fn items_mut<'a>(&self) -> &'a mut [T] {
-        // SAFETY: the caller's promise.
+impl<T> std::ops::DerefMut for Span<T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        // SAFETY: its maker's promise.
         if self.size == 0 { &mut [] } else { unsafe { std::slice::from_raw_parts_mut(self.data, self.size) } }
     }
 }

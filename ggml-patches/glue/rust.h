@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include "ggml-topk.h"
 
 namespace topk {
 
@@ -57,6 +58,7 @@ struct PooledSequence {
     Span<uint32_t> pools;
     Span<uint32_t> marks;
     size_t first_row;
+    size_t pool_size;
     bool in_batch;
     int32_t edited;
 };
@@ -69,7 +71,6 @@ struct PooledToken {
 struct PooledBatch {
     Span<PooledSequence> sequences;
     Span<PooledToken> tokens;
-    size_t pool_size;
     bool by_order;
     uint32_t generation;
     size_t new_pools;
@@ -80,11 +81,6 @@ struct Listed {
     bool in_batch;
     size_t start;
     size_t pools;
-};
-
-struct PoolMemory {
-    Span<Listed> sequences;
-    Span<uint8_t> taken;
 };
 
 struct PoolInputs {
@@ -132,13 +128,6 @@ struct Attention {
     int64_t stream_tokens;
 };
 
-struct Cuts {
-    int32_t top_k;
-    float top_p;
-    float min_p;
-    int32_t min_keep;
-};
-
 extern "C" {
 
 bool ggml_topk_glue_fill_prefixes(Bits bits, Span<int32_t> visible, size_t cells);
@@ -149,7 +138,7 @@ bool ggml_topk_glue_pack(Bits bits, Span<uint16_t> halves, Span<uint32_t> floats
 
 bool ggml_topk_glue_find_terms(Span<uint32_t> dense, Span<int32_t> places, Span<uint32_t> terms);
 
-bool ggml_topk_glue_fill_pools(PooledBatch batch, PoolMemory last, PoolInputs to);
+bool ggml_topk_glue_fill_pools(PooledBatch batch, Span<Listed> listed, Span<uint8_t> taken, PoolInputs to);
 
 Route ggml_topk_glue_route_scoring(Scoring scoring);
 
@@ -163,7 +152,7 @@ int64_t ggml_topk_glue_hidden_cells(int64_t operations, int64_t cell_bytes);
 
 int64_t ggml_topk_glue_most_slices(int64_t tokens);
 
-bool ggml_topk_glue_is_settled(Cuts cuts, Span<float> legal, size_t unseen, float bound);
+bool ggml_topk_glue_is_settled(const ggml_topk_sample_params *cuts, Span<float> legal, size_t unseen, float bound);
 
 }  // extern "C"
 

@@ -4,6 +4,7 @@ use super::Span;
 use super::bits::*;
 use super::route::*;
 use super::settled::*;
+use crate::SampleParams;
 use rand::{Rng, SeedableRng, rngs::SmallRng, seq::SliceRandom};
 
 fn span<T>(items: &mut [T]) -> Span<T> {
@@ -38,10 +39,7 @@ fn a_causal_token_sees_old_cells_and_its_share_of_recent_ones() {
         let mut tokens = [4, 0, 2].map(|row| CausalToken { row, seen: random.random_range(0..=20) });
         let mut words = [!0u32; 5 * 8];
         let bits = Bits { words: span(&mut words), row_words: 8 };
-        // SAFETY: the spans are of live arrays.
-        assert!(unsafe {
-            ggml_topk_glue_fill_causal(bits, span(&mut cells), span(&mut recent), span(&mut tokens))
-        });
+        assert!(ggml_topk_glue_fill_causal(bits, span(&mut cells), span(&mut recent), span(&mut tokens)));
         for token in &tokens {
             let sees = |cell| own.contains(&cell) && !recent[token.seen..].contains(&cell);
             assert!((0..256).all(|cell| has(&words[token.row * 8..], cell as usize) == sees(cell)));
@@ -57,8 +55,7 @@ fn packing_keeps_each_cell_and_refuses_a_bias() {
         (0..140).map(|i| if shown(i) { 0 } else { f32::NEG_INFINITY.to_bits() }).collect();
     let mut words = [!0u32; 8];
     let pack = |words: &mut [u32], mask: &mut [u32]| {
-        // SAFETY: the spans are of live arrays.
-        unsafe { ggml_topk_glue_pack(Bits { words: span(words), row_words: 4 }, span(&mut []), span(mask)) }
+        ggml_topk_glue_pack(Bits { words: span(words), row_words: 4 }, span(&mut []), span(mask))
     };
     assert!(pack(&mut words, &mut mask));
     for (row, words) in words.chunks(4).enumerate() {
@@ -72,8 +69,7 @@ fn packing_keeps_each_cell_and_refuses_a_bias() {
 fn a_row_has_one_term_or_is_refused() {
     let (mut dense, mut places, mut terms) = ([0u32; 3 * 100], [-1; 3], [9; 3]);
     (dense[70], dense[299]) = (5, 6);
-    // SAFETY: the spans are of live arrays.
-    let mut find = |dense: &mut [u32]| unsafe {
+    let mut find = |dense: &mut [u32]| {
         ggml_topk_glue_find_terms(span(dense), span(&mut places), span(&mut terms)).then_some((places, terms))
     };
     assert_eq!(find(&mut dense), Some(([70, 0, 99], [5, 0, 6])));
@@ -176,7 +172,7 @@ fn slices_of_scores_fit_their_budget_and_their_number() {
 }
 
 /// What llama.cpp's cuts leave of `logits`, which are sorted.
-fn survivors(cuts: Cuts, logits: &[f32]) -> usize {
+fn survivors(cuts: SampleParams, logits: &[f32]) -> usize {
     let top = &logits[..if cuts.top_k > 0 { logits.len().min(cuts.top_k as usize) } else { logits.len() }];
     let mass = |count: usize| top[..count].iter().map(|logit| f64::from(logit - top[0]).exp()).sum::<f64>();
     let top_p = (1..top.len())
@@ -193,14 +189,15 @@ fn a_settled_search_leaves_what_the_whole_one_would() {
         let spread = random.random_range(1.0..60.0);
         let mut logits: Vec<f32> = (0..30).map(|_| random.random_range(0.0..spread)).collect();
         logits.sort_by(|a, b| b.total_cmp(a));
-        let cuts = Cuts {
+        let cuts = SampleParams {
             top_k: [0, 5, 20, 40][random.random_range(0..4)],
             top_p: [1.0, 0.95, 0.5][random.random_range(0..3)],
             min_p: [0.0, 0.05][random.random_range(0..2)],
             min_keep: [0, 0, 4][random.random_range(0..3)],
+            ..SampleParams::default()
         };
         let found = random.random_range(1..20);
-        if is_settled(cuts, &logits[..found], 30 - found, logits[found]) {
+        if ggml_topk_glue_is_settled(&cuts, span(&mut logits[..found]), 30 - found, logits[found]) {
             // The unseen tokens are all legal, or all as good as the bound allows.
             let bounded: Vec<f32> = (0..30).map(|i| logits[i.min(found)]).collect();
             assert_eq!(

@@ -11,11 +11,8 @@ pub struct Bits {
 }
 
 impl Bits {
-    /// # Safety
-    /// As for [`Span::items_mut`].
-    pub(super) unsafe fn rows<'a>(&self) -> std::slice::ChunksExactMut<'a, u32> {
-        // SAFETY: the caller's promise.
-        unsafe { self.words.items_mut() }.chunks_exact_mut(self.row_words)
+    pub(super) fn rows(&mut self) -> std::slice::ChunksExactMut<'_, u32> {
+        self.words.chunks_exact_mut(self.row_words)
     }
 }
 
@@ -33,16 +30,13 @@ pub(super) fn fill_range(row: &mut [u32], cells: Range<usize>) {
 }
 
 /// Token i sees the first `visible[i]` of `cells` cells.
-///
-/// # Safety
-/// The spans are valid, and apart.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ggml_topk_glue_fill_prefixes(bits: Bits, visible: Span<i32>, cells: usize) -> bool {
+pub extern "C" fn ggml_topk_glue_fill_prefixes(mut bits: Bits, visible: Span<i32>, cells: usize) -> bool {
     completes(|| {
-        // SAFETY: the caller's promise.
-        let (rows, visible) = unsafe { (bits.rows(), visible.items()) };
-        assert_eq!(rows.len(), visible.len());
-        rows.zip(visible).for_each(|(row, &count)| fill_range(row, 0..cells.min(count.max(0) as usize)));
+        assert_eq!(bits.rows().len(), visible.len());
+        bits.rows()
+            .zip(&*visible)
+            .for_each(|(row, &count)| fill_range(row, 0..cells.min(count.max(0) as usize)));
     })
 }
 
@@ -56,32 +50,26 @@ pub struct CausalToken {
 
 /// Fills the rows of one sequence's `tokens`. `cells` has a bit for each cell of that sequence. `recent` lists
 /// those that a token may not see, earliest first.
-///
-/// # Safety
-/// The spans are valid, and apart.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ggml_topk_glue_fill_causal(
-    bits: Bits,
+pub extern "C" fn ggml_topk_glue_fill_causal(
+    mut bits: Bits,
     cells: Span<u64>,
     recent: Span<u32>,
     tokens: Span<CausalToken>,
 ) -> bool {
-    // SAFETY: the caller's promise.
-    let (words, cells, recent, tokens) =
-        unsafe { (bits.words.items_mut(), cells.items(), recent.items(), tokens.items()) };
     completes(|| {
         let mut row = vec![0u32; bits.row_words];
-        for (pair, &both) in row.chunks_exact_mut(2).zip(cells) {
+        for (pair, &both) in row.chunks_exact_mut(2).zip(&*cells) {
             pair.copy_from_slice(&[both as u32, (both >> 32) as u32]);
         }
         // A row differs from the last only in the cells between their tokens.
         let mut seen = recent.len();
-        for token in tokens {
+        for token in &*tokens {
             for &cell in &recent[seen.min(token.seen)..seen.max(token.seen)] {
                 row[cell as usize / 32] ^= 1 << (cell % 32);
             }
             seen = token.seen;
-            words[token.row * row.len()..][..row.len()].copy_from_slice(&row);
+            bits.words[token.row * row.len()..][..row.len()].copy_from_slice(&row);
         }
     })
 }
@@ -108,37 +96,28 @@ fn pack<T: Copy + Eq>(rows: std::slice::ChunksExactMut<u32>, mask: &[T], shown: 
 }
 
 /// Packs a mask that llama.cpp has filled, which is in one of the two spans. False if it holds a bias.
-///
-/// # Safety
-/// The spans are valid, and apart.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ggml_topk_glue_pack(bits: Bits, halves: Span<u16>, floats: Span<u32>) -> bool {
+pub extern "C" fn ggml_topk_glue_pack(mut bits: Bits, halves: Span<u16>, floats: Span<u32>) -> bool {
     completes(|| {
-        // SAFETY: the caller's promise.
-        let (rows, halves, floats) = unsafe { (bits.rows(), halves.items(), floats.items()) };
         let packed = if floats.is_empty() {
-            pack(rows, halves, 0, f16::NEG_INFINITY.to_bits())
+            pack(bits.rows(), &halves, 0, f16::NEG_INFINITY.to_bits())
         } else {
-            pack(rows, floats, 0, f32::NEG_INFINITY.to_bits())
+            pack(bits.rows(), &floats, 0, f32::NEG_INFINITY.to_bits())
         };
         assert!(packed, "a mask holds a bias");
     })
 }
 
 /// Lists the place and the bits of each row's one number that is not 0, or of its first. False if a row has several.
-///
-/// # Safety
-/// The spans are valid, and apart.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ggml_topk_glue_find_terms(
+pub extern "C" fn ggml_topk_glue_find_terms(
     dense: Span<u32>,
-    places: Span<i32>,
-    terms: Span<u32>,
+    mut places: Span<i32>,
+    mut terms: Span<u32>,
 ) -> bool {
     completes(|| {
-        // SAFETY: the caller's promise.
-        let (dense, places, terms) = unsafe { (dense.items(), places.items_mut(), terms.items_mut()) };
-        for ((row, place), term) in dense.chunks_exact(dense.len() / places.len()).zip(places).zip(terms) {
+        let rows = dense.chunks_exact(dense.len() / places.len());
+        for ((row, place), term) in rows.zip(&mut *places).zip(&mut *terms) {
             // Vectors skip the runs of zeros.
             let runs = row.chunks(64).zip((0..).step_by(64));
             let runs = runs.filter(|(run, _)| run.iter().fold(0, |any, bits| any | bits) != 0);

@@ -36,8 +36,8 @@ bool llama_topk_fill_pools(
         for (const auto & own : memory.kpool_layout_get().seqs) {
             static_assert(std::is_same_v<decltype(own.cells), std::vector<std::pair<int32_t, uint32_t>>>, "it is no Member");
             sequences.push_back({ { (Member *) const_cast<std::pair<int32_t, uint32_t> *>(own.cells.data()), own.cells.size() }, span_of(own.pools),
-                                  { marks, own.pools.size() }, size_t(own.strm)*cache.get_size(), ubatch.seq_idx[sequences.size()] >= 0,
-                                  batch == 0 ? edited[sequences.size()] : INT32_MAX });
+                                  { marks, own.pools.size() }, size_t(own.strm)*cache.get_size(), memory.get_kpool(),
+                                  ubatch.seq_idx[sequences.size()] >= 0, batch == 0 ? edited[sequences.size()] : INT32_MAX });
             marks += own.pools.size();
         }
         std::vector<PooledToken> tokens;
@@ -52,8 +52,8 @@ bool llama_topk_fill_pools(
         }
         const Span<int32_t> members = span_of<int32_t>(to.new_members);
         if (!ggml_topk_glue_fill_pools(
-                { span_of(sequences), span_of(tokens), memory.get_kpool(), memory.get_kpool_by_order(), state.generation, state.n_new, no_cell },
-                { span_of(last.sequences), span_of(last.taken) },
+                { span_of(sequences), span_of(tokens), memory.get_kpool_by_order(), state.generation, state.n_new, no_cell },
+                span_of(last.sequences), span_of(last.taken),
                 { span_of<int32_t>(to.rows), span_of<int32_t>(to.cells), bits, span_of<int32_t>(to.tails), members, span_of<int64_t>(to.new_rows) })) {
             return false;
         }

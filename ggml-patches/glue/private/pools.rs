@@ -22,6 +22,7 @@ pub struct PooledSequence {
     pub marks: Span<u32>,
     /// Of its stream, in the cache.
     pub first_row: usize,
+    pub pool_size: usize,
     pub in_batch: bool,
     /// The position from which it was edited since the last batch, or `i32::MAX`.
     pub edited: i32,
@@ -29,19 +30,10 @@ pub struct PooledSequence {
 
 /// A sequence in the last batch's lists.
 #[repr(C)]
-#[derive(Clone, Copy)]
 pub struct Listed {
     pub in_batch: bool,
     pub start: usize,
     pub pools: usize,
-}
-
-/// What the last batch left for this one. All zeros if its lists are gone.
-#[repr(C)]
-pub struct PoolMemory {
-    pub sequences: Span<Listed>,
-    /// Whether each of the first rows holds a pooled key. At least as many as there are pools, old and new.
-    pub taken: Span<u8>,
 }
 
 #[repr(C)]
@@ -55,7 +47,6 @@ pub struct PooledToken {
 pub struct PooledBatch {
     pub sequences: Span<PooledSequence>,
     pub tokens: Span<PooledToken>,
-    pub pool_size: usize,
     /// Otherwise a pool is a run of positions.
     pub by_order: bool,
     pub generation: u32,
@@ -78,21 +69,9 @@ pub struct PoolInputs {
     pub new_rows: Span<i64>,
 }
 
-struct Sequence<'a> {
-    members: &'a [Member],
-    pools: &'a [u32],
-    marks: &'a [u32],
-    first_row: usize,
-    size: usize,
-    in_batch: bool,
-    /// The pools before the first marked one, and those that are still as the last batch had them.
-    unmarked: usize,
-    kept: usize,
-}
-
-impl<'a> Sequence<'a> {
-    fn pool(&self, first: u32) -> &'a [Member] {
-        &self.members[first as usize..][..self.size]
+impl PooledSequence {
+    fn pool(&self, first: u32) -> &[Member] {
+        &self.members[first as usize..][..self.pool_size]
     }
 
     fn row(&self, member: &Member) -> usize {
@@ -101,14 +80,14 @@ impl<'a> Sequence<'a> {
 
     /// A pooled key lies in the row of the pool's last member.
     fn pooled_row(&self, first: u32) -> usize {
-        self.row(&self.pool(first)[self.size - 1])
+        self.row(&self.pool(first)[self.pool_size - 1])
     }
 
     fn end(&self, first: u32) -> i32 {
-        self.pool(first)[self.size - 1].position
+        self.pool(first)[self.pool_size - 1].position
     }
 
-    fn first_at(&self, position: i32) -> Option<&'a Member> {
+    fn first_at(&self, position: i32) -> Option<&Member> {
         let place = self.members.partition_point(|member| member.position < position);
         self.members.get(place).filter(|member| member.position == position)
     }
@@ -117,11 +96,11 @@ impl<'a> Sequence<'a> {
     fn fill_tail(&self, own: Member, by_order: bool, tail: &mut [i32]) -> usize {
         if by_order {
             let seen = &self.members[..self.members.partition_point(|member| *member <= own)];
-            let unpooled = seen.iter().rev().take(seen.len() % self.size);
+            let unpooled = seen.iter().rev().take(seen.len() % self.pool_size);
             tail.iter_mut().zip(unpooled).for_each(|(slot, member)| *slot = member.cell as i32);
-            return seen.len() / self.size;
+            return seen.len() / self.pool_size;
         }
-        let length = (own.position - self.members[0].position + 1) as usize % self.size;
+        let length = (own.position - self.members[0].position + 1) as usize % self.pool_size;
         for (back, slot) in tail[..length].iter_mut().enumerate() {
             *slot = self.first_at(own.position - back as i32).map_or(*slot, |member| member.cell as i32);
         }
@@ -129,25 +108,49 @@ impl<'a> Sequence<'a> {
     }
 }
 
-fn list_new_pools(
-    sequences: &[Sequence],
-    generation: u32,
-    taken: &[u8],
-    members: &mut [i32],
-    rows: &mut [i64],
-) {
-    let mut entries = members.chunks_exact_mut(members.len() / rows.len()).zip(rows);
-    for sequence in sequences {
-        for pool in
-            (sequence.unmarked..sequence.pools.len()).filter(|&pool| sequence.marks[pool] == generation)
-        {
-            let (first, (members, row)) =
-                (sequence.pools[pool], entries.next().expect("room for a new pool"));
-            members
-                .iter_mut()
-                .zip(sequence.pool(first))
-                .for_each(|(to, member)| *to = sequence.row(member) as i32);
-            *row = sequence.pooled_row(first) as i64;
+/// For each sequence, a number of first pools among which none is marked.
+fn count_unmarked(batch: &PooledBatch) -> Vec<usize> {
+    // Marked pools are nearly always the last of their sequence.
+    let marked =
+        |own: &PooledSequence| own.marks.iter().rev().take_while(|&&mark| mark == batch.generation).count();
+    let at_ends = batch.sequences.iter().map(marked).sum::<usize>() == batch.new_pools;
+    batch.sequences.iter().map(|own| if at_ends { own.pools.len() - marked(own) } else { 0 }).collect()
+}
+
+/// Cuts `listed` down to the pools that are still as the last batch had them. False if it has lost any.
+fn keep_unchanged(sequences: &[PooledSequence], unmarked: &[usize], listed: &mut [Listed]) -> bool {
+    let mut only_grew = true;
+    for ((sequence, &unmarked), was) in sequences.iter().zip(unmarked).zip(listed) {
+        // A pool that two sequences share is marked for only one of them.
+        let unedited = sequence.pools.partition_point(|&first| sequence.end(first) < sequence.edited);
+        only_grew &= was.pools <= unmarked.min(unedited);
+        was.pools = was.pools.min(unmarked).min(unedited);
+    }
+    only_grew
+}
+
+fn note_taken_rows(sequences: &[PooledSequence], listed: &[Listed], only_grew: bool, taken: &mut [u8]) {
+    if !only_grew {
+        taken.fill(0);
+    }
+    for (sequence, kept) in sequences.iter().zip(listed) {
+        for &first in &sequence.pools[if only_grew { kept.pools } else { 0 }..] {
+            if let Some(taken) = taken.get_mut(sequence.pooled_row(first)) {
+                *taken = 1;
+            }
+        }
+    }
+}
+
+fn list_new_pools(batch: &PooledBatch, unmarked: &[usize], taken: &[u8], to: &mut PoolInputs) {
+    let pool_size = to.new_members.len() / to.new_rows.len();
+    let mut entries = to.new_members.chunks_exact_mut(pool_size).zip(&mut *to.new_rows);
+    for (own, &unmarked) in batch.sequences.iter().zip(unmarked) {
+        for pool in (unmarked..own.pools.len()).filter(|&pool| own.marks[pool] == batch.generation) {
+            let first = own.pools[pool];
+            let (members, row) = entries.next().expect("room for a new pool");
+            members.iter_mut().zip(own.pool(first)).for_each(|(to, member)| *to = own.row(member) as i32);
+            *row = own.pooled_row(first) as i64;
         }
     }
     // The graph pools a fixed number. The rest each write one of the first rows that hold no pooled key.
@@ -157,29 +160,20 @@ fn list_new_pools(
     }
 }
 
-fn note_taken_rows(sequences: &[Sequence], listed: &[Listed], taken: &mut [u8]) {
-    let only_grew = sequences.iter().zip(listed).all(|(sequence, was)| sequence.kept == was.pools);
-    if !only_grew {
-        taken.fill(0);
-    }
-    for sequence in sequences {
-        for &first in &sequence.pools[if only_grew { sequence.kept } else { 0 }..] {
-            if let Some(taken) = taken.get_mut(sequence.pooled_row(first)) {
-                *taken = 1;
-            }
-        }
-    }
-}
-
 /// Returns where the last sequence's pools end.
-fn list_pools(sequences: &[Sequence], listed: &mut [Listed], rows: &mut [i32], cells: &mut [i32]) -> usize {
+fn list_pools(
+    sequences: &[PooledSequence],
+    listed: &mut [Listed],
+    rows: &mut [i32],
+    cells: &mut [i32],
+) -> usize {
     let mut start = 0;
     for (sequence, was) in sequences.iter().zip(listed) {
-        let pools = if sequence.in_batch { sequence.pools } else { &[] };
-        let kept = if was.in_batch && was.start == start { sequence.kept } else { 0 };
+        let pools = if sequence.in_batch { &*sequence.pools } else { &[] };
+        let kept = if was.in_batch && was.start == start { was.pools } else { 0 };
         for (pool, &first) in pools.iter().enumerate().skip(kept) {
             rows[start + pool] = sequence.pooled_row(first) as i32;
-            let list = &mut cells[(start + pool) * sequence.size..];
+            let list = &mut cells[(start + pool) * sequence.pool_size..];
             list.iter_mut().zip(sequence.pool(first)).for_each(|(to, member)| *to = member.cell as i32);
         }
         *was = Listed { in_batch: sequence.in_batch, start, pools: sequence.pools.len() };
@@ -188,52 +182,30 @@ fn list_pools(sequences: &[Sequence], listed: &mut [Listed], rows: &mut [i32], c
     start
 }
 
-/// # Safety
-/// The spans are valid, and those of `last` and `to` are apart from all others.
+/// `listed` and `taken` are what the last batch left for this one: all zeros if its lists are gone. `taken` says whether
+/// each of the first rows holds a pooled key, for at least as many as there are pools, old and new.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ggml_topk_glue_fill_pools(
+pub extern "C" fn ggml_topk_glue_fill_pools(
     batch: PooledBatch,
-    last: PoolMemory,
-    to: PoolInputs,
+    mut listed: Span<Listed>,
+    mut taken: Span<u8>,
+    mut to: PoolInputs,
 ) -> bool {
-    let size = batch.pool_size;
-    // SAFETY: the caller's promise.
-    completes(|| unsafe {
-        let (given, listed, taken) =
-            (batch.sequences.items(), last.sequences.items_mut(), last.taken.items_mut());
-        // Marked pools are nearly always the last of their sequence.
-        let marked = |from: &PooledSequence| {
-            from.marks.items().iter().rev().take_while(|&&mark| mark == batch.generation).count()
-        };
-        let at_ends = given.iter().map(marked).sum::<usize>() == batch.new_pools;
-        let borrow = |(from, was): (&PooledSequence, &Listed)| {
-            let (members, pools, marks) = (from.members.items(), from.pools.items(), from.marks.items());
-            let (first_row, in_batch) = (from.first_row, from.in_batch);
-            let unmarked = if at_ends { pools.len() - marked(from) } else { 0 };
-            let sequence = Sequence { members, pools, marks, first_row, size, in_batch, unmarked, kept: 0 };
-            // A pool that two sequences share is marked for only one of them.
-            let unedited = pools.partition_point(|&first| sequence.end(first) < from.edited);
-            Sequence { kept: was.pools.min(unmarked).min(unedited), ..sequence }
-        };
-        let sequences: Vec<_> = given.iter().zip(&*listed).map(borrow).collect();
-        let (tokens, rows, cells) = (batch.tokens.items(), to.rows.items_mut(), to.cells.items_mut());
-        note_taken_rows(&sequences, listed, taken);
-        list_new_pools(
-            &sequences,
-            batch.generation,
-            taken,
-            to.new_members.items_mut(),
-            to.new_rows.items_mut(),
-        );
-        let end = list_pools(&sequences, listed, rows, cells);
+    completes(|| {
+        let PooledBatch { sequences, tokens, .. } = &batch;
+        let unmarked = count_unmarked(&batch);
+        let only_grew = keep_unchanged(sequences, &unmarked, &mut listed);
+        note_taken_rows(sequences, &listed, only_grew, &mut taken);
+        list_new_pools(&batch, &unmarked, &taken, &mut to);
+        let end = list_pools(sequences, &mut listed, &mut to.rows, &mut to.cells);
 
         // No token sees the padding, but ggml scores it, so it names a row that holds numbers.
         let first = &sequences[tokens[0].sequence];
-        rows[end..]
-            .fill(first.row(first.first_at(tokens[0].member.position).expect("a token's cell")) as i32);
-        cells[end * size..].fill(batch.no_cell);
+        let member = first.first_at(tokens[0].member.position).expect("a token's cell");
+        to.rows[end..].fill(first.row(member) as i32);
+        to.cells[end * first.pool_size..].fill(batch.no_cell);
 
-        let tails = to.tails.items_mut().chunks_exact_mut(size - 1);
+        let tails = to.tails.chunks_exact_mut(first.pool_size - 1);
         for ((token, tail), row) in tokens.iter().zip(tails).zip(to.visible.rows()) {
             tail.fill(batch.no_cell);
             let seen = sequences[token.sequence].fill_tail(token.member, batch.by_order, tail);

@@ -42,9 +42,8 @@ struct search {
     bool is_settled(size_t unseen, float bound) const {
         std::vector<float> logits(legal.size());
         std::transform(legal.begin(), legal.end(), logits.begin(), [](const llama_token_data & token) { return token.logit; });
-        const auto & params = match.params;
-        return (match.is_greedy() && params.top_k <= 0 && !legal.empty()) ||
-               topk::ggml_topk_glue_is_settled({ params.top_k, params.top_p, params.min_p, params.min_keep }, { logits.data(), logits.size() }, unseen, bound);
+        return (match.is_greedy() && match.params.top_k <= 0 && !legal.empty()) ||
+               topk::ggml_topk_glue_is_settled(&match.params, { logits.data(), logits.size() }, unseen, bound);
     }
 
     void offer_rest(candidates rest) {

@@ -1,23 +1,20 @@
 //! When a search for the tokens that a grammar allows may stop.
 
 use super::Span;
-
-/// A chain's top-k, top-p and min-p, as `ggml_topk_sample_params` has them.
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub struct Cuts {
-    pub top_k: i32,
-    pub top_p: f32,
-    pub min_p: f32,
-    pub min_keep: i32,
-}
+use crate::SampleParams;
 
 /// llama.cpp sums and compares in single precision. Within this share of a boundary, nothing is settled.
 const MARGIN: f64 = 1e-4;
 
 /// Whether the cuts leave the same tokens of `legal`, which is sorted best first, whichever of `unseen` more
 /// tokens are legal too. Those have logits of at most `bound`.
-pub(super) fn is_settled(cuts: Cuts, legal: &[f32], unseen: usize, bound: f32) -> bool {
+#[unsafe(no_mangle)]
+pub extern "C" fn ggml_topk_glue_is_settled(
+    cuts: &SampleParams,
+    legal: Span<f32>,
+    unseen: usize,
+    bound: f32,
+) -> bool {
     let missing =
         if cuts.top_k > 0 { unseen.min((cuts.top_k as usize).saturating_sub(legal.len())) } else { unseen };
     if missing == 0 || legal.is_empty() {
@@ -48,17 +45,4 @@ pub(super) fn is_settled(cuts: Cuts, legal: &[f32], unseen: usize, bound: f32) -
     let p = f64::from(cuts.top_p);
     let fewest = survivors(total * (p - MARGIN));
     fewest.is_some() && fewest == survivors((total + missing as f64 * mass(bound)) * (p + MARGIN))
-}
-
-/// # Safety
-/// The span is valid.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ggml_topk_glue_is_settled(
-    cuts: Cuts,
-    legal: Span<f32>,
-    unseen: usize,
-    bound: f32,
-) -> bool {
-    // SAFETY: the caller's promise.
-    is_settled(cuts, unsafe { legal.items() }, unseen, bound)
 }
