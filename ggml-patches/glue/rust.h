@@ -12,6 +12,12 @@ constexpr static const int64_t MIN_SLICE_QUERIES = 32;
 
 constexpr static const int64_t CELL_PADDING = 256;
 
+enum class Card {
+    timed,
+    counted,
+    fma,
+};
+
 enum class Outcome {
     fused,
     gathered,
@@ -24,12 +30,6 @@ enum class Outcome {
     no_library,
     dense_is_better,
     graph_full,
-};
-
-enum class Card {
-    timed,
-    counted,
-    fma,
 };
 
 template<typename T>
@@ -98,15 +98,6 @@ struct Route {
     int64_t scratch;
 };
 
-struct Scoring {
-    bool fuses;
-    bool selects;
-    int64_t rows;
-    int64_t least_rows;
-    int64_t row_bytes;
-    int64_t budget;
-};
-
 struct Attention {
     Card card;
     bool fuses;
@@ -140,15 +131,13 @@ bool ggml_topk_glue_find_terms(Span<uint32_t> dense, Span<int32_t> places, Span<
 
 bool ggml_topk_glue_fill_pools(PooledBatch batch, Span<Listed> listed, Span<uint8_t> taken, PoolInputs to);
 
-Route ggml_topk_glue_route_scoring(Scoring scoring);
+int64_t ggml_topk_glue_slice_rows(int64_t rows, int64_t least, int64_t row_bytes, int64_t budget);
 
 Card ggml_topk_glue_card(uint32_t mma);
 
 Route ggml_topk_glue_route_attention(Attention attention);
 
 int64_t ggml_topk_glue_pools_at_once(int64_t cells, int64_t pool_size, int64_t budget);
-
-int64_t ggml_topk_glue_hidden_cells(int64_t operations, int64_t cell_bytes);
 
 int64_t ggml_topk_glue_most_slices(int64_t tokens);
 

@@ -163,11 +163,7 @@ fn a_non_causal_slice_fits_where_a_causal_one_was_reserved() {
 
 #[test]
 fn slices_of_scores_fit_their_budget_and_their_number() {
-    let step = |rows, row_bytes| {
-        let scoring =
-            Scoring { fuses: false, selects: true, least_rows: 32, rows, row_bytes, budget: 32_000_000 };
-        ggml_topk_glue_route_scoring(scoring).step
-    };
+    let step = |rows, row_bytes| ggml_topk_glue_slice_rows(rows, 32, row_bytes, 32_000_000);
     assert_eq!([step(512, 800_000), step(512, 4_000_000), step(4096, 800_000)], [40, 32, 128]);
 }
 

@@ -199,11 +199,11 @@ static inline bool ggml_topk_runs_on(ggml_backend_dev_t device, const ggml_tenso
 }
 
 static inline ggml_tensor * ggml_topk_new_node(
-        ggml_context * ctx, ggml_topk_node kind, const int64_t (&ne)[4], ggml_tensor ** sources, int n_sources,
+        ggml_context * ctx, ggml_topk_node kind, const int64_t (&ne)[4], std::initializer_list<ggml_tensor *> sources,
         ggml_type type = GGML_TYPE_I32) {
     const auto unpatched = [](ggml_tensor *, int, int, void *) { GGML_ABORT("this backend was built without ggml-topk"); };
-    ggml_tensor * node = ggml_custom_4d(
-            ctx, type, ne[0], ne[1], ne[2], ne[3], sources, n_sources, unpatched, GGML_N_TASKS_MAX, nullptr);
+    ggml_tensor * node = ggml_custom_4d(ctx, type, ne[0], ne[1], ne[2], ne[3], nullptr, 0, unpatched, GGML_N_TASKS_MAX, nullptr);
+    std::copy(sources.begin(), sources.end(), node->src);
     node->op_params[GGML_TOPK_NODE_TAG] = (int32_t) kind;
     return node;
 }
@@ -226,7 +226,8 @@ static inline int64_t ggml_topk_indexer_cells(const ggml_tensor * node) {
 
 // ggml_top_k of the indexer's `score`, from its sources. With `drop_masked`, a pick whose score is -inf is -1.
 static inline ggml_tensor * ggml_topk_new_indexer(ggml_context * ctx, ggml_tensor * score, int64_t k, bool drop_masked) {
-    ggml_tensor * node = ggml_topk_new_node(ctx, ggml_topk_node::indexer, { k, score->ne[1], 1, score->ne[3] }, score->src, 4);
+    ggml_tensor * node = ggml_topk_new_node(ctx, ggml_topk_node::indexer, { k, score->ne[1], 1, score->ne[3] }, {});
+    std::copy_n(score->src, 4, node->src);
     node->op_params[GGML_TOPK_NODE_OPTIONS] = drop_masked ? GGML_TOPK_INDEXER_DROP_MASKED : 0;
     return node;
 }

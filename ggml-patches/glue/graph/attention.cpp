@@ -45,7 +45,7 @@ int64_t gathered_numbers(const sparse_attention & found) {
 // An attend or gather node with these operands.
 ggml_tensor * new_node(graph_pass & pass, ggml_topk_node kind, const int64_t (&ne)[4], const sparse_attention & found, int64_t first_query) {
     const bool    attends = kind == ggml_topk_node::attend;
-    ggml_tensor * node    = ggml_topk_new_node(pass.ctx, kind, ne, nullptr, 0, attends ? GGML_TYPE_F32 : gathered_type(found));
+    ggml_tensor * node    = ggml_topk_new_node(pass.ctx, kind, ne, {}, attends ? GGML_TYPE_F32 : gathered_type(found));
     const auto    place   = [&](ggml_tensor * operand) { return operand ? add_source(node, operand) : uint8_t(0); };
 
     ggml_topk_attention_params params = {};

@@ -76,8 +76,8 @@ ggml_tensor * new_maxima(graph_pass & pass, const block_scores & found, int64_t 
         return ggml_cast(ctx, ggml_repeat_4d(ctx, each, heads, tokens, 1, 1), GGML_TYPE_I32);
     });
 
-    ggml_tensor * sources[] = { ggml_concat(ctx, ggml_neg(ctx, q), q, 1), ggml_permute(ctx, found.keys, 0, 2, 3, 1), signs, pass.bits_of(mask) };
-    ggml_tensor * maxima = ggml_topk_new_node(ctx, ggml_topk_node::scores, { found.bias->ne[0], heads, count, streams }, sources, 4, GGML_TYPE_F32);
+    ggml_tensor * maxima = ggml_topk_new_node(ctx, ggml_topk_node::scores, { found.bias->ne[0], heads, count, streams },
+            { ggml_concat(ctx, ggml_neg(ctx, q), q, 1), ggml_permute(ctx, found.keys, 0, 2, 3, 1), signs, pass.bits_of(mask) }, GGML_TYPE_F32);
     maxima->op_params[GGML_TOPK_NODE_ROWS]       = add_source(maxima, shared_view(pass, found.rows));
     maxima->op_params[GGML_TOPK_NODE_SEQUENCES]  = add_source(maxima, owners);
     maxima->op_params[GGML_TOPK_NODE_BLOCK_SIZE] = pass.batch.block_size;
@@ -122,20 +122,12 @@ step_result rewrite_block_scores(graph_pass & pass, ggml_tensor * top_k) {
         return Outcome::unknown_pattern;
     }
     pass.need_room();
-    const int64_t       k = top_k->ne[0], heads = top_k->ne[1], tokens = top_k->ne[2];
-    const layer_devices devices = pass.devices();
-
-    Scoring scoring = {};
-    scoring.selects    = devices.take(new_maxima(pass, *found, heads, 0, 1), found->product);
-    scoring.least_rows = MIN_SLICE_QUERIES;
-    scoring.rows       = tokens;
-    scoring.row_bytes  = MATRICES*ggml_nbytes(top_k->src[0])/tokens;
-    scoring.budget     = ggml_topk_indexer_bytes();
-    const Route route = ggml_topk_glue_route_scoring(scoring);
-    if (route.outcome != Outcome::sliced) {
-        return route.outcome;
+    const int64_t k = top_k->ne[0], heads = top_k->ne[1], tokens = top_k->ne[2];
+    if (!pass.devices().take(new_maxima(pass, *found, heads, 0, 1), found->product)) {
+        return Outcome::no_library;
     }
-    pass.replace(top_k, pass.join_slices(2, 0, tokens, std::min(route.step, pass.batch.stream_tokens), [&](int64_t first, int64_t count) {
+    const int64_t step = ggml_topk_glue_slice_rows(tokens, MIN_SLICE_QUERIES, MATRICES*ggml_nbytes(top_k->src[0])/tokens, ggml_topk_indexer_bytes());
+    pass.replace(top_k, pass.join_slices(2, 0, tokens, std::min(step, pass.batch.stream_tokens), [&](int64_t first, int64_t count) {
         ggml_tensor * maxima = new_maxima(pass, *found, heads, first, count), * bias = shared_view(pass, found->bias);
         if (count < tokens && pass.batch.keeps_one_block) {
             ggml_tensor * like = ggml_reshape_3d(pass.ctx, ggml_view_1d(pass.ctx, maxima, bias->ne[0]*count, 0), bias->ne[0], 1, count);

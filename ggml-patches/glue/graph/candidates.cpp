@@ -76,28 +76,21 @@ step_result rewrite_candidates(graph_pass & pass, ggml_tensor * top_k) {
     ggml_tensor * sum  = top_k->src[0], * keys = uncopied(scores->src[1]);
 
     const auto new_maxima = [&](int64_t first, int64_t count) {
-        ggml_tensor * sources[] = {
-            pass.slice(scores->src[0], std::max(axis, 2), first, count), axis == 3 ? pass.slice(keys, 3, first, count) : keys,
-            pass.slice(scores->src[2], axis, first, count), scores->src[3],
-        };
-        ggml_tensor * maxima = ggml_topk_new_node(
-                pass.ctx, ggml_topk_node::scores, { sum->ne[0], sources[2]->ne[1], 1, sources[2]->ne[3] }, sources, 4, GGML_TYPE_F32);
+        ggml_tensor * q       = pass.slice(scores->src[0], std::max(axis, 2), first, count);
+        ggml_tensor * weights = pass.slice(scores->src[2], axis, first, count);
+        ggml_tensor * maxima  = ggml_topk_new_node(pass.ctx, ggml_topk_node::scores, { sum->ne[0], weights->ne[1], 1, weights->ne[3] },
+                { q, axis == 3 ? pass.slice(keys, 3, first, count) : keys, weights, scores->src[3] }, GGML_TYPE_F32);
         maxima->op_params[GGML_TOPK_NODE_FIRST_ROW]  = (int32_t) (first*queries_a_row);
         maxima->op_params[GGML_TOPK_NODE_BLOCK_SIZE] = block_size;
         return pass.lend_layer_scratch(maxima);
     };
-
-    Scoring scoring = {};
-    scoring.selects    = pass.devices().take(new_maxima(0, 1), scores);
-    scoring.least_rows = axis == 1 ? LEAST_QUERIES : 1;
-    scoring.rows       = rows;
-    scoring.row_bytes  = MATRICES*ggml_nbytes(sum)/rows;
-    scoring.budget     = ggml_topk_indexer_bytes()/SHARE_OF_SCRATCH;
-    const Route route = ggml_topk_glue_route_scoring(scoring);
-    if (route.outcome != Outcome::sliced) {
-        return route.outcome;
+    if (!pass.devices().take(new_maxima(0, 1), scores)) {
+        return Outcome::no_library;
     }
-    ggml_tensor * blocks = pass.join_slices(axis, 0, rows, route.step, [&](int64_t first, int64_t count) {
+
+    const int64_t budget = ggml_topk_indexer_bytes()/SHARE_OF_SCRATCH;
+    const int64_t step   = ggml_topk_glue_slice_rows(rows, axis == 1 ? LEAST_QUERIES : 1, MATRICES*ggml_nbytes(sum)/rows, budget);
+    ggml_tensor * blocks = pass.join_slices(axis, 0, rows, step, [&](int64_t first, int64_t count) {
         ggml_tensor * maxima = new_maxima(first, count), * pins = base_of(sum->src[1]);
         pins = count < rows ? pass.expand(pins, maxima, first*queries_a_row) : pins;
         return ggml_top_k(pass.ctx, ggml_add(pass.ctx, maxima, pins), (int) top_k->ne[0]);

@@ -16,10 +16,10 @@ ggml_tensor * new_unpacked(graph_pass & pass, ggml_tensor * attention, ggml_tens
     const int64_t  size = keys->ne[0], streams = mask->ne[3];
 
     // A fill takes only its shape from its source.
-    ggml_tensor * zeros     = ggml_fill(ctx, ggml_view_1d(ctx, base_of(attention->src[0]), size*count*streams, 0), 0.0f);
-    ggml_tensor * weights   = ggml_reshape_4d(ctx, ggml_view_1d(ctx, zeros, count*streams, 0), 1, count, 1, streams);
-    ggml_tensor * sources[] = { ggml_reshape_4d(ctx, zeros, size, 1, count, streams), keys, weights, pass.bits_of(mask) };
-    ggml_tensor * scores    = ggml_topk_new_node(ctx, ggml_topk_node::scores, { mask->ne[0], count, 1, streams }, sources, 4, GGML_TYPE_F32);
+    ggml_tensor * zeros   = ggml_fill(ctx, ggml_view_1d(ctx, base_of(attention->src[0]), size*count*streams, 0), 0.0f);
+    ggml_tensor * weights = ggml_reshape_4d(ctx, ggml_view_1d(ctx, zeros, count*streams, 0), 1, count, 1, streams);
+    ggml_tensor * scores  = ggml_topk_new_node(ctx, ggml_topk_node::scores, { mask->ne[0], count, 1, streams },
+            { ggml_reshape_4d(ctx, zeros, size, 1, count, streams), keys, weights, pass.bits_of(mask) }, GGML_TYPE_F32);
     scores->op_params[GGML_TOPK_NODE_FIRST_ROW] = (int32_t) first;
     return scores;
 }
@@ -35,21 +35,14 @@ step_result rewrite_dense_attention(graph_pass & pass, ggml_tensor * node) {
         return Outcome::unknown_pattern;
     }
     pass.need_room();
-    const int64_t queries = q->ne[1];
-
-    Scoring scoring = {};
-    scoring.selects    = pass.devices().take(new_unpacked(pass, node, keys, 0, 1), node);
-    scoring.least_rows = LEAST_QUERIES;
-    scoring.rows       = queries;
-    scoring.row_bytes  = 2*ggml_nbytes(mask)/queries;
-    scoring.budget     = ggml_topk_indexer_bytes();
-    const Route route = ggml_topk_glue_route_scoring(scoring);
-    if (route.outcome != Outcome::sliced) {
-        return route.outcome;
+    if (!pass.devices().take(new_unpacked(pass, node, keys, 0, 1), node)) {
+        return Outcome::no_library;
     }
-    pass.replace(node, pass.join_slices(2, 0, queries, route.step, [&](int64_t first, int64_t count) {
+    const int64_t queries = q->ne[1];
+    const int64_t step    = ggml_topk_glue_slice_rows(queries, LEAST_QUERIES, 2*ggml_nbytes(mask)/queries, ggml_topk_indexer_bytes());
+    pass.replace(node, pass.join_slices(2, 0, queries, step, [&](int64_t first, int64_t count) {
         // In two halves, the scores take no more memory than their mask.
-        ggml_tensor * own = pass.join_slices(1, first, count, (route.step + 1)/2, [&](int64_t from, int64_t half) {
+        ggml_tensor * own = pass.join_slices(1, first, count, (step + 1)/2, [&](int64_t from, int64_t half) {
             return ggml_cast(pass.ctx, new_unpacked(pass, node, keys, from, half), mask->type);
         });
         ggml_tensor * part = ggml_flash_attn_ext(pass.ctx, pass.slice(q, 1, first, count), node->src[1], node->src[2], own, 1.0f, 0.0f, 0.0f);

@@ -91,30 +91,29 @@ step_result rewrite_indexer(graph_pass & pass, ggml_tensor * top_k) {
 
     const layer_devices devices = pass.devices();
     ggml_tensor *       picks   = fuse(pass, devices, among, k, !masks->empty());
-
-    Scoring scoring = {};
-    scoring.fuses      = picks != nullptr;
-    scoring.selects    = !picks && !among.blocks && devices.take(top_k, scores) && ggml_backend_dev_supports_op(devices.own, scores);
-    scoring.least_rows = MIN_SLICE_QUERIES;
-    scoring.rows       = queries;
-    scoring.row_bytes  = ggml_nbytes(scores)/queries;
-    scoring.budget     = ggml_topk_indexer_bytes();
-    const Route route = ggml_topk_glue_route_scoring(scoring);
-    if (route.outcome == Outcome::sliced && route.step < queries) {
-        picks = slice(pass, scores, k, !masks->empty(), route.step);
-    }
-    if (picks) {
-        tensors unscored;
-        for (const ggml_tensor * mask : *masks) {
-            unscored.emplace_back(pass.copy_of(mask))->src[MASK_SCORES] = nullptr;
+    const Outcome       outcome = picks ? Outcome::fused : Outcome::sliced;
+    if (!picks) {
+        // Without the library, attention needs a whole mask, so slices of the scores would save little.
+        if (among.blocks || !devices.take(top_k, scores) || !ggml_backend_dev_supports_op(devices.own, scores)) {
+            return Outcome::no_library;
         }
-        for (size_t i = 0; i < unscored.size(); i++) {
-            pass.replace((*masks)[i], unscored[i]);
-            pass.live_picks.insert(top_k);
+        const int64_t step = ggml_topk_glue_slice_rows(queries, MIN_SLICE_QUERIES, ggml_nbytes(scores)/queries, ggml_topk_indexer_bytes());
+        if (step >= queries) {
+            return outcome;
         }
-        pass.replace(top_k, picks);
+        picks = slice(pass, scores, k, !masks->empty(), step);
     }
-    return route.outcome;
+    // Making a copy may find the graph full, so all are made before anything is replaced.
+    tensors unscored;
+    for (const ggml_tensor * mask : *masks) {
+        unscored.emplace_back(pass.copy_of(mask))->src[MASK_SCORES] = nullptr;
+    }
+    for (size_t i = 0; i < unscored.size(); i++) {
+        pass.replace((*masks)[i], unscored[i]);
+        pass.live_picks.insert(top_k);
+    }
+    pass.replace(top_k, picks);
+    return outcome;
 }
 
 } // namespace topk

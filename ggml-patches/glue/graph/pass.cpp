@@ -210,7 +210,7 @@ ggml_tensor * graph_pass::lend_layer_scratch(ggml_tensor * node) {
 }
 
 ggml_tensor * graph_pass::new_scratch(size_t bytes) {
-    return ggml_topk_new_node(ctx, ggml_topk_node::scratch, { (int64_t) (bytes/sizeof(int32_t)), 1, 1, 1 }, nullptr, 0);
+    return ggml_topk_new_node(ctx, ggml_topk_node::scratch, { (int64_t) (bytes/sizeof(int32_t)), 1, 1, 1 }, {});
 }
 
 ggml_tensor * graph_pass::slice(ggml_tensor * tensor, int axis, int64_t first, int64_t count) {

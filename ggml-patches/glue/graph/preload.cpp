@@ -5,6 +5,10 @@
 namespace topk {
 namespace {
 
+// What a GPU does on quantised weights while a byte crosses the link. Cards from an RTX 3060 on PCIe 3 to an H100 on
+// PCIe 5 do a few thousand.
+constexpr int64_t OPERATIONS_A_BYTE = 4000;
+
 // The work that a prompt's rows can cross the link beside.
 struct earlier_work {
     const ggml_tensor * first      = nullptr;
@@ -47,9 +51,8 @@ ggml_tensor * new_staging(graph_pass & pass, const picked_rows & rows, int64_t c
     if (!work.first || !has_whole || places.size() != 1 || places[0]->op != GGML_OP_NONE) {
         return pass.new_scratch(bytes);
     }
-    const int64_t hidden = ggml_topk_glue_hidden_cells(work.operations, line.bytes()*line.heads);
-    ggml_tensor * sources[] = { places[0], keys, values };
-    ggml_tensor * node = ggml_topk_new_node(pass.ctx, ggml_topk_node::preload, { (int64_t) (bytes/sizeof(int32_t)), 1, 1, 1 }, sources, 2 + !!values);
+    const int64_t hidden = work.operations/OPERATIONS_A_BYTE/(line.bytes()*line.heads);
+    ggml_tensor * node = ggml_topk_new_node(pass.ctx, ggml_topk_node::preload, { (int64_t) (bytes/sizeof(int32_t)), 1, 1, 1 }, { places[0], keys, values });
     node->op_params[GGML_TOPK_NODE_CAPACITY]  = (int32_t) capacity;
     node->op_params[GGML_TOPK_NODE_STREAM]    = (int32_t) (rows.keys->view_offs/keys->nb[2]);
     node->op_params[GGML_TOPK_NODE_HEADS]     = (int32_t) line.heads;

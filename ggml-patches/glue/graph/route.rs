@@ -55,33 +55,11 @@ fn divide_up(a: i64, b: i64) -> i64 {
     (a + b - 1) / b
 }
 
-/// Scores, and their top-k.
-#[repr(C)]
-pub struct Scoring {
-    /// Whether the layer's devices take the fused indexer; and ggml's scores with the library's top-k.
-    pub fuses: bool,
-    pub selects: bool,
-    /// A row is a query, or else a whole stream.
-    pub rows: i64,
-    pub least_rows: i64,
-    /// What a slice holds for each row, and may hold in all.
-    pub row_bytes: i64,
-    pub budget: i64,
-}
-
+/// The rows of a slice, which holds `row_bytes` for each and should hold at most `budget`. A row is a query, a whole
+/// stream or a cell.
 #[unsafe(no_mangle)]
-pub extern "C" fn ggml_topk_glue_route_scoring(scoring: Scoring) -> Route {
-    if scoring.fuses {
-        return Outcome::Fused.into();
-    }
-    // Without the library, attention needs a whole mask, so slices of the scores would save little.
-    if !scoring.selects {
-        return Outcome::NoLibrary.into();
-    }
-    let step = (scoring.budget / scoring.row_bytes.max(1))
-        .max(scoring.least_rows)
-        .max(divide_up(scoring.rows, MAX_SLICES));
-    Route { step, ..Outcome::Sliced.into() }
+pub extern "C" fn ggml_topk_glue_slice_rows(rows: i64, least: i64, row_bytes: i64, budget: i64) -> i64 {
+    (budget / row_bytes.max(1)).max(least).max(divide_up(rows, MAX_SLICES))
 }
 
 /// What is known of the speed of a device's fused attention.
@@ -198,13 +176,6 @@ pub extern "C" fn ggml_topk_glue_route_attention(attention: Attention) -> Route 
 #[unsafe(no_mangle)]
 pub extern "C" fn ggml_topk_glue_pools_at_once(cells: i64, pool_size: i64, budget: i64) -> i64 {
     (budget / 4096).max(cells / MAX_POOL_SLICES) / pool_size.max(1) + 1
-}
-
-/// The cells that cross the link while a GPU does that many operations on quantised weights. Cards from an RTX 3060 on
-/// PCIe 3 to an H100 on PCIe 5 do a few thousand for each byte.
-#[unsafe(no_mangle)]
-pub extern "C" fn ggml_topk_glue_hidden_cells(operations: i64, cell_bytes: i64) -> i64 {
-    operations / 4000 / cell_bytes
 }
 
 /// The most slices of one layer, for causal batches of up to `tokens`.

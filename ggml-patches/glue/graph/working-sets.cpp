@@ -23,8 +23,7 @@ bool can_store(const ggml_tensor * node) {
 ggml_tensor * new_stores(graph_pass & pass, const ggml_tensor * write, const host_cache & cache) {
     ggml_tensor * store = write->src[2], * rows = ggml_cast(pass.ctx, write->src[0], write->type);
     for (const working_set & set : cache.working_sets) {
-        ggml_tensor * sources[] = { store, rows, write->src[1], set.memory };
-        store = ggml_topk_new_node(pass.ctx, ggml_topk_node::store, write->ne, sources, 4, write->type);
+        store = ggml_topk_new_node(pass.ctx, ggml_topk_node::store, write->ne, { store, rows, write->src[1], set.memory }, write->type);
         store->op_params[GGML_TOPK_NODE_CAPACITY] = set.capacity;
         store->op_params[GGML_TOPK_NODE_HEADS]    = (int32_t) set.line.heads;
         store->view_src  = write->view_src;
@@ -40,10 +39,10 @@ ggml_tensor * new_fetch(graph_pass & pass, const picked_rows & rows, const worki
     const auto by_cell = [&](ggml_tensor * view) {
         return ggml_view_4d(pass.ctx, base_of(view), view->ne[0], 1, view->ne[1], view->ne[2], view->nb[1], view->nb[1], view->nb[2], view->view_offs);
     };
-    ggml_tensor * keys      = rows.node->op == GGML_OP_CUSTOM ? rows.keys : by_cell(rows.keys);
-    const int64_t cells     = rows.scored ? rows.scored->ne[0] : keys->ne[2];
-    ggml_tensor * sources[] = { keys, set.memory, rows.scored, rows.values ? by_cell(rows.values) : nullptr };
-    ggml_tensor * lines     = ggml_topk_new_node(pass.ctx, ggml_topk_node::fetch, { cells, 1, 1, keys->ne[3] }, sources, 4);
+    ggml_tensor * keys  = rows.node->op == GGML_OP_CUSTOM ? rows.keys : by_cell(rows.keys);
+    const int64_t cells = rows.scored ? rows.scored->ne[0] : keys->ne[2];
+    ggml_tensor * lines = ggml_topk_new_node(pass.ctx, ggml_topk_node::fetch, { cells, 1, 1, keys->ne[3] },
+                                             { keys, set.memory, rows.scored, rows.values ? by_cell(rows.values) : nullptr });
 
     ggml_topk_attention_params params = {};
     params.value_size      = (uint16_t) (rows.values ? rows.values : keys)->ne[0];

@@ -15,20 +15,15 @@ ggml_tensor * llama_topk_shift_in_slices(const llama_model & model, const Cache 
     // Each step holds its operand and its result.
     constexpr int64_t MATRICES = 2;
 
-    topk::Scoring rows = {};
-    rows.selects    = !keys->view_src && llama_topk_rewrites(model) && llama_topk_runs_in(ggml_backend_buffer_get_type(keys->buffer));
-    rows.least_rows = 1;
-    rows.rows       = shifts->ne[0];
-    rows.row_bytes  = MATRICES*keys->ne[0]*sizeof(float);
-    rows.budget     = ggml_topk_indexer_bytes();
-    const topk::Route route = topk::ggml_topk_glue_route_scoring(rows);
-    if (route.outcome != topk::Outcome::sliced || route.step >= rows.rows) {
+    const int64_t cells = shifts->ne[0];
+    const int64_t step  = topk::ggml_topk_glue_slice_rows(cells, 1, MATRICES*keys->ne[0]*sizeof(float), ggml_topk_indexer_bytes());
+    if (keys->view_src || step >= cells || !llama_topk_rewrites(model) || !llama_topk_runs_in(ggml_backend_buffer_get_type(keys->buffer))) {
         return nullptr;
     }
 
     ggml_tensor * last = nullptr;
-    for (int64_t first = 0; first < rows.rows; first += route.step) {
-        const int64_t count = std::min(route.step, rows.rows - first);
+    for (int64_t first = 0; first < cells; first += step) {
+        const int64_t count = std::min(step, cells - first);
         ggml_tensor * slice = ggml_view_2d(ctx, keys, keys->ne[0], count, keys->nb[1], first*keys->nb[1]);
         // Only the last slice is returned, so each brings the one before it into the graph.
         slice->src[1] = last;

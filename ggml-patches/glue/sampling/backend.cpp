@@ -92,8 +92,7 @@ bool apply_sample(llama_sampler * chain, const llama_topk_stages & stages, ggml_
         ggml_set_input(settings);
     }
 
-    ggml_tensor * sources[] = { data.logits, settings };
-    ggml_tensor * node      = ggml_topk_new_node(ctx, ggml_topk_node::sample, { 1 + 3*listed, 1, 1, 1 }, sources, 2);
+    ggml_tensor * node = ggml_topk_new_node(ctx, ggml_topk_node::sample, { 1 + 3*listed, 1, 1, 1 }, { data.logits, settings });
     node->op_params[GGML_TOPK_NODE_BIASES]    = (int32_t) n_biases;
     node->op_params[GGML_TOPK_NODE_PENALTIES] = (int32_t) n_penalties;
     if (!ggml_topk_runs_on(state.device, node)) {
@@ -122,7 +121,7 @@ bool apply_draft(ggml_backend_dev_t device, const llama_topk_stages & stages, gg
     if (stages.size() != 1 || stages[0].kind != stage::top_k || stages[0].k > std::min(MOST_DRAFTED, n_vocab)) {
         return false;
     }
-    ggml_tensor * node = ggml_topk_new_node(ctx, ggml_topk_node::draft, { 2*stages[0].k, 1, 1, 1 }, &data.logits, 1);
+    ggml_tensor * node = ggml_topk_new_node(ctx, ggml_topk_node::draft, { 2*stages[0].k, 1, 1, 1 }, { data.logits });
     if (!ggml_topk_runs_on(device, node)) {
         return false;
     }
