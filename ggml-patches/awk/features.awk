@@ -24,15 +24,18 @@ function add_features(   lines, count, n, verb, rest) {
     if (any_left_out) table = table "The rest works. To regain what is left out, update ggml-topk and apply it again, or use an earlier llama.cpp.\n"
     printf "%s", table > (stage "/table")
     print "set(GGML_TOPK_FEATURES" features_in ")" > (stage "/features.cmake")
-    printf "#define GGML_TOPK_FEATURES \"%s \"\n#define GGML_TOPK_CHANGED_FEATURES \"%s \"\n", features_in, changed_features > (stage "/features.h")
+    printf "%s#define GGML_TOPK_CHANGED_FEATURES \"%s \"\n", macros, changed_features > (stage "/features.h")
     if (outcomes["build"] != "in") failure = failure "The build is " outcomes["build"] "\n"
     else if (outcomes["cpu"] != "in" && outcomes["gpu"] != "in") failure = failure table "No op fits this tree, which may be a fork of ggml that ggml-topk does not serve.\n"
 }
 
-function end_feature(   n) {
+function end_feature(   n, macro) {
     if (!feature) return
     if (outcome ~ /^left out/ && since && ggml_version() < version_number(since)) outcome = "not applicable: this ggml is older than " since
     outcomes[feature] = outcome ? outcome : "in"
+    macro = toupper(feature)
+    gsub(/-/, "_", macro)
+    macros = macros "#define GGML_TOPK_HAS_" macro (outcome ? " 0\n" : " 1\n")
     if (!outcome) {
         for (n = 1; n <= pending; n++) before[pending_at[n]] = before[pending_at[n]] pending_text[n]
         features_in = features_in " " feature

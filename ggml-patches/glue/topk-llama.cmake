@@ -50,17 +50,6 @@ foreach (topk_target llama-bench llama-bench-impl)
     ggml_topk_llama_feature(bench-log ${topk_target} HOOKED tools/llama-bench/llama-bench.cpp)
 endforeach()
 
-foreach (topk_feature pools blocks)
-    if (topk_feature IN_LIST GGML_TOPK_FEATURES)
-        string(TOUPPER "GGML_TOPK_${topk_feature}" topk_macro)
-        set_property(SOURCE "${topk_glue}/private/graph.cpp" TARGET_DIRECTORY llama APPEND PROPERTY COMPILE_DEFINITIONS ${topk_macro})
-    endif()
-endforeach()
-if ("grammar-prefixes" IN_LIST GGML_TOPK_FEATURES)
-    set_property(SOURCE "${PROJECT_SOURCE_DIR}/src/llama-sampler.cpp" TARGET_DIRECTORY llama APPEND PROPERTY
-                 COMPILE_DEFINITIONS GGML_TOPK_GRAMMAR_PREFIXES)
-endif()
-
 if ("check" IN_LIST GGML_TOPK_FEATURES AND TARGET llama-common AND LLAMA_BUILD_TOOLS)
     file(GLOB topk_check CONFIGURE_DEPENDS "${topk_glue}/../check/*.cpp")
     add_executable(llama-topk-check ${topk_check})

@@ -39,11 +39,6 @@ static inline bool ggml_topk_has_only(const ggml_tensor * node, int sources, int
            std::all_of(node->op_params + params, std::end(node->op_params), is_unset);
 }
 
-// `apply` writes lists of features into ggml-topk-features.h.
-static inline bool ggml_topk_lists(const char * features, const std::string & feature) {
-    return strstr(features, (" " + feature + " ").c_str()) != nullptr;
-}
-
 static inline ggml_topk_exec ggml_topk_exec_on(uint32_t backend) {
     ggml_topk_exec exec = {};
     exec.size    = sizeof(exec);

@@ -82,18 +82,16 @@ static inline bool ggml_topk_preferred(const ggml_topk_attend_desc & desc, const
 // Returns use(descriptor, scratch query, entry), or false for a node that is not the library's.
 template <typename Use>
 static bool ggml_topk_visit(const ggml_tensor * node, Use use) {
-    static const bool has_top_k = ggml_topk_lists(GGML_TOPK_FEATURES, "top-k"), has_scores = ggml_topk_lists(GGML_TOPK_FEATURES, "scores");
-
     const auto indexer = [&] {
         const auto desc = ggml_topk_describe_indexer(node);
         return desc && use(*desc, ggml_topk_indexer_scratch_size, ggml_topk_indexer);
     };
-    if (node->op == GGML_OP_TOP_K && has_top_k && ggml_topk_has_only(node, 1, 0)) {
+    if (node->op == GGML_OP_TOP_K && GGML_TOPK_HAS_TOP_K && ggml_topk_has_only(node, 1, 0)) {
         const auto desc = ggml_topk_describe_top_k(node->src[0], node, GGML_TOPK_ORDER_INDEX);
         return desc && use(*desc, ggml_topk_scratch_size, ggml_backend_topk);
     }
     if (ggml_topk_is_indexer(node)) {
-        return has_scores && ggml_topk_has_only(node, 4, 0) && ggml_topk_enabled() && indexer();
+        return GGML_TOPK_HAS_SCORES && ggml_topk_has_only(node, 4, 0) && ggml_topk_enabled() && indexer();
     }
     if (node->op == GGML_OP_CUSTOM) {
         switch ((ggml_topk_node) node->op_params[GGML_TOPK_NODE_TAG]) {

@@ -24,8 +24,9 @@ std::mutex mutex;
 } // namespace
 
 bool llama_topk_is_compared(llama_topk_feature feature) {
+    const std::string word = std::string(" ") + features[(int) feature].name + " ";
     // The tools' sampler runs the other.
-    return ggml_topk_lists(GGML_TOPK_CHANGED_FEATURES, features[(int) feature].name) || ggml_topk_setting_compare.get() ||
+    return strstr(GGML_TOPK_CHANGED_FEATURES, word.c_str()) || ggml_topk_setting_compare.get() ||
            (feature == llama_topk_feature::tools_sampler && llama_topk_is_compared(llama_topk_feature::sampler));
 }
 

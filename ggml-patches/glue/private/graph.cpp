@@ -49,12 +49,12 @@ void llama_topk_rewrite_graph(const llama_model & model, const llm_graph_params 
     batch.most_tokens = most_tokens(params.cparams);
     batch.op_offload  = params.cparams.op_offload;
     batch.causal      = params.cparams.causal_attn;
-    batch.new_masks   = !ggml_topk_lists(GGML_TOPK_FEATURES, "quick-masks") || llama_topk_is_compared(llama_topk_feature::quick_masks);
+    batch.new_masks   = !GGML_TOPK_HAS_QUICK_MASKS || llama_topk_is_compared(llama_topk_feature::quick_masks);
     batch.biased      = model.hparams.use_alibi;
-#ifdef GGML_TOPK_POOLS
+#if GGML_TOPK_HAS_POOLS
     batch.pool_size   = (int) model.hparams.indexer_kpool;
 #endif
-#ifdef GGML_TOPK_BLOCKS
+#if GGML_TOPK_HAS_BLOCKS
     llama_topk_describe_blocks(model, params, batch);
 #endif
 
@@ -77,7 +77,7 @@ void llama_topk_rewrite_graph(const llama_model & model, const llm_graph_params 
     graph.fused_nodes.erase(std::remove_if(graph.fused_nodes.begin(), graph.fused_nodes.end(), is_gone), graph.fused_nodes.end());
 
     graph.add_input(std::make_unique<topk::graph_inputs>(std::exchange(graph.inputs, {}), std::move(done)));
-#ifdef GGML_TOPK_BLOCKS
+#if GGML_TOPK_HAS_BLOCKS
     if (const topk::block_table & table = topk::graph_inputs::of(graph)->done.blocks; table.used) {
         graph.add_input(llama_topk_block_lister(params, table, batch.block_size));
     }

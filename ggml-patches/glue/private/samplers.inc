@@ -1,6 +1,7 @@
 // Reads llama.cpp's samplers, whose types are private to llama-sampler.cpp. Included at the end of that file.
 // hooks.txt lists each private name that is used here.
 
+#include "ggml-topk-features.h"
 #include "glue/private/prefixes.h"
 #include "glue/sampling/grammar.h"
 
@@ -103,7 +104,7 @@ double llama_topk_peek_uniform(const llama_sampler * dist) {
 }
 
 std::optional<std::vector<llama_token>> llama_topk_plausible_tokens([[maybe_unused]] llama_sampler * sampler) {
-#ifdef GGML_TOPK_GRAMMAR_PREFIXES
+#if GGML_TOPK_HAS_GRAMMAR_PREFIXES
     if (const auto * own = LLAMA_TOPK_AS(grammar, sampler); own && own->grammar) {
         return llama_topk_tokens_by_prefix(*own->grammar);
     }
