@@ -13,7 +13,7 @@ static inline ggml_topk_exec ggml_topk_cpu_team(int n_threads) {
 
 // Whether the library takes `node`. If so, `size` receives the bytes of work buffer that it wants.
 static inline bool ggml_topk_cpu_work_size(const ggml_tensor * node, int n_threads, size_t * size) {
-    return ggml_topk_visit(node, [&](const auto & desc, auto scratch_size, auto) {
+    return ggml_topk_visit(node, [&](const auto & desc, auto scratch_size, auto, uint32_t) {
         const ggml_topk_exec exec = ggml_topk_cpu_team(n_threads);
         if (!ggml_topk_preferred(desc, exec) || scratch_size(&desc, &exec, size) != GGML_TOPK_OK) {
             return false;
@@ -44,7 +44,7 @@ static inline bool ggml_topk_cpu_compute(const ggml_compute_params * params, con
     if (params->ith == 0) {
         ggml_topk_copy_preloaded(node, memcpy);
     }
-    return ggml_topk_visit(node, [&](const auto & desc, auto, auto entry) {
+    return ggml_topk_visit(node, [&](const auto & desc, auto, auto entry, uint32_t) {
         ggml_topk_exec exec   = ggml_topk_cpu_team(params->nth);
         exec.worker           = (uint32_t) params->ith;
         exec.barrier_argument = params->threadpool;

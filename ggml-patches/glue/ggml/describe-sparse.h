@@ -96,9 +96,8 @@ static inline std::optional<ggml_topk_indexer_desc> ggml_topk_describe_indexer(c
     return desc;
 }
 
-static inline ggml_topk_list ggml_topk_describe_list(
-        const ggml_tensor * node, const ggml_topk_list_of<uint8_t> & places, int64_t first_query, bool by_head) {
-    const ggml_tensor * keys = ggml_topk_operand(node, places.keys);
+static inline ggml_topk_list ggml_topk_describe_list(const ggml_tensor * node, int i, int64_t first_query, bool by_head) {
+    const auto [keys, values, picks, blocks, mask] = ggml_topk_list_in(node, i);
 
     ggml_topk_list list = {};
     if (!keys) {
@@ -107,11 +106,11 @@ static inline ggml_topk_list ggml_topk_describe_list(
     list.cols = keys->ne[2];
     list.keys = keys->data;
     ggml_topk_strides(list.key_strides, keys, { 2, 1, 3 });
-    if (const ggml_tensor * values = ggml_topk_operand(node, places.values)) {
+    if (values) {
         list.values = values->data;
         ggml_topk_strides(list.value_strides, values, { 2, 1, 3 });
     }
-    if (const ggml_tensor * picks = ggml_topk_operand(node, places.picks)) {
+    if (picks) {
         list.k               = picks->ne[0];
         list.pick_strides[0] = by_head ? (int64_t) picks->nb[1] : 0;
         list.pick_strides[1] = (int64_t) picks->nb[by_head ? 2 : 1];
@@ -121,12 +120,12 @@ static inline ggml_topk_list ggml_topk_describe_list(
         list.k       = list.cols;
         list.options = GGML_TOPK_LIST_EVERY_CELL;
     }
-    if (const ggml_tensor * blocks = ggml_topk_operand(node, places.blocks)) {
+    if (blocks) {
         list.block_size  = blocks->ne[0];
         list.blocks      = blocks->ne[1];
         list.block_cells = ggml_topk_data<int32_t>(blocks);
     }
-    if (const ggml_tensor * mask = ggml_topk_operand(node, places.mask)) {
+    if (mask) {
         ggml_topk_describe_mask(list, mask, first_query);
     }
     return list;
@@ -175,7 +174,7 @@ static inline ggml_topk_cells ggml_topk_describe_cells(const ggml_tensor * node)
     cells.queries    = node->ne[2];
     cells.streams    = node->ne[3];
     for (int i = 0; i < 2; i++) {
-        cells.lists[i] = ggml_topk_describe_list(node, params.lists[i], params.first_query, params.by_head && i == 0);
+        cells.lists[i] = ggml_topk_describe_list(node, i, params.first_query, params.by_head && i == 0);
         cells.lists[i].options |= params.working_set && params.lists[i].keys == params.lists[0].keys ? GGML_TOPK_LIST_ON_HOST : 0;
     }
     if (const ggml_tensor * memory = ggml_topk_operand(node, params.working_set)) {

@@ -79,16 +79,16 @@ static inline bool ggml_topk_preferred(const ggml_topk_attend_desc & desc, const
     return ggml_topk_attend_support(&desc, &exec) == GGML_TOPK_OK;
 }
 
-// Returns use(descriptor, scratch query, entry), or false for a node that is not the library's.
+// Returns use(descriptor, scratch query, entry, its GGML_TOPK_OP_*), or false for a node that is not the library's.
 template <typename Use>
 static bool ggml_topk_visit(const ggml_tensor * node, Use use) {
     const auto indexer = [&] {
         const auto desc = ggml_topk_describe_indexer(node);
-        return desc && use(*desc, ggml_topk_indexer_scratch_size, ggml_topk_indexer);
+        return desc && use(*desc, ggml_topk_indexer_scratch_size, ggml_topk_indexer, GGML_TOPK_OP_INDEXER);
     };
     if (node->op == GGML_OP_TOP_K && GGML_TOPK_HAS_TOP_K && ggml_topk_has_only(node, 1, 0)) {
         const auto desc = ggml_topk_describe_top_k(node->src[0], node, GGML_TOPK_ORDER_INDEX);
-        return desc && use(*desc, ggml_topk_scratch_size, ggml_backend_topk);
+        return desc && use(*desc, ggml_topk_scratch_size, ggml_backend_topk, GGML_TOPK_OP_TOP_K);
     }
     if (ggml_topk_is_indexer(node)) {
         return GGML_TOPK_HAS_SCORES && ggml_topk_has_only(node, 4, 0) && ggml_topk_enabled() && indexer();
@@ -96,44 +96,28 @@ static bool ggml_topk_visit(const ggml_tensor * node, Use use) {
     if (node->op == GGML_OP_CUSTOM) {
         switch ((ggml_topk_node) node->op_params[GGML_TOPK_NODE_TAG]) {
             case ggml_topk_node::sample:
-                return use(ggml_topk_describe_sample(node), ggml_topk_sample_scratch_size, ggml_topk_sample);
+                return use(ggml_topk_describe_sample(node), ggml_topk_sample_scratch_size, ggml_topk_sample, GGML_TOPK_OP_SAMPLE);
             case ggml_topk_node::draft:
-                return use(ggml_topk_describe_draft(node), ggml_topk_draft_scratch_size, ggml_topk_draft);
+                return use(ggml_topk_describe_draft(node), ggml_topk_draft_scratch_size, ggml_topk_draft, GGML_TOPK_OP_DRAFT);
             case ggml_topk_node::indexer:
             case ggml_topk_node::scores:
                 return indexer();
             case ggml_topk_node::attend:
-                return use(ggml_topk_describe_attend(node), ggml_topk_attend_scratch_size, ggml_topk_attend);
+                return use(ggml_topk_describe_attend(node), ggml_topk_attend_scratch_size, ggml_topk_attend, GGML_TOPK_OP_ATTEND);
             case ggml_topk_node::gather:
-                return use(ggml_topk_describe_gather(node), ggml_topk_gather_scratch_size, ggml_topk_gather);
+                return use(ggml_topk_describe_gather(node), ggml_topk_gather_scratch_size, ggml_topk_gather, GGML_TOPK_OP_GATHER);
             case ggml_topk_node::fetch:
-                return use(ggml_topk_describe_fetch(node), ggml_topk_fetch_scratch_size, ggml_topk_fetch);
+                return use(ggml_topk_describe_fetch(node), ggml_topk_fetch_scratch_size, ggml_topk_fetch, GGML_TOPK_OP_HOST_CACHE);
             case ggml_topk_node::store:
-                return use(ggml_topk_describe_store(node), ggml_topk_store_scratch_size, ggml_topk_store);
+                return use(ggml_topk_describe_store(node), ggml_topk_store_scratch_size, ggml_topk_store, GGML_TOPK_OP_HOST_CACHE);
             case ggml_topk_node::preload:
-                return !ggml_topk_preloads(node) || use(ggml_topk_describe_preload(node), ggml_topk_store_scratch_size, ggml_topk_store);
+                return !ggml_topk_preloads(node) ||
+                       use(ggml_topk_describe_preload(node), ggml_topk_store_scratch_size, ggml_topk_store, GGML_TOPK_OP_HOST_CACHE);
             case ggml_topk_node::scratch:
                 return true;
         }
     }
     return false;
-}
-
-// The GGML_TOPK_OP_* that would serve `node`.
-static inline uint32_t ggml_topk_op_of(const ggml_tensor * node) {
-    switch (node->op == GGML_OP_CUSTOM ? (ggml_topk_node) node->op_params[GGML_TOPK_NODE_TAG] : ggml_topk_node::scratch) {
-        case ggml_topk_node::sample:  return GGML_TOPK_OP_SAMPLE;
-        case ggml_topk_node::draft:   return GGML_TOPK_OP_DRAFT;
-        case ggml_topk_node::indexer:
-        case ggml_topk_node::scores:  return GGML_TOPK_OP_INDEXER;
-        case ggml_topk_node::attend:  return GGML_TOPK_OP_ATTEND;
-        case ggml_topk_node::gather:  return GGML_TOPK_OP_GATHER;
-        case ggml_topk_node::fetch:
-        case ggml_topk_node::preload:
-        case ggml_topk_node::store:   return GGML_TOPK_OP_HOST_CACHE;
-        case ggml_topk_node::scratch: break;
-    }
-    return ggml_topk_is_indexer(node) ? GGML_TOPK_OP_INDEXER : GGML_TOPK_OP_TOP_K;
 }
 
 // Whether `status` must end the graph. ggml's own code cannot run a fused node, and would hide a fault of the device

@@ -72,14 +72,14 @@ static bool ggml_topk_gpu_supports(ggml_backend_dev_t device, const ggml_tensor 
     if (node->op == GGML_OP_ARGSORT && ggml_topk_enabled()) {
         ggml_topk_gpu_passes(ordinal, GGML_TOPK_OP_TOP_K); // it may be fused with a view later
     }
-    return ggml_topk_visit(node, [&](const auto & desc, auto scratch_size, auto) {
+    return ggml_topk_visit(node, [&](const auto & desc, auto scratch_size, auto, uint32_t op) {
         if (std::any_of(std::begin(node->src), std::end(node->src), is_elsewhere)) {
             return false;
         }
         ggml_cuda_set_device(ordinal);
         ggml_topk_exec exec = ggml_topk_gpu_exec();
         return ggml_topk_preferred(desc, exec) && scratch_size(&desc, &exec, &exec.scratch_size) == GGML_TOPK_OK &&
-               ggml_topk_gpu_passes(ordinal, ggml_topk_op_of(node));
+               ggml_topk_gpu_passes(ordinal, op);
     });
 }
 
@@ -117,9 +117,9 @@ static void * ggml_topk_gpu_proc_address(const char * name, ggml_topk_runs_node_
 
 template <typename Desc, typename Query, typename Entry>
 static bool ggml_topk_gpu_queue(
-        ggml_backend_cuda_context & ctx, const Desc & desc, Query scratch_size, Entry entry, const ggml_tensor * node) {
+        ggml_backend_cuda_context & ctx, const Desc & desc, Query scratch_size, Entry entry, uint32_t op, const ggml_tensor * node) {
     ggml_topk_exec exec = ggml_topk_gpu_exec();
-    if (node->op != GGML_OP_CUSTOM && (!ggml_topk_preferred(desc, exec) || ggml_topk_gpu_failed[ctx.device] >> ggml_topk_op_of(node) & 1)) {
+    if (node->op != GGML_OP_CUSTOM && (!ggml_topk_preferred(desc, exec) || ggml_topk_gpu_failed[ctx.device] >> op & 1)) {
         return false;
     }
     ggml_cuda_pool_alloc<char> pooled(ctx.pool());
@@ -139,8 +139,8 @@ static bool ggml_topk_gpu_queue(
 // True if the library queued `node`.
 static bool ggml_topk_gpu_compute(ggml_backend_cuda_context & ctx, const ggml_tensor * node) {
     ggml_topk_gpu_settle_preload(ctx, node);
-    return ggml_topk_visit(node, [&](const auto & desc, auto scratch_size, auto entry) {
-        return ggml_topk_gpu_queue(ctx, desc, scratch_size, entry, node);
+    return ggml_topk_visit(node, [&](const auto & desc, auto scratch_size, auto entry, uint32_t op) {
+        return ggml_topk_gpu_queue(ctx, desc, scratch_size, entry, op, node);
     });
 }
 
@@ -163,5 +163,5 @@ static inline bool ggml_topk_gpu_argsort_top_k(ggml_backend_cuda_context & ctx, 
 
     const auto desc = ggml_topk_describe_top_k(sort->src[0], view, GGML_TOPK_ORDER_VALUE);
     return descending && first_columns && few_winners && desc &&
-           ggml_topk_gpu_queue(ctx, *desc, ggml_topk_scratch_size, ggml_backend_topk, view);
+           ggml_topk_gpu_queue(ctx, *desc, ggml_topk_scratch_size, ggml_backend_topk, GGML_TOPK_OP_TOP_K, view);
 }

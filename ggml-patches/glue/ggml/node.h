@@ -96,6 +96,12 @@ static inline ggml_tensor * ggml_topk_operand(const ggml_tensor * node, uint8_t 
     return place ? node->src[place - 1] : nullptr;
 }
 
+static inline ggml_topk_list_of<ggml_tensor *> ggml_topk_list_in(const ggml_tensor * node, int i) {
+    const auto [keys, values, picks, blocks, mask] = ggml_topk_attention_params::of(node).lists[i];
+    const auto operand = [&](uint8_t place) { return ggml_topk_operand(node, place); };
+    return { operand(keys), operand(values), operand(picks), operand(blocks), operand(mask) };
+}
+
 // Of an indexer, fused or not: the source whose place is in that one of its op_params, or null.
 static inline ggml_tensor * ggml_topk_optional(const ggml_tensor * node, int param) {
     return node->op == GGML_OP_CUSTOM ? ggml_topk_operand(node, (uint8_t) node->op_params[param]) : nullptr;
@@ -106,7 +112,7 @@ struct ggml_topk_gathered_offsets {
     size_t values, mask;
 
     explicit ggml_topk_gathered_offsets(const ggml_tensor * node) {
-        const ggml_tensor * keys = ggml_topk_operand(node, ggml_topk_attention_params::of(node).lists[0].keys);
+        const ggml_tensor * keys = ggml_topk_list_in(node, 0).keys;
         const size_t bytes_a_number = ggml_nbytes(node)/node->ne[1]*keys->ne[1];
         values = keys->ne[0]*bytes_a_number;
         mask   = ggml_nbytes(node) - bytes_a_number;

@@ -22,13 +22,8 @@ bool has_own_cells(const ggml_tensor * view, int axis, int64_t heads = 1) {
 }
 
 std::optional<picked_rows> attended_by(ggml_tensor * node) {
-    const auto params = ggml_topk_attention_params::of(node);
-    const auto list   = [&](int i) {
-        const auto [keys, values, picks, blocks, mask] = params.lists[i];
-        const auto operand = [&](uint8_t place) { return ggml_topk_operand(node, place); };
-        return cell_list{ { operand(keys), operand(values), operand(picks), operand(blocks), operand(mask) }, nullptr, params.by_head };
-    };
-    const cell_list first = list(0), second = list(1);
+    const cell_list first  = { ggml_topk_list_in(node, 0), nullptr, ggml_topk_attention_params::of(node).by_head };
+    const cell_list second = { ggml_topk_list_in(node, 1), nullptr };
     if (!first.picks || !has_own_cells(first.keys, 2) || (first.values && !has_own_cells(first.values, 2))) {
         return {};
     }
@@ -76,8 +71,8 @@ tensors scoring_operands(const ggml_tensor * node) {
 // The keys and values of sparse attention, by whatever route.
 tensors attention_operands(const ggml_tensor * node) {
     if (ggml_topk_reads_cells(node)) {
-        const auto list = ggml_topk_attention_params::of(node).lists[0];
-        return list.picks ? tensors{ ggml_topk_operand(node, list.keys), ggml_topk_operand(node, list.values) } : tensors{};
+        const auto list = ggml_topk_list_in(node, 0);
+        return list.picks ? tensors{ list.keys, list.values } : tensors{};
     }
     if (!is_sparse_attention(node)) {
         return {};
