@@ -1,8 +1,6 @@
-#include "glue/private/blocks.h"
+// The inputs of MiniMax M3, which picks blocks of positions.
 
-#include "glue/private/graph.h"
 #include "glue/private/inputs.h"
-#include "llama-batch.h"
 #include "llama-kv-cache-msa.h"
 #include "llama-model.h"
 
@@ -100,7 +98,7 @@ bool fill_sequence(Bits bits, const llama_ubatch & ubatch, llama_seq_id sequence
 
 } // namespace
 
-void llama_topk_describe_blocks(const llama_model & model, const llm_graph_params & params, topk::batch & batch) {
+void topk::describe_blocks(const llama_model & model, const llm_graph_params & params, topk::batch & batch) {
     if (dynamic_cast<const llama_kv_cache_msa_context *>(params.mctx)) {
         batch.block_size      = (int) model.hparams.indexer_block_size;
         batch.block_slots     = block_slots(params, batch.block_size);
@@ -109,8 +107,10 @@ void llama_topk_describe_blocks(const llama_model & model, const llm_graph_param
     }
 }
 
-llm_graph_input_ptr llama_topk_block_lister(const llm_graph_params & params, const block_table & table, int block_size) {
-    return std::make_unique<block_lister>(cache_of(params), table, block_size);
+void topk::add_block_lister(const llm_graph_params & params, int block_size) {
+    if (const block_table & table = graph_inputs::of(*params.res)->done.blocks; table.used) {
+        params.res->add_input(std::make_unique<block_lister>(cache_of(params), table, block_size));
+    }
 }
 
 std::optional<uint32_t> llama_topk_reserved_positions(const llama_kv_cache_msa & cache, bool reserving) {

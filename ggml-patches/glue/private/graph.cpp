@@ -1,8 +1,5 @@
-#include "glue/private/graph.h"
-
 #include "ggml-topk-features.h"
 #include "glue/graph/example.h"
-#include "glue/private/blocks.h"
 #include "glue/private/inputs.h"
 #include "glue/report.h"
 #include "llama-context.h"
@@ -55,7 +52,7 @@ void llama_topk_rewrite_graph(const llama_model & model, const llm_graph_params 
     batch.pool_size   = (int) model.hparams.indexer_kpool;
 #endif
 #if GGML_TOPK_HAS_BLOCKS
-    llama_topk_describe_blocks(model, params, batch);
+    topk::describe_blocks(model, params, batch);
 #endif
 
     llm_graph_result & graph = *params.res;
@@ -78,9 +75,7 @@ void llama_topk_rewrite_graph(const llama_model & model, const llm_graph_params 
 
     graph.add_input(std::make_unique<topk::graph_inputs>(std::exchange(graph.inputs, {}), std::move(done)));
 #if GGML_TOPK_HAS_BLOCKS
-    if (const topk::block_table & table = topk::graph_inputs::of(graph)->done.blocks; table.used) {
-        graph.add_input(llama_topk_block_lister(params, table, batch.block_size));
-    }
+    topk::add_block_lister(params, batch.block_size);
 #endif
 }
 

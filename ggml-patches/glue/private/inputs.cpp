@@ -1,7 +1,5 @@
 #include "glue/private/inputs.h"
 
-#include "llama-batch.h"
-
 #include <algorithm>
 #include <cmath>
 #include <utility>

@@ -1,10 +1,10 @@
 // The inputs of a graph that the pass has rewritten.
 #pragma once
 
-#include "ggml-cpp.h"
 #include "glue/graph/pass.h"
 #include "glue/private/comparison.h"
-#include "llama-graph.h"
+#include "glue/private/hooks.h"
+#include "llama-batch.h"
 
 #include <functional>
 
@@ -67,5 +67,11 @@ private:
 
     std::map<const ggml_tensor *, memory> memories, last_memories; // by mask
 };
+
+// Tells the pass of MiniMax M3's blocks, if that batch has any.
+void describe_blocks(const llama_model & model, const llm_graph_params & params, batch & batch);
+
+// Has that table filled for each batch, after llama.cpp's own inputs, if a layer has taken it.
+void add_block_lister(const llm_graph_params & params, int block_size);
 
 } // namespace topk

@@ -1,7 +1,5 @@
-#include "glue/private/masks.h"
-
 #include "glue/private/inputs.h"
-#include "llama-batch.h"
+#include "llama-kv-cells.h"
 
 #include <algorithm>
 

@@ -1,6 +1,3 @@
-#include "glue/private/nkvo.h"
-
-#include "glue/private/graph.h"
 #include "glue/private/inputs.h"
 #include "glue/report.h"
 #include "llama-context.h"
@@ -89,8 +86,6 @@ void llama_topk_count_caches(std::map<ggml_backend_buffer_type_t, size_t> & byte
         }
     }
 }
-
-void llama_topk_refresh_working_sets(ggml_backend_sched_t sched, const ggml_cgraph * graph) { topk::refresh_working_sets(sched, graph); }
 
 void llama_topk_advise_nkvo(llama_context & context, bool only_tried) {
     constexpr int64_t WORTH_A_LINE = int64_t(512) << 20;

@@ -3,7 +3,6 @@
 #pragma once
 
 #include "glue/private/inputs.h"
-#include "llama-batch.h"
 #include "llama-kv-cache.h"
 
 // The pools to reserve memory for, if that is what the graph is built for: the pass pools a whole cache in slices.

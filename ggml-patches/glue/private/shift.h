@@ -3,7 +3,7 @@
 #pragma once
 
 #include "glue/ggml/common.h"
-#include "glue/private/graph.h"
+#include "glue/private/hooks.h"
 #include "glue/rust.h"
 
 #include <algorithm>
