@@ -136,7 +136,7 @@ static bool foreign(llama_context * context) {
         llama_sampler grammar = {&methods, &rule};
         std::vector<llama_token_data> cur;
         llama_token_data_array result;
-        return llama_topk_sample_legal(chain.get(), &grammar, context, -1, cur, result) && result.data[result.selected].id % rule.period == 1 &&
+        return llama_topk_sample(chain.get(), &grammar, context, -1, cur, result) && result.data[result.selected].id % rule.period == 1 &&
                rule.offered <= most_offered;
     };
     return finds({2, 0}, 64) && finds({1 << 20, 0}, 1 << 18);

@@ -9,7 +9,7 @@
 #include "model.h"
 #include "sampling.h"
 #include "glue/report.h"
-#include "glue/sampling/probs.h"
+#include "glue/sampling/hooks.h"
 
 #include <cmath>
 #include <ctime>

@@ -17,7 +17,7 @@ static std::optional<llama_token> common_topk_draw(common_sampler & sampler, lla
     const auto timer = sampler.tm();
     const auto drawn = [&] { return sampler.cur_p.data[sampler.cur_p.selected].id; };
     if (!has_grammar || !grammar_first) {
-        if (!llama_topk_sample(sampler.chain, ctx, idx, sampler.cur, sampler.cur_p)) {
+        if (!llama_topk_sample(sampler.chain, nullptr, ctx, idx, sampler.cur, sampler.cur_p)) {
             return {};
         }
         llama_token_data       token = { drawn(), 1.0f, 0.0f };
@@ -30,7 +30,7 @@ static std::optional<llama_token> common_topk_draw(common_sampler & sampler, lla
         }
     }
     grammar_first = true;
-    return llama_topk_sample_legal(sampler.chain, sampler.grmr, ctx, idx, sampler.cur, sampler.cur_p) ? std::optional(drawn()) : std::nullopt;
+    return llama_topk_sample(sampler.chain, sampler.grmr, ctx, idx, sampler.cur, sampler.cur_p) ? std::optional(drawn()) : std::nullopt;
 }
 
 static std::optional<llama_token> common_topk_sample(common_sampler & sampler, llama_context * ctx, int idx, bool & grammar_first) {

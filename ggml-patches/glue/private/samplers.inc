@@ -3,7 +3,7 @@
 
 #include "ggml-topk-features.h"
 #include "glue/private/prefixes.h"
-#include "glue/sampling/grammar.h"
+#include "glue/sampling/chain.h"
 
 // The settings of `sampler` if it is of that kind, else null.
 #define LLAMA_TOPK_AS(kind, sampler) \
@@ -29,11 +29,19 @@ static llama_topk_stage llama_topk_read_stage(llama_sampler * sampler, bool on_b
     if (const auto * dynamic = LLAMA_TOPK_AS(temp_ext, sampler); dynamic && dynamic->delta <= 0) {
         return as(stage::temperature, 0, dynamic->temp);
     }
-    return as(sampler->iface == &llama_sampler_logit_bias_i ? stage::bias :
-              sampler->iface == &llama_sampler_penalties_i  ? stage::penalties :
-              sampler->iface == &llama_sampler_dry_i        ? stage::dry :
-              sampler->iface == &llama_sampler_dist_i       ? stage::dist :
-              sampler->iface == &llama_sampler_greedy_i     ? stage::greedy : stage::other);
+    if (const auto * bias = LLAMA_TOPK_AS(logit_bias, sampler)) {
+        stage found  = as(stage::bias);
+        found.biases = &bias->logit_bias;
+        return found;
+    }
+    if (const auto * own = LLAMA_TOPK_AS(penalties, sampler)) {
+        stage found   = as(stage::penalties);
+        found.penalty = { own->penalty_last_n, own->penalty_repeat, own->penalty_freq, own->penalty_present, &own->token_count };
+        return found;
+    }
+    return as(sampler->iface == &llama_sampler_dry_i    ? stage::dry :
+              sampler->iface == &llama_sampler_dist_i   ? stage::dist :
+              sampler->iface == &llama_sampler_greedy_i ? stage::greedy : stage::other);
 }
 
 llama_topk_stages llama_topk_read_chain(const llama_sampler * chain) {
@@ -48,23 +56,6 @@ llama_topk_stages llama_topk_read_chain(const llama_sampler * chain) {
     return stages;
 }
 
-const std::vector<llama_logit_bias> & llama_topk_read_biases(const llama_sampler * bias) {
-    return ((const llama_sampler_logit_bias *) bias->ctx)->logit_bias;
-}
-
-llama_topk_penalties llama_topk_read_penalties(const llama_sampler * penalties) {
-    const auto & settings = *(const llama_sampler_penalties *) penalties->ctx;
-    return { settings.penalty_last_n, settings.penalty_repeat, settings.penalty_freq, settings.penalty_present };
-}
-
-std::vector<ggml_topk_penalty> llama_topk_read_counts(const llama_sampler * penalties) {
-    std::vector<ggml_topk_penalty> counts;
-    for (const auto & [id, count] : ((const llama_sampler_penalties *) penalties->ctx)->token_count) {
-        counts.push_back({ id, count });
-    }
-    return counts;
-}
-
 void llama_topk_move_logits(const llama_topk_stage & stage, std::vector<float> & row) {
     const auto has = [&](llama_token id) { return (size_t) id < row.size(); };
     if (stage.kind == llama_topk_stage::temperature) {
@@ -73,7 +64,7 @@ void llama_topk_move_logits(const llama_topk_stage & stage, std::vector<float> &
     }
     // On a partial list, llama.cpp's own code would search all biases for each candidate.
     if (stage.kind == llama_topk_stage::bias) {
-        for (const llama_logit_bias & bias : llama_topk_read_biases(stage.sampler)) {
+        for (const llama_logit_bias & bias : *stage.biases) {
             if (has(bias.token)) {
                 row[bias.token] += bias.bias;
             }

@@ -1,10 +1,7 @@
 // A chain's backend sampling as one node of the graph.
 
-#include "glue/sampling/chain.h"
 #include "glue/ggml/node.h"
-#include "glue/sampling/hooks.h"
-
-#include <optional>
+#include "glue/sampling/chain.h"
 
 namespace {
 
@@ -21,30 +18,29 @@ llama_topk_stages backend_stages(const llama_sampler * chain) {
 
 // A chain that the library runs whole.
 struct plan {
-    ggml_topk_sample_params params;
-    const llama_sampler *   biases;
-    const llama_sampler *   penalties;
-    llama_sampler *         dist;
+    ggml_topk_sample_params               params;
+    const std::vector<llama_logit_bias> * biases;  // or null
+    llama_topk_penalties                  penalty; // zeros if it has none
+    llama_sampler *                       dist;
 };
 
 std::optional<plan> plan_for(const llama_topk_stages & stages) {
     size_t     next = 0;
-    const auto take = [&](stage::kind_t kind) { return next < stages.size() && stages[next].kind == kind ? stages[next++].sampler : nullptr; };
+    const auto take = [&](stage::kind_t kind) { return next < stages.size() && stages[next].kind == kind ? stages[next++] : stage(); };
 
-    const llama_sampler * biases    = take(stage::bias);
-    const llama_sampler * penalties = take(stage::penalties);
-    llama_topk_match      match(stages, next);
-    if (penalties) {
-        const llama_topk_penalties settings = llama_topk_read_penalties(penalties);
-        match.params.repeat_penalty    = settings.repeat;
-        match.params.frequency_penalty = settings.frequency;
-        match.params.presence_penalty  = settings.presence;
+    const auto       biases  = take(stage::bias).biases;
+    const auto       penalty = take(stage::penalties).penalty;
+    llama_topk_match match(stages, next);
+    if (penalty.counts) {
+        match.params.repeat_penalty    = penalty.repeat;
+        match.params.frequency_penalty = penalty.frequency;
+        match.params.presence_penalty  = penalty.presence;
     }
     // the library takes a repeat penalty of 0 for off, where llama.cpp divides by it
     if (!match.draws || match.params.repeat_penalty == 0 || ggml_topk_sample_params_check(&match.params) != GGML_TOPK_OK) {
         return {};
     }
-    return plan{ match.params, biases, penalties, match.dist };
+    return plan{ match.params, biases, penalty, match.dist };
 }
 
 // The input that `dist` fills with its next uniform. It makes one whenever it builds its own nodes, which here are
@@ -79,8 +75,8 @@ bool apply_sample(llama_sampler * chain, const llama_topk_stages & stages, ggml_
     }
     const int64_t listed = unlisted ? 0 : one ? 1 : std::min<int64_t>(top_k, n_vocab);
 
-    const size_t n_biases    = whole->biases ? llama_topk_read_biases(whole->biases).size() : 0;
-    const size_t n_penalties = whole->penalties ? std::min<int64_t>(llama_topk_read_penalties(whole->penalties).window, n_vocab) : 0;
+    const size_t n_biases    = whole->biases ? whole->biases->size() : 0;
+    const size_t n_penalties = std::min<int64_t>(whole->penalty.window, n_vocab);
     const size_t size = sizeof(ggml_topk_node_settings) + n_biases*sizeof(ggml_topk_bias) + n_penalties*sizeof(ggml_topk_penalty);
 
     // the outputs of one sequence share their settings
@@ -183,14 +179,15 @@ bool llama_topk_backend_set_input(llama_sampler * chain) {
     append(&settings, 1);
     if (whole.biases) {
         static_assert(sizeof(llama_logit_bias) == sizeof(ggml_topk_bias), "the layouts differ");
-        const auto & biases = llama_topk_read_biases(whole.biases);
-        append(biases.data(), biases.size());
+        append(whole.biases->data(), whole.biases->size());
     }
-    if (whole.penalties) {
-        const size_t room      = (ggml_nbytes(input) - offset)/sizeof(ggml_topk_penalty);
-        auto         penalties = llama_topk_read_counts(whole.penalties);
-        penalties.resize(room, { -1, 0 });
-        append(penalties.data(), room);
+    if (whole.penalty.counts) {
+        std::vector<ggml_topk_penalty> counts;
+        for (const auto & [id, count] : *whole.penalty.counts) {
+            counts.push_back({ id, count });
+        }
+        counts.resize((ggml_nbytes(input) - offset)/sizeof(ggml_topk_penalty), { -1, 0 });
+        append(counts.data(), counts.size());
     }
     if (whole.dist) {
         whole.dist->iface->backend_set_input(whole.dist);

@@ -1,16 +1,14 @@
 #include "glue/sampling/chain.h"
 
 #include "glue/report.h"
-#include "glue/sampling/hooks.h"
 
 #include <climits>
 #include <mutex>
 #include <string>
-#include <unordered_map>
 
-llama_topk_match::llama_topk_match(const llama_topk_stages & stages, size_t first) : params() {
+llama_topk_match::llama_topk_match(const llama_topk_stages & stages, size_t first) {
     using stage = llama_topk_stage;
-    params.top_p = params.temperature = params.repeat_penalty = 1;
+    ggml_topk_sample_params_init(&params);
 
     size_t     next = first;
     const auto take = [&](stage::kind_t kind) { return next < stages.size() && stages[next].kind == kind ? &stages[next++] : nullptr; };

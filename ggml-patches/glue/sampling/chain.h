@@ -1,10 +1,18 @@
 // A sampler chain in plain terms. Only private/samplers.inc knows llama.cpp's private types.
 #pragma once
 
-#include "llama.h"
-#include "glue/sampling/caller.h"
+#include "glue/ggml/common.h"
+#include "glue/sampling/hooks.h"
 
-#include <vector>
+#include <memory>
+#include <unordered_map>
+
+struct llama_topk_penalties {
+    int32_t window;
+    float   repeat, frequency, presence;
+
+    const std::unordered_map<llama_token, int> * counts; // of the tokens in the window
+};
 
 // One sampler of a chain.
 struct llama_topk_stage {
@@ -16,27 +24,24 @@ struct llama_topk_stage {
     int32_t         k          = 0; // of top-k
     float           value      = 0; // p, or the temperature
     size_t          min_keep   = 0;
+
+    const std::vector<llama_logit_bias> * biases  = nullptr;
+    llama_topk_penalties                  penalty = {};
 };
 
 using llama_topk_stages = std::vector<llama_topk_stage>;
 
-struct llama_topk_penalties {
-    int32_t window;
-    float   repeat, frequency, presence;
-};
-
 // The samplers of `chain` that do something. Empty if it is not a chain.
 llama_topk_stages llama_topk_read_chain(const llama_sampler * chain);
-
-const std::vector<llama_logit_bias> & llama_topk_read_biases(const llama_sampler * bias);
-llama_topk_penalties                  llama_topk_read_penalties(const llama_sampler * penalties);
-std::vector<ggml_topk_penalty>        llama_topk_read_counts(const llama_sampler * penalties);
 
 // Applies a bias, penalties, DRY or a temperature to a whole row of logits.
 void llama_topk_move_logits(const llama_topk_stage & stage, std::vector<float> & row);
 
 // The number that `dist` will draw next. Its generator does not advance.
 double llama_topk_peek_uniform(const llama_sampler * dist);
+
+// Tokens that include all that `grammar` allows next. Nothing if it is not llama.cpp's own kind, or may allow any.
+std::optional<std::vector<llama_token>> llama_topk_plausible_tokens(llama_sampler * grammar);
 
 void llama_topk_move_to_host(llama_sampler * chain);
 void llama_topk_add_time(llama_sampler * chain, int64_t microseconds);
@@ -51,6 +56,39 @@ struct llama_topk_match {
     llama_topk_match(const llama_topk_stages & stages, size_t first);
 
     bool is_greedy() const { return draws && params.temperature <= 0; }
+};
+
+// How many of the row's best tokens to start from.
+int32_t llama_topk_first_batch(const llama_topk_match & match);
+
+// A list by id, on which the matched cuts give what they would on all of `row` under `grammar`. Empty if nothing is legal.
+// `best` are the row's best tokens, in their order.
+std::vector<llama_token_data> llama_topk_legal_tokens(
+        llama_sampler * grammar, const llama_topk_match & match, const float * row, int32_t n_vocab, std::vector<llama_token_data> best);
+
+// Calls the library on the calling thread, for logits in host memory.
+class llama_topk_host {
+public:
+    template <typename Desc, typename Query, typename Entry>
+    bool run(const Desc & desc, Query scratch_size, Entry entry) {
+        ggml_topk_exec exec = ggml_topk_exec_on(GGML_TOPK_BACKEND_CPU);
+        if (!ggml_topk_accepted(scratch_size(&desc, &exec, &exec.scratch_size), "logits")) {
+            return false;
+        }
+        if (exec.scratch_size >= n_blocks*sizeof(block)) {
+            n_blocks = exec.scratch_size/sizeof(block) + 1;
+            scratch.reset(new block[n_blocks]);
+        }
+        exec.scratch = scratch.get();
+        return ggml_topk_accepted(entry(&desc, &exec), "logits");
+    }
+
+private:
+    struct alignas(GGML_TOPK_SCRATCH_ALIGNMENT) block {
+        char bytes[GGML_TOPK_SCRATCH_ALIGNMENT];
+    };
+    std::unique_ptr<block[]> scratch;
+    size_t                   n_blocks = 0;
 };
 
 // What the glue remembers of a chain, until llama.cpp frees it.

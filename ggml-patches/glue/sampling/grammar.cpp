@@ -1,9 +1,8 @@
 // Sampling under a grammar is a top-k under a predicate. llama.cpp tests the whole vocabulary. Here its grammar is offered
 // tokens best first, in growing batches, until the chain's result can no longer change.
 
-#include "glue/sampling/grammar.h"
-
 #include "glue/rust.h"
+#include "glue/sampling/chain.h"
 
 #include <array>
 #include <cmath>

@@ -5,8 +5,7 @@
 //   2. The library makes the cuts (top-k, top-p, min-p) on the row.
 //   3. llama.cpp's own samplers finish a short list. From a long one the library draws, with llama.cpp's uniform.
 
-#include "glue/sampling/grammar.h"
-#include "glue/sampling/hooks.h"
+#include "glue/sampling/chain.h"
 #include "llama-cpp.h"
 
 #include <cmath>
@@ -184,7 +183,7 @@ std::optional<llama_token> compare(llama_sampler * chain, llama_context * ctx, i
     } both = { chain, {}, {} };
 
     const llama_sampler_ptr clone(llama_sampler_clone(chain));
-    if (!llama_topk_sample(clone.get(), ctx, idx, both.cur, both.ours)) {
+    if (!llama_topk_sample(clone.get(), nullptr, ctx, idx, both.cur, both.ours)) {
         return {};
     }
     llama_topk_list(clone.get(), both.cur, both.ours);
@@ -202,55 +201,40 @@ std::optional<llama_token> compare(llama_sampler * chain, llama_context * ctx, i
     return token;
 }
 
-bool sample_row(llama_sampler * chain, llama_sampler * grammar, const float * logits, int32_t n_vocab, candidates & cur, llama_token_data_array & result) {
+} // namespace
+
+bool llama_topk_sample(llama_sampler * chain, llama_sampler * grammar, llama_context * ctx, int32_t idx, candidates & cur, llama_token_data_array & result) {
     llama_topk_stages stages = llama_topk_read_chain(chain);
+    if (stages.empty()) {
+        return false;
+    }
+    const int32_t     n_vocab = llama_vocab_n_tokens(llama_model_get_vocab(llama_get_model(ctx)));
+    const float *     sampled = llama_get_sampled_logits_ith(ctx, idx);
+    const llama_token token   = llama_get_sampled_token_ith(ctx, idx);
+    if (sampled) {
+        // A backend ran some of the chain. What it left is of use only if that is still a whole row.
+        if (grammar || llama_get_sampled_logits_count_ith(ctx, idx) != (uint32_t) n_vocab || llama_get_sampled_candidates_count_ith(ctx, idx) > 0) {
+            return false;
+        }
+        if (llama_topk_state & state = llama_topk_state_of(chain); state.returns_row) {
+            // The penalties change with the next accepted token, so the row cannot wait until it is listed.
+            const size_t first = first_cut(stages);
+            move_logits(stages, first, sampled, n_vocab, state.row);
+            leave_unlisted(state, llama_topk_match(stages, first).params, std::max(token, 0), cur, result);
+            return true;
+        }
+    }
+
+    const float * logits = token != LLAMA_TOKEN_NULL ? nullptr : sampled ? sampled : llama_get_logits_ith(ctx, idx);
     stages.erase(stages.begin(), std::find_if(stages.begin(), stages.end(), [](const stage & s) { return !s.on_backend; }));
     if (stages.empty() || !logits || !ggml_topk_enabled()) {
         return false;
     }
-    const int64_t start   = ggml_time_us();
-    const bool    sampled = run_stages(chain, stages, grammar, logits, n_vocab, cur, result);
+    const int64_t start = ggml_time_us();
+    const bool    ran   = run_stages(chain, stages, grammar, logits, n_vocab, cur, result);
     llama_topk_add_time(chain, ggml_time_us() - start);
-    GGML_ASSERT((!sampled || result.selected >= 0) && "the chain selects no token");
-    return sampled;
-}
-
-int32_t vocabulary_of(const llama_context * ctx) { return llama_vocab_n_tokens(llama_model_get_vocab(llama_get_model(ctx))); }
-
-} // namespace
-
-bool llama_topk_sample_legal(
-        llama_sampler * chain, llama_sampler * grammar, llama_context * ctx, int32_t idx, candidates & cur, llama_token_data_array & result) {
-    const bool from_backend = llama_get_sampled_logits_ith(ctx, idx) || llama_get_sampled_token_ith(ctx, idx) != LLAMA_TOKEN_NULL;
-    return !from_backend && sample_row(chain, grammar, llama_get_logits_ith(ctx, idx), vocabulary_of(ctx), cur, result);
-}
-
-bool llama_topk_sample(llama_sampler * chain, llama_context * ctx, int32_t idx, candidates & cur, llama_token_data_array & result) {
-    const llama_topk_stages stages = llama_topk_read_chain(chain);
-    if (stages.empty()) {
-        return false;
-    }
-    const int32_t n_vocab = vocabulary_of(ctx);
-    const float * sampled = llama_get_sampled_logits_ith(ctx, idx);
-    if (!sampled) {
-        return llama_get_sampled_token_ith(ctx, idx) == LLAMA_TOKEN_NULL &&
-               sample_row(chain, nullptr, llama_get_logits_ith(ctx, idx), n_vocab, cur, result);
-    }
-
-    // A backend ran some of the chain. What it left is of use only if that is still a whole row.
-    if (llama_get_sampled_logits_count_ith(ctx, idx) != (uint32_t) n_vocab || llama_get_sampled_candidates_count_ith(ctx, idx) > 0) {
-        return false;
-    }
-    const llama_token  token = llama_get_sampled_token_ith(ctx, idx);
-    llama_topk_state & state = llama_topk_state_of(chain);
-    if (!state.returns_row) {
-        return token == LLAMA_TOKEN_NULL && sample_row(chain, nullptr, sampled, n_vocab, cur, result);
-    }
-    // The penalties change with the next accepted token, so the row cannot wait until it is listed.
-    const size_t first = first_cut(stages);
-    move_logits(stages, first, sampled, n_vocab, state.row);
-    leave_unlisted(state, llama_topk_match(stages, first).params, std::max(token, 0), cur, result);
-    return true;
+    GGML_ASSERT((!ran || result.selected >= 0) && "the chain selects no token");
+    return ran;
 }
 
 void llama_topk_list(llama_sampler * chain, candidates & cur, llama_token_data_array & result) {
@@ -287,7 +271,7 @@ std::optional<llama_token> llama_topk_sample_and_accept(llama_sampler * chain, l
     }
     candidates             cur;
     llama_token_data_array result;
-    if (turn == llama_topk_turn::upstream || !llama_topk_sample(chain, ctx, idx, cur, result)) {
+    if (turn == llama_topk_turn::upstream || !llama_topk_sample(chain, nullptr, ctx, idx, cur, result)) {
         return {};
     }
     llama_sampler_accept(chain, result.data[result.selected].id);

@@ -1,8 +1,7 @@
-#include "glue/sampling/probs.h"
+// llama-server's n_probs.
 
-#include "glue/sampling/caller.h"
+#include "glue/sampling/chain.h"
 
-#include <algorithm>
 #include <cmath>
 
 bool llama_topk_probabilities(
