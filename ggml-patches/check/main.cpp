@@ -1,7 +1,6 @@
 // llama-topk-check: checks and times a patched llama.cpp against upstream's code, with a user's model and settings.
 
 #include "build-info.h"
-#include "check/options.h"
 #include "check/report.h"
 #include "check/text.h"
 #include "log.h"
@@ -18,7 +17,7 @@ namespace fs = std::filesystem;
 
 // These outlive `main`'s work, so that an abort can still give its report.
 options  own;
-report   found;
+report   found(own);
 fs::path temporary;
 side     running = OURS;
 
@@ -105,7 +104,7 @@ public:
         if (found.sparse) {
             fill();
         }
-        for (const side which : found.sides) {
+        for (const side which : own.sides) {
             running = which;
             if (which == UPSTREAM) {
                 open_users_context(which);
@@ -126,7 +125,7 @@ private:
     const common_params &             params;
     const llama_context_params        users;
     int                               batch = 0;
-    tokens                            text;
+    llama_tokens                      text;
     std::map<int, std::vector<float>> our_logits; // by depth
 
     static std::string state_at(int depth) { return (fs::u8path(own.states)/(std::to_string(depth) + ".state")).u8string(); }
@@ -195,14 +194,14 @@ private:
     }
 
     void check_logits(side which, int depth) {
-        if (depth == 0 || own.alone) {
+        if (depth == 0 || own.sides.size() == 1) {
             return;
         }
         LOG_INF("%s, at %d tokens: logits\n", which == OURS ? "patched" : "upstream", depth);
         // Some routes start only in a deeper cache, and must be checked all the same.
-        const std::string setting = getenv("GGML_TOPK_ATTENTION") ? getenv("GGML_TOPK_ATTENTION") : "";
-        set_setting("GGML_TOPK_ATTENTION", setting.empty() ? "always" : setting);
-        const std::shared_ptr<void> restorer(nullptr, [&](void *) { set_setting("GGML_TOPK_ATTENTION", setting); });
+        const std::string setting = common_get_env("GGML_TOPK_ATTENTION");
+        common_set_env("GGML_TOPK_ATTENTION", setting.empty() ? "always" : setting);
+        const std::shared_ptr<void> restorer(nullptr, [&](void *) { common_set_env("GGML_TOPK_ATTENTION", setting); });
 
         const int  most   = std::min(batch, 128);
         const auto logits = [&](int first_batch, int last_batch, ggml_backend_sched_eval_callback watcher = nullptr) {
@@ -260,7 +259,7 @@ void run(common_params & params) {
     common_fit_apply(params, model_params, context_params);
 
     LOG_INF("loading the model\n");
-    note_free_memory();
+    session::free_at_start = free_on_gpus();
     const llama_model_ptr model(common_model_load(params.model.get_paths(), model_params));
     if (!model) {
         throw std::runtime_error("the model cannot be loaded");
@@ -280,12 +279,9 @@ int main(int argc, char ** argv) {
     common_init();
     try {
         common_params params;
-        const auto    parsed = options::parse({ argv, argv + argc }, params);
-        if (!parsed) {
+        if (!parse_options({ argv, argv + argc }, own, params)) {
             return 2;
         }
-        own = *parsed;
-        found.sides.resize(own.alone ? 1 : 2);
         run(params);
     } catch (const session::does_not_fit &) {
         found.notes.push_back("The patched context could not be made: llama.cpp's log says why.");

@@ -2,19 +2,17 @@
 #pragma once
 
 #include "arg.h"
+#include "check/session.h"
 
 #include <charconv>
-#include <optional>
 #include <set>
 
 struct options {
-    std::set<int> depths;
-    int           rounds     = 2;
-    bool          interleave = false, alone = false;
-    std::string   text, csv, states; // paths
-
-    // Takes its own options out of `arguments`, and gives the rest to llama.cpp.
-    static std::optional<options> parse(std::vector<char *> arguments, common_params & params);
+    std::set<int>     depths;
+    int               rounds     = 2;
+    bool              interleave = false;
+    std::vector<side> sides      = { OURS, UPSTREAM };
+    std::string       text, csv, states; // paths
 };
 
 inline void print_usage(int, char **) {
@@ -38,8 +36,8 @@ inline int whole_number(const std::string & option, const std::string & text, in
     return number;
 }
 
-inline std::optional<options> options::parse(std::vector<char *> arguments, common_params & params) {
-    options             own;
+// Takes its own options out of `arguments`, and gives the rest to llama.cpp.
+inline bool parse_options(std::vector<char *> arguments, options & own, common_params & params) {
     std::vector<char *> rest;
     for (auto next = arguments.begin(); next != arguments.end(); next++) {
         const std::string name  = *next;
@@ -53,12 +51,12 @@ inline std::optional<options> options::parse(std::vector<char *> arguments, comm
         } else if (name == "--interleave") {
             own.interleave = true;
         } else if (name == "--patched-only") {
-            own.alone = true;
+            own.sides = { OURS };
         } else if (std::string * path = name == "--text" ? &own.text : name == "--csv" ? &own.csv : name == "--states" ? &own.states : nullptr) {
             *path = value();
         } else {
             rest.push_back(*next);
         }
     }
-    return common_params_parse((int) rest.size(), rest.data(), params, LLAMA_EXAMPLE_SERVER, print_usage) ? std::optional(own) : std::nullopt;
+    return common_params_parse((int) rest.size(), rest.data(), params, LLAMA_EXAMPLE_SERVER, print_usage);
 }

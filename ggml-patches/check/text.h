@@ -1,7 +1,6 @@
 // The text that is run.
 #pragma once
 
-#include "check/session.h"
 #include "common.h"
 
 #include <random>
@@ -23,8 +22,8 @@ inline std::string lines_to_recall(int count) {
 }
 
 // At least `count` tokens of `text`, which repeats if it is short, or else of those lines.
-inline tokens tokens_to_run(const llama_vocab * vocab, const std::string & text, size_t count) {
-    tokens all;
+inline llama_tokens tokens_to_run(const llama_vocab * vocab, const std::string & text, size_t count) {
+    llama_tokens all;
     if (llama_vocab_type(vocab) != LLAMA_VOCAB_TYPE_NONE) {
         all = common_tokenize(vocab, text.empty() ? lines_to_recall((int) count/6 + 1) : text, true);
     }
