@@ -23,7 +23,7 @@ function add_features(   lines, count, n, verb, rest) {
     if (changed_features) table = table "A feature that is compared runs beside llama.cpp's own code at first and now and then, and gives way\nto it at the first difference. The log then says so.\n"
     if (any_left_out) table = table "The rest works. To regain what is left out, update ggml-topk and apply it again, or use an earlier llama.cpp.\n"
     printf "%s", table > (stage "/table")
-    print "set(GGML_TOPK_FEATURES" features_in ")" > (stage "/features.cmake")
+    print "set(GGML_TOPK_FEATURES" features_in ")\nset(GGML_TOPK_HOOKED" hooked_in ")\nset(GGML_TOPK_GLUE" glue_in ")" > (stage "/features.cmake")
     printf "%s#define GGML_TOPK_CHANGED_FEATURES \"%s \"\n", macros, changed_features > (stage "/features.h")
     if (outcomes["build"] != "in") failure = failure "The build is " outcomes["build"] "\n"
     else if (outcomes["cpu"] != "in" && outcomes["gpu"] != "in") failure = failure table "No op fits this tree, which may be a fork of ggml that ggml-topk does not serve.\n"
@@ -38,6 +38,8 @@ function end_feature(   n, macro) {
     macros = macros "#define GGML_TOPK_HAS_" macro (outcome ? " 0\n" : " 1\n")
     if (!outcome) {
         for (n = 1; n <= pending; n++) before[pending_at[n]] = before[pending_at[n]] pending_text[n]
+        for (n = 1; n <= pending; n++) hooked_in = hooked_in " " head(pending_at[n], SUBSEP)
+        glue_in = glue_in glue
         features_in = features_in " " feature
         changed_features = changed_features (change ? " " feature : "")
         outcome = change ? "in, and compared: " change : "in"
@@ -48,7 +50,7 @@ function end_feature(   n, macro) {
         printf "" > (stage "/partial")
         any_left_out = 1
     }
-    outcome = change = cost = since = compares = callees = header = ""
+    outcome = change = cost = since = compares = callees = header = glue = ""
     pending = 0
 }
 
@@ -85,6 +87,8 @@ function follow(verb, rest,   words, count, n, text) {
     } else if (verb == "replaces") {
         for (n = 1; n <= count && !change; n++) if (has_changed(words[n])) change = words[n] ", or something that it calls, has changed"
         if (change && !compares) return "left out: " change
+    } else if (verb == "compile") {
+        glue = " " rest
     } else if (verb == "include") {
         header = "glue/" rest
     } else if (verb == "append") {

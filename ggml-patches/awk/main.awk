@@ -3,7 +3,7 @@
 #
 #   changed, 1, 2, ...   "NUMBER PATH" for each file that differs, and the new texts
 #   table, partial       each feature's outcome, and a file that exists if one was left out
-#   features.cmake, .h   the features that are in, and those among them for which llama.cpp's code has changed
+#   features.cmake, .h   the features that are in, their files, and those for which llama.cpp's code has changed
 #
 # With MODE=strip it prints STAGE/stashed, which is a version of FILE, without its hooks. With MODE=fingerprints it
 # prints "FUNCTION FINGERPRINT" for each function that a feature replaces.
