@@ -10,7 +10,7 @@ static std::string llama_topk_backends() {
     std::string names;
     for (size_t i = 0; i < ggml_backend_reg_count(); i++) {
         ggml_backend_reg_t backend = ggml_backend_reg_get(i);
-        if (ggml_backend_reg_dev_count(backend) > 0 && ggml_backend_reg_get_proc_address(backend, GGML_TOPK_NODE_PROC)) {
+        if (ggml_backend_reg_dev_count(backend) > 0 && ggml_backend_reg_get_proc_address(backend, GGML_TOPK_BACKEND_PROC)) {
             names += (names.empty() ? "" : ", ") + std::string(ggml_backend_reg_name(backend));
         }
     }

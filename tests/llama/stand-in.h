@@ -143,7 +143,8 @@ inline void add_devices() {
     registry.iface.get_device_count = [](auto) { return std::size(devices); };
     registry.iface.get_device = [](auto, size_t i) { return &devices[i]; };
     registry.iface.get_proc_address = [](auto, const char * name) {
-        return ggml_topk_proc_address(name, runs_node, map, [](auto) { return mma; });
+        static ggml_topk_backend_i methods = {runs_node, map, [](auto) { return mma; }};
+        return ggml_topk_proc_address(name, methods);
     };
     for (int i : {0, 1}) {
         types[i].device = &devices[i];

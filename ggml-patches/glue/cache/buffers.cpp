@@ -120,7 +120,8 @@ host_cache * cache_group::place_on_host(const sparse_cache & cache, bool map) {
     const size_t size    = no_alloc ? 0 : size_in(type, tensors);
 
     // A byte shows whether the device maps at all.
-    const ggml_topk_mapping memory = map ? ggml_topk_map(type->device, std::max<size_t>(size, 1)) : pageable(size);
+    const auto              mapper = ggml_topk_backend_of(type->device).map;
+    const ggml_topk_mapping memory = !map ? pageable(size) : mapper ? mapper(type->device, std::max<size_t>(size, 1)) : ggml_topk_mapping{};
     if (memory.host) {
         bind(new_host_cache(type, memory, size), tensors);
     }

@@ -31,8 +31,9 @@ static inline bool ggml_topk_cpu_supports(ggml_backend_dev_t, const ggml_tensor 
 // Every program that uses ggml has the CPU backend, and soon asks it for some function. So this is the one place that
 // warns of bad settings.
 static inline void * ggml_topk_cpu_proc_address(const char * name) {
-    [[maybe_unused]] static const bool warned = (ggml_topk_warn_of_bad_settings(), true);
-    return ggml_topk_proc_address(name, ggml_topk_cpu_supports);
+    [[maybe_unused]] static const bool warned  = (ggml_topk_warn_of_bad_settings(), true);
+    static ggml_topk_backend_i         methods = { ggml_topk_cpu_supports, nullptr, nullptr };
+    return ggml_topk_proc_address(name, methods);
 }
 
 // True if the library computed `node`. Every worker calls this, and all get the same answer.

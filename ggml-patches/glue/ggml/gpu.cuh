@@ -111,8 +111,9 @@ static uint32_t ggml_topk_gpu_mma(ggml_backend_dev_t device) {
 }
 
 template <typename DeviceContext>
-static void * ggml_topk_gpu_proc_address(const char * name, ggml_topk_runs_node_t supports_op) {
-    return ggml_topk_proc_address(name, supports_op, ggml_topk_gpu_map<DeviceContext>, ggml_topk_gpu_mma<DeviceContext>);
+static void * ggml_topk_gpu_proc_address(const char * name, bool (*supports_op)(ggml_backend_dev_t, const ggml_tensor *)) {
+    static ggml_topk_backend_i methods = { supports_op, ggml_topk_gpu_map<DeviceContext>, ggml_topk_gpu_mma<DeviceContext> };
+    return ggml_topk_proc_address(name, methods);
 }
 
 template <typename Desc, typename Query, typename Entry>

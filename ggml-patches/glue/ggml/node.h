@@ -162,45 +162,35 @@ struct ggml_topk_node_settings {
     alignas(8) float        greedy_uniform;
 };
 
-// A patched backend's answer to ggml_backend_reg_get_proc_address: whether `device` runs `node`.
-#define GGML_TOPK_NODE_PROC "ggml_backend_topk_runs_node"
-using ggml_topk_runs_node_t = bool (*)(ggml_backend_dev_t device, const ggml_tensor * node);
-
 // Pinned host memory, and the address at which a device's kernels find it.
 struct ggml_topk_mapping {
     void * host, * device;
     void (*free)(void * host);
 };
 
-// A GPU backend also gives new memory of that kind, or nulls.
-#define GGML_TOPK_MAP_PROC "ggml_backend_topk_map"
-using ggml_topk_map_t = ggml_topk_mapping (*)(ggml_backend_dev_t device, size_t size);
+// What a patched backend adds to ggml's interface. Only a GPU's has the last two.
+struct ggml_topk_backend_i {
+    bool              (*runs_node)(ggml_backend_dev_t device, const ggml_tensor * node);
+    ggml_topk_mapping (*map)(ggml_backend_dev_t device, size_t size); // new memory of that kind, or nulls
+    uint32_t          (*mma)(ggml_backend_dev_t device);              // its GGML_TOPK_MMA_*
+};
 
-// And its GGML_TOPK_MMA_*.
-#define GGML_TOPK_MMA_PROC "ggml_backend_topk_mma"
-using ggml_topk_mma_t = uint32_t (*)(ggml_backend_dev_t device);
-
-static inline void * ggml_topk_proc_address(
-        const char * name, ggml_topk_runs_node_t runs_node, ggml_topk_map_t map = nullptr, ggml_topk_mma_t mma = nullptr) {
-    return strcmp(name, GGML_TOPK_NODE_PROC) == 0 ? (void *) runs_node :
-           strcmp(name, GGML_TOPK_MAP_PROC)  == 0 ? (void *) map :
-           strcmp(name, GGML_TOPK_MMA_PROC)  == 0 ? (void *) mma : nullptr;
+// Such a backend's answer to ggml_backend_reg_get_proc_address.
+#define GGML_TOPK_BACKEND_PROC "ggml_backend_topk_interface"
+static inline void * ggml_topk_proc_address(const char * name, ggml_topk_backend_i & methods) {
+    return strcmp(name, GGML_TOPK_BACKEND_PROC) == 0 ? &methods : nullptr;
 }
 
-// Null unless the backend of `device` is patched.
-static inline void * ggml_topk_proc_of(ggml_backend_dev_t device, const char * name) {
-    ggml_backend_reg_t reg = device ? ggml_backend_dev_backend_reg(device) : nullptr;
-    return reg ? ggml_backend_reg_get_proc_address(reg, name) : nullptr;
-}
-
-static inline ggml_topk_mapping ggml_topk_map(ggml_backend_dev_t device, size_t size) {
-    const auto map = (ggml_topk_map_t) ggml_topk_proc_of(device, GGML_TOPK_MAP_PROC);
-    return map ? map(device, size) : ggml_topk_mapping{};
+// Nulls unless the backend of `device` is patched.
+static inline ggml_topk_backend_i ggml_topk_backend_of(ggml_backend_dev_t device) {
+    ggml_backend_reg_t reg     = device ? ggml_backend_dev_backend_reg(device) : nullptr;
+    const void *       methods = reg ? ggml_backend_reg_get_proc_address(reg, GGML_TOPK_BACKEND_PROC) : nullptr;
+    return methods ? *(const ggml_topk_backend_i *) methods : ggml_topk_backend_i{};
 }
 
 // supports_op cannot be asked instead: the CPU and an unpatched RPC client say yes to everything.
 static inline bool ggml_topk_runs_on(ggml_backend_dev_t device, const ggml_tensor * node) {
-    const auto runs = (ggml_topk_runs_node_t) ggml_topk_proc_of(device, GGML_TOPK_NODE_PROC);
+    const auto runs = ggml_topk_backend_of(device).runs_node;
     return runs && ggml_topk_enabled() && runs(device, node);
 }
 

@@ -161,7 +161,7 @@ bool layer_devices::take(const ggml_tensor * ours, const ggml_tensor * theirs) c
 
 Card layer_devices::card() const {
     const auto card_of = [](ggml_backend_dev_t device) {
-        const auto mma = (ggml_topk_mma_t) ggml_topk_proc_of(device, GGML_TOPK_MMA_PROC);
+        const auto mma = ggml_topk_backend_of(device).mma;
         return mma ? ggml_topk_glue_card(mma(device)) : Card::timed;
     };
     Card least_known = card_of(own);

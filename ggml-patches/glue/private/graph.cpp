@@ -30,7 +30,7 @@ bool ops_agree() {
 bool llama_topk_rewrites(const llama_model & model) { return model.hparams.indexer_top_k > 0 && ggml_topk_enabled() && ops_agree(); }
 
 bool llama_topk_runs_in(ggml_backend_buffer_type_t type) {
-    return ggml_backend_buft_is_host(type) || ggml_topk_proc_of(ggml_backend_buft_get_device(type), GGML_TOPK_NODE_PROC);
+    return ggml_backend_buft_is_host(type) || ggml_topk_backend_of(ggml_backend_buft_get_device(type)).runs_node;
 }
 
 void llama_topk_rewrite_graph(const llama_model & model, const llm_graph_params & params) {

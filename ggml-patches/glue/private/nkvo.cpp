@@ -14,7 +14,7 @@ thread_local std::vector<std::weak_ptr<topk::cache_group>> deferred;
 std::string mebibytes(size_t bytes) { return std::to_string((bytes + (1 << 19)) >> 20) + " MiB"; }
 
 bool can_move_caches(const llama_model & model) {
-    const auto is_patched = [](const llama_device & device) { return ggml_topk_proc_of(device.dev, GGML_TOPK_NODE_PROC) != nullptr; };
+    const auto is_patched = [](const llama_device & device) { return ggml_topk_backend_of(device.dev).runs_node != nullptr; };
     return llama_topk_rewrites(model) && ggml_topk_setting_attention.get() != GGML_TOPK_ATTEND_NEVER && !model.devices.empty() &&
            std::all_of(model.devices.begin(), model.devices.end(), is_patched);
 }
