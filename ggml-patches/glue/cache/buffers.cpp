@@ -55,7 +55,7 @@ ggml_topk_mapping pageable(size_t size) {
 size_t size_in(ggml_backend_buffer_type_t type, const std::vector<ggml_tensor *> & tensors) {
     size_t size = 0;
     for (const ggml_tensor * tensor : tensors) {
-        size += GGML_PAD(ggml_backend_buft_get_alloc_size(type, tensor), ggml_backend_buft_get_alignment(type));
+        size += tensor->view_src ? 0 : GGML_PAD(ggml_backend_buft_get_alloc_size(type, tensor), ggml_backend_buft_get_alignment(type));
     }
     return size;
 }
@@ -104,9 +104,10 @@ void cache_group::bind(ggml_backend_buffer_t part, const std::vector<ggml_tensor
     parts.emplace_back(part);
     size_t offset = 0;
     for (ggml_tensor * tensor : tensors) {
-        tensor->buffer = no_alloc ? part : nullptr;
+        // A view comes after its tensor, which may lie in another part.
+        tensor->buffer = !no_alloc ? nullptr : tensor->view_src ? tensor->view_src->buffer : part;
         if (!no_alloc) {
-            ggml_backend_tensor_alloc(part, tensor, (char *) ggml_backend_buffer_get_base(part) + offset);
+            tensor->view_src ? ggml_backend_view_init(tensor) : ggml_backend_tensor_alloc(part, tensor, (char *) ggml_backend_buffer_get_base(part) + offset);
         }
         offset += size_in(part->buft, { tensor });
     }
@@ -153,22 +154,15 @@ void cache_group::place(const std::vector<sparse_cache> & sparse, int sequences)
             (cache.kind == sparse_cache::read_whole ? read_whole : unmappable) += cache.bytes();
         }
     }
-    std::vector<ggml_tensor *> views;
     for (ggml_tensor * tensor = ggml_get_first_tensor(ctx); tensor; tensor = ggml_get_next_tensor(ctx, tensor)) {
         if (tensor->buffer == buffer) {
-            (tensor->view_src ? views : kept).push_back(tensor);
+            kept.push_back(tensor);
         }
     }
     const auto   type = sparse.empty() ? ggml_backend_cpu_buffer_type() : buffer->buft;
     const size_t size = size_in(type, kept);
     (sparse.empty() ? read_whole : on_device) += size;
     bind(ggml_backend_buft_alloc_buffer(type, no_alloc ? 0 : size), kept);
-    for (ggml_tensor * view : views) {
-        view->buffer = no_alloc ? view->view_src->buffer : nullptr;
-        if (!no_alloc) {
-            ggml_backend_view_init(view);
-        }
-    }
     buffer->size = no_alloc ? 0 : on_device + mapped + unmappable + read_whole;
 }
 

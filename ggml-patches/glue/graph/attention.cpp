@@ -1,6 +1,6 @@
 // Replaces attention over a mask of picks: by the library's attend, or else by its gather and ggml's attention.
 
-#include "glue/graph/rotation.h"
+#include "glue/graph/match.h"
 
 #include <algorithm>
 #include <utility>
@@ -116,6 +116,50 @@ ggml_tensor * new_attend(graph_pass & pass, const sparse_attention & found) {
     return new_node(pass, ggml_topk_node::attend, { found.value_size, found.q->ne[1], found.q->ne[2], found.q->ne[3] }, found, 0);
 }
 
+// The product, if `rotated` is what llama_mul_mat_hadamard returned for a contiguous tensor.
+const ggml_tensor * hadamard_in(const ggml_tensor * rotated) {
+    constexpr int HADAMARD = 1;
+
+    const ggml_tensor * product = rotated->op == GGML_OP_RESHAPE ? rotated->src[0] : nullptr;
+    return product && product->op == GGML_OP_MUL_MAT && ggml_topk_has_only(product, 2, 2) && product->op_params[PRODUCT_HINT] == HADAMARD &&
+           product->src[1]->op == GGML_OP_RESHAPE ? product : nullptr;
+}
+
+ggml_tensor * rotate(ggml_context * ctx, const ggml_tensor * product, ggml_tensor * numbers, const char * name) {
+    const int64_t size    = product->ne[0];
+    ggml_tensor * rotated = ggml_mul_mat(ctx, product->src[0], ggml_reshape_2d(ctx, numbers, size, ggml_nelements(numbers)/size));
+    memcpy(rotated->op_params, product->op_params, sizeof(rotated->op_params));
+    return ggml_reshape(ctx, ggml_set_name(rotated, name), numbers);
+}
+
+// With a quantised cache, deepseek41 stores its window rotated, and its compressed rows not. For every batch it rotates
+// and quantises all of those rows again. A Hadamard rotation is its own inverse, and changes no dot product, so attention
+// can work on unrotated numbers: only the window and the result need rotating.
+//
+// Makes `found` read the compressed rows where they lie, and returns the product by which to rotate its result, or
+// null. It does so only for q8_0: coarser types need their window rotated.
+const ggml_tensor * undo_rotation(ggml_context * ctx, sparse_attention & found) {
+    auto & [picked, window] = found.lists;
+    if (!found.flash || !window.keys || !is_copy(picked.keys)) {
+        return nullptr;
+    }
+    // The view parts q into streams.
+    const bool          is_whole = found.q->op == GGML_OP_VIEW && ggml_is_contiguous(found.q) && ggml_nbytes(found.q) == ggml_nbytes(found.q->src[0]);
+    const ggml_tensor * of_rows = hadamard_in(picked.keys->src[0]), * of_q = is_whole ? hadamard_in(found.q->src[0]) : nullptr;
+    if (!of_rows || !of_q || of_rows->src[0] != of_q->src[0] || found.value_size % of_q->ne[0] != 0) {
+        return nullptr;
+    }
+    ggml_tensor * rows = uncopied(of_rows->src[1]->src[0]);
+    const bool    fits = is_persistent(rows) && ggml_are_same_shape(rows, picked.keys) && rows->view_offs % 16 == 0;
+    if (!fits || rows->type != GGML_TYPE_Q8_0 || window.keys->type != rows->type) {
+        return nullptr;
+    }
+    picked.keys = rows;
+    window.keys = ggml_cast(ctx, rotate(ctx, of_q, ggml_cast(ctx, window.keys, GGML_TYPE_F32), "unrotated window"), rows->type);
+    found.q     = ggml_reshape(ctx, of_q->src[1], found.q);
+    return of_q;
+}
+
 Outcome rewrite(graph_pass & pass, ggml_tensor * node) {
     const int setting = ggml_topk_setting_attention.get();
     if (setting == GGML_TOPK_ATTEND_NEVER) {
@@ -126,12 +170,9 @@ Outcome rewrite(graph_pass & pass, ggml_tensor * node) {
         return *why_not;
     }
     pass.need_room();
-    const layer_devices devices = pass.devices();
-    const int64_t       queries = found.q->ne[2];
-    const auto          rotated = rotation::of(found);
-    if (rotated) {
-        rotated->undo(pass.ctx, found);
-    }
+    const layer_devices devices  = pass.devices();
+    const int64_t       queries  = found.q->ne[2];
+    const ggml_tensor * rotation = undo_rotation(pass.ctx, found);
 
     // A query of a non-causal batch sees all of that batch, beyond its window.
     auto & [picked, window] = found.lists;
@@ -181,7 +222,7 @@ Outcome rewrite(graph_pass & pass, ggml_tensor * node) {
             params.lists[1].picks = 0;
             params.store_in(result);
         }
-        picked.by_head ? pass.lend_layer_scratch(result) : pass.lend_scratch(result, std::max<size_t>(GGML_TOPK_SCRATCH_BYTES, route.scratch));
+        add_source(result, picked.by_head ? pass.layer_scratch() : pass.new_scratch(std::max<size_t>(GGML_TOPK_SCRATCH_BYTES, route.scratch)));
     } else if (route.outcome == Outcome::gathered) {
         if (more) {
             list_window(pass, devices, window, seen + more);
@@ -192,7 +233,7 @@ Outcome rewrite(graph_pass & pass, ggml_tensor * node) {
     } else {
         return route.outcome;
     }
-    result = rotated ? rotated->apply(pass.ctx, result, "rotated attention") : result;
+    result = rotation ? rotate(pass.ctx, rotation, result, "rotated attention") : result;
     result = found.flash ? result : ggml_cont(pass.ctx, ggml_permute(pass.ctx, result, 0, 2, 1, 3));
     pass.replace(found.result, picked.by_head ? ggml_reshape(pass.ctx, result, found.result) : result);
     pass.blocks.used |= picked.by_head;

@@ -81,7 +81,8 @@ ggml_tensor * new_maxima(graph_pass & pass, const block_scores & found, int64_t 
     maxima->op_params[GGML_TOPK_NODE_ROWS]       = add_source(maxima, shared_view(pass, found.rows));
     maxima->op_params[GGML_TOPK_NODE_SEQUENCES]  = add_source(maxima, owners);
     maxima->op_params[GGML_TOPK_NODE_BLOCK_SIZE] = pass.batch.block_size;
-    return pass.lend_layer_scratch(maxima);
+    add_source(maxima, pass.layer_scratch());
+    return maxima;
 }
 
 // Whether `scale` makes `value` of every finite number.

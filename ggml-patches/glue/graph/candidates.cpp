@@ -82,7 +82,8 @@ step_result rewrite_candidates(graph_pass & pass, ggml_tensor * top_k) {
                 { q, axis == 3 ? pass.slice(keys, 3, first, count) : keys, weights, scores->src[3] }, GGML_TYPE_F32);
         maxima->op_params[GGML_TOPK_NODE_FIRST_ROW]  = (int32_t) (first*queries_a_row);
         maxima->op_params[GGML_TOPK_NODE_BLOCK_SIZE] = block_size;
-        return pass.lend_layer_scratch(maxima);
+        add_source(maxima, pass.layer_scratch());
+        return maxima;
     };
     if (!pass.devices().take(new_maxima(0, 1), scores)) {
         return Outcome::no_library;

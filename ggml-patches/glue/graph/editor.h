@@ -48,9 +48,6 @@ public:
     // Lets `input` leave the graph if nothing reads it. Others stay, since llama.cpp fills most whether or not they are read.
     void release(const ggml_tensor * input) { released.insert(input); }
 
-    // No other tensor will use the memory of `input`, so it keeps its numbers for as long as the graph is reused.
-    static void keep(ggml_tensor * input) { ggml_set_output(input); }
-
     // One reader will not look at `node`. Once none does, it keeps its memory but is not computed, and so on for its sources.
     void ignore(ggml_tensor * node) { ignored.push_back(node); }
 

@@ -47,7 +47,8 @@ ggml_tensor * fuse(graph_pass & pass, const layer_devices & devices, const candi
             read_by_row(pass, fused);
         }
         if (devices.take(fused, among.scores)) {
-            return pass.copied_readers[among.scores] ? pass.lend_layer_scratch(fused) : pass.lend_scratch(fused, ggml_topk_indexer_bytes());
+            add_source(fused, pass.copied_readers[among.scores] ? pass.layer_scratch() : pass.new_scratch(ggml_topk_indexer_bytes()));
+            return fused;
         }
     }
     return nullptr;

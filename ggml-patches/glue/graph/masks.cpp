@@ -51,11 +51,12 @@ void skip_unused_queries(graph_pass & pass, ggml_tensor * indexer) {
     }
 }
 
-// The lists of pools change little from one batch to the next.
+// The lists of pools change little from one batch to the next. No other tensor uses the memory of an output, so as
+// such they keep their numbers for as long as the graph is reused.
 void keep_lists(const ggml_tensor * node) {
     for (ggml_tensor * source : node->src) {
         if (source && source->type == GGML_TYPE_I32 && is_input(base_of(source))) {
-            graph_editor::keep(base_of(source));
+            ggml_set_output(base_of(source));
         }
     }
 }

@@ -198,15 +198,8 @@ layer_devices graph_pass::devices() const {
     return found;
 }
 
-ggml_tensor * graph_pass::lend_scratch(ggml_tensor * node, size_t bytes) {
-    add_source(node, new_scratch(bytes));
-    return node;
-}
-
-ggml_tensor * graph_pass::lend_layer_scratch(ggml_tensor * node) {
-    const size_t bytes = std::max<size_t>(GGML_TOPK_SCRATCH_BYTES, ggml_topk_indexer_bytes());
-    add_source(node, shared(last_product(), "scratch", 0, [&] { return new_scratch(bytes); }));
-    return node;
+ggml_tensor * graph_pass::layer_scratch() {
+    return shared(last_product(), "scratch", 0, [&] { return new_scratch(std::max<size_t>(GGML_TOPK_SCRATCH_BYTES, ggml_topk_indexer_bytes())); });
 }
 
 ggml_tensor * graph_pass::new_scratch(size_t bytes) {

@@ -143,13 +143,12 @@ public:
         return made ? made : made = make();
     }
 
-    // Gives `node` its scratch in the compute buffer, where llama.cpp counts it. The size does not follow the batch,
-    // because a tensor that outgrows its reservation makes ggml plan the buffer again.
-    ggml_tensor * lend_scratch(ggml_tensor * node, size_t bytes);
+    // Scratch in the compute buffer, where llama.cpp counts it, for a node to take as a source. The size does not follow
+    // the batch, because a tensor that outgrows its reservation makes ggml plan the buffer again.
     ggml_tensor * new_scratch(size_t bytes);
 
     // The same for a layer with many such nodes, which share one. A result between two would push the second further on.
-    ggml_tensor * lend_layer_scratch(ggml_tensor * node);
+    ggml_tensor * layer_scratch();
 
     // Queries `first` to `first + count` of `tensor`, whose queries lie along `axis`.
     ggml_tensor * slice(ggml_tensor * tensor, int axis, int64_t first, int64_t count);

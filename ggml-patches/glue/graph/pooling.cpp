@@ -11,12 +11,9 @@ namespace {
 
 // Nodes that treat each of their rows on its own, so that a copy of them can compute a slice of the rows. A row is a
 // pool, and the outermost axis of each node is a multiple of the rows.
-class region {
-public:
-    explicit region(int64_t rows) : rows(rows) {}
-
-    const int64_t rows;
-    tensors       nodes; // each after its sources
+struct region {
+    int64_t rows;
+    tensors nodes = {}; // each after its sources
 
     bool has(const ggml_tensor * node) const { return std::count(nodes.begin(), nodes.end(), node); }
     bool fits(const ggml_tensor * node) const { return node->ne[ggml_n_dims(node) - 1] % rows == 0; }
@@ -71,9 +68,9 @@ step_result rewrite_pooling(graph_pass & pass, ggml_tensor * write) {
     if (!pass.batch.pool_size || write->op != GGML_OP_SET_ROWS || !is_known(write) || !is_persistent(write) || !is_input(write->src[1])) {
         return {};
     }
-    const int64_t pools = write->src[1]->ne[0];
-    const int64_t step  = ggml_topk_glue_pools_at_once(ggml_nrows(write), pass.batch.pool_size, ggml_topk_indexer_bytes());
-    region        found(pools);
+    const int64_t pools  = write->src[1]->ne[0];
+    const int64_t step   = ggml_topk_glue_pools_at_once(ggml_nrows(write), pass.batch.pool_size, ggml_topk_indexer_bytes());
+    region        found  = { pools };
     ggml_tensor * gather = nullptr;
     if (step >= pools || !match(found, write->src[0], gather) || !gather || base_of(gather->src[0]) != base_of(write)) {
         return {};

@@ -42,7 +42,4 @@ inline ggml_topk_line line_of(const picked_rows & rows) {
     return { rows.keys->view_offs % base_of(rows.keys)->nb[1], bytes(rows.keys), bytes(rows.values), rows.heads };
 }
 
-// The memory of a prompt's working set. If it can, it starts early to copy the cache, as far as that stays hidden.
-ggml_tensor * new_staging(graph_pass & pass, const picked_rows & rows, int64_t capacity, size_t bytes);
-
 } // namespace topk

@@ -1,6 +1,6 @@
-#include "glue/private/prefixes.h"
+// Refuses whole groups of tokens by their first characters. llama.cpp's grammar still decides each token that is left.
 
-#include "glue/private/comparison.h"
+#include "glue/sampling/chain.h"
 #include "llama-grammar.h"
 #include "llama-vocab.h"
 

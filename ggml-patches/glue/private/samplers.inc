@@ -2,7 +2,6 @@
 // hooks.txt lists each private name that is used here.
 
 #include "ggml-topk-features.h"
-#include "glue/private/prefixes.h"
 #include "glue/sampling/chain.h"
 
 // The settings of `sampler` if it is of that kind, else null.

@@ -42,6 +42,7 @@ double llama_topk_peek_uniform(const llama_sampler * dist);
 
 // Tokens that include all that `grammar` allows next. Nothing if it is not llama.cpp's own kind, or may allow any.
 std::optional<std::vector<llama_token>> llama_topk_plausible_tokens(llama_sampler * grammar);
+std::optional<std::vector<llama_token>> llama_topk_tokens_by_prefix(struct llama_grammar & grammar); // leaves it as it was
 
 void llama_topk_move_to_host(llama_sampler * chain);
 void llama_topk_add_time(llama_sampler * chain, int64_t microseconds);

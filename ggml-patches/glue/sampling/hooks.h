@@ -26,6 +26,7 @@ LLAMA_API llama_topk_turn llama_topk_chain_turn(
 std::optional<llama_token> llama_topk_sample_and_accept(llama_sampler * chain, llama_context * ctx, int32_t idx);
 
 void llama_topk_forget(const llama_sampler * chain);
+void llama_topk_forget_vocabulary(const llama_model * model);
 
 // A chain's backend sampling, as one node.
 void llama_topk_backend_init(llama_sampler * chain, ggml_backend_buffer_type_t buft);
