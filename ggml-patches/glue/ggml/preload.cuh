@@ -23,12 +23,12 @@ static thread_local const ggml_tensor * ggml_topk_gpu_in_flight;
 
 static cudaStream_t ggml_topk_gpu_second_stream(ggml_backend_cuda_context & ctx) { return ctx.stream(ctx.device, GGML_CUDA_MAX_STREAMS - 1); }
 
-// If node i preloads, lets its copies overlap the nodes before its reader. A captured graph must join its streams
-// before it ends, so that reader must be in `cgraph`.
-static inline void ggml_topk_gpu_overlap(ggml_backend_cuda_context & ctx, const ggml_cgraph * cgraph, int i) {
+// If node i preloads, lets its copies overlap the nodes before its reader, which must be in `cgraph`. A capture cannot
+// end with a stream that has not joined, and ggml ends one every few hundred nodes, so nothing overlaps while it captures.
+static inline void ggml_topk_gpu_overlap(ggml_backend_cuda_context & ctx, const ggml_cgraph * cgraph, int i, bool capturing) {
     const ggml_tensor * node  = cgraph->nodes[i];
     const auto          reads = [&](const ggml_tensor * later) { return ggml_topk_lent_scratch(later, 0) == node; };
-    if (ggml_topk_preloads(node) && !ggml_topk_gpu_in_flight && std::any_of(cgraph->nodes + i, cgraph->nodes + cgraph->n_nodes, reads)) {
+    if (ggml_topk_preloads(node) && !capturing && !ggml_topk_gpu_in_flight && std::any_of(cgraph->nodes + i, cgraph->nodes + cgraph->n_nodes, reads)) {
         ggml_topk_gpu_await(ggml_topk_gpu_second_stream(ctx), ctx.stream());
         ggml_topk_gpu_preload(node, ggml_topk_gpu_second_stream(ctx));
         ggml_topk_gpu_in_flight = node;
