@@ -106,8 +106,10 @@ void cache_group::bind(ggml_backend_buffer_t part, const std::vector<ggml_tensor
     for (ggml_tensor * tensor : tensors) {
         // A view comes after its tensor, which may lie in another part.
         tensor->buffer = !no_alloc ? nullptr : tensor->view_src ? tensor->view_src->buffer : part;
-        if (!no_alloc) {
-            tensor->view_src ? ggml_backend_view_init(tensor) : ggml_backend_tensor_alloc(part, tensor, (char *) ggml_backend_buffer_get_base(part) + offset);
+        if (!no_alloc && tensor->view_src) {
+            ggml_backend_view_init(tensor);
+        } else if (!no_alloc) {
+            ggml_backend_tensor_alloc(part, tensor, (char *) ggml_backend_buffer_get_base(part) + offset);
         }
         offset += size_in(part->buft, { tensor });
     }

@@ -28,16 +28,11 @@ struct ggml_topk_setting {
             return error == std::errc() && !*end && number >= 0 ? std::optional(number) : std::nullopt;
         }
         std::transform(text.begin(), text.end(), text.begin(), [](unsigned char c) { return (char) tolower(c); });
-        std::string word;
-        int         number = 0;
-        for (const char c : words + std::string(" ")) {
-            if (c != ' ' && c != '|') {
-                word += c;
-            } else if (word == text) {
-                return number;
-            } else {
-                word.clear();
-                number += c == ' ';
+        const std::string_view all = words;
+        for (size_t first = 0, end; first < all.size(); first = end + 1) {
+            end = std::min(all.find_first_of(" |", first), all.size());
+            if (all.substr(first, end - first) == text) {
+                return (int) std::count(words, words + first, ' ');
             }
         }
         return {};
