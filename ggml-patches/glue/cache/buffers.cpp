@@ -64,11 +64,6 @@ void free_group(ggml_backend_buffer_t buffer) { delete static_cast<std::shared_p
 
 } // namespace
 
-// Real models find 93% of their picks among their last four lists' worth. Every pooled key is scored for every token.
-int32_t sparse_cache::capacity(const part & part, int sequences) const {
-    return (int32_t) std::clamp<int64_t>(part.slots*(kind == scored ? 1 : 3 + std::min(sequences, 5)), 1, ggml_nrows(keys)*part.line.heads);
-}
-
 host_cache * host_cache::of(const ggml_tensor * tensor) {
     ggml_backend_buffer_t buffer = !tensor ? nullptr : tensor->view_src ? tensor->view_src->buffer : tensor->buffer;
     return buffer && buffer->iface.free_buffer == free_host_cache ? &cache_in(buffer) : nullptr;
@@ -131,10 +126,10 @@ host_cache * cache_group::place_on_host(const sparse_cache & cache, bool map) {
     return host_cache::of(cache.keys);
 }
 
-void cache_group::place(const std::vector<sparse_cache> & sparse, int sequences) {
+void cache_group::place(const std::vector<sparse_cache> & sparse) {
     size_t sets = 0;
     for (const sparse_cache & cache : sparse) {
-        sets += cache.parts.size();
+        sets += cache.working_sets.size();
     }
     working_sets.reset(ggml_init({ (sets + 1)*ggml_tensor_overhead(), nullptr, true }));
     std::vector<ggml_tensor *> kept;
@@ -143,13 +138,12 @@ void cache_group::place(const std::vector<sparse_cache> & sparse, int sequences)
             continue;
         }
         if (host_cache * placed = cache.kind == sparse_cache::read_whole ? nullptr : place_on_host(cache, true)) {
-            for (const sparse_cache::part & part : cache.parts) {
-                const int32_t capacity = cache.capacity(part, sequences);
-                ggml_tensor * memory   = ggml_new_tensor_1d(working_sets.get(), GGML_TYPE_I8, part.line.layout(capacity, ggml_nrows(cache.keys)).size);
-                kept.push_back(ggml_format_name(memory, "%s (working set)", cache.keys->name));
-                placed->working_sets.push_back({ part.line, capacity, memory });
+            placed->working_sets = cache.working_sets;
+            placed->values       = cache.values;
+            for (working_set & set : placed->working_sets) {
+                set.memory = ggml_new_tensor_1d(working_sets.get(), GGML_TYPE_I8, cache.bytes_of(set));
+                kept.push_back(ggml_format_name(set.memory, "%s (working set)", cache.keys->name));
             }
-            placed->values = cache.values;
             mapped += cache.bytes();
         } else if (cache.kind != sparse_cache::scored) {
             place_on_host(cache, false);

@@ -9,34 +9,28 @@
 
 namespace topk {
 
+// Of a part of each row that is read alone. In deepseek41 the indexer has one, and attention another.
+struct working_set {
+    ggml_topk_line line;
+    int64_t        capacity;
+    ggml_tensor *  memory = nullptr; // once its cache is mapped
+};
+
 // A cache of which a token needs few rows, or whose attention could have needed few.
 struct sparse_cache {
     enum kind_t { attended, scored, read_whole } kind;
 
-    // A part of each row that is read alone. In deepseek41 the indexer has one, and attention another.
-    struct part {
-        ggml_topk_line line;
-        int64_t        slots; // the most lines that a token needs in all layers
-    };
+    ggml_tensor *            keys, * values; // whole caches. `values` may be null
+    std::vector<working_set> working_sets;
 
-    ggml_tensor *     keys, * values; // whole caches. `values` may be null
-    std::vector<part> parts;
-
-    size_t  bytes() const { return ggml_nbytes(keys) + (values ? ggml_nbytes(values) : 0); }
-    // Of a part's working set, in a context of that many sequences.
-    int32_t capacity(const part & part, int sequences) const;
-};
-
-struct working_set {
-    ggml_topk_line line;
-    int32_t        capacity;
-    ggml_tensor *  memory;
+    size_t bytes() const { return ggml_nbytes(keys) + (values ? ggml_nbytes(values) : 0); }
+    size_t bytes_of(const working_set & set) const { return set.line.layout(set.capacity, ggml_nrows(keys)).size; }
 };
 
 // Keys and values in host memory. A mapped one passes for its device's own memory, so the layer stays on that device.
 struct host_cache {
     ggml_topk_mapping        memory       = {};
-    std::vector<working_set> working_sets = {};    // one for each part, if it is mapped
+    std::vector<working_set> working_sets = {};    // if it is mapped
     bool                     stale        = false; // something other than a store node has written to it
     const ggml_tensor *      values       = nullptr;
 
@@ -57,7 +51,7 @@ public:
 
     // Puts those of `sparse` that are its own in host memory, and the rest on the device. With no `sparse`, all are
     // on the host. Throws if memory runs out.
-    void place(const std::vector<sparse_cache> & sparse, int sequences);
+    void place(const std::vector<sparse_cache> & sparse);
 
     size_t on_device = 0, mapped = 0, unmappable = 0, read_whole = 0; // bytes
 

@@ -93,7 +93,7 @@ rewriting rewrite(ggml_context * ctx, ggml_cgraph * graph, const batch & batch) 
     });
     done.blocks = pass.blocks;
     if (batch.tokens >= batch.most_tokens) {
-        done.caches = find_sparse_caches(pass.nodes());
+        done.caches = find_sparse_caches(pass.nodes(), batch.sequences);
     }
     try {
         if (host_cache::count > 0) {

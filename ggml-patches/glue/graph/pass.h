@@ -19,6 +19,7 @@ struct batch {
     std::vector<ggml_backend_dev_t> devices; // the scheduler's, with the CPU last
     int64_t tokens      = 1;
     int64_t most_tokens = 1;     // of the batch for which memory was reserved
+    int     sequences   = 1;     // of the context
     int     pool_size   = 0;     // if the indexers pick pools of cells, and only a slice of their pooling is reserved
     bool    op_offload  = true;  // GPUs may take over large batches of the layers on the CPU
     bool    causal      = true;

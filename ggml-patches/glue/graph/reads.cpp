@@ -81,18 +81,22 @@ tensors attention_operands(const ggml_tensor * node) {
 }
 
 // Layers may share a cache, and some of them their picks too. Where each stream has nodes of its own, the first's count.
-std::vector<sparse_cache::part> parts_of(const ggml_tensor * cache, const std::vector<picked_rows> & picked) {
-    std::vector<sparse_cache::part> parts;
-    std::set<const ggml_tensor *>   counted;
+// Each holds what `tokens` tokens need in all of those layers.
+std::vector<working_set> working_sets_of(const ggml_tensor * cache, const std::vector<picked_rows> & picked, int tokens) {
+    std::vector<working_set>      sets;
+    std::set<const ggml_tensor *> counted;
     for (const picked_rows & rows : picked) {
         if (base_of(rows.keys) == cache) {
-            auto part = std::find_if(parts.begin(), parts.end(), [&](const auto & each) { return each.line == line_of(rows); });
-            part      = part != parts.end() ? part : parts.insert(part, { line_of(rows), 0 });
-            const bool adds = rows.picks ? counted.insert(base_of(rows.picks)).second : part->slots == 0;
-            part->slots += adds && rows.keys->view_offs < cache->nb[2] ? rows.slots : 0;
+            auto set = std::find_if(sets.begin(), sets.end(), [&](const auto & each) { return each.line == line_of(rows); });
+            set      = set != sets.end() ? set : sets.insert(set, { line_of(rows), 0 });
+            const bool adds = rows.picks ? counted.insert(base_of(rows.picks)).second : set->capacity == 0;
+            set->capacity += adds && rows.keys->view_offs < cache->nb[2] ? rows.slots*tokens : 0;
         }
     }
-    return parts;
+    for (working_set & set : sets) {
+        set.capacity = std::clamp<int64_t>(set.capacity, 1, ggml_nrows(cache)*set.line.heads);
+    }
+    return sets;
 }
 
 } // namespace
@@ -120,7 +124,7 @@ std::vector<picked_rows> find_picked_rows(const tensors & nodes) {
     return found;
 }
 
-std::vector<sparse_cache> find_sparse_caches(const tensors & nodes) {
+std::vector<sparse_cache> find_sparse_caches(const tensors & nodes, int sequences) {
     const std::vector<picked_rows> picked = find_picked_rows(nodes);
 
     std::set<std::pair<const ggml_tensor *, const ggml_tensor *>> few_rows; // a node, and such a source
@@ -142,7 +146,9 @@ std::vector<sparse_cache> find_sparse_caches(const tensors & nodes) {
         ggml_tensor * keys = base_of(rows.keys), * values = rows.values ? base_of(rows.values) : nullptr;
         if (!read_whole.count(keys) && !read_whole.count(values) && !listed.count(keys) && keys != values) {
             listed.insert({ keys, values });
-            found.push_back({ rows.scored ? sparse_cache::scored : sparse_cache::attended, keys, values, parts_of(keys, picked) });
+            // Real models find 93% of their picks among their last four lists' worth. Every pooled key is scored for every token.
+            found.push_back({ rows.scored ? sparse_cache::scored : sparse_cache::attended, keys, values,
+                              working_sets_of(keys, picked, rows.scored ? 1 : 3 + std::min(sequences, 5)) });
         }
     }
     // Every token scores these, so they stay on the card even if attention's rows lie beside them.

@@ -34,8 +34,8 @@ std::optional<picked_rows> gathered_by(ggml_tensor * node);
 // Those of attention and the indexers, in the order of their nodes.
 std::vector<picked_rows> find_picked_rows(const tensors & nodes);
 
-// The caches that -nkvo should move, given the graph of a whole batch in a full cache.
-std::vector<sparse_cache> find_sparse_caches(const tensors & nodes);
+// The caches that -nkvo should move, given the graph of a whole batch in a full cache of that many sequences.
+std::vector<sparse_cache> find_sparse_caches(const tensors & nodes, int sequences);
 
 inline ggml_topk_line line_of(const picked_rows & rows) {
     const auto bytes = [&](const ggml_tensor * view) { return !view ? 0 : ggml_row_size(view->type, view->ne[0])*(rows.scored ? 1 : view->ne[1]/rows.heads); };

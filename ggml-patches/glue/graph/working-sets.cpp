@@ -24,7 +24,7 @@ ggml_tensor * new_stores(graph_pass & pass, const ggml_tensor * write, const hos
     ggml_tensor * store = write->src[2], * rows = ggml_cast(pass.ctx, write->src[0], write->type);
     for (const working_set & set : cache.working_sets) {
         store = ggml_topk_new_node(pass.ctx, ggml_topk_node::store, write->ne, { store, rows, write->src[1], set.memory }, write->type);
-        store->op_params[GGML_TOPK_NODE_CAPACITY] = set.capacity;
+        store->op_params[GGML_TOPK_NODE_CAPACITY] = (int32_t) set.capacity;
         store->op_params[GGML_TOPK_NODE_HEADS]    = (int32_t) set.line.heads;
         store->view_src  = write->view_src;
         store->view_offs = write->view_offs;
@@ -51,7 +51,7 @@ ggml_tensor * new_fetch(graph_pass & pass, const picked_rows & rows, const worki
     params.lists[0].picks  = rows.scored ? 3 : 0;
     params.lists[0].values = rows.values ? 4 : 0;
     params.store_in(lines);
-    lines->op_params[GGML_TOPK_NODE_CAPACITY] = set.capacity;
+    lines->op_params[GGML_TOPK_NODE_CAPACITY] = (int32_t) set.capacity;
     return lines;
 }
 

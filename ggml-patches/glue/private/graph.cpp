@@ -44,6 +44,7 @@ void llama_topk_rewrite_graph(const llama_model & model, const llm_graph_params 
     }
     batch.tokens      = params.ubatch.n_tokens;
     batch.most_tokens = most_tokens(params.cparams);
+    batch.sequences   = (int) params.cparams.n_seq_max;
     batch.op_offload  = params.cparams.op_offload;
     batch.causal      = params.cparams.causal_attn;
     batch.new_masks   = !GGML_TOPK_HAS_QUICK_MASKS || llama_topk_is_compared(llama_topk_feature::quick_masks);

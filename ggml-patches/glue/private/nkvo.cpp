@@ -61,7 +61,7 @@ void llama_topk_place_caches(llama_context & context, const llama_memory_context
     size_t on_device = 0, mapped = 0, unmappable = 0, read_whole = 0;
     for (const auto & each : groups) {
         topk::cache_group & group = *each.lock();
-        group.place(sparse, cparams.n_seq_max);
+        group.place(sparse);
         on_device += group.on_device, mapped += group.mapped, unmappable += group.unmappable, read_whole += group.read_whole;
     }
     if (context.get_model().no_alloc()) {
@@ -94,8 +94,8 @@ void llama_topk_advise_nkvo(llama_context & context, bool only_tried) {
     for (const topk::sparse_cache & cache : only_tried ? std::vector<topk::sparse_cache>() : sparse_caches(context)) {
         if (cache.kind != topk::sparse_cache::read_whole && !topk::host_cache::of(cache.keys) && !ggml_backend_buffer_is_host(cache.keys->buffer)) {
             freed += cache.bytes();
-            for (const auto & part : cache.parts) {
-                freed -= part.line.layout(cache.capacity(part, context.get_cparams().n_seq_max), ggml_nrows(cache.keys)).size;
+            for (const topk::working_set & set : cache.working_sets) {
+                freed -= cache.bytes_of(set);
             }
             staging = std::max<int64_t>(staging, std::min(cache.bytes(), ggml_topk_staging_bytes()));
         }
