@@ -35,29 +35,21 @@ llama_topk_match::llama_topk_match(const llama_topk_stages & stages, size_t firs
     }
 }
 
-namespace {
-
-struct registry {
-    std::mutex                                                  mutex;
-    std::unordered_map<const llama_sampler *, llama_topk_state> states;
-};
-
-// Never destroyed, since a program may free its chains as it exits.
-registry & the_registry() {
-    static registry * instance = new registry;
-    return *instance;
+// The states of all chains, and a lock on them. They are never destroyed, since a program may free its chains as it exits.
+static auto lock_states() {
+    static auto * mutex  = new std::mutex;
+    static auto * states = new std::unordered_map<const llama_sampler *, llama_topk_state>;
+    return std::make_pair(std::unique_lock<std::mutex>(*mutex), states);
 }
 
-} // namespace
-
 llama_topk_state & llama_topk_state_of(const llama_sampler * chain) {
-    const std::lock_guard<std::mutex> lock(the_registry().mutex);
-    return the_registry().states[chain];
+    const auto [lock, states] = lock_states();
+    return (*states)[chain];
 }
 
 void llama_topk_forget(const llama_sampler * chain) {
-    const std::lock_guard<std::mutex> lock(the_registry().mutex);
-    the_registry().states.erase(chain);
+    const auto [lock, states] = lock_states();
+    states->erase(chain);
 }
 
 // llama.cpp's own code could not read such outputs, and may have to run.

@@ -59,7 +59,7 @@ struct llama_topk_match {
     bool is_greedy() const { return draws && params.temperature <= 0; }
 };
 
-// How many of the row's best tokens to start from.
+// Under a grammar: how many of the row's best tokens to start from.
 int32_t llama_topk_first_batch(const llama_topk_match & match);
 
 // A list by id, on which the matched cuts give what they would on all of `row` under `grammar`. Empty if nothing is legal.

@@ -93,13 +93,6 @@ struct selector {
     }
 };
 
-void finish(const llama_topk_stages & stages, size_t first, candidates & cur, bool sorted, llama_token_data_array & result) {
-    result = { cur.data(), cur.size(), -1, sorted };
-    for (size_t i = first; i < stages.size(); i++) {
-        llama_sampler_apply(stages[i].sampler, &result);
-    }
-}
-
 void leave_unlisted(llama_topk_state & state, const ggml_topk_sample_params & params, llama_token token, candidates & cur,
                     llama_token_data_array & result) {
     state.params = params;
@@ -132,44 +125,36 @@ bool run_stages(llama_sampler * chain, const llama_topk_stages & stages, llama_s
     }
     const selector select = { state.host, first > 0 ? state.row.data() : logits, n_vocab };
 
-    if (grammar) {
-        if (!select.top_k(std::min(llama_topk_first_batch(match), n_vocab), true, cur) ||
-            (cur = llama_topk_legal_tokens(grammar, match, select.row, n_vocab, cur)).empty()) {
-            return false;
-        }
-        finish(stages, first, cur, false, result);
-        return true;
-    }
-
     const bool lists_top_k = params.top_k > 0 && (params.top_k <= SHORT_TOP_K || !match.draws);
-    if (lists_top_k || match.is_greedy()) {
-        if (!select.top_k(lists_top_k ? std::min(params.top_k, n_vocab) : 1, false, cur)) {
-            return false;
+    int32_t    count       = grammar ? llama_topk_first_batch(match) : lists_top_k ? params.top_k : 1;
+    bool       sorted      = false;
+    if (!grammar && !lists_top_k && !match.is_greedy()) {
+        // With no `dist` only the count is wanted, and any uniform will do.
+        llama_token token;
+        count = select.sample(params, match.dist ? (float) llama_topk_peek_uniform(match.dist) : 0.5f, 0, token, cur);
+        if (match.dist && count > std::max(SHORT_LIST, params.min_keep)) {
+            advance(match.dist);
+            if (first == 0) {
+                state.row.assign(logits, logits + n_vocab);
+            }
+            leave_unlisted(state, params, token, cur, result);
+            return true;
         }
-        finish(stages, first, cur, false, result);
-        return true;
+        // Top-k and top-p leave llama.cpp's list sorted. Min-p alone leaves it by id, unless min_keep overrides it, so
+        // that stage runs again to decide.
+        sorted = params.top_k > 0 || params.top_p < 1;
     }
-
-    // With no `dist` only the count is wanted, and any uniform will do.
-    llama_token   token;
-    const float   uniform = match.dist ? (float) llama_topk_peek_uniform(match.dist) : 0.5f;
-    const int32_t count   = select.sample(params, uniform, 0, token, cur);
-    if (match.dist && count > std::max(SHORT_LIST, params.min_keep)) {
-        advance(match.dist);
-        if (first == 0) {
-            state.row.assign(logits, logits + n_vocab);
-        }
-        leave_unlisted(state, params, token, cur, result);
-        return true;
-    }
-
-    // Top-k and top-p leave llama.cpp's list sorted. Min-p alone leaves it by id, unless min_keep overrides it, so
-    // that stage runs again to decide.
-    const bool sorted = params.top_k > 0 || params.top_p < 1;
-    if (count == 0 || !select.top_k(count, sorted, cur)) {
+    if (count == 0 || !select.top_k(std::min(count, n_vocab), sorted || grammar, cur)) {
         return false;
     }
-    finish(stages, sorted ? match.after_cuts : first, cur, sorted, result);
+    if (grammar && (cur = llama_topk_legal_tokens(grammar, match, select.row, n_vocab, cur)).empty()) {
+        return false;
+    }
+
+    result = { cur.data(), cur.size(), -1, sorted };
+    for (size_t i = sorted ? match.after_cuts : first; i < stages.size(); i++) {
+        llama_sampler_apply(stages[i].sampler, &result);
+    }
     return true;
 }
 
