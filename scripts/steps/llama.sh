@@ -245,7 +245,7 @@ llama_hooks() {
         features=$work/$version/ggml/src/ggml-topk/features.cmake
         ! grep -q sparse-attention "$features" ||
             hooks+=({llama-model,private/graph}.cpp:llama_topk_rewrite_graph llama-context.cpp:llama_topk_add_nodes
-                graph/{pass,candidates,indexer,blocks,attention,dense,pooling,masks,working-sets,preload}.cpp:graph_pass {graph/reads,cache/buffers}.cpp:sparse_cache graph/match.cpp:match_attention
+                graph/{pass,candidates,indexer,blocks,attention,pooling,masks,working-sets}.cpp:graph_pass {graph/reads,cache/buffers}.cpp:sparse_cache graph/match.cpp:match_attention
                 graph/editor.cpp:graph_editor graph/example.cpp:example_agrees private/inputs.cpp:llama_topk_next_turn)
         ! grep -q quick-masks "$features" || hooks+=({llama-kv-cache,llama-graph,private/masks}.cpp:llama_topk_fill_)
         ! grep -q pools "$features" || hooks+=(llama-memory-hybrid-idx.cpp:llama_topk_fill_pools llama-context.cpp:llama_topk_restore_plan)
