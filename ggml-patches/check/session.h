@@ -94,7 +94,7 @@ public:
         choose(which);
         llama_memory_clear(llama_get_memory(context()), false);
         llama_tokens saved(depth);
-        size_t count = 0;
+        size_t       count = 0;
         if (depth > 0 && (!llama_state_seq_load_file(context(), path.c_str(), 0, saved.data(), saved.size(), &count) ||
                           saved != llama_tokens(text.begin(), text.begin() + depth))) {
             throw std::runtime_error(path + " is not of this model, cache type and text: delete it");

@@ -39,6 +39,9 @@ struct ggml_topk_setting {
     }
 
     int get() const { return parse().value_or(0); }
+
+    // Of a setting in megabytes.
+    size_t bytes_or(size_t unset) const { return get() ? size_t(get())*1000*1000 : unset; }
 };
 
 #define GGML_TOPK_SWITCH "0|false|no|off 1|true|yes|on"
@@ -57,16 +60,10 @@ constexpr ggml_topk_setting ggml_topk_setting_flags      = { "GGML_TOPK_FLAGS", 
 // The library's default cap on the scratch of a call.
 constexpr size_t GGML_TOPK_SCRATCH_BYTES = 32*1000*1000;
 
-static inline size_t ggml_topk_indexer_bytes() {
-    const size_t megabytes = ggml_topk_setting_indexer_mb.get();
-    return megabytes ? megabytes*1000*1000 : GGML_TOPK_SCRATCH_BYTES;
-}
+static inline size_t ggml_topk_indexer_bytes() { return ggml_topk_setting_indexer_mb.bytes_or(GGML_TOPK_SCRATCH_BYTES); }
 
 // Of the rows that a prompt keeps of one layer's mapped cache. The default holds 200K cells of any model.
-static inline size_t ggml_topk_staging_bytes() {
-    const size_t megabytes = ggml_topk_setting_staging_mb.get();
-    return (megabytes ? megabytes : 420)*1000*1000;
-}
+static inline size_t ggml_topk_staging_bytes() { return ggml_topk_setting_staging_mb.bytes_or(420*1000*1000); }
 
 static inline void ggml_topk_warn_of_bad_settings() {
     for (const auto & setting : {

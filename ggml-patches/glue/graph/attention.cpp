@@ -112,10 +112,6 @@ ggml_tensor * attend_to_gathered(graph_pass & pass, const ggml_tensor * original
     return ggml_set_name(ggml_reshape_4d(ctx, result, found.value_size, found.q->ne[1], count, streams), "slice of attention");
 }
 
-ggml_tensor * new_attend(graph_pass & pass, const sparse_attention & found) {
-    return new_node(pass, ggml_topk_node::attend, { found.value_size, found.q->ne[1], found.q->ne[2], found.q->ne[3] }, found, 0);
-}
-
 // The product, if `rotated` is what llama_mul_mat_hadamard returned for a contiguous tensor.
 const ggml_tensor * hadamard_in(const ggml_tensor * rotated) {
     constexpr int HADAMARD = 1;
@@ -188,7 +184,7 @@ Outcome rewrite(graph_pass & pass, ggml_tensor * node) {
     if (seen) {
         list_window(pass, devices, window, seen);
     }
-    ggml_tensor * result = new_attend(pass, found);
+    ggml_tensor * result = new_node(pass, ggml_topk_node::attend, { found.value_size, found.q->ne[1], queries, found.q->ne[3] }, found, 0);
 
     // From a cache that could not be mapped, the CPU gathers for a small batch. A large one uploads it.
     const host_cache * on_host = host_cache::of(picked.keys);
