@@ -86,7 +86,9 @@ rewriting rewrite(ggml_context * ctx, ggml_cgraph * graph, const batch & batch) 
         done.fell_short      |= counts.count(Outcome::graph_full) > 0;
     }
     if (!pass.commit()) {
-        return { "sparse attention: left alone (its replacement was not valid)", true };
+        done        = { "sparse attention: left alone (its replacement was not valid)", true };
+        done.pinned = pin_readers(pass);
+        return done;
     }
     std::copy_if(pass.sparse_inputs.begin(), pass.sparse_inputs.end(), std::back_inserter(done.sparse_inputs), [&](const sparse_input & input) {
         return pass.contains(input.places);
