@@ -4,7 +4,7 @@ use super::Problem;
 use crate::random::Random;
 use crate::range::assert_range_is_kept;
 use cudarc::driver::{CudaContext, CudaSlice};
-use ggml_topk::{Backend, Cuda, Flags, Heads, KeyType, List, Slots, f16};
+use ggml_topk::{Attention, Backend, Cuda, Flags, Heads, KeyType, List, NewRows, Slots, WorkingSet, f16};
 
 /// cudarc moves halves only with its feature `f16`, so here they travel as their bits.
 fn recast<From, To>(bits: CudaSlice<From>) -> CudaSlice<To> {
@@ -64,5 +64,41 @@ fn attends_and_gathers_from_device_buffers() -> Result<(), Box<dyn std::error::E
     for (given, right) in [(rows, problem.gathered().0), (terms, problem.gathered().1)] {
         assert!(stream.clone_dtoh(&recast::<f16, u16>(given))? == bits(&right));
     }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn a_stored_row_replaces_the_one_that_was_fetched() -> Result<(), Box<dyn std::error::Error>> {
+    const COLS: usize = 9;
+    const ROW_BYTES: usize = 64;
+    let stream = CudaContext::new(0)?.new_stream()?;
+    let attention = Attention::new(1, KeyType::F16, 32, 32);
+    let mut cache = stream.clone_htod(&Vec::from_iter((0..COLS as u8).flat_map(|cell| [cell; ROW_BYTES])))?;
+    let mut state = stream.alloc_zeros(WorkingSet::state_size(2, COLS)?)?;
+    let (mut keys, mut lines) = (stream.alloc_zeros(2 * ROW_BYTES)?, stream.alloc_zeros(2)?);
+    let picks = stream.clone_htod(&[7, 3])?;
+
+    let mut list = List::<Cuda>::new(&picks, 2, &cache, COLS);
+    list.on_host = true;
+    attention.fetch_cuda(&stream, WorkingSet::new(&mut state, &mut keys, 2, COLS), &[list], &mut lines)?;
+    let fetched = stream.clone_dtoh(&keys)?;
+    let row_of = |line: i32| &fetched[line as usize * ROW_BYTES..][..ROW_BYTES];
+    assert_eq!(
+        Vec::from_iter(stream.clone_dtoh(&lines)?.into_iter().map(row_of)),
+        [[7; ROW_BYTES], [3; ROW_BYTES]]
+    );
+
+    let (rows, cells) = (stream.clone_htod(&[0x11; ROW_BYTES])?, stream.clone_htod(&[3])?);
+    let new = NewRows::<Cuda> { rows: &rows, row_bytes: ROW_BYTES, cells: &cells, cache: &mut cache };
+    attention.store_cuda(&stream, WorkingSet::new(&mut state, &mut keys, 2, COLS), new)?;
+
+    let (mut rows, mut terms) =
+        (recast(stream.alloc_zeros::<u16>(2 * 32)?), recast(stream.alloc_zeros::<u16>(2)?));
+    let mut list = List::<Cuda>::new(&picks, 2, &cache, COLS);
+    list.on_host = true;
+    let to = Slots { slots: 2, keys: &mut rows, values: None, mask: &mut terms };
+    attention.gather_through_cuda(&stream, WorkingSet::new(&mut state, &mut keys, 2, COLS), &[list], to)?;
+    assert_eq!(stream.clone_dtoh(&recast::<f16, u16>(rows))?, [[0x0707; 32], [0x1111; 32]].concat());
     Ok(())
 }
