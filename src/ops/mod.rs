@@ -94,6 +94,11 @@ pub(crate) fn plan_of<B>(
 static LOGGING: Lazy<bool> =
     Lazy::new(|| std::env::var("GGML_TOPK_LOG").is_ok_and(|value| switch::is_on(&value)));
 
+/// A plan's name, which is worked out only if the log wants it.
+pub(crate) fn for_log(name: impl FnOnce() -> String) -> String {
+    if *LOGGING { name() } else { String::new() }
+}
+
 /// # Safety
 /// As for `Op::call`.
 #[inline(always)]

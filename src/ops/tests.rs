@@ -3,7 +3,7 @@
 use super::Plan;
 use super::attend::abi::{CellsShape, ListShape};
 use super::attend::{AttendShape, plan::AttendPlan};
-use super::draft::{DraftShape, plan::DraftPlan};
+use super::draft::DraftShape;
 use super::sample::{SampleShape, plan::SamplePlan};
 use super::topk::{Shape, plan::GpuPlan};
 use crate::gpu::Gpu;
@@ -74,7 +74,7 @@ fn every_plan_fits_its_device_and_its_scratch_limit() {
         let draft = DraftShape::new(format, [rows, cols, k], 1.0, Normalize::Row).unwrap();
         // It adds a sum for each of the device's warps.
         let sums = 8 * device.sms * device.max_threads / device.warp;
-        check(DraftPlan::new(&draft, gpu).launches, 4_000_000 + sums as usize);
+        check(draft.launches(gpu).0, 4_000_000 + sums as usize);
 
         let [biases, penalties] = [0; 2].map(|_| size(random, 1 << 30) - 1);
         let path = random.pick(SamplePath::ALL);
@@ -135,7 +135,7 @@ fn each_regime_of_an_h100_gets_its_kernels() {
     }
 
     let draft = |sizes| DraftShape::new(Format::F32, sizes, 1.0, Normalize::Row).unwrap();
-    let draft = |sizes| kernels(DraftPlan::new(&draft(sizes), h100).launches);
+    let draft = |sizes| kernels(draft(sizes).launches(h100).0);
     assert_eq!(draft([15, 151_936, 8]), [DraftSplit, DraftMerge]);
     assert_eq!(draft([128, 151_936, 8]), [DraftRows]);
     assert_eq!(draft([1, 20, 8]), [Lanes, DraftFinish]);

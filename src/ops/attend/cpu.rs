@@ -4,9 +4,8 @@ use super::abi::{HeadBuffers, PickedCells};
 use super::lanes::{LANES, Lanes, Softmax, add_products, add_values};
 use super::{AttendBuffers, AttendShape, SCRATCH_CAP};
 use crate::error::Result;
-use crate::exec::Exec;
-use crate::ops::Plan;
 use crate::ops::cache::{MAX_ROW_SIZE, at};
+use crate::ops::{Plan, plan_of};
 use crate::span::prefetch;
 use crate::workers::{ALIGNMENT, Threads, Workers, share_rows};
 use fearless_simd::{Level, dispatch, f32x16, prelude::*};
@@ -22,8 +21,8 @@ const MIN_SPLIT_SLOTS: u32 = 64;
 /// The products of a vector and a number that pay for starting a thread.
 const PRODUCTS_PER_THREAD: u64 = 1 << 19;
 
-pub(super) struct CpuPlan {
-    shape: AttendShape,
+struct CpuPlan<'a> {
+    shape: &'a AttendShape,
     /// The groups of sixteen heads that share a KV head. A task is one group of one query.
     groups: u32,
     /// The lanes of each head.
@@ -33,28 +32,44 @@ pub(super) struct CpuPlan {
     workers: Workers,
 }
 
-/// What a worker has gathered of a task's result. It lies at the start of the worker's scratch.
-struct Partial<'a> {
-    /// The softmax's base and its sum.
-    softmax: &'a mut [Lanes; 2],
-    accumulators: &'a mut [Lanes],
+pub(super) fn plan(shape: &AttendShape, threads: Threads) -> Result<impl Plan<AttendBuffers>> {
+    let (cells, groups) = (shape.cells, shape.group_heads().div_ceil(LANES as u32));
+    let numbers = u64::from(cells.formats[0].size + cells.formats[1].size);
+    let tasks = u64::from(cells.groups() * groups);
+    let bytes = 4 * (numbers + 2) * (LANES + TILE) as u64;
+    let worthwhile = tasks.saturating_mul(numbers * u64::from(cells.slots())) / PRODUCTS_PER_THREAD;
+    let offered = threads.available(worthwhile).min((SCRATCH_CAP - ALIGNMENT as u64) / bytes);
+    let splits = (offered / tasks.max(1)).min((cells.slots() / MIN_SPLIT_SLOTS).into()).max(1);
+    let workers = Workers::new(offered.min(tasks * splits), bytes)?;
+    let splits = if threads.can_wait() { splits as u32 } else { 1 };
+    let width = if 2 * shape.group_heads() as usize <= LANES { 2 } else { 1 };
+    let (plan, tasks) = (CpuPlan { shape, groups, width, splits, workers }, tasks as u32);
+    // SAFETY: the promise of `Plan::run`. Each split of a task has one worker, and with several splits no worker has
+    // another, so its scratch lasts until it is read between the two waits.
+    Ok(plan_of("attend", workers.scratch_size(), move |buffers: &AttendBuffers, exec| unsafe {
+        workers.each(exec, (tasks * splits).into(), |item, scratch| {
+            let item @ [task, _] = [item as u32 / splits, item as u32 % splits];
+            // Eight registers of sums keep a core's multipliers busy, and with AVX2 a sum takes two.
+            dispatch!(Level::new(), simd => match (width, is_wide(simd)) {
+                (1, true) => plan.accumulate::<_, 1, 8>(simd, buffers, item, scratch),
+                (1, false) => plan.accumulate::<_, 1, 4>(simd, buffers, item, scratch),
+                (_, true) => plan.accumulate::<_, 2, 8>(simd, buffers, item, scratch),
+                (_, false) => plan.accumulate::<_, 2, 4>(simd, buffers, item, scratch),
+            });
+            if splits == 1 {
+                plan.finish(&buffers.own, task, scratch);
+            }
+        });
+        if splits > 1 {
+            exec.threads.wait();
+            let first = |task: u64| workers.scratch(exec.scratch, task as usize * splits as usize);
+            share_rows(tasks, exec, |task| plan.finish(&buffers.own, task as u32, first(task)))?;
+        }
+        Ok(())
+    }))
 }
 
-impl CpuPlan {
-    pub fn new(shape: &AttendShape, threads: Threads) -> Result<Self> {
-        let (cells, groups) = (shape.cells, shape.group_heads().div_ceil(LANES as u32));
-        let numbers = u64::from(cells.formats[0].size + cells.formats[1].size);
-        let tasks = u64::from(cells.groups() * groups);
-        let bytes = 4 * (numbers + 2) * (LANES + TILE) as u64;
-        let worthwhile = tasks.saturating_mul(numbers * u64::from(cells.slots())) / PRODUCTS_PER_THREAD;
-        let offered = threads.available(worthwhile).min((SCRATCH_CAP - ALIGNMENT as u64) / bytes);
-        let splits = (offered / tasks.max(1)).min((cells.slots() / MIN_SPLIT_SLOTS).into()).max(1);
-        let workers = Workers::new(offered.min(tasks * splits), bytes)?;
-        let splits = if threads.can_wait() { splits as u32 } else { 1 };
-        let width = if 2 * shape.group_heads() as usize <= LANES { 2 } else { 1 };
-        Ok(Self { shape: *shape, groups, width, splits, workers })
-    }
-
+impl CpuPlan<'_> {
     /// A task's KV head, query and stream, and its heads.
     fn place(&self, task: u32) -> ([u32; 3], Range<u32>) {
         let (place @ [kv_head, ..], group_heads) =
@@ -63,21 +78,21 @@ impl CpuPlan {
         (place, first..(first + LANES as u32).min((kv_head + 1) * group_heads))
     }
 
-    /// # Safety
-    /// `scratch` is a worker's, and nothing else uses it while the result lives.
-    unsafe fn partial<'a>(&self, scratch: *mut u8) -> Partial<'a> {
-        let (softmax, size) = (scratch.cast::<[Lanes; 2]>(), self.shape.cells.formats[1].size as usize);
-        // SAFETY: `new` sized the scratch for these arrays.
-        unsafe {
-            let accumulators = slice::from_raw_parts_mut(softmax.add(1).cast(), size / self.width);
-            Partial { softmax: &mut *softmax, accumulators }
-        }
-    }
-
-    /// Attends to one split of a task's slots, with `UNROLL` sums under way at once, and leaves a `Partial` in `scratch`.
+    /// What a worker has gathered of a task's result, at the start of its scratch: the softmax's base, its sum, and
+    /// the accumulators.
     ///
     /// # Safety
-    /// As for `run`, with a worker's scratch.
+    /// `scratch` is a worker's, and nothing else uses it while the result lives.
+    unsafe fn partial<'a>(&self, scratch: *mut u8) -> &'a mut [Lanes] {
+        let accumulators = self.shape.cells.formats[1].size as usize / self.width;
+        // SAFETY: `plan` sized the scratch for these.
+        unsafe { slice::from_raw_parts_mut(scratch.cast(), 2 + accumulators) }
+    }
+
+    /// Attends to one split of a task's slots, with `UNROLL` sums under way at once, and leaves a `partial` in `scratch`.
+    ///
+    /// # Safety
+    /// As for `Plan::run`, with a worker's scratch.
     #[inline(always)]
     unsafe fn accumulate<S: Simd, const WIDTH: usize, const UNROLL: usize>(
         &self,
@@ -86,17 +101,15 @@ impl CpuPlan {
         [task, split]: [u32; 2],
         scratch: *mut u8,
     ) {
-        let (shape, (place @ [_, query, stream], heads)) = (&self.shape, self.place(task));
+        let (shape, (place @ [_, query, stream], heads)) = (self.shape, self.place(task));
         let cells = PickedCells { shape: shape.cells, lists: buffers.lists };
         let [keys, values] = cells.shape.formats;
         let (key_size, value_size) = (keys.size as usize, values.size as usize);
-        // SAFETY: `new` sized the scratch for these arrays, after the `Partial`.
-        let (Partial { softmax: kept, accumulators }, rest) = unsafe {
-            let (start, size) = (
-                scratch.cast::<Lanes>().add(2 + value_size),
-                key_size * LANES + (key_size + value_size) * TILE,
-            );
-            (self.partial(scratch), slice::from_raw_parts_mut(start.cast::<f32>(), size))
+        let size = key_size * LANES + (key_size + value_size) * TILE;
+        // SAFETY: `plan` sized the scratch for these arrays, after the `partial`.
+        let ((kept, accumulators), rest) = unsafe {
+            let start = scratch.cast::<Lanes>().add(2 + value_size).cast::<f32>();
+            (self.partial(scratch).split_at_mut(2), slice::from_raw_parts_mut(start, size))
         };
         let (q, tile) = rest.split_at_mut(key_size * LANES);
         let (q, (tile_keys, tile_values)) =
@@ -150,30 +163,29 @@ impl CpuPlan {
                 if cells.shape.sides == 2 { (&*tile_values, value_size) } else { (&*tile_keys, key_size) };
             add_values::<S, WIDTH, UNROLL>(simd, accumulators, shrink, &logits[..count], rows, pitch);
         }
-        *kept = [softmax.base.into(), softmax.sum.into()];
+        (kept[0], kept[1]) = (softmax.base.into(), softmax.sum.into());
     }
 
     /// Writes a task's result from the scratch of its splits' workers, which begins at `scratch`.
     ///
     /// # Safety
-    /// As for `run`. Those workers have accumulated, and no other thread uses their scratch.
+    /// As for `Plan::run`. Those workers have accumulated, and no other thread uses their scratch.
     unsafe fn finish(&self, buffers: &HeadBuffers, task: u32, scratch: *mut u8) {
         // SAFETY: the caller's promise.
         let partial = |split: u32| unsafe { self.partial(self.workers.scratch(scratch, split as usize)) };
-        let mut whole = partial(0);
-        (1..self.splits).for_each(|split| whole.absorb(&partial(split)));
+        let whole = partial(0);
+        (1..self.splits).for_each(|split| absorb(whole, partial(split)));
 
         let (([_, query, stream], heads), mut numbers) = (self.place(task), [0.0; MAX_ROW_SIZE]);
         let numbers = &mut numbers[..self.shape.cells.formats[1].size as usize];
         for (lane, head) in (0..).step_by(self.width).zip(heads) {
-            let [base, sum] = whole.softmax.map(|lanes| lanes[lane]);
+            let (base, sum) = (whole[0][lane], whole[1][lane]);
             // SAFETY: the caller's promise.
             unsafe {
                 let sink = at(buffers.sinks, [head], [4]).as_ref().map_or(0.0, |sink| (sink - base).exp());
                 let factor = if sum == 0.0 { 0.0 } else { 1.0 / (sum + sink) };
                 let result = at(buffers.result.cast_const(), [head, query, stream], buffers.result_strides);
-                let own =
-                    whole.accumulators.iter().flat_map(|accumulator| &accumulator[lane..][..self.width]);
+                let own = whole[2..].iter().flat_map(|accumulator| &accumulator[lane..][..self.width]);
                 numbers.iter_mut().zip(own).for_each(|(number, accumulator)| *number = accumulator * factor);
                 self.shape.result_format.encode_row(numbers, result.cast_mut());
             }
@@ -187,53 +199,13 @@ fn is_wide<S: Simd>(_: S) -> bool {
     S::f32s::LEN == LANES
 }
 
-impl Partial<'_> {
-    fn absorb(&mut self, other: &Self) {
-        let base: Lanes = from_fn(|lane| self.softmax[0][lane].max(other.softmax[0][lane]));
-        let [own, others]: [Lanes; 2] =
-            [self.softmax[0], other.softmax[0]].map(|old| from_fn(|lane| (old[lane] - base[lane]).exp()));
-        let add = |a: &Lanes, b: &Lanes| from_fn(|lane| a[lane] * own[lane] + b[lane] * others[lane]);
-        *self.softmax = [base, add(&self.softmax[1], &other.softmax[1])];
-        self.accumulators
-            .iter_mut()
-            .zip(&*other.accumulators)
-            .for_each(|(accumulator, more)| *accumulator = add(accumulator, more));
-    }
-}
-
-impl Plan<AttendBuffers> for CpuPlan {
-    fn describe(&self) -> String {
-        "attend".into()
-    }
-
-    fn scratch_size(&self) -> usize {
-        self.workers.scratch_size()
-    }
-
-    unsafe fn run(&self, buffers: &AttendBuffers, exec: &Exec) -> Result<()> {
-        let (tasks, splits) = (self.shape.cells.groups() * self.groups, self.splits);
-        // SAFETY: the caller's promise. Each split of a task has one worker, and with several splits no worker has
-        // another, so its scratch lasts until it is read between the two waits.
-        unsafe {
-            self.workers.each(exec, (tasks * splits).into(), |item, scratch| {
-                let item @ [task, _] = [item as u32 / splits, item as u32 % splits];
-                // Eight registers of sums keep a core's multipliers busy, and with AVX2 a sum takes two.
-                dispatch!(Level::new(), simd => match (self.width, is_wide(simd)) {
-                    (1, true) => self.accumulate::<_, 1, 8>(simd, buffers, item, scratch),
-                    (1, false) => self.accumulate::<_, 1, 4>(simd, buffers, item, scratch),
-                    (_, true) => self.accumulate::<_, 2, 8>(simd, buffers, item, scratch),
-                    (_, false) => self.accumulate::<_, 2, 4>(simd, buffers, item, scratch),
-                });
-                if splits == 1 {
-                    self.finish(&buffers.own, task, scratch);
-                }
-            });
-            if splits > 1 {
-                exec.threads.wait();
-                let first = |task: u64| self.workers.scratch(exec.scratch, task as usize * splits as usize);
-                share_rows(tasks, exec, |task| self.finish(&buffers.own, task as u32, first(task)))?;
-            }
-        }
-        Ok(())
+/// Adds one `partial` to another, on the higher of their bases.
+fn absorb(whole: &mut [Lanes], other: &[Lanes]) {
+    let base: Lanes = from_fn(|lane| whole[0][lane].max(other[0][lane]));
+    let [own, others]: [Lanes; 2] =
+        [whole[0], other[0]].map(|old| from_fn(|lane| (old[lane] - base[lane]).exp()));
+    whole[0] = base;
+    for (sum, more) in whole[1..].iter_mut().zip(&other[1..]) {
+        *sum = from_fn(|lane| sum[lane] * own[lane] + more[lane] * others[lane]);
     }
 }

@@ -9,15 +9,9 @@ use crate::exec::Exec;
 use crate::gpu::{self, Gpu};
 use crate::ops::cache::abi::{Batch, Cache, CacheRows, PageTable, RowFormat, Visibility};
 use crate::ops::gather::{GatherBuffers, GatherShape, abi::Gathered};
-use crate::ops::{Op, Plan};
+use crate::ops::{Op, Plan, for_log, plan_of};
 use crate::{Format, KeyType, SCRATCH_ALIGNMENT};
 use std::ptr;
-
-pub(super) struct GpuPlan {
-    direct: AttendPlan,
-    /// The plan in `f16`, if that pays and the longest cache fits.
-    dequantised: Option<AttendPlan>,
-}
 
 /// The bytes of each side of a list's cache, and of the mask that gather writes too.
 fn copy_bytes(cells: &CellsShape, list: &ListShape) -> [u64; 3] {
@@ -38,98 +32,85 @@ fn aligned(bytes: u64) -> u64 {
     bytes.next_multiple_of(SCRATCH_ALIGNMENT as u64)
 }
 
-impl GpuPlan {
-    pub fn new(shape: &AttendShape, gpu: Gpu) -> Result<Self> {
-        let direct = AttendPlan::new(shape, gpu)?;
-        let cells = shape.cells;
-        // f32 and bf16 would lose their range.
-        let is_quantised =
-            |format: &RowFormat| ![KeyType::F16, KeyType::Bf16, KeyType::F32].contains(&format.kind);
-        let cols = cells.lists.iter().filter(|list| list.k > 0).map(|list| list.cols).max().unwrap_or(0);
-        let reads = u64::from(cells.batch.queries) * u64::from(cells.slots());
-        let pays = cols > 0
-            && !shape.in_passes
-            && cells.sides().iter().all(is_quantised)
-            && reads >= u64::from(gpu.tuning.attend_reads_to_dequantise) * u64::from(cols);
+/// The plan in `f16`, if that pays and the longest cache fits. With it come the offsets in scratch where each list's
+/// copy begins, and where the last one ends.
+fn dequantised(shape: &AttendShape, gpu: Gpu) -> Option<(AttendPlan, [u64; 3])> {
+    let cells = shape.cells;
+    // f32 and bf16 would lose their range.
+    let is_quantised =
+        |format: &RowFormat| ![KeyType::F16, KeyType::Bf16, KeyType::F32].contains(&format.kind);
+    let cols = cells.lists.iter().filter(|list| list.k > 0).map(|list| list.cols).max().unwrap_or(0);
+    let reads = u64::from(cells.batch.queries) * u64::from(cells.slots());
+    let pays = cols > 0
+        && !shape.in_passes
+        && cells.sides().iter().all(is_quantised)
+        && reads >= u64::from(gpu.tuning.attend_reads_to_dequantise) * u64::from(cols);
 
-        let cells = in_halves(cells);
-        let plan = pays.then(|| AttendPlan::new(&AttendShape { cells, ..*shape }, gpu).ok()).flatten();
-        let fits = |plan: &AttendPlan| {
-            let longest =
-                cells.lists.iter().map(|list| copy_bytes(&cells, list).iter().sum()).fold(0, u64::max);
-            aligned(plan.scratch_size() as u64) + longest <= SCRATCH_CAP
-        };
-        Ok(Self { direct, dequantised: plan.filter(fits) })
-    }
-
-    /// Queues the conversion of one list's cache into `to`, and returns the new cache.
-    ///
-    /// # Safety
-    /// As for `Plan::run`, and `to` has the list's `copy_bytes`.
-    unsafe fn convert(&self, list: usize, from: &AttendBuffers, to: *mut u8, exec: &Exec) -> Result<Cache> {
-        let AttendPlan { shape: AttendShape { cells: stored, .. }, gpu, .. } = self.direct;
-        let (halves, cols, set) = (in_halves(stored), stored.lists[list].cols, from.set);
-        let lists = [ListShape::new([cols.into(), cols.into(), 1, 0], true)?, ListShape::new([0; 4], false)?];
-        let every_cell = CellsShape { lists, batch: Batch { queries: 1, ..stored.batch }, ..stored };
-        let (picks, visibility) = (ptr::null(), Visibility::default());
-        let from = ListBuffers { picks, lengths: picks, block_cells: picks, visibility, ..from.lists[list] };
-
-        let [keys, values, _] = copy_bytes(&halves, &halves.lists[list]).map(|bytes| bytes as usize);
-        let rows = [to, if values > 0 { to.wrapping_add(keys) } else { ptr::null_mut() }];
-        let own = Gathered { rows, mask: to.wrapping_add(keys + values).cast() };
-        let gather = GatherShape::new(every_cell, cols.into(), Format::F16)?;
-        // SAFETY: the caller's promise.
-        unsafe { gather.plan_gpu(gpu)?.run(&GatherBuffers { lists: [from; 2], set, pass: 0, own }, exec)? };
-
-        let side = |side: usize| {
-            let row = i64::from(halves.formats[side].bytes);
-            let head = row * i64::from(cols);
-            CacheRows { start: rows[side], strides: [row, head, head * i64::from(stored.batch.kv_heads), 0] }
-        };
-        Ok(Cache { sides: [side(0), side(1)], pages: PageTable::new(ptr::null(), 0, 0, 0)? })
-    }
-
-    /// Where each list's copy begins in scratch, and where the last one ends.
-    fn offsets(plan: &AttendPlan) -> [u64; 3] {
-        let halves = &plan.shape.cells;
-        let [first, second] = halves.lists.map(|list| copy_bytes(halves, &list).iter().sum::<u64>());
-        let start = aligned(plan.scratch_size() as u64);
-        [start, start + first, start + first + second]
-    }
+    let cells = in_halves(cells);
+    let plan = pays.then(|| AttendPlan::new(&AttendShape { cells, ..*shape }, gpu))?.ok()?;
+    let [first, second] = cells.lists.map(|list| copy_bytes(&cells, &list).iter().sum::<u64>());
+    let start = aligned(plan.scratch_size() as u64);
+    (start + first.max(second) <= SCRATCH_CAP)
+        .then_some((plan, [start, start + first, start + first + second]))
 }
 
-impl Plan<AttendBuffers> for GpuPlan {
-    fn describe(&self) -> String {
-        let (step, plan) = self.dequantised.map_or(("", self.direct), |plan| ("dequantise+", plan));
-        format!("{step}{} scratch={}", plan.describe(), self.scratch_size())
-    }
+/// Queues the conversion of one list's cache into `to`, and returns the new cache.
+///
+/// # Safety
+/// As for `Plan::run`, and `to` has the list's `copy_bytes`.
+unsafe fn convert(
+    plan: &AttendPlan,
+    list: usize,
+    from: &AttendBuffers,
+    to: *mut u8,
+    exec: &Exec,
+) -> Result<Cache> {
+    let (stored, gpu) = (plan.shape.cells, plan.gpu);
+    let (halves, cols, set) = (in_halves(stored), stored.lists[list].cols, from.set);
+    let lists = [ListShape::new([cols.into(), cols.into(), 1, 0], true)?, ListShape::new([0; 4], false)?];
+    let every_cell = CellsShape { lists, batch: Batch { queries: 1, ..stored.batch }, ..stored };
+    let (picks, visibility) = (ptr::null(), Visibility::default());
+    let from = ListBuffers { picks, lengths: picks, block_cells: picks, visibility, ..from.lists[list] };
 
-    fn scratch_size(&self) -> usize {
-        let copies = self.dequantised.map_or(0, |plan| Self::offsets(&plan)[2].min(SCRATCH_CAP));
-        self.direct.scratch_size().max(copies as usize)
-    }
+    let [keys, values, _] = copy_bytes(&halves, &halves.lists[list]).map(|bytes| bytes as usize);
+    let rows = [to, if values > 0 { to.wrapping_add(keys) } else { ptr::null_mut() }];
+    let own = Gathered { rows, mask: to.wrapping_add(keys + values).cast() };
+    let gather = GatherShape::new(every_cell, cols.into(), Format::F16)?;
+    // SAFETY: the caller's promise.
+    unsafe { gather.plan_gpu(gpu)?.run(&GatherBuffers { lists: [from; 2], set, pass: 0, own }, exec)? };
 
-    unsafe fn run(&self, buffers: &AttendBuffers, exec: &Exec) -> Result<()> {
-        let Some(plan) = &self.dequantised else {
-            // SAFETY: the caller's promise.
-            return unsafe { self.direct.run(buffers, exec) };
-        };
+    let side = |side: usize| {
+        let row = i64::from(halves.formats[side].bytes);
+        let head = row * i64::from(cols);
+        CacheRows { start: rows[side], strides: [row, head, head * i64::from(stored.batch.kv_heads), 0] }
+    };
+    Ok(Cache { sides: [side(0), side(1)], pages: PageTable::new(ptr::null(), 0, 0, 0)? })
+}
+
+pub(super) fn plan(shape: &AttendShape, gpu: Gpu) -> Result<impl Plan<AttendBuffers>> {
+    let (direct, dequantised) = (AttendPlan::new(shape, gpu)?, dequantised(shape, gpu));
+    let with_copies = dequantised.map_or(0, |(_, offsets)| offsets[2].min(SCRATCH_CAP));
+    let scratch_size = direct.scratch_size().max(with_copies as usize);
+    let name = for_log(|| {
+        let (step, plan) = dequantised.map_or(("", direct), |(plan, _)| ("dequantise+", plan));
+        format!("{step}{} scratch={scratch_size}", plan.describe())
+    });
+    // SAFETY: the promise of `Plan::run`, and the copies lie within the scratch, after the plan's own.
+    Ok(plan_of(name, scratch_size, move |buffers: &AttendBuffers, exec| unsafe {
+        let Some((plan, offsets)) = &dequantised else { return direct.run(buffers, exec) };
         // A tail is a second list of the first one's cache, and shares its copy.
-        let ([first, second], mut lists) = (plan.shape.cells.lists, buffers.lists);
+        let ([first, second], mut lists) = (shape.cells.lists, buffers.lists);
         let shared = first.k > 0 && first.cols == second.cols && lists[0].cache == lists[1].cache;
-        let (copies, offsets) = (if shared { 1 } else { 2 }, Self::offsets(plan));
-        // SAFETY: the caller's promise, and the copies lie within the scratch, after the plan's own.
-        unsafe {
-            if offsets[copies] > SCRATCH_CAP {
-                return self.direct.run(buffers, exec);
-            }
-            gpu::target(exec.backend).discard(exec.scratch, self.scratch_size());
-            for list in (0..copies).filter(|&list| [first, second][list].k > 0) {
-                let to = exec.scratch.wrapping_add(offsets[list] as usize).cast();
-                lists[list].cache = self.convert(list, buffers, to, exec)?;
-            }
-            lists[1].cache = lists[copies - 1].cache;
-            plan.run(&AttendBuffers { lists, ..*buffers }, exec)
+        let copies = if shared { 1 } else { 2 };
+        if offsets[copies] > SCRATCH_CAP {
+            return direct.run(buffers, exec);
         }
-    }
+        gpu::target(exec.backend).discard(exec.scratch, scratch_size);
+        for list in (0..copies).filter(|&list| [first, second][list].k > 0) {
+            let to = exec.scratch.wrapping_add(offsets[list] as usize);
+            lists[list].cache = convert(&direct, list, buffers, to, exec)?;
+        }
+        lists[1].cache = lists[copies - 1].cache;
+        plan.run(&AttendBuffers { lists, ..*buffers }, exec)
+    }))
 }

@@ -72,12 +72,12 @@ impl Op for AttendShape {
     }
 
     fn plan_cpu(&self, threads: Threads) -> Result<impl Plan<AttendBuffers>> {
-        cpu::CpuPlan::new(self, threads)
+        cpu::plan(self, threads)
     }
 
     fn plan_gpu(&self, gpu: Gpu) -> Result<impl Plan<AttendBuffers>> {
         gpu.ensure_radix("attention")?;
-        dequantise::GpuPlan::new(self, gpu)
+        dequantise::plan(self, gpu)
     }
 
     fn spans(&self, all: &AttendBuffers, backend: Backend) -> Result<(impl Spans, impl Spans)> {

@@ -1,17 +1,24 @@
 //! Draft: top-k, best first, with log-probabilities.
 
 mod abi;
-mod cpu;
 mod exp_sum;
-pub(crate) mod plan;
 
+use super::topk::abi::CONTROL_BYTES;
+use super::topk::cpu::Keyed;
+use super::topk::plan::{GpuPlan, Step};
 use super::topk::{Buffers, Shape};
-use super::{Op, Plan};
+use super::{Op, Plan, for_log, plan_of};
+use crate::cell::with_cell;
 use crate::error::{Result, ensure};
-use crate::gpu::Gpu;
-use crate::span::Spans;
+use crate::gpu::abi::Kernel::{DraftFinish, DraftMerge, DraftRows, DraftSplit};
+use crate::gpu::{self, Gpu};
+use crate::span::{Spans, advance};
 use crate::workers::Threads;
-use crate::{Backend, Format, Normalize};
+use crate::{Algo, Backend, Format, Normalize, Order};
+use abi::{DraftCall, Partial};
+use exp_sum::exp_sum;
+use fearless_simd::{Level, Simd};
+use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 /// Its buffers are those of top-k, with the log-probabilities as the values.
 #[derive(Clone, Copy, Debug)]
@@ -27,6 +34,22 @@ impl DraftShape {
         ensure!(usable, InvalidArgument, "the temperature is {temperature:?}, not a positive, normal number");
         Ok(Self { top: Shape::of_logits(format, sizes)?, temperature, normalize })
     }
+
+    /// Top-k's scan, inside kernels that sum the row as they read it. Also returns where the sums lie in scratch.
+    pub fn launches(&self, gpu: Gpu) -> (GpuPlan, usize) {
+        let top = self.top;
+        let Some(mut launches) = GpuPlan::scan(top, top.k, DraftRows, Some([DraftSplit, DraftMerge]), gpu)
+        else {
+            // Short rows or a huge k: any kernels of top-k, and then a launch that reads the row again.
+            let mut launches = GpuPlan::new(&top, Algo::Radix, gpu);
+            launches.steps.push(Step::new(DraftFinish, gpu.whole_warps(top.cols), CONTROL_BYTES));
+            return (launches, 0);
+        };
+        let partials_offset = launches.scratch_size;
+        launches.scratch_size +=
+            top.rows as usize * launches.steps[0].layout.parts as usize * size_of::<Partial>();
+        (launches, partials_offset)
+    }
 }
 
 impl Op for DraftShape {
@@ -36,13 +59,39 @@ impl Op for DraftShape {
         self.top.describe()
     }
 
+    /// Top-k, then one more pass over the row, which is in the cache by then.
     fn plan_cpu(&self, threads: Threads) -> Result<impl Plan<Buffers>> {
-        cpu::plan(self, threads)
+        let top @ Shape { format, rows, cols, k, .. } = self.top;
+        let workers = top.workers(threads, top.select_scratch_size(k, Order::Value)?)?;
+        // SAFETY: the promise of `Plan::run`, and each row has one worker.
+        Ok(plan_of("draft", workers.scratch_size(), move |buffers: &Buffers, exec| unsafe {
+            workers.each(exec, rows, |row, scratch| {
+                let (cells, to) =
+                    (advance(buffers.input, row, buffers.input_strides[0]), buffers.outputs.after(row));
+                let (ids, logprobs) =
+                    (from_raw_parts_mut(to.indices, k as usize), from_raw_parts_mut(to.values, k as usize));
+                top.select(cells, ids, Order::Value, scratch);
+                with_cell!(Level::new(), format, simd, T => {
+                    normalize(simd, self, from_raw_parts(cells.cast::<T>(), cols as usize), ids, logprobs)
+                });
+            });
+            Ok(())
+        }))
     }
 
     fn plan_gpu(&self, gpu: Gpu) -> Result<impl Plan<Buffers>> {
         gpu.ensure_radix("draft")?;
-        Ok(plan::DraftPlan::new(self, gpu))
+        let (launches, partials_offset) = self.launches(gpu);
+        let (two_over_temperature, whole_row) = (2.0 / self.temperature, self.normalize == Normalize::Row);
+        // SAFETY: the promise of `Plan::run`, and each kernel gets its own op's argument.
+        Ok(plan_of(for_log(|| launches.describe()), launches.scratch_size, move |buffers, exec| unsafe {
+            let partials = exec.scratch.wrapping_add(partials_offset).cast();
+            let call = |select| DraftCall { select, partials, two_over_temperature, whole_row };
+            launches.each_launch(buffers, exec, |launch, select| match launch.kernel {
+                DraftRows | DraftSplit | DraftMerge | DraftFinish => gpu::launch(launch, &call(select), exec),
+                _ => gpu::launch(launch, &select, exec),
+            })
+        }))
     }
 
     fn spans(&self, buffers: &Buffers, backend: Backend) -> Result<(impl Spans, impl Spans)> {
@@ -51,5 +100,20 @@ impl Op for DraftShape {
             ensure!(!absent || self.top.rows == 0, NullPointer, "{name} is null");
         }
         self.top.spans(buffers, backend)
+    }
+}
+
+#[inline(always)]
+fn normalize<S: Simd, T: Keyed>(simd: S, shape: &DraftShape, cells: &[T], ids: &[i32], logprobs: &mut [f32]) {
+    logprobs.iter_mut().zip(ids).for_each(|(slot, &id)| *slot = cells[id as usize].into());
+    let (top, temperature) = (logprobs[0].max(f32::MIN), shape.temperature);
+    let sum = match shape.normalize {
+        Normalize::Row => exp_sum(simd, cells, top, temperature),
+        Normalize::Winners => exp_sum(simd, logprobs, top, temperature),
+    };
+    let (log_sum, inverse_temperature) = (sum.max(1.0).ln(), 1.0 / f64::from(temperature));
+    for slot in logprobs {
+        let gap = if *slot == top { 0.0 } else { (f64::from(*slot) - f64::from(top)) * inverse_temperature };
+        *slot = ((gap - log_sum) as f32).max(f32::NEG_INFINITY);
     }
 }

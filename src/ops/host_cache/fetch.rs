@@ -10,7 +10,7 @@ use crate::gpu::{self, Gpu};
 use crate::ops::attend::abi::{CellsShape, LISTS, PickedCells};
 use crate::ops::attend::cells::CellBuffers;
 use crate::ops::cache::abi::{Batch, Cache, CacheRows, PageTable};
-use crate::ops::{Op, Plan, plan_of};
+use crate::ops::{Op, Plan, for_log, plan_of};
 use crate::span::{Span, Spans};
 use crate::workers::Threads;
 
@@ -154,7 +154,7 @@ impl FetchShape {
 
     fn plan(&self, gpu: Option<Gpu>) -> Result<impl Plan<FetchBuffers>> {
         self.ensure_room(self.cells.batch.queries, self.cells.batch.streams)?;
-        let name = format!("fetch(capacity={})", self.set.capacity);
+        let name = for_log(|| format!("fetch(capacity={})", self.set.capacity));
         // SAFETY: the promise of `Plan::run`, and there is room.
         Ok(plan_of(name, 0, move |buffers, exec| unsafe { self.run(gpu, buffers, exec) }))
     }

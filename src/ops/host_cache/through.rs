@@ -6,12 +6,11 @@
 use super::fetch::{FetchBuffers, FetchShape, ensure_can_wait};
 use crate::Backend;
 use crate::error::Result;
-use crate::exec::Exec;
 use crate::gpu::Gpu;
 use crate::ops::attend::abi::CellsShape;
 use crate::ops::attend::cells::CellBuffers;
 use crate::ops::cache::abi::Batch;
-use crate::ops::{Op, Plan};
+use crate::ops::{Op, Plan, for_log, plan_of};
 use crate::span::Spans;
 use crate::workers::Threads;
 
@@ -45,6 +44,19 @@ impl<O: ReadsCells> Part<O> {
         *op.cells() = fetch.cells;
         Self { op, fetch: Some(fetch), passes }
     }
+
+    /// Keeps the buffers to the cells of their pass.
+    fn narrow(&self, fetch: &FetchShape, CellBuffers { pass, lists, own, .. }: &mut O::Buffers) {
+        let is_last = *pass + 1 == self.passes;
+        if !is_last {
+            O::before_last_pass(own);
+        }
+        for (list, on_host) in lists.iter_mut().zip(fetch.on_host) {
+            // The last pass also has any list that is not on the host.
+            let step = u32::from(on_host) * fetch.set.whole_cells();
+            list.range = [*pass * step, if is_last { list.range[1] } else { (*pass + 1) * step }];
+        }
+    }
 }
 
 pub(crate) struct Through<O> {
@@ -73,6 +85,43 @@ impl<O: ReadsCells> Through<O> {
     fn batch(&self) -> Batch {
         { self.whole }.cells().batch
     }
+
+    /// Fetches the rows of each pass of each part, and then runs the part's `plan` on them.
+    fn repeating(
+        &self,
+        part: &Part<O>,
+        plan: impl Plan<O::Buffers>,
+        gpu: Option<Gpu>,
+    ) -> impl Plan<O::Buffers> {
+        let name = for_log(|| {
+            let Some(FetchShape { cells, set, .. }) = part.fetch else { return plan.describe() };
+            let (capacity, queries, passes) = (set.capacity, cells.batch.rows(), part.passes);
+            format!("fetch(capacity={capacity},queries={queries},passes={passes})+{}", plan.describe())
+        });
+        // SAFETY: the promise of `Plan::run`. Each part lies within the batch, and `new` sized it for the working set.
+        plan_of(name, plan.scratch_size(), move |all: &O::Buffers, exec| unsafe {
+            let Some(mut fetch) = part.fetch else { return plan.run(all, exec) };
+            let (batch, step, first_stream) = (self.batch(), fetch.cells.batch, fetch.set.first_stream);
+            // Even a call with no query forgets.
+            for (query, stream) in batch.parts(&step) {
+                fetch.set.first_stream = first_stream + stream;
+                for pass in 0..part.passes {
+                    let mut buffers = CellBuffers { pass, ..*all };
+                    self.whole.skip(&mut buffers.own, query, stream);
+                    buffers.lists.iter_mut().for_each(|list| list.skip(&batch, query, stream));
+                    part.narrow(&fetch, &mut buffers);
+                    let (lists, set, own) = (buffers.lists, all.set, std::ptr::null_mut());
+                    fetch.run(gpu, &FetchBuffers { lists, set, pass, own }, exec)?;
+                    for (list, _) in buffers.lists.iter_mut().zip(fetch.on_host).filter(|list| list.1) {
+                        list.cache = fetch.fetched(&set);
+                    }
+                    plan.run(&buffers, exec)?;
+                    fetch.set.forget = None;
+                }
+            }
+            Ok(())
+        })
+    }
 }
 
 impl<O: ReadsCells> Op for Through<O> {
@@ -85,87 +134,19 @@ impl<O: ReadsCells> Op for Through<O> {
     fn plan_cpu(&self, threads: Threads) -> Result<impl Plan<Self::Buffers>> {
         let part = &self.sliced;
         part.fetch.map_or(Ok(()), |_| ensure_can_wait(threads))?;
-        Ok(ThroughPlan { op: self, part, plan: part.op.plan_cpu(threads)?, gpu: None })
+        Ok(self.repeating(part, part.op.plan_cpu(threads)?, None))
     }
 
     fn plan_gpu(&self, gpu: Gpu) -> Result<impl Plan<Self::Buffers>> {
         let pays = |part: &&Part<O>| part.passes <= self.batch().queries / gpu.tuning.attend_pass_queries;
         let in_passes = self.in_passes.as_ref().filter(pays).filter(|part| part.op.plan_gpu(gpu).is_ok());
         let part = in_passes.unwrap_or(&self.sliced);
-        Ok(ThroughPlan { op: self, part, plan: part.op.plan_gpu(gpu)?, gpu: Some(gpu) })
+        Ok(self.repeating(part, part.op.plan_gpu(gpu)?, Some(gpu)))
     }
 
     fn spans(&self, all: &O::Buffers, backend: Backend) -> Result<(impl Spans, impl Spans)> {
         let (written, read) = self.whole.spans(all, backend)?;
         let set = self.sliced.fetch.map(|fetch| fetch.set_spans(all)).transpose()?;
         Ok(([written.as_ref(), set.as_slice().as_flattened()].concat(), read))
-    }
-}
-
-struct ThroughPlan<'a, O, P> {
-    op: &'a Through<O>,
-    part: &'a Part<O>,
-    plan: P,
-    gpu: Option<Gpu>,
-}
-
-impl<O: ReadsCells, P: Plan<O::Buffers>> ThroughPlan<'_, O, P> {
-    /// # Safety
-    /// As for `Plan::run`, with the buffers of one part.
-    unsafe fn run_pass(&self, fetch: &FetchShape, mut buffers: O::Buffers, exec: &Exec) -> Result<()> {
-        let CellBuffers { set, pass, ref mut lists, ref mut own } = buffers;
-        let (is_last, step) = (pass + 1 == self.part.passes, fetch.set.whole_cells());
-        if !is_last {
-            O::before_last_pass(own);
-        }
-        for (list, on_host) in lists.iter_mut().zip(fetch.on_host) {
-            // The last pass also has any list that is not on the host.
-            let step = u32::from(on_host) * step;
-            list.range = [pass * step, if is_last { list.range[1] } else { (pass + 1) * step }];
-        }
-        let fetching = FetchBuffers { lists: *lists, set, pass, own: std::ptr::null_mut() };
-        // SAFETY: the caller's promise, and `Through::new` sized the part for the working set.
-        unsafe {
-            fetch.run(self.gpu, &fetching, exec)?;
-            for (list, _) in lists.iter_mut().zip(fetch.on_host).filter(|list| list.1) {
-                list.cache = fetch.fetched(&set);
-            }
-            self.plan.run(&buffers, exec)
-        }
-    }
-}
-
-impl<O: ReadsCells, P: Plan<O::Buffers>> Plan<O::Buffers> for ThroughPlan<'_, O, P> {
-    fn describe(&self) -> String {
-        let Part { fetch: Some(FetchShape { cells, set, .. }), passes, .. } = self.part else {
-            return self.plan.describe();
-        };
-        let (capacity, queries) = (set.capacity, cells.batch.rows());
-        format!("fetch(capacity={capacity},queries={queries},passes={passes})+{}", self.plan.describe())
-    }
-
-    fn scratch_size(&self) -> usize {
-        self.plan.scratch_size()
-    }
-
-    unsafe fn run(&self, all: &O::Buffers, exec: &Exec) -> Result<()> {
-        let Some(mut fetch) = self.part.fetch else {
-            // SAFETY: the caller's promise.
-            return unsafe { self.plan.run(all, exec) };
-        };
-        let (batch, step, first_stream) = (self.op.batch(), fetch.cells.batch, fetch.set.first_stream);
-        // Even a call with no query forgets.
-        for (query, stream) in batch.parts(&step) {
-            let mut part = *all;
-            self.op.whole.skip(&mut part.own, query, stream);
-            part.lists.iter_mut().for_each(|list| list.skip(&batch, query, stream));
-            fetch.set.first_stream = first_stream + stream;
-            for pass in 0..self.part.passes {
-                // SAFETY: the caller's promise, and the part lies within the batch.
-                unsafe { self.run_pass(&fetch, CellBuffers { pass, ..part }, exec)? };
-                fetch.set.forget = None;
-            }
-        }
-        Ok(())
     }
 }

@@ -2,84 +2,67 @@
 //! so they skip what no row of a group sees. A call with more rows than those bits have room for runs in parts.
 
 use super::abi::{CandidateCall, Candidates, Columns, Form, Operands};
-use super::sift::SiftingPlan;
 use super::steps::{PiecewisePlan, Steps};
-use super::{IndexerBuffers, IndexerShape};
+use super::{IndexerBuffers, IndexerShape, sift};
 use crate::Backend;
 use crate::error::{Result, ensure};
 use crate::exec::Exec;
-use crate::ops::Plan;
 use crate::ops::cache::abi::{Batch, Visibility};
 use crate::ops::cache::at;
+use crate::ops::{Plan, for_log, plan_of};
 use crate::span::advance;
 use crate::workers::Threads;
 
-pub(super) struct IndexerPlan<S> {
-    batch: Batch,
-    /// They start the scratch. 0 if there are no candidates.
-    bits_bytes: u64,
-    /// For what runs at a time: the whole call, or some queries of one stream. That sifts if it can.
-    pieces: PiecewisePlan<S>,
-    sifting: Option<SiftingPlan>,
+/// What runs at a time, which is the whole call or some queries of one stream, and the bytes of its bits. They start
+/// the scratch, and are 0 if there are no candidates.
+fn part_of(shape: &IndexerShape, steps: impl Steps) -> Result<(IndexerShape, usize)> {
+    let (Form { batch, cols, .. }, cap) = (shape.form, shape.scratch_cap);
+    let (mut part, mut bits_bytes) = (*shape, 0);
+    if shape.has_candidates && batch.rows() > 0 {
+        let row_bytes = 4 * u64::from(cols.div_ceil(32));
+        let most = (cap / 2 / 256 * 256 / row_bytes).min(steps.row_limits().most.into()) as u32;
+        ensure!(most > 0, Unsupported, "a scratch cap of {cap} bytes is too small for {cols} bits");
+        // Streams that share their masks would share these bits too.
+        if batch.rows() > most.into() || batch.mask_streams < batch.streams {
+            let queries = batch.queries.div_ceil(batch.queries.div_ceil(most));
+            part.form.batch = Batch { queries, streams: 1, mask_streams: 1, ..batch };
+            part.top = shape.top.with_rows(queries);
+        }
+        bits_bytes = (part.top.rows * row_bytes).next_multiple_of(256);
+        part.scratch_cap -= bits_bytes;
+    }
+    Ok((part, bits_bytes as usize))
 }
 
-impl<S: Steps> IndexerPlan<S> {
-    pub fn new(
-        shape: &IndexerShape,
-        steps: S,
-        sift: impl Fn(&IndexerShape) -> Option<SiftingPlan>,
-    ) -> Result<Self> {
-        let (Form { batch, cols, .. }, cap) = (shape.form, shape.scratch_cap);
-        let (mut part, mut bits_bytes) = (*shape, 0);
-        if shape.has_candidates && batch.rows() > 0 {
-            let row_bytes = 4 * u64::from(cols.div_ceil(32));
-            let most = (cap / 2 / 256 * 256 / row_bytes).min(steps.row_limits().most.into()) as u32;
-            ensure!(most > 0, Unsupported, "a scratch cap of {cap} bytes is too small for {cols} bits");
-            // Streams that share their masks would share these bits too.
-            if batch.rows() > most.into() || batch.mask_streams < batch.streams {
-                let queries = batch.queries.div_ceil(batch.queries.div_ceil(most));
-                part.form.batch = Batch { queries, streams: 1, mask_streams: 1, ..batch };
-                part.top = shape.top.with_rows(queries);
-            }
-            bits_bytes = (part.top.rows * row_bytes).next_multiple_of(256);
-            part.scratch_cap -= bits_bytes;
-        }
-        Ok(Self { batch, bits_bytes, pieces: PiecewisePlan::new(&part, steps)?, sifting: sift(&part) })
-    }
-
-    fn of_part(&self) -> &dyn Plan<IndexerBuffers> {
-        self.sifting.as_ref().map_or(&self.pieces, |sifting| sifting)
-    }
+fn best<'a, B>(sifting: &'a Option<impl Plan<B>>, pieces: &'a impl Plan<B>) -> &'a dyn Plan<B> {
+    sifting.as_ref().map_or(pieces, |sifting| sifting)
 }
 
-impl<S: Steps> Plan<IndexerBuffers> for IndexerPlan<S> {
-    fn describe(&self) -> String {
-        match self.bits_bytes {
-            0 => self.of_part().describe(),
-            _ => format!("candidates(rows={})+{}", self.pieces.shape.top.rows, self.of_part().describe()),
-        }
-    }
-
-    fn scratch_size(&self) -> usize {
-        self.bits_bytes as usize + self.of_part().scratch_size()
-    }
-
-    unsafe fn run(&self, all: &IndexerBuffers, exec: &Exec) -> Result<()> {
+pub(super) fn plan(shape: &IndexerShape, steps: impl Steps) -> Result<impl Plan<IndexerBuffers>> {
+    let (part, bits_bytes) = part_of(shape, steps)?;
+    let pieces = PiecewisePlan::new(&part, steps)?;
+    let sifting = steps.rounding().and_then(|planner| sift::plan(part, planner));
+    let scratch_size = bits_bytes + best(&sifting, &pieces).scratch_size();
+    let name = for_log(|| match bits_bytes {
+        0 => best(&sifting, &pieces).describe(),
+        _ => format!("candidates(rows={})+{}", part.top.rows, best(&sifting, &pieces).describe()),
+    });
+    // SAFETY: the promise of `Plan::run`, each part lies within the batch, and the scratch has its bits.
+    Ok(plan_of(name, scratch_size, move |all: &IndexerBuffers, exec| unsafe {
         // Workers that cannot wait for each other leave to the first any steps that meet in scratch.
-        let alone = exec.backend == Backend::Cpu && !exec.threads.can_wait() && self.scratch_size() > 0;
+        let alone = exec.backend == Backend::Cpu && !exec.threads.can_wait() && scratch_size > 0;
         if alone && !exec.threads.leads() {
             return Ok(());
         }
         let exec = if alone { Exec { threads: Threads::Own(1), ..*exec } } else { *exec };
-        if self.bits_bytes == 0 {
-            // SAFETY: the caller's promise.
-            return unsafe { self.of_part().run(all, &exec) };
+        if bits_bytes == 0 {
+            return best(&sifting, &pieces).run(all, &exec);
         }
-        let rest = Exec { scratch: exec.scratch.wrapping_add(self.bits_bytes as usize), ..exec };
-        let (part, Form { batch: step, cols, .. }) = (&self.pieces.shape, self.pieces.shape.form);
+        let rest = Exec { scratch: exec.scratch.wrapping_add(bits_bytes), ..exec };
+        let (Form { batch, cols, .. }, step) = (shape.form, part.form.batch);
         let (bits, pitch) = (exec.scratch.cast::<u32>(), 4 * i64::from(cols.div_ceil(32)));
-        for (query, stream) in self.batch.parts(&step) {
-            let operands = all.operands.after(&self.batch, query, stream);
+        for (query, stream) in batch.parts(&step) {
+            let operands = all.operands.after(&batch, query, stream);
             let scoring = part.scoring(&operands, part.slice_of(part.top.rows as u32), Columns::Seen);
             let visibility = Visibility {
                 visible: bits,
@@ -87,16 +70,13 @@ impl<S: Steps> Plan<IndexerBuffers> for IndexerPlan<S> {
                 sequences: std::ptr::null(),
                 ..operands.visibility
             };
+            steps.mark(&CandidateCall { scoring, bits }, &exec)?;
             let (operands, outputs) =
-                (Operands { visibility, ..operands }, all.outputs.after(self.batch.row(query, stream)));
-            // SAFETY: the caller's promise, the part lies within the batch, and the scratch has its bits.
-            unsafe {
-                self.pieces.steps.mark(&CandidateCall { scoring, bits }, &exec)?;
-                self.of_part().run(&IndexerBuffers { operands, outputs }, &rest)?;
-            }
+                (Operands { visibility, ..operands }, all.outputs.after(batch.row(query, stream)));
+            best(&sifting, &pieces).run(&IndexerBuffers { operands, outputs }, &rest)?;
         }
         Ok(())
-    }
+    }))
 }
 
 impl Operands {

@@ -2,6 +2,7 @@
 
 use super::abi::{CandidateCall, Candidates, Carry, LEAST_BLOCK_CELLS, MaximaCall, Scoring, SeenCall};
 use super::pieces::RowLimits;
+use super::plan::Planner;
 use super::scorer::{MOST_QUERIES, Scorer, TILE};
 use super::steps::Steps;
 use crate::error::Result;
@@ -17,16 +18,16 @@ use std::slice::{from_raw_parts, from_raw_parts_mut};
 const DOTS_PER_THREAD: u64 = 1 << 16;
 
 impl Steps for Threads {
-    fn rounds(&self) -> bool {
-        false
+    fn rounding(&self) -> Option<Planner> {
+        None
     }
 
     fn row_limits(&self) -> RowLimits {
         RowLimits { busy: MOST_QUERIES as u32, most: MOST_QUERIES as u32 }
     }
 
-    fn selection_bytes(&self, shape: &Shape) -> Result<usize> {
-        Ok(shape.plan_cpu(*self)?.scratch_size())
+    fn selection(&self, shape: &Shape) -> Result<impl Plan<Buffers>> {
+        shape.plan_cpu(*self)
     }
 
     unsafe fn live_cols(&self, scoring: &Scoring) -> Range<u32> {
@@ -75,11 +76,6 @@ impl Steps for Threads {
         }
         exec.threads.wait();
         Ok(())
-    }
-
-    unsafe fn select(&self, shape: &Shape, buffers: &Buffers, exec: &Exec) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { shape.plan_cpu(exec.threads)?.run(buffers, exec) }.map(|()| exec.threads.wait())
     }
 
     unsafe fn carry(&self, carry: &Carry, exec: &Exec) -> Result<()> {

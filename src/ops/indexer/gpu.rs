@@ -14,8 +14,8 @@ use crate::ops::{Op, Plan};
 use std::ops::Range;
 
 impl Steps for Planner {
-    fn rounds(&self) -> bool {
-        self.rounds
+    fn rounding(&self) -> Option<Planner> {
+        self.rounds.then_some(*self)
     }
 
     fn row_limits(&self) -> RowLimits {
@@ -23,8 +23,8 @@ impl Steps for Planner {
         RowLimits { busy: 1 << self.gpu.device.sms.ilog2(), most: self.gpu.device.max_blocks.min(1 << 20) }
     }
 
-    fn selection_bytes(&self, shape: &Shape) -> Result<usize> {
-        Ok(shape.plan_gpu(self.gpu)?.scratch_size())
+    fn selection(&self, shape: &Shape) -> Result<impl Plan<Buffers>> {
+        shape.plan_gpu(self.gpu)
     }
 
     unsafe fn live_cols(&self, scoring: &Scoring) -> Range<u32> {
@@ -48,11 +48,6 @@ impl Steps for Planner {
                 self.many(scoring, Epilogue::Store, Default::default()).run(exec)
             }
         }
-    }
-
-    unsafe fn select(&self, shape: &Shape, buffers: &Buffers, exec: &Exec) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { shape.plan_gpu(self.gpu)?.run(buffers, exec) }
     }
 
     unsafe fn carry(&self, carry: &Carry, exec: &Exec) -> Result<()> {

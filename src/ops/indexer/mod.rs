@@ -25,7 +25,6 @@ use crate::span::{Span, Spans};
 use crate::workers::Threads;
 use crate::{Algo, Backend, Format, KeyType, Order};
 use abi::{Columns, Form, Grid, LEAST_BLOCK_CELLS, MOST_BLOCK_CELLS, RowSlice, Scoring};
-use candidates::IndexerPlan;
 use std::ptr::null_mut;
 
 /// The values of a head, and of a key, unless the caller says otherwise.
@@ -162,12 +161,11 @@ impl Op for IndexerShape {
     }
 
     fn plan_cpu(&self, threads: Threads) -> Result<impl Plan<IndexerBuffers>> {
-        IndexerPlan::new(self, threads, |_| None)
+        candidates::plan(self, threads)
     }
 
     fn plan_gpu(&self, gpu: Gpu) -> Result<impl Plan<IndexerBuffers>> {
-        let planner = plan::Planner::new(gpu, self.portable)?;
-        IndexerPlan::new(self, planner, |part| sift::SiftingPlan::new(part, planner))
+        candidates::plan(self, plan::Planner::new(gpu, self.portable)?)
     }
 
     fn spans(&self, all: &IndexerBuffers, backend: Backend) -> Result<(impl Spans, impl Spans)> {

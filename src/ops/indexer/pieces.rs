@@ -5,7 +5,7 @@ use super::steps::Steps;
 use super::{IndexerShape, Yields};
 use crate::Order;
 use crate::error::{Error, Result, Status, ensure};
-use crate::ops::topk::Shape;
+use crate::ops::{Plan, topk::Shape};
 use std::ops::Range;
 
 /// Chunks start at multiples of this, so that tiles are whole and vectors stay aligned.
@@ -48,8 +48,10 @@ impl Pieces {
         // The selection's need is known only once the pieces are.
         let mut room = cap.min(isize::MAX as u64);
         while let Some(mut pieces) = Self::within(room, shape, limits) {
-            let mut needs = pieces.selections(shape).into_iter().map(|top| steps.selection_bytes(&top));
-            pieces.scratch_size += needs.try_fold(0, |most, need| need.map(|need| need.max(most)))? as u64;
+            for top in pieces.selections(shape) {
+                let end = pieces.selection_offset + steps.selection(&top)?.scratch_size() as u64;
+                pieces.scratch_size = pieces.scratch_size.max(end);
+            }
             if pieces.scratch_size <= cap {
                 return Ok(pieces);
             }

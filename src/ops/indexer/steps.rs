@@ -8,14 +8,15 @@
 
 use super::abi::{CandidateCall, Carry, Columns, Form, LEAST_BLOCK_CELLS, MaximaCall, Scoring, SeenCall};
 use super::pieces::{Pieces, RowLimits};
+use super::plan::Planner;
 use super::{IndexerBuffers, IndexerShape, Yields};
-use crate::Order;
 use crate::error::Result;
 use crate::exec::Exec;
 use crate::ops::Plan;
 use crate::ops::cache::abi::{RowFormat, Visibility};
 use crate::ops::topk::{Buffers, Outputs, Shape};
 use crate::span::advance;
+use crate::{Backend, Order};
 use std::ops::Range;
 use std::ptr::{null, null_mut};
 
@@ -23,24 +24,23 @@ use std::ptr::{null, null_mut};
 ///
 /// # Safety
 /// Each step's memory is the backend's, and holds what the step names.
-pub(super) trait Steps {
-    /// Whether heads and keys are rounded to halves.
-    fn rounds(&self) -> bool;
+pub(super) trait Steps: Copy {
+    /// The planner of a GPU that rounds heads and keys to halves.
+    fn rounding(&self) -> Option<Planner>;
     fn row_limits(&self) -> RowLimits;
-    fn selection_bytes(&self, shape: &Shape) -> Result<usize>;
+    fn selection(&self, shape: &Shape) -> Result<impl Plan<Buffers>>;
     /// Columns outside which no row sees a cell, as far as the host can know.
     unsafe fn live_cols(&self, scoring: &Scoring) -> Range<u32>;
     unsafe fn mark(&self, call: &CandidateCall, exec: &Exec) -> Result<()>;
     unsafe fn score(&self, scoring: &Scoring, exec: &Exec) -> Result<()>;
-    unsafe fn select(&self, shape: &Shape, buffers: &Buffers, exec: &Exec) -> Result<()>;
     unsafe fn carry(&self, carry: &Carry, exec: &Exec) -> Result<()>;
     unsafe fn pick_seen(&self, call: &SeenCall, exec: &Exec) -> Result<()>;
     unsafe fn block_maxima(&self, call: &MaximaCall, exec: &Exec) -> Result<()>;
 }
 
 pub(super) struct PiecewisePlan<S> {
-    pub shape: IndexerShape,
-    pub steps: S,
+    shape: IndexerShape,
+    steps: S,
     pieces: Pieces,
 }
 
@@ -49,7 +49,7 @@ impl<S: Steps> Plan<IndexerBuffers> for PiecewisePlan<S> {
         let (Form { heads, keys: RowFormat { kind, .. }, .. }, Pieces { slice, chunk, .. }) =
             (self.shape.form, self.pieces);
         let op = if self.shape.yields.picks() { "indexer" } else { "scores" };
-        let name = if self.steps.rounds() { "tensor" } else { "portable" };
+        let name = if self.steps.rounding().is_some() { "tensor" } else { "portable" };
         let (rows, scratch) = (slice.rows(), self.scratch_size());
         format!("{op}({name},heads={heads},keys={kind},piece={rows}x{chunk}) scratch={scratch}")
     }
@@ -184,7 +184,10 @@ impl<S: Steps> PiecewisePlan<S> {
                 if !unscored {
                     self.steps.score(&scoring, exec)?;
                 }
-                self.steps.select(&selection, &buffers, &selecting)?;
+                self.steps.selection(&selection)?.run(&buffers, &selecting)?;
+                if exec.backend == Backend::Cpu {
+                    exec.threads.wait();
+                }
                 if carries {
                     self.steps.carry(&carry, exec)?;
                 }

@@ -61,7 +61,7 @@ impl Op for SampleShape {
 
     fn plan_gpu(&self, gpu: Gpu) -> Result<impl Plan<SampleBuffers>> {
         gpu.ensure_radix("sample")?;
-        Ok(plan::SamplePlan::new(self, gpu))
+        Ok(plan::plan(self, gpu))
     }
 
     fn spans(&self, all: &SampleBuffers, _: Backend) -> Result<(impl Spans, impl Spans)> {

@@ -3,14 +3,12 @@
 use super::SampleShape;
 use super::abi::*;
 use crate::SamplePath;
-use crate::error::Result;
-use crate::exec::Exec;
 use crate::gpu::abi::Kernel::{SampleDraw, SampleRows, SampleSurvey};
 use crate::gpu::{self, Gpu, SharedMemory};
-use crate::ops::Plan;
 use crate::ops::topk::Shape;
 use crate::ops::topk::abi::{Buffers, CANDIDATES_PER_THREAD, Layout};
 use crate::ops::topk::plan::{GpuPlan, Step};
+use crate::ops::{Plan, for_log, plan_of};
 
 /// In `SampleRows`, the block has a thread for each token of a shortlist.
 const ROWS_THREADS: u32 = 512;
@@ -21,6 +19,20 @@ pub(crate) struct SamplePlan {
     pub launches: GpuPlan,
     /// For each step. They have no buffers yet.
     samplings: Vec<Sampling>,
+}
+
+pub(super) fn plan(shape: &SampleShape, gpu: Gpu) -> impl Plan<SampleBuffers> {
+    let SamplePlan { launches, samplings } = SamplePlan::new(shape, gpu);
+    plan_of(for_log(|| launches.describe()), launches.scratch_size, move |all: &SampleBuffers, exec| {
+        // SAFETY: the promise of `Plan::run`, and each of these kernels takes a `SampleCall`.
+        unsafe {
+            launches.each_launch(&Buffers::reading(all.input, all.input_stride), exec, |launch, select| {
+                let step = launches.steps.iter().position(|step| step.kernel == launch.kernel);
+                let sampling = Sampling { buffers: *all, ..samplings[step.expect("it was planned")] };
+                gpu::launch(launch, &SampleCall { select, sampling }, exec)
+            })
+        }
+    })
 }
 
 impl SamplePlan {
@@ -225,27 +237,4 @@ fn common_offsets(memory: &mut SharedMemory, threads: u32, sorted: u32, longest_
     let sizes = [NOTES_BYTES, 8 * sorted, 8 * sorted, 4 * threads, 8 * longest_list];
     let [notes, sorted, masses, counts, list] = sizes.map(|bytes| memory.add(bytes));
     SampleOffsets { notes, sorted, masses, counts, list, ..SampleOffsets::default() }
-}
-
-impl Plan<SampleBuffers> for SamplePlan {
-    fn describe(&self) -> String {
-        self.launches.describe()
-    }
-
-    fn scratch_size(&self) -> usize {
-        self.launches.scratch_size
-    }
-
-    unsafe fn run(&self, buffers: &SampleBuffers, exec: &Exec) -> Result<()> {
-        let logits = Buffers::reading(buffers.input, buffers.input_stride);
-        // SAFETY: the caller's promise, and each of these kernels takes a `SampleCall`.
-        unsafe {
-            self.launches.each_launch(&logits, exec, |launch, select| {
-                let step = self.launches.steps.iter().position(|step| step.kernel == launch.kernel);
-                let sampling =
-                    Sampling { buffers: *buffers, ..self.samplings[step.expect("it was planned")] };
-                gpu::launch(launch, &SampleCall { select, sampling }, exec)
-            })
-        }
-    }
 }
