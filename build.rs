@@ -10,17 +10,21 @@ mod emu;
 mod flags;
 #[path = "src/gate.rs"]
 mod gate;
-#[path = "build/hip.rs"]
-mod hip;
-#[path = "build/musa.rs"]
-mod musa;
 #[path = "src/switch.rs"]
 mod switch;
 
-use gate::{Gates, Toolchain};
+use gate::Toolchain;
 use std::{env, fs, path::PathBuf};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+/// What compiles the kernels for a GPU.
+struct Compiler {
+    toolchain: Toolchain,
+    /// Its version or its path, and a line of architectures.
+    description: String,
+    compile: Box<dyn FnOnce(cc::Build) -> Result<()>>,
+}
 
 fn main() {
     if let Err(error) = build() {
@@ -31,23 +35,20 @@ fn main() {
 fn build() -> Result<()> {
     println!("cargo::rerun-if-changed=kernels");
     flags::hide_host_flags();
-    let (cuda, clang) = match ["CUDA", "HIP", "MUSA"].map(feature) {
-        [required, false, false] if feature("DETECT_CUDA") => (cuda::Cuda::find(required)?, None),
-        [false, true, false] => (None, Some(hip::find()?)),
-        [false, false, true] => (None, Some(musa::find()?)),
-        [false, false, false] => (None, None),
+    let compiler = match ["CUDA", "HIP", "MUSA"].map(feature) {
+        [required, false, false] if feature("DETECT_CUDA") => cuda::find(required)?,
+        [false, true, false] => Some(clang::hip()?),
+        [false, false, true] => Some(clang::musa()?),
+        [false, false, false] => None,
         _ => return Err("a build serves one vendor: choose one of the features cuda, hip and musa".into()),
     };
-    let (vendor, toolchain, description) = match (&cuda, &clang) {
-        (Some(cuda), _) => ("CUDA", Toolchain::Cuda { cccl: cuda.cccl }, cuda.describe()),
-        (_, Some(clang)) => (clang.vendor, clang.toolchain, clang.describe()),
-        _ => ("", Toolchain::None, "toolchain: none\n".into()),
-    };
+    let toolchain = compiler.as_ref().map_or(Toolchain::None, |compiler| compiler.toolchain);
     let select = setting("GGML_TOPK_SELECT").unwrap_or("auto".into());
     let gates = gate::gates(&select, toolchain)?;
 
     let algorithms = [("radix", gates.radix), ("argsort", gates.argsort), ("cub", gates.cub)];
-    let backends = ["cuda", "hip", "musa"].map(|name| (name, name.eq_ignore_ascii_case(vendor)));
+    let is_cuda = matches!(toolchain, Toolchain::Cuda { .. });
+    let backends = [("cuda", is_cuda), ("hip", feature("HIP")), ("musa", feature("MUSA"))];
     let facts = [("gpu", toolchain != Toolchain::None), ("ggml_uses_radix", gates.ggml_uses_radix)];
     for (name, on) in algorithms.into_iter().chain(backends).chain(facts) {
         println!("cargo::rustc-check-cfg=cfg(topk_{name})");
@@ -62,35 +63,32 @@ fn build() -> Result<()> {
     let hosts = [("cpu", true), ("emu32 emu64", feature("EMU"))];
     let info = format!(
         "version: {}\nbackends: {}\nGGML_TOPK_SELECT: {select}\nalgorithms: {}\n\
-         GGML_CUDA_USE_TOP_K_RADIX: {}\n{description}",
+         GGML_CUDA_USE_TOP_K_RADIX: {}\ntoolchain: {}\n",
         env::var("CARGO_PKG_VERSION")?,
         names(hosts.into_iter().chain(backends)),
         names(algorithms),
         u8::from(gates.ggml_uses_radix),
+        compiler.as_ref().map_or("none", |compiler| &compiler.description),
     );
     fs::write(PathBuf::from(env::var("OUT_DIR")?).join("build-info.txt"), info)?;
 
-    if let Some(cuda) = cuda {
-        cuda.compile(kernel_build(gates))?;
-    } else if let Some(clang) = clang {
-        clang.compile(kernel_build(gates))?;
+    let mut build = kernel_build();
+    for (name, _) in algorithms.iter().filter(|algorithm| algorithm.1) {
+        build.define(&format!("TOPK_{}", name.to_uppercase()), None);
+    }
+    if let Some(compiler) = compiler {
+        (compiler.compile)(build.clone())?;
     }
     if feature("EMU") {
-        emu::compile(kernel_build(gates))?;
+        emu::compile(build)?;
     }
     Ok(())
 }
 
 /// What every compiler of the kernels is told.
-fn kernel_build(gates: Gates) -> cc::Build {
+fn kernel_build() -> cc::Build {
     let mut build = cc::Build::new();
     build.cpp(true).warnings(true).extra_warnings(true).debug(false);
-    for (name, on) in [("TOPK_RADIX", gates.radix), ("TOPK_ARGSORT", gates.argsort), ("TOPK_CUB", gates.cub)]
-    {
-        if on {
-            build.define(name, None);
-        }
-    }
     if is_msvc() {
         // No object of the C++ library crosses into the kernels' code, so it may link into a debug build too.
         build

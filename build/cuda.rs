@@ -1,80 +1,64 @@
 //! Finds the CUDA toolchain and compiles the kernels with it.
 
-use crate::{Result, entries, flags, is_msvc, setting, switched_on};
+use crate::{Compiler, Result, Toolchain, entries, flags, is_msvc, setting, switched_on};
 use std::env;
 use std::path::{Path, PathBuf};
 
-pub struct Cuda {
-    /// The user's flags, the host compiler and CCCL's folders.
-    flags: Vec<String>,
-    version: [u32; 2],
-    pub cccl: [u32; 3],
-    architectures: String,
+pub fn find(required: bool) -> Result<Option<Compiler>> {
+    let roots = ["CUDA_PATH", "CUDA_HOME"].map(|name| setting(name).map(|root| Path::new(&root).join("bin")));
+    let path = env::var_os("PATH").unwrap_or_default();
+    let folders =
+        roots.into_iter().flatten().chain(env::split_paths(&path)).chain(["/usr/local/cuda/bin".into()]);
+    let mut candidates = folders.map(|folder| folder.join("nvcc").with_extension(env::consts::EXE_EXTENSION));
+    let Some(nvcc) = setting("CUDACXX").map(PathBuf::from).or_else(|| candidates.find(|nvcc| nvcc.is_file()))
+    else {
+        let advice = "the feature `cuda` needs nvcc: put it on PATH, or set CUDACXX or CUDA_PATH";
+        return if required { Err(advice.into()) } else { Ok(None) };
+    };
+
+    // SAFETY: no other thread runs yet. The variable is the only way to name nvcc to `cc`.
+    unsafe { env::set_var("NVCC", &nvcc) };
+    let flags = common_flags()?;
+    let (version @ [major, minor], cccl @ [a, b, c]) = versions(&nvcc, &flags)?;
+    let architectures =
+        setting("GGML_TOPK_CUDA_ARCHITECTURES").unwrap_or(default_architectures(version).into());
+    Ok(Some(Compiler {
+        toolchain: Toolchain::Cuda { cccl },
+        description: format!("CUDA {major}.{minor}, CCCL {a}.{b}.{c}\narchitectures: {architectures}"),
+        compile: Box::new(move |build| compile(build, &flags, version, &architectures)),
+    }))
 }
 
-impl Cuda {
-    pub fn find(required: bool) -> Result<Option<Self>> {
-        let roots =
-            ["CUDA_PATH", "CUDA_HOME"].map(|name| setting(name).map(|root| Path::new(&root).join("bin")));
-        let path = env::var_os("PATH").unwrap_or_default();
-        let folders =
-            roots.into_iter().flatten().chain(env::split_paths(&path)).chain(["/usr/local/cuda/bin".into()]);
-        let mut candidates =
-            folders.map(|folder| folder.join("nvcc").with_extension(env::consts::EXE_EXTENSION));
-        let Some(nvcc) =
-            setting("CUDACXX").map(PathBuf::from).or_else(|| candidates.find(|nvcc| nvcc.is_file()))
-        else {
-            let advice = "the feature `cuda` needs nvcc: put it on PATH, or set CUDACXX or CUDA_PATH";
-            return if required { Err(advice.into()) } else { Ok(None) };
-        };
-
-        // SAFETY: no other thread runs yet. The variable is the only way to name nvcc to `cc`.
-        unsafe { env::set_var("NVCC", &nvcc) };
-        let flags = common_flags()?;
-        let (version, cccl) = versions(&nvcc, &flags)?;
-        let architectures =
-            setting("GGML_TOPK_CUDA_ARCHITECTURES").unwrap_or(default_architectures(version).into());
-        Ok(Some(Self { flags, version, cccl, architectures }))
+fn compile(mut build: cc::Build, flags: &[String], version: [u32; 2], architectures: &str) -> Result<()> {
+    use_nvcc(&mut build, flags);
+    build.flag("-Wno-deprecated-gpu-targets").flag("--threads=0");
+    // As in CMake, OFF leaves the choice to the flags.
+    for architecture in entries(architectures).into_iter().filter(|name| name != "OFF") {
+        build.flags(entries_for(&architecture, version).into_iter().map(architecture_flag));
     }
-
-    pub fn describe(&self) -> String {
-        let Self { version: [major, minor], cccl: [a, b, c], architectures, .. } = self;
-        format!("toolchain: CUDA {major}.{minor}, CCCL {a}.{b}.{c}\narchitectures: {architectures}\n")
+    if switched_on("GGML_TOPK_WERROR") {
+        build.flag("-Werror=all-warnings").warnings_into_errors(true);
     }
-
-    pub fn compile(&self, mut build: cc::Build) -> Result<()> {
-        use_nvcc(&mut build, &self.flags);
-        build.flag("-Wno-deprecated-gpu-targets").flag("--threads=0");
-        // As in CMake, OFF leaves the choice to the flags.
-        for architecture in entries(&self.architectures).into_iter().filter(|name| name != "OFF") {
-            build.flags(self.entries_for(&architecture).into_iter().map(architecture_flag));
-        }
-        if switched_on("GGML_TOPK_WERROR") {
-            build.flag("-Werror=all-warnings").warnings_into_errors(true);
-        }
-        // A dry run shows the toolkit's layout, and what a wrapper or nvcc's profile adds to our flags.
-        let output =
-            build.try_get_compiler()?.to_command().args(["--dryrun", "-c", "kernels/launch.cu"]).output()?;
-        let dry_run = String::from_utf8_lossy(&output.stderr) + String::from_utf8_lossy(&output.stdout);
-        // nvcc defines no macro for fast math.
-        if let Some(option) =
-            ["-ftz=1", "-prec_div=0", "-prec_sqrt=0"].iter().find(|&option| dry_run.contains(option))
-        {
-            return Err(
-                format!("the kernels must not be compiled with fast math, and nvcc adds {option}").into()
-            );
-        }
-        link_runtime(&dry_run);
-        Ok(build.file("kernels/launch.cu").try_compile("ggml_topk_cuda")?)
+    // A dry run shows the toolkit's layout, and what a wrapper or nvcc's profile adds to our flags.
+    let output =
+        build.try_get_compiler()?.to_command().args(["--dryrun", "-c", "kernels/launch.cu"]).output()?;
+    let dry_run = String::from_utf8_lossy(&output.stderr) + String::from_utf8_lossy(&output.stdout);
+    // nvcc defines no macro for fast math.
+    if let Some(option) =
+        ["-ftz=1", "-prec_div=0", "-prec_sqrt=0"].iter().find(|&option| dry_run.contains(option))
+    {
+        return Err(format!("the kernels must not be compiled with fast math, and nvcc adds {option}").into());
     }
+    link_runtime(&dry_run);
+    Ok(build.file("kernels/launch.cu").try_compile("ggml_topk_cuda")?)
+}
 
-    /// The indexer's warpgroup products need sm_90a. It runs on the same cards as sm_90, but its PTX on no others.
-    fn entries_for<'a>(&self, architecture: &'a str) -> Vec<&'a str> {
-        match architecture {
-            "90-real" if self.version >= [12, 0] => vec!["90a-real"],
-            "90" | "90-virtual" if self.version >= [12, 0] => vec!["90a-real", "90-virtual"],
-            _ => vec![architecture],
-        }
+/// The indexer's warpgroup products need sm_90a. It runs on the same cards as sm_90, but its PTX on no others.
+fn entries_for(architecture: &str, version: [u32; 2]) -> Vec<&str> {
+    match architecture {
+        "90-real" if version >= [12, 0] => vec!["90a-real"],
+        "90" | "90-virtual" if version >= [12, 0] => vec!["90a-real", "90-virtual"],
+        _ => vec![architecture],
     }
 }
 
@@ -90,7 +74,7 @@ fn link_runtime(dry_run: &str) {
     println!("cargo::rustc-link-lib=static:-bundle=cudart_static");
 }
 
-/// What both the kernels and the probe of versions are compiled with.
+/// The user's flags, the host compiler and CCCL's folders, for both the kernels and the probe of versions.
 fn common_flags() -> Result<Vec<String>> {
     // Our CCCL comes first, as it does for ggml.
     let includes = setting("GGML_TOPK_CCCL_INCLUDE");
