@@ -1,6 +1,6 @@
 //! The safe API over cudarc's buffers.
 
-use super::memory::{Extent, Locate, Located, Memory};
+use super::memory::{Locate, Located, Memory};
 use crate::error::{Error, Result, Status, ensure};
 use crate::exec::Exec;
 use crate::ffi::{Descriptor, ggml_topk_cells};
@@ -40,19 +40,19 @@ impl<'a> Uses<'a> {
         Self { stream, scratch, guards: Vec::new() }
     }
 
-    fn reading<T>(&mut self, name: &str, buffer: &'a impl DevicePtr<T>) -> Result<Extent<*const T>> {
+    fn reading<T>(&mut self, name: &str, buffer: &'a impl DevicePtr<T>) -> Result<*const [T]> {
         self.ensure_same_device(name, buffer.stream())?;
         let (address, guard) = buffer.device_ptr(self.stream);
         self.guards.push(guard);
-        Ok((address as *const T, buffer.len()))
+        Ok(std::ptr::slice_from_raw_parts(address as *const T, buffer.len()))
     }
 
-    fn writing<T>(&mut self, name: &str, buffer: &'a mut impl DevicePtrMut<T>) -> Result<Extent<*mut T>> {
+    fn writing<T>(&mut self, name: &str, buffer: &'a mut impl DevicePtrMut<T>) -> Result<*mut [T]> {
         self.ensure_same_device(name, buffer.stream())?;
         let count = buffer.len();
         let (address, guard) = buffer.device_ptr_mut(self.stream);
         self.guards.push(guard);
-        Ok((address as *mut T, count))
+        Ok(std::ptr::slice_from_raw_parts_mut(address as *mut T, count))
     }
 
     fn ensure_same_device(&self, name: &str, owner: &CudaStream) -> Result<()> {
@@ -63,17 +63,17 @@ impl<'a> Uses<'a> {
 }
 
 impl<'a> Locate<'a, Cuda> for Uses<'a> {
-    fn read<T>(&mut self, name: &str, array: &'a CudaSlice<T>) -> Result<Extent<*const T>> {
+    fn read<T>(&mut self, name: &str, array: &'a CudaSlice<T>) -> Result<*const [T]> {
         self.reading(name, array)
     }
 
-    fn write<T>(&mut self, name: &str, array: &'a mut CudaSlice<T>) -> Result<Extent<*mut T>> {
+    fn write<T>(&mut self, name: &str, array: &'a mut CudaSlice<T>) -> Result<*mut [T]> {
         self.writing(name, array)
     }
 
     unsafe fn run<O: Op>(&mut self, settings: &TopK, (op, buffers): Located<O>) -> Result<()> {
         let scratch = self.scratch.take().map(|buffer| self.writing("scratch", buffer)).transpose()?;
-        let (scratch, scratch_size) = scratch.unwrap_or_default();
+        let (scratch, scratch_size) = scratch.map(|bytes| (bytes.cast(), bytes.len())).unwrap_or_default();
         // SAFETY: the buffers are this device's, and cudarc frees none before its stream's recorded uses are done.
         unsafe { op.call(&buffers, &Exec { scratch, scratch_size, ..settings.cuda_exec(self.stream)? }) }
     }

@@ -1,6 +1,6 @@
 //! Top-k with log-probabilities.
 
-use super::memory::{Extent, Locate, Located, Slices, ensure_holds, extent, extent_mut};
+use super::memory::{Locate, Located, Slices, holding};
 use crate::error::Result;
 use crate::ops::draft::DraftShape;
 use crate::ops::topk::{Buffers, Outputs};
@@ -41,7 +41,7 @@ impl Draft {
     /// Drafts from host memory.
     pub fn select<T: Cell>(&self, input: &[T], ids: &mut [i32], logprobs: &mut [f32]) -> Result<()> {
         // SAFETY: `locate` checks the slices' sizes.
-        unsafe { Slices.run(&self.top, self.locate(extent(input), extent_mut(ids), extent_mut(logprobs))?) }
+        unsafe { Slices.run(&self.top, self.locate(input, ids, logprobs)?) }
     }
 
     pub(super) fn shape<T: Cell>(&self) -> Result<DraftShape> {
@@ -52,15 +52,13 @@ impl Draft {
     /// Refuses buffers that are too short for the shape.
     pub(super) fn locate<T: Cell>(
         &self,
-        input: Extent<*const T>,
-        ids: Extent<*mut i32>,
-        logprobs: Extent<*mut f32>,
+        input: *const [T],
+        ids: *mut [i32],
+        logprobs: *mut [f32],
     ) -> Result<Located<DraftShape>> {
-        let (TopK { rows, k, .. }, shape, stride) =
-            (self.top, self.shape::<T>()?, self.top.input_stride(input)?);
-        ensure_holds("ids", ids.1, rows, k, k)?;
-        ensure_holds("logprobs", logprobs.1, rows, k, k)?;
-        let outputs = Outputs::packed(ids.0, logprobs.0, k);
-        Ok((shape, Buffers { outputs, ..Buffers::reading(input.0.cast(), stride) }))
+        let (TopK { rows, k, .. }, shape, reading) = (self.top, self.shape::<T>()?, self.top.reading(input)?);
+        let (ids, logprobs) =
+            (holding("ids", ids, [rows, k], k)?, holding("logprobs", logprobs, [rows, k], k)?);
+        Ok((shape, Buffers { outputs: Outputs::packed(ids, logprobs, k), ..reading }))
     }
 }

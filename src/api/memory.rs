@@ -22,54 +22,44 @@ impl Memory for Host {
     type Array<T> = [T];
 }
 
-/// The start and the element count of an array.
-pub(crate) type Extent<P> = (P, usize);
-
 /// A call's shape, and buffers that are long enough for it.
 pub(super) type Located<O> = (O, <O as Op>::Buffers);
 
 /// Finds the arrays of one kind of memory, and runs a call on them.
 pub(super) trait Locate<'a, M: Memory> {
-    fn read<T>(&mut self, name: &str, array: &'a M::Array<T>) -> Result<Extent<*const T>>;
-    fn write<T>(&mut self, name: &str, array: &'a mut M::Array<T>) -> Result<Extent<*mut T>>;
+    fn read<T>(&mut self, name: &str, array: &'a M::Array<T>) -> Result<*const [T]>;
+    fn write<T>(&mut self, name: &str, array: &'a mut M::Array<T>) -> Result<*mut [T]>;
 
     /// # Safety
     /// Every buffer is an array of this memory that is long enough, and is still borrowed.
     unsafe fn run<O: Op>(&mut self, settings: &TopK, call: Located<O>) -> Result<()>;
 
-    /// The start of `rows` packed rows of `width`, or null.
-    fn input<T>(
-        &mut self,
-        name: &str,
-        array: Option<&'a M::Array<T>>,
-        [rows, width]: [usize; 2],
-    ) -> Result<*const T> {
+    /// The start of so many packed rows of so many elements, or null.
+    fn input<T>(&mut self, name: &str, array: Option<&'a M::Array<T>>, size: [usize; 2]) -> Result<*const T> {
         let Some(array) = array else { return Ok(null()) };
-        let (start, given) = self.read(name, array)?;
-        ensure_holds(name, given, rows, width, width).map(|()| start)
+        holding(name, self.read(name, array)?, size, size[1]).map(<*mut T>::cast_const)
     }
 
     fn output<T>(
         &mut self,
         name: &str,
         array: Option<&'a mut M::Array<T>>,
-        [rows, width]: [usize; 2],
+        size: [usize; 2],
     ) -> Result<*mut T> {
         let Some(array) = array else { return Ok(null_mut()) };
-        let (start, given) = self.write(name, array)?;
-        ensure_holds(name, given, rows, width, width).map(|()| start)
+        holding(name, self.write(name, array)?, size, size[1])
     }
 }
 
 pub(super) struct Slices;
 
 impl<'a> Locate<'a, Host> for Slices {
-    fn read<T>(&mut self, _: &str, array: &'a [T]) -> Result<Extent<*const T>> {
-        Ok(extent(array))
+    fn read<T>(&mut self, _: &str, array: &'a [T]) -> Result<*const [T]> {
+        Ok(array)
     }
 
-    fn write<T>(&mut self, _: &str, array: &'a mut [T]) -> Result<Extent<*mut T>> {
-        Ok(extent_mut(array))
+    fn write<T>(&mut self, _: &str, array: &'a mut [T]) -> Result<*mut [T]> {
+        Ok(array)
     }
 
     /// On the CPU or an emulator, with the scratch that the call asks for.
@@ -87,14 +77,6 @@ impl<'a> Locate<'a, Host> for Slices {
     }
 }
 
-pub(super) fn extent<T>(items: &[T]) -> Extent<*const T> {
-    (items.as_ptr(), items.len())
-}
-
-pub(super) fn extent_mut<T>(items: &mut [T]) -> Extent<*mut T> {
-    (items.as_mut_ptr(), items.len())
-}
-
 /// A size as the C API takes it. One that is cut short here is still refused.
 pub(super) fn wide(size: usize) -> i64 {
     (size as u64).min(1 << 62) as i64
@@ -105,11 +87,12 @@ pub(super) fn distinct_masks(streams: usize, mask_streams: usize) -> usize {
     if mask_streams == 0 { streams } else { mask_streams.min(streams) }
 }
 
-/// Refuses an array that is too short for `rows` rows of `width` elements, `stride` apart.
-pub(super) fn ensure_holds(name: &str, given: usize, rows: usize, width: usize, stride: usize) -> Result<()> {
+/// The start of an array, unless it is too short for `rows` rows of `width` elements, `stride` apart.
+pub(super) fn holding<T>(name: &str, array: *const [T], size: [usize; 2], stride: usize) -> Result<*mut T> {
+    let ([rows, width], given) = (size, array.len());
     let needed = rows.checked_sub(1).map_or(0, |last| last as u128 * stride as u128 + width as u128);
     ensure!(given as u128 >= needed, InvalidArgument, "{name} has {given} elements, and needs {needed}");
-    Ok(())
+    Ok(array as *mut T)
 }
 
 /// Calls `call` with `bytes` of aligned, initialised scratch. The thread keeps a small scratch for its next call,

@@ -1,6 +1,6 @@
 //! The sampler.
 
-use super::memory::{Extent, Host, Locate, Located, Memory, Slices, extent};
+use super::memory::{Host, Locate, Located, Memory, Slices};
 use crate::error::{Result, ensure};
 use crate::ops::sample::{SampleBuffers, SampleShape};
 use crate::{Backend, Bias, Cell, Flags, Generator, Penalty, SampleParams, SamplePath, TopK};
@@ -84,7 +84,7 @@ impl Sampler {
     /// Samples from host memory.
     pub fn sample<T: Cell>(&self, input: &[T], batch: Batch) -> Result<()> {
         // SAFETY: `locate` checks the slices' sizes.
-        unsafe { Slices.run(&self.top, self.locate(extent(input), batch, &mut Slices)?) }
+        unsafe { Slices.run(&self.top, self.locate(input, batch, &mut Slices)?) }
     }
 
     pub(super) fn shape<T: Cell>(&self) -> Result<SampleShape> {
@@ -95,17 +95,18 @@ impl Sampler {
     /// Refuses arrays that are too short for the shape.
     pub(super) fn locate<'a, T: Cell, M: Memory>(
         &self,
-        input: Extent<*const T>,
+        input: *const [T],
         batch: Batch<'a, M>,
         memory: &mut impl Locate<'a, M>,
     ) -> Result<Located<SampleShape>> {
-        let (rows, shape, input_stride) = (self.top.rows, self.shape::<T>()?, self.top.input_stride(input)?);
-        let (params, given) = memory.read("params", batch.params)?;
+        let (rows, shape, logits) = (self.top.rows, self.shape::<T>()?, self.top.reading(input)?);
+        let params = memory.read("params", batch.params)?;
+        let given = params.len();
         ensure!(given == 1 || given >= rows, InvalidArgument, "params has {given} elements for {rows} rows");
         let buffers = SampleBuffers {
-            input: input.0.cast(),
-            input_stride,
-            params,
+            input: logits.input,
+            input_stride: logits.input_strides[0],
+            params: params.cast(),
             params_stride: if given == 1 { 0 } else { size_of::<SampleParams>() as i64 },
             biases: memory.input("biases", batch.biases, [rows, self.biases])?,
             biases_stride: (self.biases * size_of::<Bias>()) as i64,

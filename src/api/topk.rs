@@ -1,6 +1,6 @@
 //! Top-k, and what the other ops' builders take from it.
 
-use super::memory::{Extent, Locate, Located, Memory, Slices, ensure_holds, extent, extent_mut};
+use super::memory::{Locate, Located, Memory, Slices, holding};
 use crate::error::{Result, ensure};
 use crate::exec::Exec;
 use crate::ops::topk::{Buffers, Outputs, Shape};
@@ -74,7 +74,6 @@ impl TopK {
         indices: &mut [i32],
         values: Option<&mut [f32]>,
     ) -> Result<()> {
-        let (input, indices) = (extent(input), extent_mut(indices));
         // SAFETY: `locate` checks the slices' sizes.
         unsafe { Slices.run(self, self.locate(input, [starts, lengths], indices, values, &mut Slices)?) }
     }
@@ -97,24 +96,24 @@ impl TopK {
     /// Refuses buffers that are too short for the shape.
     pub(super) fn locate<'a, T: Cell, M: Memory>(
         &self,
-        input: Extent<*const T>,
+        input: *const [T],
         [starts, lengths]: [Option<&'a M::Array<i32>>; 2],
-        indices: Extent<*mut i32>,
+        indices: *mut [i32],
         values: Option<&'a mut M::Array<f32>>,
         memory: &mut impl Locate<'a, M>,
     ) -> Result<Located<Shape>> {
-        let (Self { rows, k, .. }, shape, stride) = (*self, self.shape::<T>()?, self.input_stride(input)?);
-        ensure_holds("indices", indices.1, rows, k, k)?;
+        let (Self { rows, k, .. }, shape, reading) = (*self, self.shape::<T>()?, self.reading(input)?);
+        let indices = holding("indices", indices, [rows, k], k)?;
         let starts = memory.input("starts", starts, [rows, 1])?;
         let lengths = memory.input("lengths", lengths, [rows, 1])?;
-        let outputs = Outputs::packed(indices.0, memory.output("values", values, [rows, k])?, k);
-        Ok((shape, Buffers { starts, lengths, outputs, ..Buffers::reading(input.0.cast(), stride) }))
+        let outputs = Outputs::packed(indices, memory.output("values", values, [rows, k])?, k);
+        Ok((shape, Buffers { starts, lengths, outputs, ..reading }))
     }
 
-    /// In bytes. Refuses an input that is too short.
-    pub(super) fn input_stride<T>(&self, input: Extent<*const T>) -> Result<i64> {
-        ensure_holds("input", input.1, self.rows, self.cols, self.row_stride)?;
+    /// With no outputs yet. Refuses an input that is too short.
+    pub(super) fn reading<T>(&self, input: *const [T]) -> Result<Buffers> {
+        let input = holding("input", input, [self.rows, self.cols], self.row_stride)?;
         // A stride that wraps passed that check only with one row, which never uses it.
-        Ok(self.row_stride.wrapping_mul(size_of::<T>()) as i64)
+        Ok(Buffers::reading(input.cast(), self.row_stride.wrapping_mul(size_of::<T>()) as i64))
     }
 }
