@@ -6,8 +6,6 @@ use std::ops::Range;
 #[derive(Clone, Debug)]
 pub(crate) struct Span {
     name: &'static str,
-    #[cfg_attr(not(feature = "emu"), expect(dead_code, reason = "only the emulator follows it"))]
-    start: *const u8,
     pub bytes: Range<usize>,
 }
 
@@ -26,10 +24,11 @@ impl Span {
         axes: &[(u64, i64)],
     ) -> Result<Self> {
         if row_bytes == 0 || axes.iter().any(|&(count, _)| count == 0) {
-            return Ok(Self { name, start, bytes: 0..0 });
+            return Ok(Self { name, bytes: 0..0 });
         }
         ensure!(!start.is_null(), NullPointer, "{name} is null");
-        let address = start.addr();
+        // The emulator's sandbox finds the outputs by their addresses.
+        let address = start.expose_provenance();
         ensure!(address.is_multiple_of(alignment), Misaligned, "{name} is not aligned to {alignment} bytes");
 
         let mut bytes = address as i128..address as i128 + row_bytes;
@@ -46,7 +45,7 @@ impl Span {
         let fits = bytes.start > 0 && bytes.end <= usize::MAX as i128;
         let fits = fits && bytes.end - bytes.start <= isize::MAX as i128;
         ensure!(fits, Overflow, "the sizes and strides of {name} overflow the address space");
-        Ok(Self { name, start, bytes: bytes.start as usize..bytes.end as usize })
+        Ok(Self { name, bytes: bytes.start as usize..bytes.end as usize })
     }
 
     /// The same for rows of `width` items of one type.
@@ -100,15 +99,6 @@ impl Span {
             others.try_for_each(|other| apart(output, other))?;
         }
         inputs.iter().try_for_each(|input| apart(scratch, input))
-    }
-
-    /// # Safety
-    /// The span is initialised, writable host memory that nothing else uses during `'a`.
-    #[cfg(feature = "emu")]
-    pub unsafe fn host_bytes<'a>(&self) -> &'a mut [u8] {
-        let start = self.start.with_addr(self.bytes.start.max(1)).cast_mut();
-        // SAFETY: the caller's promise. An empty slice may start at any address but 0.
-        unsafe { std::slice::from_raw_parts_mut(start, self.bytes.len()) }
     }
 }
 

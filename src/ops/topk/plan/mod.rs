@@ -19,27 +19,23 @@ use crate::{Algo, Flags};
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Step {
     pub kernel: Kernel,
-    pub grid: Grid,
+    /// The grid has `blocks` for every `rows`.
+    pub blocks: u32,
+    pub rows: u32,
     pub threads: u32,
     pub shared_bytes: u32,
     pub layout: Layout,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Grid {
-    BlocksPerRow(u32),
-    RowsPerBlock(u32),
-}
-
 impl Step {
     /// A block a row, with no layout.
     pub fn new(kernel: Kernel, threads: u32, shared_bytes: u32) -> Self {
-        Self { kernel, grid: Grid::BlocksPerRow(1), threads, shared_bytes, layout: Layout::default() }
+        Self { kernel, blocks: 1, rows: 1, threads, shared_bytes, layout: Layout::default() }
     }
 
     /// The same, with `parts` blocks sharing each row.
     pub fn in_parts(self, parts: u32) -> Self {
-        Self { grid: Grid::BlocksPerRow(parts), layout: Layout { parts, ..self.layout }, ..self }
+        Self { blocks: parts, layout: Layout { parts, ..self.layout }, ..self }
     }
 }
 
@@ -102,10 +98,7 @@ impl GpuPlan {
 
     /// The launch of a step, for a batch of `rows`.
     pub fn launch(&self, step: &Step, rows: u64) -> Launch {
-        let blocks = match step.grid {
-            Grid::BlocksPerRow(blocks) => rows.min(self.batch) * u64::from(blocks),
-            Grid::RowsPerBlock(each) => rows.min(self.batch).div_ceil(each.into()),
-        };
+        let blocks = rows.min(self.batch).div_ceil(step.rows.into()) * u64::from(step.blocks);
         let launch = self.gpu.launch_of(step.kernel, blocks as u32, step.threads, step.shared_bytes);
         Launch { format: self.shape.format, ..launch }
     }

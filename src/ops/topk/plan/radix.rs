@@ -1,6 +1,6 @@
 //! Chooses among the radix kernels, and plans those that give a row one block or less.
 
-use super::{GpuPlan, Grid, Planner, Step};
+use super::{GpuPlan, Planner, Step};
 use crate::Order;
 use crate::gpu::abi::Kernel;
 use crate::ops::topk::Shape;
@@ -27,7 +27,7 @@ impl Planner {
         let idle = k <= HANDFUL && self.rows_per_sm() == 1;
         let cells = if idle { tuning.lanes_cells_when_idle.min(LANE_CELLS) } else { LANE_CELLS };
         let threads = self.gpu.whole_warps(rows.min(tuning.lanes_rows.into()) as u32 * warp);
-        let step = Step { grid: Grid::RowsPerBlock(threads / warp), ..Step::new(Kernel::Lanes, threads, 0) };
+        let step = Step { rows: threads / warp, ..Step::new(Kernel::Lanes, threads, 0) };
         (k <= u32::BITS && cols <= cells * warp).then_some(step)
     }
 

@@ -1,7 +1,7 @@
 //! Plans the split of a few long rows among many blocks, and its merge.
 
 use super::radix::SCRATCH_CAP;
-use super::{GpuPlan, Grid, Planner, Step};
+use super::{GpuPlan, Planner, Step};
 use crate::Order;
 use crate::gpu::abi::{Device, Kernel};
 use crate::ops::topk::Shape;
@@ -120,8 +120,7 @@ impl Planner {
         };
         let merge = self.selecting(merge, threads, Layout { mergers, capacity: 2 * k, ..both })?;
 
-        let steps = [(split, parts), (merge, mergers)];
-        let steps = steps.map(|(step, blocks)| Step { grid: Grid::BlocksPerRow(blocks), ..step });
+        let steps = [Step { blocks: parts, ..split }, Step { blocks: mergers, ..merge }];
         let scratch_size = rows * u64::from(both.scratch_pitch);
         let fits = reported <= self.most_candidates() && scratch_size <= SCRATCH_CAP;
         fits.then(|| self.batched(steps, max_blocks.into(), scratch_size))
