@@ -74,7 +74,7 @@ unsafe impl Descriptor for ggml_topk_attend_desc {
     fn parse(&self) -> Result<(Self::Op, AttendBuffers)> {
         let (cells, fetch, lists) = self.cells.parse()?;
         let formats = [self.q_type.try_into()?, self.result_type.try_into()?];
-        let shape = AttendShape::new(cells, self.heads.into(), formats, self.scale)?;
+        let shape = AttendShape::new(cells, self.heads, formats, self.scale)?;
         let counts = [self.heads, self.cells.queries, self.cells.streams];
         let q_strides = resolve(self.cells.key_size * formats[0].size() as i64, counts, self.q_strides);
         let result_bytes = self.cells.value_size * formats[1].size() as i64;

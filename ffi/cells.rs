@@ -1,7 +1,7 @@
 //! The cells that each query reads, for attention and gather.
 
 use super::cache::{cache, parse_key_type, visibility};
-use super::strides::resolve;
+use super::strides::{resolve, somewhere};
 use super::{GGML_TOPK_PACKED, ggml_topk_working_set};
 use crate::KeyType;
 use crate::error::{Result, ensure};
@@ -162,19 +162,18 @@ impl ggml_topk_cells {
         };
         check(self.options, GGML_TOPK_CELLS_VALUES_IN_KEYS | GGML_TOPK_CELLS_VALUES_OPTIONAL)?;
         let [first, second] = self.lists.map(|list| {
-            let sizes = [list.k, list.cols, list.block_size, list.blocks].map(i128::from);
+            let sizes = [list.k, list.cols, list.block_size, list.blocks];
             check(list.options, GGML_TOPK_LIST_EVERY_CELL | GGML_TOPK_LIST_ON_HOST)?;
             ListShape::new(sizes, list.options & GGML_TOPK_LIST_EVERY_CELL != 0)
         });
         let Self { key_size, value_size, kv_heads, queries, streams, mask_streams, .. } = *self;
         let value_type = (!self.values_in_keys()).then(|| parse_key_type(self.value_type)).transpose()?;
-        let sizes = [key_size, value_size, kv_heads, queries, streams, mask_streams].map(i128::from);
+        let sizes = [key_size, value_size, kv_heads, queries, streams, mask_streams];
         let shape = CellsShape::new((parse_key_type(self.key_type)?, value_type), sizes, [first?, second?])?;
 
         let [first, second] = self.lists.map(|list| -> Result<_> {
             let ggml_topk_list { cols, mask_strides, visible, visible_strides, .. } = list;
-            let pages =
-                PageTable::new(list.pages, list.pages_stride, list.page_size.into(), list.page_count.into())?;
+            let pages = PageTable::new(list.pages, list.pages_stride, list.page_size, list.page_count)?;
             let side = |side: usize, start, [cell, head, stream]: [i64; 3]| {
                 (start, shape.formats[side].bytes, [cell, head, stream, list.page_strides[side]])
             };
@@ -206,18 +205,15 @@ impl ggml_topk_cells {
 
     /// The same cells with every buffer that must be there at an aligned address, for checking strides alone.
     pub(super) fn anywhere(mut self) -> Self {
-        let somewhere =
-            |wanted: bool| std::ptr::without_provenance::<c_void>(usize::from(wanted) << (usize::BITS - 2));
         let values = somewhere(!self.values_in_keys());
         for list in &mut self.lists {
-            list.picks = somewhere(list.options & GGML_TOPK_LIST_EVERY_CELL == 0).cast();
-            (list.block_cells, list.lengths) = (somewhere(list.blocks > 0).cast(), std::ptr::null());
-            (list.keys, list.values, list.pages) =
-                (somewhere(true), values, somewhere(list.page_count > 0).cast());
-            (list.mask, list.visible) = (somewhere(true), somewhere(true).cast());
+            list.picks = somewhere(list.options & GGML_TOPK_LIST_EVERY_CELL == 0);
+            (list.block_cells, list.pages) = (somewhere(list.blocks > 0), somewhere(list.page_count > 0));
+            (list.keys, list.values) = (somewhere(true), values);
+            (list.mask, list.visible, list.lengths) = (somewhere(true), somewhere(true), somewhere(false));
         }
         let set = &mut self.working_set;
-        [set.state, set.keys, set.values] = [somewhere(true).cast_mut(); 3];
+        [set.state, set.keys, set.values] = [somewhere::<c_void>(true).cast_mut(); 3];
         self
     }
 }

@@ -65,7 +65,7 @@ unsafe impl Descriptor for ggml_topk_gather_desc {
         let format = GATHERED_FORMATS[code as usize];
         let rows = [self.gathered_keys.cast(), self.gathered_values.cast()];
         let to = Gathered { rows, mask: self.gathered_mask.cast() };
-        let shape = Through::new(GatherShape::new(cells, slots.into(), format)?, fetch);
+        let shape = Through::new(GatherShape::new(cells, slots, format)?, fetch);
         Ok((shape, self.cells.buffers(lists, to)))
     }
 }

@@ -3,7 +3,8 @@
 use super::descriptor::{self, Descriptor};
 use super::strides::resolve_row;
 use super::{ggml_topk_cells, ggml_topk_exec, ggml_topk_status, ggml_topk_working_set};
-use crate::error::{Error, Result, Status};
+use crate::error::{Error, Result, Status, count, ensure};
+use crate::ops::cache::MAX_COUNT;
 use crate::ops::host_cache::fetch::{FetchBuffers, FetchShape};
 use crate::ops::host_cache::{abi::StoreCall, store::StoreShape};
 use libc::{c_void, size_t};
@@ -36,9 +37,11 @@ unsafe impl Descriptor for ggml_topk_store_desc {
     type Op = StoreShape;
 
     fn parse(&self) -> Result<(StoreShape, StoreCall)> {
-        let shape = StoreShape::new(self.count.into(), self.row_bytes.into(), self.working_set.shape()?)?;
-        let (StoreShape { count, row_bytes, .. }, set) =
-            (shape, shape.set.locate(&self.working_set.buffers()));
+        let set = self.working_set.shape()?;
+        let (count, row_bytes) =
+            (count("count", self.count, MAX_COUNT)?, count("row_bytes", self.row_bytes, MAX_COUNT)?);
+        ensure!(row_bytes % 2 == 0, InvalidArgument, "row_bytes is {row_bytes}, and must be even");
+        let (shape, set) = (StoreShape { count, row_bytes, set }, set.locate(&self.working_set.buffers()));
         let (cells, rows, cache) = (self.cells, self.rows.cast(), self.cache.cast());
         let cache_stride = resolve_row(self.row_bytes, self.cache_stride);
         Ok((shape, StoreCall { count, row_bytes, cells, rows, cache, cache_stride, set, blocks: 0 }))

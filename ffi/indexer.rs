@@ -3,15 +3,15 @@
 use super::boundary::write;
 use super::cache::{cache, parse_key_type, visibility};
 use super::descriptor::{self, Descriptor};
-use super::strides::resolve;
+use super::strides::{resolve, somewhere};
 use super::topk::outputs;
 use super::{GGML_TOPK_PACKED, ggml_topk_exec, ggml_topk_status};
-use crate::KeyType;
 use crate::error::{Result, count, ensure};
-use crate::ops::cache::abi::{Batch, PageTable, Visibility};
-use crate::ops::indexer::{
-    Candidates, DEFAULT_SCRATCH_CAP, HEAD_SIZE, IndexerBuffers, IndexerShape, Operands,
-};
+use crate::ops::cache::MAX_COUNT;
+use crate::ops::cache::abi::{Batch, PageTable, RowFormat, Visibility};
+use crate::ops::indexer::*;
+use crate::ops::topk::Shape;
+use crate::{Algo, Format, KeyType, Order};
 use libc::{c_void, size_t};
 
 /// A pick whose score is -inf gets the index -1, in the slot where it stands.
@@ -143,6 +143,47 @@ impl ggml_topk_indexer_desc {
             ..Self::default()
         }
     }
+
+    /// What is multiplied, and the matrix of its scores.
+    fn form(&self, batch: Batch) -> Result<(Form, Shape)> {
+        let (key_type, Self { heads, head_size, .. }) = (parse_key_type(self.key_type)?, *self);
+        ensure!(heads >= 1, InvalidArgument, "heads is {heads}, and must be at least 1");
+        ensure!(heads <= MAX_HEADS, Unsupported, "heads is {heads}, over the limit of {MAX_HEADS}");
+        let served = matches!(head_size, 64 | 128 | 256);
+        ensure!(served, Unsupported, "head_size is {head_size}: use 64, 128 or 256");
+        let (extents, cols) = ([batch.queries.into(), batch.streams.into(), 1], self.cols.into());
+        let scores = Shape::new(Format::F32, extents, cols, cols, Order::Index, Algo::Auto)?;
+        let keys = RowFormat::new("head_size", key_type, head_size)?;
+        Ok((Form { batch, keys, heads: heads as u32, cols: scores.cols }, scores))
+    }
+
+    /// What the call gives of that matrix.
+    fn selection(&self, scores: Shape) -> Result<(Shape, Yields)> {
+        let (size, picks) = (self.block_size, self.options & GGML_TOPK_INDEXER_ALL_SCORES == 0);
+        if size != 0 {
+            let (least, most) = (LEAST_BLOCK_CELLS, MOST_BLOCK_CELLS);
+            let served = (least.into()..=most.into()).contains(&size) && size.count_ones() == 1;
+            ensure!(served, Unsupported, "block_size is {size}: use a power of two from {least} to {most}");
+            ensure!(!picks, InvalidArgument, "block_size is set, but the call picks");
+            Ok((Shape { k: scores.cols.div_ceil(size as u32), ..scores }, Yields::Maxima(size.ilog2())))
+        } else if picks {
+            let (extents, order) = (scores.extents.map(i128::from), self.order.try_into()?);
+            let top = Shape::new(Format::F32, extents, self.cols.into(), self.k.into(), order, Algo::Auto)?;
+            Ok((top, Yields::Picks { drop_masked: self.options & GGML_TOPK_INDEXER_DROP_MASKED != 0 }))
+        } else {
+            Ok((scores, Yields::Scores))
+        }
+    }
+
+    /// The same with every array that may be there at an aligned address, for checking strides alone.
+    fn anywhere(mut self) -> Self {
+        [self.q, self.weights, self.key_scales] = [somewhere(true); 3];
+        (self.keys, self.mask, self.visible) = (somewhere(true), somewhere(true), somewhere(true));
+        (self.pages, self.sequences) = (somewhere(self.page_count > 0), somewhere(self.sequence_count > 0));
+        [self.starts, self.lengths] = [somewhere(false); 2];
+        self.candidates = somewhere(self.candidate_size > 0 || !self.candidates.is_null());
+        self
+    }
 }
 
 // SAFETY: it starts with its size.
@@ -150,33 +191,24 @@ unsafe impl Descriptor for ggml_topk_indexer_desc {
     type Op = IndexerShape;
 
     fn parse(&self) -> Result<(IndexerShape, IndexerBuffers)> {
-        let options = self.options;
-        let has = |option| options & option != 0;
         let known = GGML_TOPK_INDEXER_DROP_MASKED | GGML_TOPK_INDEXER_ALL_SCORES | GGML_TOPK_INDEXER_PORTABLE;
-        ensure!(!has(!known), InvalidArgument, "unknown options {:#x}", options & !known);
-        let batch = Batch::new([1, self.queries, self.streams, self.mask_streams].map(i128::from))?;
-        let pages =
-            PageTable::new(self.pages, self.pages_stride, self.page_size.into(), self.page_count.into())?;
-        let sequence_count = count("sequence_count", self.sequence_count.into(), i32::MAX as u32)?;
-        let (key_type, sizes) = (parse_key_type(self.key_type)?, [self.heads, self.head_size, self.cols]);
-        let cap = if self.scratch_cap == 0 { DEFAULT_SCRATCH_CAP } else { self.scratch_cap };
-        let mut shape =
-            IndexerShape::new(key_type, batch, sizes.map(i128::from), has(GGML_TOPK_INDEXER_PORTABLE), cap)?;
-        let candidates =
-            Candidates::new(self.candidates, self.candidate_count.into(), self.candidate_size.into())?;
-        shape.has_candidates = candidates.size > 0;
-        let picks = !has(GGML_TOPK_INDEXER_ALL_SCORES);
-        if self.block_size != 0 {
-            shape = shape.in_blocks(self.block_size)?;
-            ensure!(!picks, InvalidArgument, "block_size is set, but the call picks");
-        } else if picks {
-            shape =
-                shape.picking(self.k.into(), self.order.try_into()?, has(GGML_TOPK_INDEXER_DROP_MASKED))?;
-        }
+        ensure!(self.options & !known == 0, InvalidArgument, "unknown options {:#x}", self.options & !known);
+        let batch = Batch::new([1, self.queries, self.streams, self.mask_streams])?;
+        let pages = PageTable::new(self.pages, self.pages_stride, self.page_size, self.page_count)?;
+        let sequence_count = count("sequence_count", self.sequence_count, MAX_COUNT)?;
+        let (form, scores) = self.form(batch)?;
+        let size = count("candidate_size", self.candidate_size, MAX_COUNT)?;
+        let (blocks, count) = (self.candidates, count("candidate_count", self.candidate_count, MAX_COUNT)?);
+        let absent = blocks.is_null() && count == 0;
+        ensure!(size > 0 || absent, InvalidArgument, "there are candidates, but candidate_size is 0");
+        let (top, yields) = self.selection(scores)?;
+        let scratch_cap = if self.scratch_cap == 0 { DEFAULT_SCRATCH_CAP } else { self.scratch_cap };
+        let portable = self.options & GGML_TOPK_INDEXER_PORTABLE != 0;
+        let shape = IndexerShape { top, form, portable, yields, has_candidates: size > 0, scratch_cap };
 
         let Self { cols, queries, streams, heads, mask_strides, visible, visible_strides, .. } = *self;
         let ([cell, stream], [scale, scale_stream, scale_page]) = (self.key_strides, self.key_scale_strides);
-        let keys = (self.keys, shape.form.keys.bytes, [cell, 0, stream, self.page_stride]);
+        let keys = (self.keys, form.keys.bytes, [cell, 0, stream, self.page_stride]);
         let scales = (self.key_scales.cast(), 4, [scale, 0, scale_stream, scale_page]);
         let (mask, Self { sequences, starts, lengths, .. }) = (self.mask.cast(), *self);
         let masks = Visibility { mask, mask_strides, visible, visible_strides, ..Visibility::default() };
@@ -188,10 +220,10 @@ unsafe impl Descriptor for ggml_topk_indexer_desc {
             weight_strides: resolve(4 * heads, [queries, streams], self.weight_strides),
             cache: cache(batch, cols, pages, [keys, scales]),
             visibility: visibility(batch, cols, seen),
-            candidates,
+            candidates: Candidates { blocks, count, size },
         };
         let (indices, values) = ((self.indices, self.indices_stride), (self.values, self.values_stride));
-        let outputs = outputs(shape.top.k.into(), indices, values);
+        let outputs = outputs(top.k.into(), indices, values);
         Ok((shape, IndexerBuffers { operands, outputs }))
     }
 }
@@ -224,7 +256,7 @@ pub unsafe extern "C" fn ggml_topk_indexer_support(
     // SAFETY: the caller's promise.
     unsafe {
         descriptor::enter(desc, exec, |desc, exec| {
-            let (shape, buffers) = desc.parse()?;
+            let (shape, buffers) = desc.anywhere().parse()?;
             write("in_halves", in_halves, shape.support(&buffers.operands, exec)?)
         })
     }

@@ -27,3 +27,8 @@ pub(super) fn resolve<const AXES: usize>(
 pub(super) fn resolve_row(row_bytes: i64, stride: i64) -> i64 {
     resolve(row_bytes, [1], [stride])[0]
 }
+
+/// For checking strides alone: an aligned address, if a buffer may be `present`.
+pub(super) fn somewhere<T>(present: bool) -> *const T {
+    std::ptr::without_provenance(usize::from(present) << (usize::BITS - 2))
+}

@@ -3,7 +3,8 @@
 use super::boundary::write;
 use super::ggml_topk_status;
 use super::status::guard;
-use crate::error::{Result, ensure};
+use crate::error::{Result, count, ensure};
+use crate::ops::cache::MAX_COUNT;
 use crate::ops::host_cache::{SetBuffers, SetShape};
 use libc::{c_void, size_t};
 
@@ -45,11 +46,17 @@ impl ggml_topk_working_set {
     pub(crate) fn shape(&self) -> Result<SetShape> {
         let unknown = self.options & !GGML_TOPK_WORKING_SET_FORGET;
         ensure!(unknown == 0, InvalidArgument, "unknown options {unknown:#x}");
-        SetShape::new(
-            [self.capacity, self.cols, self.streams, self.first_stream, self.heads, self.preloaded]
-                .map(i128::from),
-            self.options != 0,
-        )
+        let capacity = count("capacity", self.capacity, MAX_COUNT)?;
+        let first_stream = count("first_stream", self.first_stream, MAX_COUNT)?;
+        let cols = count("the working set's cols", self.cols, MAX_COUNT)?;
+        let streams = count("its streams", self.streams, MAX_COUNT)?.max(1);
+        let heads = count("its heads", self.heads, MAX_COUNT)?.max(1);
+        let lines: i128 = [cols, streams, heads].map(i128::from).iter().product();
+        count("its cols x streams x heads", lines, MAX_COUNT)?;
+        let forget = self.options != 0;
+        let most = if forget && first_stream < streams { cols.min(capacity / heads) } else { 0 };
+        let preloaded = heads * count("preloaded", self.preloaded, most)?;
+        Ok(SetShape { capacity, cols, streams, first_stream, heads, forget: forget.then_some(preloaded) })
     }
 
     pub(super) fn buffers(&self) -> SetBuffers {

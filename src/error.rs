@@ -69,7 +69,8 @@ macro_rules! ensure {
 pub(crate) use ensure;
 
 /// Refuses a count that is negative or over `most`. It comes wide, so that no caller truncates it first.
-pub(crate) fn count(name: &str, count: i128, most: u32) -> Result<u32> {
+pub(crate) fn count(name: &str, count: impl Into<i128>, most: u32) -> Result<u32> {
+    let count = count.into();
     ensure!((0..=most.into()).contains(&count), InvalidArgument, "{name} is {count}, not from 0 to {most}");
     Ok(count as u32)
 }

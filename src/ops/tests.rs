@@ -147,12 +147,7 @@ fn each_regime_of_an_h100_gets_its_kernels() {
     assert_eq!(sample(128), [SampleRows]);
 }
 
-fn attention(
-    gpu: Gpu,
-    kind: KeyType,
-    [keys, values]: [i128; 2],
-    [queries, heads, k]: [i128; 3],
-) -> AttendPlan {
+fn attention(gpu: Gpu, kind: KeyType, [keys, values]: [i64; 2], [queries, heads, k]: [i64; 3]) -> AttendPlan {
     let lists = [k, 0].map(|k| ListShape::new([k, 1 << 20, 1, 0], false).unwrap());
     let cells =
         CellsShape::new((kind, (values < 512).then_some(kind)), [keys, values, 1, queries, 1, 0], lists);
@@ -181,7 +176,7 @@ fn every_real_attention_fits_every_card() {
             gpu(device, Flags::NONE),
             kind,
             sizes,
-            [1 << 16, 256, 1 << 20].map(|most| size(random, most)),
+            [1 << 16, 256, 1 << 20].map(|most| size(random, most) as i64),
         );
         assert!(
             plan.pipeline(true).unwrap().1 <= device.shared_per_block && plan.scratch_size() <= 32_000_000,
@@ -193,7 +188,7 @@ fn every_real_attention_fits_every_card() {
 
 #[test]
 fn each_regime_of_attention_gets_its_kernel() {
-    const LATENT: [i128; 2] = [576, 512];
+    const LATENT: [i64; 2] = [576, 512];
     let regimes = [
         (227, KeyType::F16, LATENT, [512, 128], "attendhopper(heads=64,splits=1,"),
         (227, KeyType::F16, LATENT, [4, 128], "attendhopper(heads=64,splits=11,"),

@@ -28,7 +28,7 @@ pub(crate) struct CellBuffers<T> {
 
 impl ListShape {
     /// `table_blocks` is 0 without a table of the blocks' cells.
-    pub fn new([k, cols, block_size, table_blocks]: [i128; 4], every_cell: bool) -> Result<Self> {
+    pub fn new([k, cols, block_size, table_blocks]: [i64; 4], every_cell: bool) -> Result<Self> {
         let (cols, block_size) =
             (count("cols", cols, MAX_COUNT)?, count("block_size", block_size, MAX_SLOTS)?.max(1));
         let (k, table_blocks) =
@@ -43,7 +43,7 @@ impl CellsShape {
     /// Without a `value_type`, the values are the start of the keys.
     pub fn new(
         (key_type, value_type): (KeyType, Option<KeyType>),
-        [key_size, value_size, batch @ ..]: [i128; 6],
+        [key_size, value_size, batch @ ..]: [i64; 6],
         lists: [ListShape; LISTS],
     ) -> Result<Self> {
         let keys = RowFormat::new("key_size", key_type, key_size)?;
@@ -51,11 +51,8 @@ impl CellsShape {
         let fits = value_type.is_some() || value_size <= key_size;
         ensure!(fits, InvalidArgument, "values of {value_size} cannot be the start of keys of {key_size}");
         let batch = Batch::new(batch)?;
-        count(
-            "queries x streams x kv_heads",
-            i128::from(batch.rows()) * i128::from(batch.kv_heads),
-            MAX_COUNT,
-        )?;
+        let groups = i128::from(batch.rows()) * i128::from(batch.kv_heads);
+        count("queries x streams x kv_heads", groups, MAX_COUNT)?;
         Ok(Self { lists, formats: [keys, values], sides: 1 + u32::from(value_type.is_some()), batch })
     }
 

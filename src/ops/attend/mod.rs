@@ -7,7 +7,7 @@ mod dequantise;
 mod lanes;
 pub(crate) mod plan;
 
-use super::cache::at;
+use super::cache::{MAX_COUNT, at};
 use super::host_cache::through::ReadsCells;
 use super::{Op, Plan};
 use crate::error::{Result, count, ensure};
@@ -34,25 +34,15 @@ pub(crate) struct AttendShape {
 pub(crate) type AttendBuffers = cells::CellBuffers<HeadBuffers>;
 
 impl AttendShape {
-    pub fn new(
-        cells: CellsShape,
-        heads: i128,
-        [q_format, result_format]: [Format; 2],
-        scale: f32,
-    ) -> Result<Self> {
-        let grouped = heads >= 1 && heads % i128::from(cells.batch.kv_heads) == 0;
+    pub fn new(cells: CellsShape, heads: i64, formats: [Format; 2], scale: f32) -> Result<Self> {
+        let (kv_heads, [q_format, result_format]) = (i64::from(cells.batch.kv_heads), formats);
         ensure!(
-            grouped,
+            heads >= 1 && heads % kv_heads == 0,
             InvalidArgument,
-            "heads is {heads}, and must be a positive multiple of kv_heads, {}",
-            cells.batch.kv_heads
+            "heads is {heads}, and must be a positive multiple of kv_heads, {kv_heads}"
         );
-        let heads = count("heads", heads, i32::MAX as u32)?;
-        count(
-            "queries x streams x heads",
-            i128::from(cells.batch.rows()) * i128::from(heads),
-            i32::MAX as u32,
-        )?;
+        let heads = count("heads", heads, MAX_COUNT)?;
+        count("queries x streams x heads", i128::from(cells.batch.rows()) * i128::from(heads), MAX_COUNT)?;
         // Zero is what a forgotten scale looks like.
         ensure!(scale.is_normal(), InvalidArgument, "scale is {scale:?}, not a normal number");
         Ok(Self { cells, heads, q_format, result_format, scale, in_passes: false })

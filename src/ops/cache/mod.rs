@@ -17,9 +17,9 @@ pub(crate) const MAX_COUNT: u32 = i32::MAX as u32;
 
 impl Batch {
     /// `mask_streams` of 0 means `streams`.
-    pub fn new([kv_heads, queries, streams, mask_streams]: [i128; 4]) -> Result<Self> {
+    pub fn new([kv_heads, queries, streams, mask_streams]: [i64; 4]) -> Result<Self> {
         ensure!(kv_heads >= 1, InvalidArgument, "kv_heads is {kv_heads}, and must be at least 1");
-        let count = |name, size| count(name, size, MAX_COUNT);
+        let count = |name, size: i64| count(name, size, MAX_COUNT);
         let (kv_heads, queries) = (count("kv_heads", kv_heads)?, count("queries", queries)?);
         let (streams, masks) = (count("streams", streams)?, count("mask_streams", mask_streams)?);
         Ok(Self { kv_heads, queries, streams, mask_streams: if masks == 0 { streams.max(1) } else { masks } })
@@ -50,9 +50,9 @@ impl Batch {
 }
 
 impl RowFormat {
-    pub fn new(name: &str, kind: KeyType, size: i128) -> Result<Self> {
+    pub fn new(name: &str, kind: KeyType, size: i64) -> Result<Self> {
         ensure!(size >= 1, InvalidArgument, "{name} is {size}, and must be at least 1");
-        let served = size <= MAX_ROW_SIZE as i128 && size % BLOCK as i128 == 0;
+        let served = size <= MAX_ROW_SIZE as i64 && size % BLOCK as i64 == 0;
         ensure!(served, Unsupported, "{name} is {size}: use a multiple of {BLOCK}, up to {MAX_ROW_SIZE}");
         Ok(Self { kind, size: size as u32, bytes: kind.row_size(size as usize) as u32 })
     }
@@ -69,7 +69,7 @@ impl RowFormat {
 
 impl PageTable {
     /// A `page_count` of 0 means that there is no table, and a `page_size` of 0 means 1.
-    pub fn new(entries: *const i32, stride: i64, page_size: i128, page_count: i128) -> Result<Self> {
+    pub fn new(entries: *const i32, stride: i64, page_size: i64, page_count: i64) -> Result<Self> {
         let size = count("page_size", page_size, MAX_COUNT)?.max(1);
         ensure!(size.is_power_of_two(), Unsupported, "page_size is {size}: use a power of two");
         let count = count("page_count", page_count, MAX_COUNT)?;

@@ -32,7 +32,7 @@ pub(crate) struct GatherShape {
 pub(crate) type GatherBuffers = CellBuffers<Gathered>;
 
 impl GatherShape {
-    pub fn new(cells: CellsShape, slots: i128, format: Format) -> Result<Self> {
+    pub fn new(cells: CellsShape, slots: i64, format: Format) -> Result<Self> {
         let (slots, needed) = (count("slots", slots, i32::MAX as u32)?, cells.slots());
         ensure!(slots >= needed, InvalidArgument, "slots is {slots}, but the lists have {needed}");
         Ok(Self { cells, slots, format })

@@ -12,14 +12,26 @@ struct State<'a> {
 }
 
 impl State<'_> {
+    /// Empties it first, if the call asks for that.
+    ///
     /// # Safety
     /// The state is host memory that nothing else uses while the result lives.
-    unsafe fn of(set: &WorkingSet) -> Self {
+    unsafe fn open(set: &WorkingSet, forget: Option<u32>) -> Self {
         // SAFETY: the caller's promise, and `SetShape::locate` laid these out apart.
-        unsafe {
+        let state = unsafe {
+            if forget.is_some() {
+                set.header.write_bytes(0, 1);
+                set.tags.write_bytes(0, set.capacity as usize);
+                set.table.write_bytes(0, set.cells as usize);
+            }
             let tags = from_raw_parts_mut(set.tags, set.capacity as usize);
             Self { header: &mut *set.header, tags, table: from_raw_parts_mut(set.table, set.cells as usize) }
+        };
+        for line in 0..forget.unwrap_or(0) {
+            let cell = set.first_stream * set.cols + line;
+            (state.tags[line as usize].cell, state.table[cell as usize]) = (cell + 1, line);
         }
+        state
     }
 
     fn tag_of(&mut self, cell: u32) -> Option<&mut Tag> {
@@ -28,26 +40,11 @@ impl State<'_> {
 }
 
 /// # Safety
-/// As for `State::of`.
-pub(super) unsafe fn forget(set: &WorkingSet, preloaded: u32) {
-    // SAFETY: the caller's promise.
-    let state = unsafe {
-        set.header.write_bytes(0, 1);
-        set.tags.write_bytes(0, set.capacity as usize);
-        set.table.write_bytes(0, set.cells as usize);
-        State::of(set)
-    };
-    for line in 0..preloaded {
-        let cell = set.first_stream * set.cols + line;
-        (state.tags[line as usize].cell, state.table[cell as usize]) = (cell + 1, line);
-    }
-}
-
-/// # Safety
 /// As for `FetchShape::run`, and no other thread uses the working set.
-pub(super) unsafe fn fetch(&FetchCall { ref cells, on_host, shared_heads, set, lines, .. }: &FetchCall) {
+pub(super) unsafe fn fetch(call: &FetchCall, forget: Option<u32>) {
+    let FetchCall { ref cells, on_host, shared_heads, set, lines, .. } = *call;
     // SAFETY: the caller's promise.
-    let mut state = unsafe { State::of(&set) };
+    let mut state = unsafe { State::open(&set, forget) };
     let groups =
         (0..cells.shape.groups()).step_by(shared_heads as usize).map(|group| cells.shape.place(group));
     let named = groups.flat_map(|place @ [kv_head, _, stream]| {
@@ -98,10 +95,10 @@ pub(super) unsafe fn fetch(&FetchCall { ref cells, on_host, shared_heads, set, l
 
 /// # Safety
 /// As for `Plan::run`, and no other thread uses the working set.
-pub(super) unsafe fn store(call: &StoreCall) {
+pub(super) unsafe fn store(call: &StoreCall, forget: Option<u32>) {
     // SAFETY: the caller's promise, and a cell is used only if the cache has it.
     unsafe {
-        let (mut state, bytes) = (State::of(&call.set), call.row_bytes as usize);
+        let (mut state, bytes) = (State::open(&call.set, forget), call.row_bytes as usize);
         let WorkingSet { cells, heads, .. } = call.set;
         for row in 0..call.count as usize {
             let Some(cell) = u32::try_from(*call.cells.add(row)).ok().filter(|&cell| cell < cells / heads)

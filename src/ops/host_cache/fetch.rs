@@ -129,7 +129,7 @@ impl FetchShape {
             exec.threads.wait();
             if exec.threads.leads() {
                 // SAFETY: the caller's promise, and the rest of the team waits.
-                unsafe { set.forget(None, call.set, exec).map(|()| cpu::fetch(&call))? };
+                unsafe { cpu::fetch(&call, set.forget) };
             }
             exec.threads.wait();
             return Ok(());
@@ -144,7 +144,7 @@ impl FetchShape {
             strided(&gpu, Kernel::Fill, rows.saturating_mul(gpu.device.warp.into()), 0),
         ];
         // SAFETY: the caller's promise.
-        unsafe { set.forget(Some(gpu), call.set, exec)? };
+        unsafe { set.forget(gpu, call.set, exec)? };
         for launch in launches.iter().filter(|_| slots > 0) {
             // SAFETY: the caller's promise, and both take this argument.
             unsafe { gpu::launch(launch, &FetchCall { blocks: launch.blocks, ..call }, exec)? };

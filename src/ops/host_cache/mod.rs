@@ -6,8 +6,7 @@ pub(crate) mod fetch;
 pub(crate) mod store;
 pub(crate) mod through;
 
-use super::cache::MAX_COUNT;
-use crate::error::{Result, count};
+use crate::error::Result;
 use crate::exec::Exec;
 use crate::gpu::abi::{Kernel, Launch};
 use crate::gpu::{self, Gpu};
@@ -17,14 +16,14 @@ use abi::{ForgetCall, Tag, WorkingSet, WorkingSetHeader};
 /// The sizes of a working set. `ggml_topk_working_set` explains them.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct SetShape {
-    capacity: u32,
-    cols: u32,
-    streams: u32,
-    first_stream: u32,
+    pub capacity: u32,
+    pub cols: u32,
+    pub streams: u32,
+    pub first_stream: u32,
     /// The lines of a cell.
-    heads: u32,
+    pub heads: u32,
     /// If the call empties it first, the lines that it then holds.
-    forget: Option<u32>,
+    pub forget: Option<u32>,
 }
 
 #[derive(Clone, Copy)]
@@ -34,18 +33,6 @@ pub(crate) struct SetBuffers {
 }
 
 impl SetShape {
-    pub fn new(sizes: [i128; 6], forget: bool) -> Result<Self> {
-        let [capacity, cols, streams, first_stream, heads, preloaded] = sizes;
-        let count = |name, size| count(name, size, MAX_COUNT);
-        let (capacity, first_stream) = (count("capacity", capacity)?, count("first_stream", first_stream)?);
-        let (cols, streams) = (count("the working set's cols", cols)?, count("its streams", streams)?.max(1));
-        let heads = count("its heads", heads)?.max(1);
-        count("its cols x streams x heads", [cols, streams, heads].map(i128::from).iter().product())?;
-        let most = if forget && first_stream < streams { cols.min(capacity / heads) } else { 0 };
-        let preloaded = heads * crate::error::count("preloaded", preloaded, most)?;
-        Ok(Self { capacity, cols, streams, first_stream, heads, forget: forget.then_some(preloaded) })
-    }
-
     /// The cells that it has room for with all their heads.
     fn whole_cells(&self) -> u32 {
         self.capacity / self.heads
@@ -75,17 +62,12 @@ impl SetShape {
         WorkingSet { header, tags, misses, table, rows, capacity, cols, cells, heads, first_stream }
     }
 
-    /// Empties it, if the call asks for that.
+    /// Empties it on a GPU, if the call asks for that.
     ///
     /// # Safety
-    /// As for `Plan::run`. On the CPU, no other thread uses the working set.
-    unsafe fn forget(&self, gpu: Option<Gpu>, set: WorkingSet, exec: &Exec) -> Result<()> {
+    /// As for `Plan::run`.
+    unsafe fn forget(&self, gpu: Gpu, set: WorkingSet, exec: &Exec) -> Result<()> {
         let Some(preloaded) = self.forget else { return Ok(()) };
-        let Some(gpu) = gpu else {
-            // SAFETY: the caller's promise.
-            unsafe { cpu::forget(&set, preloaded) };
-            return Ok(());
-        };
         let launch = strided(&gpu, Kernel::Forget, set.cells.max(set.capacity).into(), 0);
         // SAFETY: the caller's promise.
         unsafe { gpu::launch(&launch, &ForgetCall { set, preloaded, blocks: launch.blocks }, exec) }

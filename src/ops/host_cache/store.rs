@@ -3,10 +3,9 @@
 use super::abi::StoreCall;
 use super::{SetShape, cpu, strided};
 use crate::Backend;
-use crate::error::{Result, count, ensure};
+use crate::error::Result;
 use crate::gpu::abi::Kernel;
 use crate::gpu::{self, Gpu};
-use crate::ops::cache::MAX_COUNT;
 use crate::ops::{Op, Plan, plan_of};
 use crate::span::{Span, Spans};
 use crate::workers::Threads;
@@ -18,15 +17,6 @@ pub(crate) struct StoreShape {
     pub set: SetShape,
 }
 
-impl StoreShape {
-    pub fn new(rows: i128, row_bytes: i128, set: SetShape) -> Result<Self> {
-        let (count, row_bytes) =
-            (count("count", rows, MAX_COUNT)?, count("row_bytes", row_bytes, MAX_COUNT)?);
-        ensure!(row_bytes % 2 == 0, InvalidArgument, "row_bytes is {row_bytes}, and must be even");
-        Ok(Self { count, row_bytes, set })
-    }
-}
-
 impl Op for StoreShape {
     type Buffers = StoreCall;
 
@@ -35,10 +25,12 @@ impl Op for StoreShape {
     }
 
     fn plan_cpu(&self, _: Threads) -> Result<impl Plan<StoreCall>> {
-        Ok(plan_of("store", 0, |call: &StoreCall, exec| match exec.threads.leads() {
-            // SAFETY: the promise of `Plan::run`, and no other thread takes part.
-            true => unsafe { self.set.forget(None, call.set, exec).map(|()| cpu::store(call)) },
-            false => Ok(()),
+        Ok(plan_of("store", 0, |call: &StoreCall, exec| {
+            if exec.threads.leads() {
+                // SAFETY: the promise of `Plan::run`, and no other thread takes part.
+                unsafe { cpu::store(call, self.set.forget) };
+            }
+            Ok(())
         }))
     }
 
@@ -47,7 +39,7 @@ impl Op for StoreShape {
         let launch = strided(&gpu, Kernel::Store, u64::from(self.count) * u64::from(gpu.device.warp), 0);
         // SAFETY: the promise of `Plan::run`.
         Ok(plan_of("store", 0, move |call: &StoreCall, exec| unsafe {
-            self.set.forget(Some(gpu), call.set, exec)?;
+            self.set.forget(gpu, call.set, exec)?;
             gpu::launch(&launch, &StoreCall { blocks: launch.blocks, ..*call }, exec)
         }))
     }

@@ -12,25 +12,24 @@ mod scorer;
 mod sift;
 mod steps;
 
-pub(crate) use abi::{Candidates, Operands};
+pub(crate) use abi::{Candidates, Form, LEAST_BLOCK_CELLS, MOST_BLOCK_CELLS, Operands};
 
-use super::cache::MAX_COUNT;
-use super::cache::abi::{Batch, RowFormat};
+use super::cache::abi::Batch;
 use super::topk::{Outputs, Shape};
 use super::{Op, Plan};
-use crate::error::{Result, count, ensure};
+use crate::Backend;
+use crate::error::Result;
 use crate::exec::Exec;
 use crate::gpu::Gpu;
 use crate::span::{Span, Spans};
 use crate::workers::Threads;
-use crate::{Algo, Backend, Format, KeyType, Order};
-use abi::{Columns, Form, Grid, LEAST_BLOCK_CELLS, MOST_BLOCK_CELLS, RowSlice, Scoring};
+use abi::{Columns, Grid, RowSlice, Scoring};
 use std::ptr::null_mut;
 
 /// The values of a head, and of a key, unless the caller says otherwise.
 pub const HEAD_SIZE: usize = 128;
 const MAX_HEAD_SIZE: usize = 256;
-const MAX_HEADS: usize = 64;
+pub(crate) const MAX_HEADS: i64 = 64;
 /// A GPU reads quantised keys two words at a time.
 const QUANTISED_LOAD_BYTES: u32 = 8;
 pub(crate) const DEFAULT_SCRATCH_CAP: u64 = 32_000_000;
@@ -64,43 +63,9 @@ impl Yields {
 }
 
 impl IndexerShape {
-    /// A call for all the scores.
-    pub fn new(
-        key_type: KeyType,
-        batch: Batch,
-        [heads, head_size, cols]: [i128; 3],
-        portable: bool,
-        scratch_cap: u64,
-    ) -> Result<Self> {
-        ensure!(heads >= 1, InvalidArgument, "heads is {heads}, and must be at least 1");
-        ensure!(heads <= MAX_HEADS as i128, Unsupported, "heads is {heads}, over the limit of {MAX_HEADS}");
-        let served = matches!(head_size, 64 | 128 | 256);
-        ensure!(served, Unsupported, "head_size is {head_size}: use 64, 128 or 256");
-        let extents = [batch.queries.into(), batch.streams.into(), 1];
-        let top = Shape::new(Format::F32, extents, cols, cols, Order::Index, Algo::Auto)?;
-        let keys = RowFormat::new("head_size", key_type, head_size)?;
-        let form = Form { batch, keys, heads: heads as u32, cols: top.cols };
-        Ok(Self { top, form, portable, yields: Yields::Scores, has_candidates: false, scratch_cap })
-    }
-
-    /// A call for the best score of each block of cells.
-    pub fn in_blocks(self, block_size: i64) -> Result<Self> {
-        let (least, most) = (LEAST_BLOCK_CELLS, MOST_BLOCK_CELLS);
-        let served = (least.into()..=most.into()).contains(&block_size) && block_size.count_ones() == 1;
-        ensure!(served, Unsupported, "block_size is {block_size}: use a power of two from {least} to {most}");
-        let top = Shape { k: self.top.cols.div_ceil(block_size as u32), ..self.top };
-        Ok(Self { top, yields: Yields::Maxima(block_size.ilog2()), ..self })
-    }
-
-    pub fn picking(self, k: i128, order: Order, drop_masked: bool) -> Result<Self> {
-        let Shape { format, extents, cols, algo, .. } = self.top;
-        let top = Shape::new(format, extents.map(i128::from), cols.into(), k, order, algo)?;
-        Ok(Self { top, yields: Yields::Picks { drop_masked }, ..self })
-    }
-
     /// Whether the call would round to halves, or why it cannot run.
     pub fn support(&self, operands: &Operands, exec: &Exec) -> Result<bool> {
-        operands.anywhere().spans(&self.form, exec.backend)?;
+        operands.spans(&self.form, exec.backend)?;
         self.scratch_size(exec)?;
         Ok(exec.backend != Backend::Cpu && plan::Planner::new(Gpu::open(exec)?, self.portable)?.rounds)
     }
@@ -186,33 +151,7 @@ pub(crate) struct IndexerBuffers {
     pub outputs: Outputs,
 }
 
-impl Candidates {
-    pub fn new(blocks: *const i32, block_count: i128, size: i128) -> Result<Self> {
-        let size = count("candidate_size", size, MAX_COUNT)?;
-        let count = count("candidate_count", block_count, MAX_COUNT)?;
-        let absent = blocks.is_null() && count == 0;
-        ensure!(size > 0 || absent, InvalidArgument, "there are candidates, but candidate_size is 0");
-        Ok(Self { blocks, count, size })
-    }
-}
-
 impl Operands {
-    /// The same strides with every array that may be there at an aligned address, for checking strides alone.
-    fn anywhere(mut self) -> Self {
-        fn somewhere<T>(present: bool) -> *const T {
-            std::ptr::without_provenance(usize::from(present) << (usize::BITS - 2))
-        }
-        let Self { q, weights, cache, visibility: seen, candidates, .. } = &mut self;
-        (*q, *weights, seen.mask, seen.visible) =
-            (somewhere(true), somewhere(true), somewhere(true), somewhere(true));
-        cache.sides.iter_mut().for_each(|rows| rows.start = somewhere(true));
-        (cache.pages.entries, seen.sequences) =
-            (somewhere(cache.pages.count > 0), somewhere(seen.sequence_count > 0));
-        (seen.starts, seen.lengths) = (somewhere(false), somewhere(false));
-        candidates.blocks = somewhere(true);
-        self
-    }
-
     fn spans(&self, &Form { batch, keys, heads, cols }: &Form, backend: Backend) -> Result<[Span; 11]> {
         let (q_alignment, key_alignment) =
             if backend == Backend::Cpu { (4, 1) } else { (16, keys.alignment(QUANTISED_LOAD_BYTES)) };
