@@ -4,7 +4,7 @@ use super::cache::{cache, parse_key_type, visibility};
 use super::strides::{resolve, somewhere};
 use super::{GGML_TOPK_PACKED, ggml_topk_working_set};
 use crate::KeyType;
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure_known};
 use crate::ops::attend::abi::{CellsShape, ListBuffers, ListShape};
 use crate::ops::attend::cells::CellBuffers;
 use crate::ops::cache::abi::{PageTable, Visibility};
@@ -156,10 +156,7 @@ impl ggml_topk_cells {
 
     /// There is a `FetchShape` if a list is on the host.
     pub(crate) fn parse(&self) -> Result<(CellsShape, Option<FetchShape>, [ListBuffers; 2])> {
-        let check = |options: u64, known: u64| {
-            ensure!(options & !known == 0, InvalidArgument, "unknown options {:#x}", options & !known);
-            Ok(())
-        };
+        let check = |options, known| ensure_known("options", options, known);
         check(self.options, GGML_TOPK_CELLS_VALUES_IN_KEYS | GGML_TOPK_CELLS_VALUES_OPTIONAL)?;
         let [first, second] = self.lists.map(|list| {
             let sizes = [list.k, list.cols, list.block_size, list.blocks];

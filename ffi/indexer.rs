@@ -6,7 +6,7 @@ use super::descriptor::{self, Descriptor};
 use super::strides::{resolve, somewhere};
 use super::topk::outputs;
 use super::{GGML_TOPK_PACKED, ggml_topk_exec, ggml_topk_status};
-use crate::error::{Result, count, ensure};
+use crate::error::{Result, count, ensure, ensure_known};
 use crate::ops::cache::MAX_COUNT;
 use crate::ops::cache::abi::{Batch, PageTable, RowFormat, Visibility};
 use crate::ops::indexer::*;
@@ -192,7 +192,7 @@ unsafe impl Descriptor for ggml_topk_indexer_desc {
 
     fn parse(&self) -> Result<(IndexerShape, IndexerBuffers)> {
         let known = GGML_TOPK_INDEXER_DROP_MASKED | GGML_TOPK_INDEXER_ALL_SCORES | GGML_TOPK_INDEXER_PORTABLE;
-        ensure!(self.options & !known == 0, InvalidArgument, "unknown options {:#x}", self.options & !known);
+        ensure_known("options", self.options.into(), known.into())?;
         let batch = Batch::new([1, self.queries, self.streams, self.mask_streams])?;
         let pages = PageTable::new(self.pages, self.pages_stride, self.page_size, self.page_count)?;
         let sequence_count = count("sequence_count", self.sequence_count, MAX_COUNT)?;

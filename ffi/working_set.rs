@@ -3,7 +3,7 @@
 use super::boundary::write;
 use super::ggml_topk_status;
 use super::status::guard;
-use crate::error::{Result, count, ensure};
+use crate::error::{Result, count, ensure_known};
 use crate::ops::cache::MAX_COUNT;
 use crate::ops::host_cache::{SetBuffers, SetShape};
 use libc::{c_void, size_t};
@@ -44,8 +44,7 @@ pub struct ggml_topk_working_set {
 
 impl ggml_topk_working_set {
     pub(crate) fn shape(&self) -> Result<SetShape> {
-        let unknown = self.options & !GGML_TOPK_WORKING_SET_FORGET;
-        ensure!(unknown == 0, InvalidArgument, "unknown options {unknown:#x}");
+        ensure_known("options", self.options, GGML_TOPK_WORKING_SET_FORGET)?;
         let capacity = count("capacity", self.capacity, MAX_COUNT)?;
         let first_stream = count("first_stream", self.first_stream, MAX_COUNT)?;
         let cols = count("the working set's cols", self.cols, MAX_COUNT)?;

@@ -74,3 +74,9 @@ pub(crate) fn count(name: &str, count: impl Into<i128>, most: u32) -> Result<u32
     ensure!((0..=most.into()).contains(&count), InvalidArgument, "{name} is {count}, not from 0 to {most}");
     Ok(count as u32)
 }
+
+/// Refuses any bit that is not among the `known` ones.
+pub(crate) fn ensure_known(name: &str, bits: u64, known: u64) -> Result<()> {
+    ensure!(bits & !known == 0, InvalidArgument, "unknown {name} {:#x}", bits & !known);
+    Ok(())
+}

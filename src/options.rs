@@ -1,6 +1,6 @@
 //! The enumerations of the API. Each has a stable number, for C, and a name, for people.
 
-use crate::error::{Error, Result, Status, ensure};
+use crate::error::{Error, Result, Status, ensure_known};
 use std::{fmt, str::FromStr};
 
 /// Gives an enumeration its list, its names, and conversions from its numbers and its names.
@@ -197,8 +197,6 @@ impl TryFrom<u32> for Flags {
     type Error = Error;
 
     fn try_from(bits: u32) -> Result<Self> {
-        let unknown = bits & !Self::all().bits();
-        ensure!(unknown == 0, InvalidArgument, "unknown flags {unknown:#x}");
-        Ok(Self::from_bits_retain(bits))
+        ensure_known("flags", bits.into(), Self::all().bits().into()).map(|()| Self::from_bits_retain(bits))
     }
 }

@@ -57,8 +57,8 @@ impl Draft {
         logprobs: *mut [f32],
     ) -> Result<Located<DraftShape>> {
         let (TopK { rows, k, .. }, shape, reading) = (self.top, self.shape::<T>()?, self.top.reading(input)?);
-        let (ids, logprobs) =
-            (holding("ids", ids, [rows, k], k)?, holding("logprobs", logprobs, [rows, k], k)?);
+        let ids = holding("ids", ids, [rows, k], k)?;
+        let logprobs = holding("logprobs", logprobs, [rows, k], k)?;
         Ok((shape, Buffers { outputs: Outputs::packed(ids, logprobs, k), ..reading }))
     }
 }

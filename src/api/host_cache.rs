@@ -153,9 +153,8 @@ impl Attention {
         lines: &'a mut M::Array<i32>,
         memory: &mut impl Locate<'a, M>,
     ) -> Result<()> {
-        let (size, cells) =
-            (size_of::<ggml_topk_fetch_desc>() as u32, self.locate(Some(set), lists, memory)?);
-        let desc = ggml_topk_fetch_desc { size, cells, ..Default::default() };
+        let desc =
+            ggml_topk_fetch_desc { cells: self.locate(Some(set), lists, memory)?, ..Default::default() };
         let (shape, _) = desc.parse()?;
         let lines =
             memory.output("lines", Some(lines), [shape.lists() as usize, shape.cells.slots() as usize])?;

@@ -87,7 +87,7 @@ pub(super) fn distinct_masks(streams: usize, mask_streams: usize) -> usize {
     if mask_streams == 0 { streams } else { mask_streams.min(streams) }
 }
 
-/// The start of an array, unless it is too short for `rows` rows of `width` elements, `stride` apart.
+/// The start of an array, unless it is too short for so many rows of so many elements, `stride` apart.
 pub(super) fn holding<T>(name: &str, array: *const [T], size: [usize; 2], stride: usize) -> Result<*mut T> {
     let ([rows, width], given) = (size, array.len());
     let needed = rows.checked_sub(1).map_or(0, |last| last as u128 * stride as u128 + width as u128);

@@ -50,8 +50,8 @@ fn dequantised(shape: &AttendShape, gpu: Gpu) -> Option<(AttendPlan, [u64; 3])> 
     let plan = pays.then(|| AttendPlan::new(&AttendShape { cells, ..*shape }, gpu))?.ok()?;
     let [first, second] = cells.lists.map(|list| copy_bytes(&cells, &list).iter().sum::<u64>());
     let start = aligned(plan.scratch_size() as u64);
-    (start + first.max(second) <= SCRATCH_CAP)
-        .then_some((plan, [start, start + first, start + first + second]))
+    let offsets = [start, start + first, start + first + second];
+    (start + first.max(second) <= SCRATCH_CAP).then_some((plan, offsets))
 }
 
 /// Queues the conversion of one list's cache into `to`, and returns the new cache.

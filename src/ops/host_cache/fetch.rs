@@ -28,21 +28,21 @@ pub(crate) type FetchBuffers = CellBuffers<*mut i32>;
 
 impl FetchShape {
     pub fn new(cells: CellsShape, on_host: [bool; LISTS], by_head: bool, set: SetShape) -> Result<Self> {
-        let shape =
-            Self { cells, on_host, shared_heads: if by_head { 1 } else { cells.batch.kv_heads }, set };
-        let (cols, end) = (shape.cols(), u64::from(set.first_stream) + u64::from(cells.batch.streams));
+        let shared_heads = if by_head { 1 } else { cells.batch.kv_heads };
+        let shape = Self { cells, on_host, shared_heads, set };
+        let SetShape { cols: set_cols, streams, first_stream, heads, .. } = set;
+        let (cols, lists) = (shape.cols(), cells.batch.kv_heads / shared_heads);
         ensure!(
-            cols.max(1) <= set.cols,
+            cols.max(1) <= set_cols,
             InvalidArgument,
-            "a list has {cols} cols, and its working set {}",
-            set.cols
+            "a list has {cols} cols, and its working set {set_cols}"
         );
-        let (SetShape { streams, heads, .. }, lists) = (set, cells.batch.kv_heads / shape.shared_heads);
         ensure!(
             heads == 1 || heads == lists,
             InvalidArgument,
             "the working set has {heads} heads, but a query has picks for {lists}"
         );
+        let end = u64::from(first_stream) + u64::from(cells.batch.streams);
         ensure!(end <= streams.into(), InvalidArgument, "the call ends at stream {end} of {streams}");
         let alike = on_host != [true; 2] || cells.lists[0].cols == cells.lists[1].cols;
         ensure!(alike, InvalidArgument, "both lists are on the host, but their cols differ");

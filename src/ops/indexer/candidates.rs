@@ -2,7 +2,7 @@
 //! so they skip what no row of a group sees. A call with more rows than those bits have room for runs in parts.
 
 use super::abi::{CandidateCall, Candidates, Columns, Form, Operands};
-use super::steps::{PiecewisePlan, Steps};
+use super::steps::{self, Steps};
 use super::{IndexerBuffers, IndexerShape, sift};
 use crate::Backend;
 use crate::error::{Result, ensure};
@@ -34,13 +34,14 @@ fn part_of(shape: &IndexerShape, steps: impl Steps) -> Result<(IndexerShape, usi
     Ok((part, bits_bytes as usize))
 }
 
+/// A part sifts if it can.
 fn best<'a, B>(sifting: &'a Option<impl Plan<B>>, pieces: &'a impl Plan<B>) -> &'a dyn Plan<B> {
     sifting.as_ref().map_or(pieces, |sifting| sifting)
 }
 
 pub(super) fn plan(shape: &IndexerShape, steps: impl Steps) -> Result<impl Plan<IndexerBuffers>> {
     let (part, bits_bytes) = part_of(shape, steps)?;
-    let pieces = PiecewisePlan::new(&part, steps)?;
+    let pieces = steps::plan(part, steps)?;
     let sifting = steps.rounding().and_then(|planner| sift::plan(part, planner));
     let scratch_size = bits_bytes + best(&sifting, &pieces).scratch_size();
     let name = for_log(|| match bits_bytes {

@@ -4,7 +4,6 @@ mod abi;
 mod candidates;
 mod cpu;
 mod gpu;
-mod grid;
 mod pieces;
 mod plan;
 mod range;

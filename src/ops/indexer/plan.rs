@@ -1,8 +1,7 @@
-//! Plans a launch of each GPU scorer: its block, and that block's shared memory.
+//! Plans a launch of each GPU scorer: its block, that block's shared memory, and the grid.
 
 use super::QUANTISED_LOAD_BYTES;
 use super::abi::*;
-use super::grid::Block;
 use crate::error::Result;
 use crate::exec::Exec;
 use crate::gpu::abi::{Kernel, Launch};
@@ -41,6 +40,37 @@ impl<Call> Planned<Call> {
     pub unsafe fn run(&self, exec: &Exec) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { gpu::launch(&self.0, &self.1, exec) }
+    }
+}
+
+/// A scorer's block, as far as dealing goes. Costs are in any one unit of time.
+struct Block {
+    queries: u32,
+    /// The cells that it takes at once.
+    span: u32,
+    /// The blocks that share an SM.
+    per_sm: u32,
+    start_cost: u32,
+    span_cost: u32,
+}
+
+impl Block {
+    /// The grid with the number of waves that ends soonest, and that time.
+    fn deal(&self, call: &Scoring, Gpu { device, tuning, .. }: Gpu) -> (Grid, u64) {
+        let shift = if call.columns == Columns::Sampled { SAMPLE_SHIFT } else { 0 };
+        let spans = ((call.end_col - call.first_col) >> shift).div_ceil(self.span);
+        let groups = call.slice.queries.div_ceil(self.queries);
+        let (all_groups, wave) = (groups * call.slice.streams, device.sms * self.per_sm);
+        let timed = (1..=tuning.indexer_waves).map(|waves| {
+            let parts = (waves * wave / all_groups).clamp(1, spans.min(device.max_blocks / all_groups));
+            let waves = (parts * all_groups).div_ceil(wave);
+            let each =
+                u64::from(self.start_cost) + u64::from(self.span_cost) * u64::from(spans.div_ceil(parts));
+            let discount = tuning.indexer_wave_bonus - waves.min(tuning.indexer_waves);
+            (each.saturating_mul(u64::from(waves) * u64::from(discount)), parts)
+        });
+        let (time, parts) = timed.min().expect("there is a first wave");
+        (Grid { queries: self.queries, groups, span: self.span, parts }, time)
     }
 }
 

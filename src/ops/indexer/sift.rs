@@ -51,17 +51,10 @@ fn lay_out(shape: &IndexerShape, lists: Shortlists, planner: Planner) -> Option<
         let counts_offset = rows * sample_bytes.max(8 * u64::from(lists.capacity));
         let best_offset = counts_offset + rows * 4 * u64::from(COUNT_PITCH);
         let selection_offset = best_offset + (rows * 8 * u64::from(lists.depth)).next_multiple_of(16);
-        let selection = |rows| {
-            planner
-                .selection(&sample_selection(shape, rows, lists.depth))
-                .map(|plan| plan.scratch_size())
-                .ok()
-        };
-        let [first, last] = shape.slice_rows(slice).map(selection);
-        Some((
-            slice,
-            [counts_offset, best_offset, selection_offset, selection_offset + first?.max(last?) as u64],
-        ))
+        let selections = shape.slice_rows(slice).map(|rows| sample_selection(shape, rows, lists.depth));
+        let [first, last] = selections.map(|top| Some(planner.selection(&top).ok()?.scratch_size()));
+        let end = selection_offset + first?.max(last?) as u64;
+        Some((slice, [counts_offset, best_offset, selection_offset, end]))
     };
     let (cap, row_bytes) = (shape.scratch_cap, at_most(1)?.1[2]);
     let mut most_rows = (cap.min(isize::MAX as u64) / row_bytes).min(planner.row_limits().most.into());

@@ -6,15 +6,15 @@
 //!
 //! A call for the best score of each block reduces the chunk to those, in place of the last two steps.
 
-use super::abi::{CandidateCall, Carry, Columns, Form, LEAST_BLOCK_CELLS, MaximaCall, Scoring, SeenCall};
+use super::abi::{CandidateCall, Carry, Columns, LEAST_BLOCK_CELLS, MaximaCall, Scoring, SeenCall};
 use super::pieces::{Pieces, RowLimits};
 use super::plan::Planner;
 use super::{IndexerBuffers, IndexerShape, Yields};
 use crate::error::Result;
 use crate::exec::Exec;
-use crate::ops::Plan;
-use crate::ops::cache::abi::{RowFormat, Visibility};
+use crate::ops::cache::abi::Visibility;
 use crate::ops::topk::{Buffers, Outputs, Shape};
+use crate::ops::{Plan, for_log, plan_of};
 use crate::span::advance;
 use crate::{Backend, Order};
 use std::ops::Range;
@@ -38,50 +38,38 @@ pub(super) trait Steps: Copy {
     unsafe fn block_maxima(&self, call: &MaximaCall, exec: &Exec) -> Result<()>;
 }
 
-pub(super) struct PiecewisePlan<S> {
+struct Piecewise<S> {
     shape: IndexerShape,
     steps: S,
     pieces: Pieces,
 }
 
-impl<S: Steps> Plan<IndexerBuffers> for PiecewisePlan<S> {
-    fn describe(&self) -> String {
-        let (Form { heads, keys: RowFormat { kind, .. }, .. }, Pieces { slice, chunk, .. }) =
-            (self.shape.form, self.pieces);
-        let op = if self.shape.yields.picks() { "indexer" } else { "scores" };
-        let name = if self.steps.rounding().is_some() { "tensor" } else { "portable" };
-        let (rows, scratch) = (slice.rows(), self.scratch_size());
-        format!("{op}({name},heads={heads},keys={kind},piece={rows}x{chunk}) scratch={scratch}")
-    }
-
-    fn scratch_size(&self) -> usize {
-        self.pieces.scratch_size as usize
-    }
-
-    unsafe fn run(&self, IndexerBuffers { operands, outputs }: &IndexerBuffers, exec: &Exec) -> Result<()> {
-        for slice in self.shape.slices(self.pieces.slice) {
-            let columns = if self.shape.yields.picks() { Columns::Seen } else { Columns::All };
-            let (whole, outputs) =
-                (self.shape.scoring(operands, slice, columns), outputs.after(slice.first_row));
-            let (scores, scores_stride) = (outputs.values, outputs.values_stride);
-            // SAFETY: the caller's promise; a slice's rows are among the call's.
-            unsafe {
-                match self.shape.yields {
-                    Yields::Scores => self.steps.score(&Scoring { scores, scores_stride, ..whole }, exec)?,
-                    Yields::Maxima(shift) => self.reduce(&whole, shift, &outputs, exec)?,
-                    Yields::Picks { drop_masked } => self.pick(&whole, drop_masked, &outputs, exec)?,
-                }
+pub(super) fn plan(shape: IndexerShape, steps: impl Steps) -> Result<impl Plan<IndexerBuffers>> {
+    let pieces @ Pieces { slice, chunk, scratch_size, .. } = Pieces::new(&shape, &steps)?;
+    let (op, columns) =
+        if shape.yields.picks() { ("indexer", Columns::Seen) } else { ("scores", Columns::All) };
+    let name = for_log(|| {
+        let scorer = if steps.rounding().is_some() { "tensor" } else { "portable" };
+        let (heads, kind, rows) = (shape.form.heads, shape.form.keys.kind, slice.rows());
+        format!("{op}({scorer},heads={heads},keys={kind},piece={rows}x{chunk}) scratch={scratch_size}")
+    });
+    let piecewise = Piecewise { shape, steps, pieces };
+    // SAFETY: the promise of `Plan::run`; a slice's rows are among the call's.
+    Ok(plan_of(name, scratch_size as usize, move |all: &IndexerBuffers, exec| unsafe {
+        shape.slices(slice).try_for_each(|slice| {
+            let (whole, to) =
+                (shape.scoring(&all.operands, slice, columns), all.outputs.after(slice.first_row));
+            let (scores, scores_stride) = (to.values, to.values_stride);
+            match shape.yields {
+                Yields::Scores => steps.score(&Scoring { scores, scores_stride, ..whole }, exec),
+                Yields::Maxima(shift) => piecewise.reduce(&whole, shift, &to, exec),
+                Yields::Picks { drop_masked } => piecewise.pick(&whole, drop_masked, &to, exec),
             }
-        }
-        Ok(())
-    }
+        })
+    }))
 }
 
-impl<S: Steps> PiecewisePlan<S> {
-    pub fn new(shape: &IndexerShape, steps: S) -> Result<Self> {
-        Ok(Self { shape: *shape, pieces: Pieces::new(shape, &steps)?, steps })
-    }
-
+impl<S: Steps> Piecewise<S> {
     /// # Safety
     /// As for `pick`.
     unsafe fn reduce(&self, whole: &Scoring, shift: u32, outputs: &Outputs, exec: &Exec) -> Result<()> {
@@ -105,7 +93,7 @@ impl<S: Steps> PiecewisePlan<S> {
     }
 
     /// # Safety
-    /// As for `run`, with `outputs` at the first row of `whole`.
+    /// As for `Plan::run`, with `outputs` at the first row of `whole`.
     unsafe fn pick(&self, whole: &Scoring, drop_masked: bool, outputs: &Outputs, exec: &Exec) -> Result<()> {
         let Shape { cols, k, order, .. } = self.shape.top;
         let Pieces { chunk, front, pitch, selection_offset, .. } = self.pieces;
@@ -185,6 +173,7 @@ impl<S: Steps> PiecewisePlan<S> {
                     self.steps.score(&scoring, exec)?;
                 }
                 self.steps.selection(&selection)?.run(&buffers, &selecting)?;
+                // A team's selection returns without waiting for its other workers.
                 if exec.backend == Backend::Cpu {
                     exec.threads.wait();
                 }
