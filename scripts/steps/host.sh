@@ -72,7 +72,8 @@ c_api() {
     local dependencies
     dependencies=$(cargo tree --no-default-features --features cuda --edges normal --depth 1 --prefix none |
         tail -n +2 | cut -d' ' -f1 | xargs)
-    [[ $dependencies == "cudarc fearless_simd half libc once_cell" ]] || fail "the staticlib depends on: $dependencies"
+    [[ $dependencies == "bitflags cudarc fearless_simd fearless_simd_macros half libc once_cell" ]] ||
+        fail "the staticlib depends on: $dependencies"
 
     cargo build --lib --no-default-features
     local link=("$CARGO_TARGET_DIR/debug/libggml_topk.a" -lpthread -ldl -lm)
