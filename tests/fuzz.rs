@@ -85,6 +85,8 @@ type Entry<D> = unsafe extern "C" fn(*const D, *const ggml_topk_exec) -> ggml_to
 trait Op: Copy + std::fmt::Debug {
     const ENTRIES: (Query<Self>, Entry<Self>);
     const TAKES_SCRATCH: bool = true;
+    /// The bytes of padding after `size`.
+    const PADDING: usize = 0;
 
     /// A valid descriptor, with no buffers.
     fn valid(random: &mut Random, format: Format, rows: i64, cols: i64, k: i64) -> Self;
@@ -331,6 +333,7 @@ fn set_buffers(set: &ggml_topk_working_set, [key_bytes, value_bytes]: [i64; 2], 
 }
 
 impl Op for ggml_topk_fetch_desc {
+    const PADDING: usize = 4;
     const ENTRIES: (Query<Self>, Entry<Self>) = (ggml_topk_fetch_scratch_size, ggml_topk_fetch);
     const TAKES_SCRATCH: bool = false;
 
@@ -357,6 +360,7 @@ impl Op for ggml_topk_fetch_desc {
 }
 
 impl Op for ggml_topk_store_desc {
+    const PADDING: usize = 4;
     const ENTRIES: (Query<Self>, Entry<Self>) = (ggml_topk_store_scratch_size, ggml_topk_store);
     const TAKES_SCRATCH: bool = false;
 
@@ -439,10 +443,14 @@ impl Op for ggml_topk_gather_desc {
 struct Words([*mut u8; 128]);
 
 impl Words {
-    fn holding<T>(value: T) -> Self {
+    fn holding<T>(value: T, padding: usize) -> Self {
         let mut words = Self([std::ptr::null_mut(); 128]);
-        // SAFETY: the API's structs are smaller than this, have no padding and need no more alignment.
-        unsafe { words.0.as_mut_ptr().cast::<T>().write(value) };
+        let start = words.0.as_mut_ptr().cast::<u8>();
+        // SAFETY: the API's structs are smaller than this, need no more alignment, and have padding only after `size`.
+        unsafe {
+            start.cast::<T>().write(value);
+            start.add(size_of::<u32>()).write_bytes(0, padding);
+        }
         words
     }
 
@@ -472,7 +480,7 @@ fn arguments<D: Op>(random: &mut Random, arena: *mut u8) -> (Words, Words) {
     let (format, cols) = (random.pick(Format::ALL), random.size(MOST_COLS));
     let (rows, k) = (random.size(5), random.size(cols));
     let valid = D::valid(random, format, rows as i64, cols as i64, k as i64);
-    let (mut desc, mut used) = (Words::holding(valid), 0);
+    let (mut desc, mut used) = (Words::holding(valid, D::PADDING), 0);
     for buffer in valid.buffers() {
         if !buffer.optional || random.below(2) == 0 {
             desc.0[buffer.field / 8] = arena.wrapping_add(used);
@@ -480,12 +488,13 @@ fn arguments<D: Op>(random: &mut Random, arena: *mut u8) -> (Words, Words) {
         }
     }
     let emulated = cfg!(feature = "emu") && random.below(4) == 0;
-    let mut exec = Words::holding(ggml_topk_exec {
+    let exec = ggml_topk_exec {
         backend: if emulated { random.pick(&[GGML_TOPK_BACKEND_EMU32, GGML_TOPK_BACKEND_EMU64]) } else { 0 },
         scratch: arena.wrapping_add(used).cast(),
         scratch_size: ARENA.saturating_sub(used),
         ..ggml_topk_exec::default()
-    });
+    };
+    let mut exec = Words::holding(exec, 0);
     for _ in 0..random.below(4) {
         // A barrier must be a function.
         let (own, other) = (random.below(size_of::<D>() / 8), random.pick(&[0, 1, 2, 6, 7]));
