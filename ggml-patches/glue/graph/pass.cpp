@@ -55,16 +55,9 @@ std::vector<size_t> find_subjects(const ggml_cgraph * graph) {
     return picks ? places : std::vector<size_t>();
 }
 
-} // namespace
-
-rewriting rewrite(ggml_context * ctx, ggml_cgraph * graph, const batch & batch) {
-    const auto subjects = find_subjects(graph);
-    graph_pass pass(ctx, graph, batch);
-    rewriting  done;
-    if (subjects.empty()) {
-        done.pinned = pin_readers(pass);
-        return done;
-    }
+rewriting run_steps(graph_pass & pass, const std::vector<size_t> & subjects) {
+    const batch & batch = pass.batch;
+    rewriting     done;
     for (const auto & step : STEPS) {
         std::map<Outcome, int> counts;
         for (const size_t place : subjects) {
@@ -86,9 +79,7 @@ rewriting rewrite(ggml_context * ctx, ggml_cgraph * graph, const batch & batch) 
         done.fell_short      |= counts.count(Outcome::graph_full) > 0;
     }
     if (!pass.commit()) {
-        done        = { "sparse attention: left alone (its replacement was not valid)", true };
-        done.pinned = pin_readers(pass);
-        return done;
+        return { "sparse attention: left alone (its replacement was not valid)", true };
     }
     std::copy_if(pass.sparse_inputs.begin(), pass.sparse_inputs.end(), std::back_inserter(done.sparse_inputs), [&](const sparse_input & input) {
         return pass.contains(input.places);
@@ -114,6 +105,15 @@ rewriting rewrite(ggml_context * ctx, ggml_cgraph * graph, const batch & batch) 
             done.masks.push_back({ each.mask, each.bits, pass.contains(each.mask) });
         }
     }
+    return done;
+}
+
+} // namespace
+
+rewriting rewrite(ggml_context * ctx, ggml_cgraph * graph, const batch & batch) {
+    const auto subjects = find_subjects(graph);
+    graph_pass pass(ctx, graph, batch);
+    rewriting  done = subjects.empty() ? rewriting() : run_steps(pass, subjects);
     done.pinned = pin_readers(pass);
     return done;
 }
