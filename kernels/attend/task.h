@@ -18,8 +18,7 @@ struct Task {
     u32 split, first_head; // the head counts from the first of its KV head
     Lists lists;
 
-    // Neighbouring blocks read the same rows at about the same
-    // time, so the second finds them in L2.
+    // Neighbouring blocks read the same rows at about the same time, so the second finds them in L2.
     //
     // The index is opaque, so that a kernel works a task out again where it needs it, and holds no register
     // for it meanwhile.
